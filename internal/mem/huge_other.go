@@ -1,0 +1,6 @@
+//go:build !linux
+
+package mem
+
+// AdviseHugePages does nothing outside Linux.
+func AdviseHugePages([]byte) {}
