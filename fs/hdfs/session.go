@@ -1,0 +1,177 @@
+package hdfs
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	gohdfs "github.com/colinmarc/hdfs/v2"
+)
+
+// A session is one client with all its sockets, used by one operation at a time.
+//
+// The client cannot be cancelled, makes one NameNode call at a time, and shuns a
+// NameNode for five seconds after any error. With a session each, operations run
+// in parallel, are cancelled by closing their own sockets, and start afresh
+// after a failure.
+type session struct {
+	pool     *pool
+	client   *gohdfs.Client
+	defaults gohdfs.ServerDefaults
+
+	ctx       context.Context // ending it closes every socket
+	cancel    context.CancelCauseFunc
+	closeOnce sync.Once
+
+	caller context.Context // of the operation that has borrowed the session
+	unbind func() bool
+	expiry *time.Timer // runs while the session is idle
+
+	namenode      atomic.Value // the address dialled last
+	spoiled       atomic.Bool  // not to be lent again
+	networkFailed atomic.Bool
+}
+
+func newSession(p *pool) *session {
+	s := &session{pool: p}
+	s.ctx, s.cancel = context.WithCancelCause(p.ctx)
+	return s
+}
+
+// connect finds the active one among namenodes.
+func (s *session) connect(namenodes []string) (err error) {
+	options := s.pool.settings.client
+	options.Addresses = namenodes
+	options.NamenodeDialFunc = s.dialNamenode
+	options.DatanodeDialFunc = s.dialDatanode
+	if kerberos := s.pool.settings.kerberos; kerberos != nil {
+		if options.KerberosClient, err = kerberos.login(); err != nil {
+			return loginError{err}
+		}
+	}
+	if s.client, err = gohdfs.NewClient(options); err != nil {
+		return err
+	}
+	// The client passes over a standby by itself, but leaves a silent NameNode
+	// only on the next call.
+	for range namenodes {
+		if s.defaults, err = s.client.ServerDefaults(); err == nil {
+			s.spoiled.Store(false)
+			return nil
+		}
+		if remoteException(err) != nil {
+			break
+		}
+	}
+	return err
+}
+
+// bind makes the session's calls fail once ctx ends.
+func (s *session) bind(ctx context.Context) {
+	s.caller = ctx
+	s.unbind = context.AfterFunc(ctx, func() { s.cancel(ctx.Err()) })
+}
+
+// release hands the session back to its pool.
+func (s *session) release() {
+	if !s.unbind() {
+		s.spoil()
+	}
+	s.caller = nil
+	s.pool.put(s)
+}
+
+func (s *session) spoil() { s.spoiled.Store(true) }
+
+// interrupted returns why the session may not go on, or nil.
+func (s *session) interrupted() error {
+	if err := s.caller.Err(); err != nil {
+		return err
+	}
+	return context.Cause(s.ctx)
+}
+
+// close may be called twice, unlike the client's Close.
+func (s *session) close() {
+	s.closeOnce.Do(func() {
+		s.spoil()
+		s.cancel(net.ErrClosed)
+		if s.client != nil {
+			_ = s.client.Close() // its socket is closed already
+		}
+	})
+}
+
+func (s *session) dialDatanode(_ context.Context, network, address string) (net.Conn, error) {
+	return s.dial(network, address, func() {})
+}
+
+func (s *session) dialNamenode(_ context.Context, network, address string) (net.Conn, error) {
+	s.namenode.Store(address)
+	// A live client hangs up only on a NameNode that has failed or is standing by.
+	return s.dial(network, address, func() {
+		if s.ctx.Err() == nil {
+			s.spoil()
+			s.pool.demote(address)
+		}
+	})
+}
+
+// dial calls done if it fails, or else when the client closes the connection.
+func (s *session) dial(network, address string, done func()) (net.Conn, error) {
+	dialer := net.Dialer{Timeout: s.pool.settings.timeout}
+	socket, err := dialer.DialContext(s.ctx, network, address)
+	if err != nil {
+		s.networkFailed.Store(true)
+		done()
+		return nil, err
+	}
+	stop := context.AfterFunc(s.ctx, func() { _ = socket.Close() })
+	return &conn{Conn: socket, session: s, closed: func() { stop(); done() }}, nil
+}
+
+// A conn is a socket on which every read and write, handshakes included, times out.
+type conn struct {
+	net.Conn
+	session *session
+	closed  func()
+}
+
+func (c *conn) Read(p []byte) (int, error) {
+	if err := c.SetReadDeadline(time.Now().Add(c.session.pool.settings.timeout)); err != nil {
+		return 0, err
+	}
+	n, err := c.Conn.Read(p)
+	return n, c.note(err)
+}
+
+func (c *conn) Write(p []byte) (int, error) {
+	if err := c.SetWriteDeadline(time.Now().Add(c.session.pool.settings.timeout)); err != nil {
+		return 0, err
+	}
+	n, err := c.Conn.Write(p)
+	return n, c.note(err)
+}
+
+func (c *conn) Close() error {
+	c.closed()
+	return c.Conn.Close()
+}
+
+// note records a failure. Every message has a known length, so a hang-up is
+// never a proper end; the client would pass io.EOF on as the end of the file.
+func (c *conn) note(err error) error {
+	if err == nil {
+		return nil
+	}
+	c.session.networkFailed.Store(true)
+	c.session.spoil() // the client may leak this socket
+	if errors.Is(err, io.EOF) {
+		return errHungUp
+	}
+	return err
+}
