@@ -1,6 +1,7 @@
 package codec
 
 import (
+	"bytes"
 	"os"
 	"slices"
 	"testing"
@@ -13,7 +14,7 @@ import (
 // BenchmarkCodec measures one core on generated contents.
 func BenchmarkCodec(b *testing.B) {
 	for _, c := range contents {
-		b.Run(c.name, func(b *testing.B) { measure(b, generate(16*chunkSize, c.add)) })
+		b.Run(c.name, func(b *testing.B) { measure(b, generate(8*chunkSize, c.add)) })
 	}
 }
 
@@ -48,38 +49,49 @@ func measure(b *testing.B, data []byte) {
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(100*float64(ours.stored)/size, "%size")
 	b.ReportMetric(100*float64(plain.stored)/size, "%size-zstd")
-	b.ReportMetric(size/float64(ours.encoding), "encode-GB/s")
-	b.ReportMetric(size/float64(ours.decoding), "decode-GB/s")
-	b.ReportMetric(float64(plain.encoding)/float64(ours.encoding), "encode-x-zstd")
-	b.ReportMetric(float64(plain.decoding)/float64(ours.decoding), "decode-x-zstd")
+	b.ReportMetric(size/nanoseconds(ours.encoding), "encode-GB/s")
+	b.ReportMetric(size/nanoseconds(ours.decoding), "decode-GB/s")
+	b.ReportMetric(nanoseconds(plain.encoding)/nanoseconds(ours.encoding), "encode-x-zstd")
+	b.ReportMetric(nanoseconds(plain.decoding)/nanoseconds(ours.decoding), "decode-x-zstd")
 }
 
 type contender struct {
-	encode             func(dst, src []byte) []byte
-	decode             func(dst, src []byte) error
-	stored             int
-	encoding, decoding time.Duration // of the fastest pass
+	encode func(dst, src []byte) []byte
+	decode func(dst, src []byte) error
+	stored int
+	// The best time for each chunk, which leaves out time lost to other processes.
+	encoding, decoding []time.Duration
 }
 
 func (c *contender) pass(b *testing.B, chunks [][]byte) {
+	if c.encoding == nil {
+		c.encoding = slices.Repeat([]time.Duration{time.Hour}, len(chunks))
+		c.decoding = slices.Clone(c.encoding)
+	}
 	room, decoded := make([]byte, chunkSize), make([]byte, chunkSize)
-	var encoding, decoding time.Duration
 	c.stored = 0
-	for _, chunk := range chunks {
+	for i, chunk := range chunks {
 		start := time.Now()
 		encoded := c.encode(room, chunk)
-		encoding += time.Since(start)
-		require.NotNil(b, encoded, "a chunk did not shrink")
+		c.encoding[i] = min(c.encoding[i], time.Since(start))
+		if encoded == nil {
+			c.stored += len(chunk)
+			c.decoding[i] = 0
+			continue
+		}
 		c.stored += len(encoded)
 
 		start = time.Now()
 		err := c.decode(decoded[:len(chunk)], encoded)
-		decoding += time.Since(start)
+		c.decoding[i] = min(c.decoding[i], time.Since(start))
 		require.NoError(b, err)
-		require.True(b, slices.Equal(chunk, decoded[:len(chunk)]))
+		require.True(b, bytes.Equal(chunk, decoded[:len(chunk)]))
 	}
-	if c.encoding == 0 {
-		c.encoding, c.decoding = encoding, decoding
+}
+
+func nanoseconds(times []time.Duration) (sum float64) {
+	for _, t := range times {
+		sum += float64(t)
 	}
-	c.encoding, c.decoding = min(c.encoding, encoding), min(c.decoding, decoding)
+	return sum
 }

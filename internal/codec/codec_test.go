@@ -150,7 +150,7 @@ func TestMixturesRoundTripConcurrently(t *testing.T) {
 func TestPlanesHoldOneByteOfEveryRecord(t *testing.T) {
 	s := new(splitter)
 	for _, width := range []int{2, 4, 8, 12} {
-		records := generate(37*width, noise)
+		records := generate(45*width, noise)
 		planes := s.split(records, width)
 		for i, b := range records {
 			require.Equal(t, b, planes[i%width][i/width], "width %d, byte %d", width, i)

@@ -69,9 +69,9 @@ const (
 	lowHalf   = 0x00000000ffffffff
 )
 
-// unzip deals the bytes of src to even and odd in turn, sixteen at a time.
+// unzip deals the bytes of src to even and odd in turn.
 func unzip(even, odd, src []byte) {
-	i := 0
+	i := unzipVectors(even, odd[:len(even)], src[:2*len(even)])
 	for ; i+8 <= len(even); i += 8 {
 		group := src[2*i : 2*i+16 : 2*i+16]
 		a, b := binary.LittleEndian.Uint64(group), binary.LittleEndian.Uint64(group[8:])
@@ -88,7 +88,7 @@ func unzip(even, odd, src []byte) {
 
 // zip undoes unzip.
 func zip(dst, even, odd []byte) {
-	i := 0
+	i := zipVectors(dst[:2*len(even)], even, odd[:len(even)])
 	for ; i+8 <= len(even); i += 8 {
 		a, b := binary.LittleEndian.Uint64(even[i:i+8:i+8]), binary.LittleEndian.Uint64(odd[i:i+8:i+8])
 		a, b = exchange(a, b, 8, evenBytes)
