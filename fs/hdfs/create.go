@@ -20,7 +20,7 @@ const (
 	// maxWrite bounds what the client is given at once, since it copies all of it.
 	maxWrite = 256 << 10
 	// cleanupTime bounds the removal of a failed file, which outlasts the context.
-	cleanupTime = 2 * time.Second
+	cleanupTime = 5 * time.Second
 )
 
 // Create implements [fs.FS]. The name is taken at once, and the file grows under

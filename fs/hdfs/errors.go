@@ -43,7 +43,11 @@ func (s *session) explain(err error) error {
 	}
 	s.spoil()
 	if s.refusedLogin(err) {
-		return fmt.Errorf("%w: %w", iofs.ErrPermission, err)
+		return fmt.Errorf("%w: %w (run kinit, or check the keytab)", iofs.ErrPermission, err)
+	}
+	// A NameNode that turns a connection away sends its reason under no call's number.
+	if err.Error() == "unexpected sequence number" {
+		return fmt.Errorf("%w: the NameNode refused the connection; if it needs Kerberos, set HADOOP_CONF_DIR", iofs.ErrPermission)
 	}
 	return fs.Transient(err)
 }

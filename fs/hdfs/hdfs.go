@@ -47,6 +47,8 @@ type Options struct {
 	// Timeout is how long a server may stay silent before a call fails. It does
 	// not limit a transfer that is moving. The default is one minute.
 	Timeout time.Duration
+
+	dial dialFunc // lets tests come between the client and every server
 }
 
 // An FS is a folder in HDFS. It is safe for concurrent use.

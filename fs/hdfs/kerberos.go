@@ -53,7 +53,7 @@ func (k *kerberos) login() (*krb.Client, error) {
 	contents, err := os.ReadFile(k.file)
 	if err != nil {
 		// Not wrapped: a missing ticket cache must not pass for a missing checkpoint.
-		return nil, fmt.Errorf("no Kerberos credentials (run kinit, or give a keytab): %s", err.Error())
+		return nil, fmt.Errorf("no Kerberos credentials: %s", err.Error())
 	}
 	if k.client == nil || !bytes.Equal(contents, k.contents) {
 		client, err := k.parse(contents)
@@ -82,7 +82,7 @@ func (k *kerberos) fromTicketCache(contents []byte) (client *krb.Client, err err
 	// The parser reads past the end of a file that is cut short.
 	defer func() {
 		if recover() != nil {
-			client, err = nil, errors.New("the ticket cache is incomplete; run kinit")
+			client, err = nil, errors.New("the ticket cache is incomplete")
 		}
 	}()
 	var cache credentials.CCache

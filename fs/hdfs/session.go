@@ -123,8 +123,7 @@ func (s *session) dialNamenode(_ context.Context, network, address string) (net.
 
 // dial calls done if it fails, or else when the client closes the connection.
 func (s *session) dial(network, address string, done func()) (net.Conn, error) {
-	dialer := net.Dialer{Timeout: s.pool.settings.timeout}
-	socket, err := dialer.DialContext(s.ctx, network, address)
+	socket, err := s.pool.settings.dial(s.ctx, network, address)
 	if err != nil {
 		s.networkFailed.Store(true)
 		done()

@@ -2,6 +2,7 @@ package hdfs
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	iofs "io/fs"
@@ -26,11 +27,14 @@ const (
 	defaultUmask   = 0o022
 )
 
+type dialFunc func(ctx context.Context, network, address string) (net.Conn, error)
+
 // settings is what the options, the environment and the Hadoop configuration
 // come to together.
 type settings struct {
 	client      gohdfs.ClientOptions
 	kerberos    *kerberos // nil without Kerberos
+	dial        dialFunc
 	timeout     time.Duration
 	umask       iofs.FileMode
 	replication int   // 0 for the server's default
@@ -42,6 +46,9 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 		return s, fmt.Errorf("the timeout %v is negative", opts.Timeout)
 	}
 	s.timeout = cmp.Or(opts.Timeout, defaultTimeout)
+	if s.dial = opts.dial; s.dial == nil {
+		s.dial = (&net.Dialer{Timeout: s.timeout}).DialContext
+	}
 	conf, err := loadConf(cmp.Or(opts.ConfDir, os.Getenv("HADOOP_CONF_DIR")))
 	if err != nil {
 		return s, fmt.Errorf("read the Hadoop configuration: %w", err)
@@ -177,11 +184,10 @@ func parseUmask(value string) (mask iofs.FileMode, ok bool) {
 	return mask, true
 }
 
-// setIdentity chooses between a delegation token, Kerberos and a plain name.
+// setIdentity chooses between Kerberos and a plain name.
 func (s *settings) setIdentity(opts Options) (err error) {
 	secure := s.client.KerberosClient != nil
 	s.client.KerberosClient = nil // only a placeholder
-	tokenFile := os.Getenv("HADOOP_TOKEN_FILE_LOCATION")
 	switch {
 	case !secure && opts.Keytab != "":
 		return errors.New("a keytab is given, but hadoop.security.authentication in the Hadoop configuration is not kerberos")
@@ -194,11 +200,6 @@ func (s *settings) setIdentity(opts Options) (err error) {
 			return fmt.Errorf("set HADOOP_USER_NAME, since this process has no user name: %w", err)
 		}
 		s.client.User = current.Username
-		return nil
-	case tokenFile != "" && opts.Keytab == "":
-		if s.client.Token, err = gohdfs.LoadDelegationTokenFile(tokenFile); err != nil {
-			return fmt.Errorf("HADOOP_TOKEN_FILE_LOCATION: %w", err)
-		}
 		return nil
 	case s.client.KerberosServicePrincipleName == "":
 		return errors.New("the Hadoop configuration asks for Kerberos but has no dfs.namenode.kerberos.principal")

@@ -1,0 +1,63 @@
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.lang.reflect.Field;
+import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
+import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
+import org.apache.hadoop.hdfs.HdfsConfiguration;
+import org.apache.hadoop.hdfs.server.datanode.DataNode;
+import org.apache.hadoop.hdfs.server.namenode.FSNamesystem;
+import org.apache.hadoop.hdfs.server.namenode.LeaseManager;
+import org.apache.hadoop.hdfs.server.namenode.NameNode;
+import org.apache.hadoop.metrics2.lib.MutableCounterLong;
+
+/**
+ * Runs a stock NameNode or DataNode for as long as standard input is open, so that none outlives
+ * its test. Each line of input is a command, answered by one line of output.
+ */
+public class Server {
+  private static NameNode namenode;
+  private static DataNode datanode;
+
+  public static void main(String[] args) {
+    try {
+      if (args[0].equals("namenode")) {
+        namenode = NameNode.createNameNode(new String[0], new HdfsConfiguration());
+      } else {
+        datanode = DataNode.createDataNode(new String[0], new HdfsConfiguration());
+      }
+      BufferedReader commands = new BufferedReader(new InputStreamReader(System.in));
+      for (String line; (line = commands.readLine()) != null; ) {
+        System.out.println(run(line.split(" ")));
+      }
+    } catch (Throwable failure) {
+      failure.printStackTrace();
+    }
+    Runtime.getRuntime().halt(1);
+  }
+
+  private static Object run(String[] command) throws Exception {
+    StateChangeRequestInfo byUser = new StateChangeRequestInfo(RequestSource.REQUEST_BY_USER);
+    switch (command[0]) {
+      case "activate":
+        namenode.getRpcServer().transitionToActive(byUser);
+        return "ok";
+      case "stand-by":
+        namenode.getRpcServer().transitionToStandby(byUser);
+        return "ok";
+      case "lease": // Hadoop 2.7 has no setting for this.
+        Field leases = FSNamesystem.class.getDeclaredField("leaseManager");
+        leases.setAccessible(true);
+        ((LeaseManager) leases.get(namenode.getNamesystem()))
+            .setLeasePeriod(Long.parseLong(command[1]), 3600_000);
+        return "ok";
+      case "datanodes":
+        return namenode.getNamesystem().getNumLiveDataNodes();
+      case "fsyncs":
+        Field fsyncs = datanode.getMetrics().getClass().getDeclaredField("fsyncCount");
+        fsyncs.setAccessible(true);
+        return ((MutableCounterLong) fsyncs.get(datanode.getMetrics())).value();
+      default:
+        throw new IllegalArgumentException(command[0]);
+    }
+  }
+}

@@ -1,0 +1,90 @@
+package hdfstest
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A Server is the process of one NameNode or DataNode.
+type Server struct {
+	// Kill sends SIGKILL and waits for the process to end.
+	Kill func()
+
+	logPath  string
+	commands io.Writer
+	replies  *bufio.Scanner
+}
+
+func (c *Cluster) startServer(kind, home string) *Server {
+	s := &Server{logPath: filepath.Join(home, "log")}
+	cmd := c.java(home, "Server", kind)
+	var err error
+	s.commands, err = cmd.StdinPipe()
+	require.NoError(c.t, err)
+	replies, err := cmd.StdoutPipe()
+	require.NoError(c.t, err)
+	s.replies = bufio.NewScanner(replies)
+	s.Kill = startProcess(c.t, cmd, s.logPath)
+	return s
+}
+
+// startProcess returns a function that kills the process, which the end of the
+// test does too.
+func startProcess(t testing.TB, cmd *exec.Cmd, logPath string) (kill func()) {
+	log, err := os.Create(logPath)
+	require.NoError(t, err)
+	defer log.Close()
+	cmd.Stderr = log
+	require.NoError(t, cmd.Start())
+	kill = sync.OnceFunc(func() {
+		_ = cmd.Process.Kill() // it may have ended by itself
+		_ = cmd.Wait()
+	})
+	t.Cleanup(kill)
+	return kill
+}
+
+// Activate makes a NameNode the active one.
+func (s *Server) Activate(t testing.TB) { s.ask(t, "activate") }
+
+// StandBy makes a NameNode refuse clients.
+func (s *Server) StandBy(t testing.TB) { s.ask(t, "stand-by") }
+
+// SetLease sets how long a NameNode lets a silent writer keep its file from
+// other clients, which is normally a minute.
+func (s *Server) SetLease(t testing.TB, lease time.Duration) {
+	s.ask(t, fmt.Sprint("lease ", lease.Milliseconds()))
+}
+
+// Fsyncs returns how often a DataNode has synced a block to disk.
+func (s *Server) Fsyncs(t testing.TB) int {
+	n, err := strconv.Atoi(s.ask(t, "fsyncs"))
+	require.NoError(t, err)
+	return n
+}
+
+func (s *Server) ask(t testing.TB, command string) string {
+	t.Helper()
+	if _, err := fmt.Fprintln(s.commands, command); err != nil || !s.replies.Scan() {
+		t.Fatalf("the server did not answer %q:\n%s", command, s.log())
+	}
+	return s.replies.Text()
+}
+
+func (s *Server) log() string {
+	text, err := os.ReadFile(s.logPath)
+	if err != nil {
+		return err.Error()
+	}
+	return string(text)
+}
