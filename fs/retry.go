@@ -57,37 +57,32 @@ const (
 // fail with ErrExist or ErrNotExist because of their own work. A caller that must
 // know who won reads the file back.
 func Retry(fsys FS, opts RetryOptions) FS {
-	r := &retryFS{
-		fsys:    fsys,
-		timeout: cmp.Or(opts.Timeout, defaultRetryTimeout),
-		logger:  cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)),
-	}
+	r := &retryFS{fsys, opts}
 	if dirs, ok := fsys.(DirFS); ok {
 		return &retryDirFS{r, dirs}
 	}
 	return r
 }
 
-type retryFS struct {
-	fsys    FS
-	timeout time.Duration
-	logger  *slog.Logger
-}
-
-// do calls attempt until it succeeds or fails for good.
-func (r *retryFS) do(ctx context.Context, attempt func() error) error {
+// Do calls attempt until it succeeds, fails with an error that is not transient,
+// or runs out of time. It is for work outside an FS, such as connecting to one.
+func (o RetryOptions) Do(ctx context.Context, attempt func() error) error {
+	err := attempt()
+	if !IsTransient(err) {
+		return err
+	}
+	deadline := time.Now().Add(cmp.Or(o.Timeout, defaultRetryTimeout))
 	pauses := backoff.NewExponentialBackOff()
 	pauses.InitialInterval, pauses.MaxInterval, pauses.Multiplier = firstRetryPause, longestRetryPause, 2
-
-	err := attempt()
-	deadline := time.Now().Add(r.timeout)
 	for attempts := 1; IsTransient(err); attempts++ {
 		left := time.Until(deadline)
 		if left <= 0 {
 			return fmt.Errorf("%w (gave up after attempt %d)", err, attempts)
 		}
 		pause := min(pauses.NextBackOff(), left)
-		r.logger.WarnContext(ctx, "retrying", "store", r.String(), "in", pause.Round(time.Millisecond), "error", err)
+		if o.Logger != nil {
+			o.Logger.WarnContext(ctx, "retrying", "in", pause.Round(time.Millisecond), "error", err)
+		}
 		select {
 		case <-ctx.Done():
 			return fmt.Errorf("%w while retrying: %w", ctx.Err(), err)
@@ -98,9 +93,14 @@ func (r *retryFS) do(ctx context.Context, attempt func() error) error {
 	return err
 }
 
+type retryFS struct {
+	fsys FS
+	opts RetryOptions
+}
+
 func (r *retryFS) Create(ctx context.Context, name string, sizeHint int64, write func(io.Writer) error) error {
 	var callerErr error
-	err := r.do(ctx, func() error {
+	err := r.opts.Do(ctx, func() error {
 		var ownErr error
 		err := r.fsys.Create(ctx, name, sizeHint, func(w io.Writer) error {
 			watched := &watchedWriter{w: w}
@@ -137,14 +137,14 @@ func (w *watchedWriter) Write(p []byte) (n int, err error) {
 
 func (r *retryFS) Open(ctx context.Context, name string, offset, length int64) (io.ReadCloser, error) {
 	reader := &resumingReader{ctx: ctx, retry: r, name: name, offset: offset, left: length}
-	if err := r.do(ctx, reader.connect); err != nil {
+	if err := r.opts.Do(ctx, reader.connect); err != nil {
 		return nil, err
 	}
 	return reader, nil
 }
 
 func (r *retryFS) Stat(ctx context.Context, name string) (entry Entry, err error) {
-	err = r.do(ctx, func() error {
+	err = r.opts.Do(ctx, func() error {
 		entry, err = r.fsys.Stat(ctx, name)
 		return err
 	})
@@ -152,7 +152,7 @@ func (r *retryFS) Stat(ctx context.Context, name string) (entry Entry, err error
 }
 
 func (r *retryFS) List(ctx context.Context, dir string) (entries []Entry, err error) {
-	err = r.do(ctx, func() error {
+	err = r.opts.Do(ctx, func() error {
 		entries, err = r.fsys.List(ctx, dir)
 		return err
 	})
@@ -160,7 +160,7 @@ func (r *retryFS) List(ctx context.Context, dir string) (entries []Entry, err er
 }
 
 func (r *retryFS) Remove(ctx context.Context, name string) error {
-	return r.do(ctx, func() error { return r.fsys.Remove(ctx, name) })
+	return r.opts.Do(ctx, func() error { return r.fsys.Remove(ctx, name) })
 }
 
 func (r *retryFS) String() string { return r.fsys.String() }
@@ -171,11 +171,11 @@ type retryDirFS struct {
 }
 
 func (r *retryDirFS) Mkdir(ctx context.Context, dir string) error {
-	return r.do(ctx, func() error { return r.dirs.Mkdir(ctx, dir) })
+	return r.opts.Do(ctx, func() error { return r.dirs.Mkdir(ctx, dir) })
 }
 
 func (r *retryDirFS) Rename(ctx context.Context, from, to string) error {
-	return r.do(ctx, func() error { return r.dirs.Rename(ctx, from, to) })
+	return r.opts.Do(ctx, func() error { return r.dirs.Rename(ctx, from, to) })
 }
 
 // A resumingReader reopens the rest of its range when its stream breaks. Any
@@ -199,8 +199,8 @@ func (r *resumingReader) connect() error {
 }
 
 func (r *resumingReader) Read(p []byte) (n int, err error) {
-	if r.err == nil {
-		r.err = r.retry.do(r.ctx, func() error {
+	if r.err == nil && len(p) > 0 {
+		r.err = r.retry.opts.Do(r.ctx, func() error {
 			n, err = r.readOnce(p)
 			return err
 		})
