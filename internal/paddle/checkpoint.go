@@ -69,5 +69,5 @@ func ReadStatus(r io.Reader) (trainstatus.Status, error) {
 			status.Labels["paddle."+name] = *label
 		}
 	}
-	return status, nil
+	return status, status.Validate()
 }
