@@ -55,6 +55,7 @@ func paddle(e *env, given placement) placement {
 	}
 	e.require(who, trainerCountVar)
 	trainers := e.number(trainerCountVar)
+	r.Workers = trainers.value + len(r.HeterTrainers)
 	if r.Trainers != nil && len(r.Trainers) != trainers.value {
 		e.failf("%v contradicts %s, which lists %d", trainers, trainersVar, len(r.Trainers))
 	}
@@ -88,7 +89,7 @@ func paddle(e *env, given placement) placement {
 	}
 	p.size = trainers
 	if len(r.HeterTrainers) > 0 {
-		p.size = number{trainers.value + len(r.HeterTrainers), trainerCountVar + " plus the length of " + heterTrainersVar}
+		p.size = number{r.Workers, trainerCountVar + " plus the length of " + heterTrainersVar}
 		r.Pipeline = pipeline(e, r.Kind, trainers, p.size)
 	}
 	p.role = r

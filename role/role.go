@@ -48,6 +48,8 @@ type Role struct {
 	Endpoint string
 	// Servers, Trainers and HeterTrainers list endpoints in rank order.
 	Servers, Trainers, HeterTrainers []string
+	// Workers counts the ordinary and heterogeneous trainers, whatever the Kind.
+	Workers int
 	// Nodes counts the distinct hosts in Trainers.
 	Nodes int
 	// Pipeline is zero unless the job has heterogeneous trainers.

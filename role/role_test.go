@@ -104,7 +104,7 @@ func TestTorchrunLaunchIsSharedAndFresh(t *testing.T) {
 
 func TestHeterogeneousTrainer(t *testing.T) {
 	want := Role{
-		Kind: HeterTrainer, Rank: 2, WorldSize: 4, Launcher: "paddle", Endpoint: "h:1", Nodes: 2,
+		Kind: HeterTrainer, Rank: 2, WorldSize: 4, Launcher: "paddle", Endpoint: "h:1", Workers: 4, Nodes: 2,
 		Servers: []string{"s:1", "s:2", "s:3"}, Trainers: []string{"a:1", "b:1"}, HeterTrainers: []string{"h:1", "h:2"},
 		Pipeline: Pipeline{Stage: 2, Stages: 2, Trainers: []int{2, 2}, Previous: []string{"a:1", "b:1"}, Device: "gpu:0"},
 	}
