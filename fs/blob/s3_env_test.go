@@ -1,0 +1,120 @@
+package blob_test
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/stretchr/testify/require"
+	cdk "gocloud.dev/blob"
+
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/blob"
+	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/internal/faultproxy"
+	"github.com/ckpt/ckpt/internal/testenv"
+)
+
+// A root is a place on the test server.
+type root struct{ url.URL }
+
+// newRoot returns a fresh root, which is emptied after the test.
+func newRoot(t testing.TB) root {
+	u, err := url.Parse(testenv.Remote(t, "CKPT_TEST_S3"))
+	require.NoError(t, err)
+	r := root{*u}
+	fsys := r.open(t)
+	t.Cleanup(func() { require.NoError(t, fsys.Remove(context.Background(), ".")) })
+	return r
+}
+
+func (r root) with(parameter, value string) root {
+	query := r.Query()
+	query.Set(parameter, value)
+	r.RawQuery = query.Encode()
+	return r
+}
+
+// key returns the full key of a name.
+func (r root) key(name string) *string { return aws.String(strings.Trim(r.Path, "/") + "/" + name) }
+
+// open returns the driver alone, without retries.
+func (r root) open(t testing.TB) *blob.FS {
+	fsys, err := blob.Open(t.Context(), r.String(), blob.Options{})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, fsys.Close()) })
+	return fsys
+}
+
+// openRetrying returns what a program gets from a URL.
+func (r root) openRetrying(t testing.TB) fs.FS {
+	fsys, closeFS, err := fsurl.Open(t.Context(), r.String())
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, closeFS()) })
+	return fsys
+}
+
+// sdk returns the bare client, with the SDK's defaults.
+func (r root) sdk(t testing.TB) (client *s3.Client) {
+	bucket, err := cdk.OpenBucket(t.Context(), r.String())
+	require.NoError(t, err)
+	defer bucket.Close()
+	require.True(t, bucket.As(&client))
+	return client
+}
+
+// viaHTTP returns the same place behind a proxy.
+func (r root) viaHTTP(t testing.TB) (root, *faultproxy.HTTP) {
+	proxy := faultproxy.NewHTTP(t, r.Query().Get("endpoint"))
+	return r.with("endpoint", proxy.URL), proxy
+}
+
+// viaTCP returns the same place at the far end of a link.
+func (r root) viaTCP(t testing.TB, link faultproxy.Link) (root, *faultproxy.TCP) {
+	proxy := faultproxy.NewTCP(t, strings.TrimPrefix(r.Query().Get("endpoint"), "http://"), link)
+	return r.with("endpoint", "http://"+proxy.Addr()), proxy
+}
+
+// multipart is a size that takes three parts.
+const multipart = 16<<20 + 5
+
+func noise(size int) []byte {
+	data := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(data)
+	return data
+}
+
+func writing(data []byte) func(io.Writer) error {
+	return func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	}
+}
+
+func requireHolds(t *testing.T, fsys fs.FS, name string, want []byte) {
+	t.Helper()
+	got, err := fs.ReadFile(t.Context(), fsys, name)
+	require.NoError(t, err)
+	require.True(t, bytes.Equal(want, got), "%s has other bytes", name)
+}
+
+func anyRequest(*http.Request) bool { return true }
+
+func isPart(r *http.Request) bool { return r.URL.Query().Has("partNumber") }
+
+// isPublish matches the request that makes an object appear.
+func isPublish(r *http.Request) bool { return r.Header.Get("If-None-Match") != "" }
+
+// first matches the first n requests that match does.
+func first(n int64, match func(*http.Request) bool) func(*http.Request) bool {
+	var seen atomic.Int64
+	return func(r *http.Request) bool { return match(r) && seen.Add(1) <= n }
+}

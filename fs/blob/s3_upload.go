@@ -1,0 +1,206 @@
+package blob
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
+	"github.com/google/uuid"
+
+	"github.com/ckpt/ckpt/fs"
+)
+
+const (
+	// sendingBudget bounds the parts on their way, over all uploads of an FS. The
+	// part that each Create is filling comes on top, so Creates never wait for
+	// one another's write functions.
+	sendingBudget = 96 << 20
+
+	// cleanupTime is how long a cancelled upload may take to remove its traces.
+	cleanupTime = 5 * time.Second
+
+	// tokenKey names the metadata by which an upload recognizes its own object.
+	tokenKey = "ckpt-upload"
+)
+
+// An upload is one Create: a single request if the object fits in a part, else a
+// multipart upload whose parts are sent while the next ones are being written.
+type upload struct {
+	store    *s3Store
+	key      *string
+	token    string
+	sizeHint int64
+
+	ctx    context.Context // ends, with the error as its cause, when a part fails
+	cancel context.CancelCauseFunc
+
+	filling   *part
+	written   int64
+	id        *string // of the multipart upload, until it is complete
+	completed []*types.CompletedPart
+	senders   sync.WaitGroup
+}
+
+func (s *s3Store) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
+	u := &upload{store: s, key: s.key(key), token: uuid.NewString(), sizeHint: sizeHint}
+	u.filling = &part{limit: partSize(sizeHint, 0)}
+	u.ctx, u.cancel = context.WithCancelCause(ctx)
+	defer u.cleanUp()
+	if err := write(u); err != nil {
+		return err
+	}
+	if u.id == nil {
+		return u.settle(u.putWhole())
+	}
+	if err := u.send(); err != nil {
+		return err
+	}
+	u.senders.Wait()
+	if err := context.Cause(u.ctx); err != nil {
+		return err
+	}
+	return u.settle(u.complete())
+}
+
+func (u *upload) Write(p []byte) (written int, err error) {
+	for written < len(p) && err == nil {
+		if err := context.Cause(u.ctx); err != nil {
+			return written, err
+		}
+		if u.filling.size == u.filling.limit {
+			if err := u.send(); err != nil {
+				return written, err
+			}
+		}
+		var n int
+		n, err = u.filling.fill(p[written:])
+		written += n
+		u.written += int64(n)
+	}
+	return written, err
+}
+
+// send starts sending the part that was being filled, and begins the next.
+func (u *upload) send() error {
+	if len(u.completed) == maxParts {
+		return storeError{text: fmt.Sprintf("the object outgrew %d parts after %d bytes; its size hint was %d", maxParts, u.written, u.sizeHint)}
+	}
+	if u.id == nil {
+		if err := u.begin(); err != nil {
+			return s3Error(err)
+		}
+	}
+	p := u.filling
+	if u.store.sending.Acquire(u.ctx, p.cost()) != nil {
+		return context.Cause(u.ctx)
+	}
+	u.filling = &part{limit: partSize(u.sizeHint, u.written)}
+	done := &types.CompletedPart{PartNumber: aws.Int32(int32(len(u.completed) + 1))}
+	u.completed = append(u.completed, done)
+	u.senders.Go(func() {
+		defer u.store.sending.Release(p.cost())
+		defer p.free()
+		out, err := u.store.client.UploadPart(u.ctx, &s3.UploadPartInput{
+			Bucket: u.store.bucket, Key: u.key, UploadId: u.id, PartNumber: done.PartNumber,
+			Body: p.reader(), ChecksumAlgorithm: u.checksum(),
+		}, retryStep)
+		if err != nil {
+			u.cancel(s3Error(err))
+			return
+		}
+		done.ETag, done.ChecksumCRC32 = out.ETag, out.ChecksumCRC32
+	})
+	return nil
+}
+
+// checksum is what the SDK adds to every part, which a multipart upload must
+// announce.
+func (u *upload) checksum() types.ChecksumAlgorithm {
+	if u.store.client.Options().RequestChecksumCalculation == aws.RequestChecksumCalculationWhenRequired {
+		return ""
+	}
+	return types.ChecksumAlgorithmCrc32
+}
+
+func (u *upload) putWhole() error {
+	_, err := u.store.client.PutObject(u.ctx, &s3.PutObjectInput{
+		Bucket: u.store.bucket, Key: u.key, Body: u.filling.reader(), IfNoneMatch: aws.String("*"),
+		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: u.token},
+		ServerSideEncryption: u.store.encryption, SSEKMSKeyId: u.store.kmsKey,
+	})
+	return err
+}
+
+func (u *upload) begin() error {
+	// Only the reply says what to abort, so a cancelled caller still waits for it.
+	ctx, cancel := context.WithCancel(context.WithoutCancel(u.ctx))
+	defer cancel()
+	defer context.AfterFunc(u.ctx, func() { time.AfterFunc(cleanupTime, cancel) })()
+
+	out, err := u.store.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
+		Bucket: u.store.bucket, Key: u.key, ChecksumAlgorithm: u.checksum(),
+		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: u.token},
+		ServerSideEncryption: u.store.encryption, SSEKMSKeyId: u.store.kmsKey,
+	})
+	if err != nil {
+		return err
+	}
+	if u.id = out.UploadId; u.id == nil {
+		return storeError{text: "the reply has no upload ID; check the endpoint"}
+	}
+	return nil
+}
+
+func (u *upload) complete() error {
+	parts := make([]types.CompletedPart, len(u.completed))
+	for i, p := range u.completed {
+		parts[i] = *p
+	}
+	_, err := u.store.client.CompleteMultipartUpload(u.ctx, &s3.CompleteMultipartUploadInput{
+		Bucket: u.store.bucket, Key: u.key, UploadId: u.id, IfNoneMatch: aws.String("*"),
+		MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
+	}, retryStep)
+	if err == nil {
+		u.id = nil
+	}
+	return err
+}
+
+// settle finds out what a failed attempt to publish did. If a reply is lost, or a
+// gateway repeats the request, the winner is told that it failed or even lost.
+func (u *upload) settle(err error) error {
+	taken := httpStatus(err) == http.StatusPreconditionFailed
+	if !taken && !mayPass(err) {
+		return s3Error(err)
+	}
+	out, headErr := u.store.client.HeadObject(u.ctx, &s3.HeadObjectInput{Bucket: u.store.bucket, Key: u.key})
+	switch {
+	case headErr == nil && out.Metadata[tokenKey] == u.token:
+		return nil
+	case headErr == nil, taken:
+		return fs.ErrExist
+	}
+	return s3Error(err)
+}
+
+// cleanUp frees the buffers, and aborts a multipart upload that did not complete,
+// whose parts would otherwise be stored and billed unseen.
+func (u *upload) cleanUp() {
+	u.cancel(nil)
+	u.senders.Wait()
+	u.filling.free()
+	if u.id != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(u.ctx), cleanupTime)
+		defer cancel()
+		// If this fails too, only a lifecycle rule can help, as after a crash.
+		_, _ = u.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{
+			Bucket: u.store.bucket, Key: u.key, UploadId: u.id,
+		}, retryStep)
+	}
+}
