@@ -13,8 +13,10 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/smithy-go/logging"
 	"github.com/stretchr/testify/require"
 	cdk "gocloud.dev/blob"
+	"gocloud.dev/blob/s3blob"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/blob"
@@ -117,4 +119,16 @@ func isPublish(r *http.Request) bool { return r.Header.Get("If-None-Match") != "
 func first(n int64, match func(*http.Request) bool) func(*http.Request) bool {
 	var seen atomic.Int64
 	return func(r *http.Request) bool { return match(r) && seen.Add(1) <= n }
+}
+
+func (r root) String() string { return r.URL.String() }
+
+// openPortable returns the driver as it treats a bucket that it knows nothing of.
+func (r root) openPortable(t testing.TB) *blob.FS {
+	client := s3.New(r.sdk(t).Options(), func(o *s3.Options) { o.Logger = logging.Nop{} })
+	bucket, err := s3blob.OpenBucket(t.Context(), client, r.Host, nil)
+	require.NoError(t, err)
+	fsys := blob.NewPortable(cdk.PrefixedBucket(bucket, *r.key("")))
+	t.Cleanup(func() { require.NoError(t, fsys.Close()) })
+	return fsys
 }
