@@ -1,0 +1,83 @@
+package fs
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/internal/mem"
+)
+
+func TestLocalSyncsWhatAPowerCutCouldLose(t *testing.T) {
+	base := t.TempDir()
+	local := Local(filepath.Join(base, "root"))
+	var synced []string
+	local.sync = func(f *os.File) error {
+		name, err := filepath.Rel(base, f.Name())
+		synced = append(synced, name)
+		return err
+	}
+	require.NoError(t, WriteFile(t.Context(), local, "stage/1/f", []byte("x")))
+	require.Equal(t, []string{".", "root", "root/stage", "root/stage/1/f", "root/stage/1"}, synced)
+
+	synced = nil
+	require.NoError(t, local.Rename(t.Context(), "stage/1", "done"))
+	require.Equal(t, []string{"root", "root/stage"}, synced)
+}
+
+func TestLocalReportsAFailedSync(t *testing.T) {
+	local := Local(t.TempDir())
+	local.sync = func(*os.File) error { return syscall.EIO }
+	require.ErrorIs(t, WriteFile(t.Context(), local, "f", []byte("x")), syscall.EIO)
+	require.NoFileExists(t, filepath.Join(local.root, "f"))
+}
+
+func TestLocalRootThatIsAFileIsNotMissing(t *testing.T) {
+	root := filepath.Join(t.TempDir(), "file")
+	require.NoError(t, os.WriteFile(root, nil, 0o666))
+	_, err := Local(root).List(t.Context(), ".")
+	require.ErrorIs(t, err, syscall.ENOTDIR)
+	require.ErrorIs(t, Touch(t.Context(), Local(root), "f"), syscall.ENOTDIR)
+}
+
+func TestLocalTakesAnyMixOfAlignments(t *testing.T) {
+	source := rand.NewChaCha8([32]byte{})
+	rng := rand.New(source)
+	pool := mem.Aligned(6 << 20)
+	_, _ = source.Read(pool)
+	sizes := []int{1, 4095, 4096, minDirect, minDirect + 1, mem.BlockSize, mem.BlockSize + 4096}
+	pick := func(from []byte) []byte { return from[rng.IntN(2):][:sizes[rng.IntN(len(sizes))]] }
+	scratch := mem.Aligned(len(pool))
+
+	for range 25 {
+		local := Local(t.TempDir())
+		var want bytes.Buffer
+		require.NoError(t, local.Create(t.Context(), "f", rng.Int64N(2)*rng.Int64N(20<<20), func(w io.Writer) (err error) {
+			for range 1 + rng.IntN(6) {
+				_, writeErr := io.MultiWriter(w, &want).Write(pick(pool))
+				err = errors.Join(err, writeErr)
+			}
+			return err
+		}))
+		offset := min(want.Len(), rng.IntN(3)*sizes[rng.IntN(3)])
+		r, err := local.Open(t.Context(), "f", int64(offset), -1)
+		require.NoError(t, err)
+		var got []byte
+		for err == nil {
+			var n int
+			p := pick(scratch)
+			n, err = r.Read(p)
+			got = append(got, p[:n]...)
+		}
+		require.Equal(t, io.EOF, err)
+		require.NoError(t, r.Close())
+		require.True(t, bytes.Equal(want.Bytes()[offset:], got))
+	}
+}

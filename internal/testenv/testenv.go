@@ -1,0 +1,56 @@
+// Package testenv gives tests the servers, data and programs they may need.
+package testenv
+
+import (
+	"crypto/rand"
+	"net/url"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// Need returns an environment variable. If it is unset the test is skipped, or
+// fails where CKPT_TEST_ALL demands that every test runs.
+func Need(t testing.TB, variable string) string {
+	t.Helper()
+	value := os.Getenv(variable)
+	if value == "" && os.Getenv("CKPT_TEST_ALL") != "" {
+		t.Fatalf("%s is not set, and CKPT_TEST_ALL forbids skipping", variable)
+	} else if value == "" {
+		t.Skipf("set %s to run this test", variable)
+	}
+	return value
+}
+
+// Build compiles a main package and returns the program's path. The program is
+// removed with t, so build in a parent test to share it among subtests.
+func Build(t testing.TB, pkg string) string {
+	t.Helper()
+	name := path.Base(pkg)
+	if name == "." {
+		name = "main"
+	}
+	program := filepath.Join(t.TempDir(), name)
+	out, err := exec.Command("go", "build", "-ldflags=-s -w", "-o", program, pkg).CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	return program
+}
+
+// Roots runs test with a fresh root on local disk, on HDFS and on S3.
+func Roots(t *testing.T, test func(t *testing.T, root string)) {
+	t.Run("local", func(t *testing.T) { test(t, filepath.Join(t.TempDir(), "root")) })
+	t.Run("hdfs", func(t *testing.T) { test(t, Remote(t, "CKPT_TEST_HDFS")) })
+	t.Run("s3", func(t *testing.T) { test(t, Remote(t, "CKPT_TEST_S3")) })
+}
+
+// Remote returns a fresh root below the URL that an environment variable holds.
+func Remote(t testing.TB, variable string) string {
+	t.Helper()
+	base, err := url.Parse(Need(t, variable))
+	require.NoError(t, err)
+	return base.JoinPath(rand.Text()).String()
+}
