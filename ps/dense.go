@@ -1,0 +1,249 @@
+package ps
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/internal/rowstore"
+)
+
+// A DenseTable holds one server's share of an array of weights, with its
+// optimizer. The slices in its calls cover that server's DenseRange.
+//
+// It is safe for concurrent use, and each call is atomic. A call that returns an
+// error has changed nothing.
+type DenseTable struct {
+	config        DenseConfig
+	place         Place
+	start, len    int
+	initialWeight func(i int) float32
+
+	mu      sync.RWMutex
+	state   *denseState
+	scalars denseScalars
+	held    map[int][]float32 // in Sync mode, the sum of each trainer's pushes
+	pushes  int
+}
+
+// A denseState is the Arrays, one after another. It is not written to while a
+// snapshot holds it.
+type denseState struct {
+	values    []float32
+	snapshots atomic.Int32
+}
+
+// NewDenseTable returns a table of initial weights.
+func NewDenseTable(config DenseConfig, place Place) (*DenseTable, error) {
+	t := &DenseTable{config: config.withDefaults(), place: place.withDefaults()}
+	var err error
+	t.initialWeight, err = config.Initializer.parse()
+	if err := cmp.Or(err, config.Validate(), t.place.validate()); err != nil {
+		return nil, fmt.Errorf("dense table: %w", err)
+	}
+	start, end := DenseRange(config.Size, place)
+	t.start, t.len = start, end-start
+	t.Clear()
+	return t, nil
+}
+
+// Config returns the table's configuration, with defaults filled in.
+func (t *DenseTable) Config() DenseConfig { return t.config }
+
+// Len returns the number of weights on this server.
+func (t *DenseTable) Len() int { return t.len }
+
+func (t *DenseTable) stateLen() int { return t.len * len(t.config.Arrays()) }
+
+// Clear returns the table to how it started.
+func (t *DenseTable) Clear() {
+	values := make([]float32, t.stateLen())
+	for i := range t.len {
+		values[i] = t.initialWeight(t.start + i)
+	}
+	t.replace(values, denseScalars{RateScale: 1, Beta1Power: 1, Beta2Power: 1})
+}
+
+func (t *DenseTable) replace(values []float32, scalars denseScalars) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.state, t.scalars = &denseState{values: values}, scalars
+	t.held, t.pushes = map[int][]float32{}, 0
+}
+
+// writable returns the state, copying it first if a snapshot holds it. Every
+// update changes every element, so copying less would save nothing.
+func (t *DenseTable) writable() []float32 {
+	if t.state.snapshots.Load() > 0 {
+		t.state = &denseState{values: slices.Clone(t.state.values)}
+	}
+	return t.state.values
+}
+
+func checkDense(what string, values []float32, want int) error {
+	if len(values) != want {
+		return fmt.Errorf("%s: got %d floats, want %d", what, len(values), want)
+	}
+	if i := firstNonFinite(values); i >= 0 {
+		return fmt.Errorf("%s: value %d is %v, not finite", what, i, values[i])
+	}
+	return nil
+}
+
+// Pull copies the weights.
+func (t *DenseTable) Pull(weights []float32) error {
+	if len(weights) != t.len {
+		return fmt.Errorf("pull: got room for %d floats, want %d", len(weights), t.len)
+	}
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	copy(weights, t.state.values)
+	return nil
+}
+
+// Set overwrites the weights and keeps the optimizer's state.
+func (t *DenseTable) Set(weights []float32) error {
+	if err := checkDense("set", weights, t.len); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	copy(t.writable(), weights)
+	return nil
+}
+
+// Push applies a gradient or, in Sync mode, holds it for Step. Only Sync mode
+// uses trainer.
+func (t *DenseTable) Push(trainer int, gradient []float32) error {
+	if err := checkDense("push", gradient, t.len); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.config.Mode != Sync {
+		t.config.update(t.writable(), &t.scalars, gradient)
+		return nil
+	}
+	if total, ok := t.held[trainer]; ok {
+		addTo(total, gradient)
+	} else {
+		t.held[trainer] = slices.Clone(gradient)
+	}
+	t.pushes++
+	return nil
+}
+
+func addTo(total, values []float32) {
+	for i, x := range values {
+		total[i] += x
+	}
+}
+
+// Step applies the mean of the pushes held in Sync mode, if there are any. They
+// are summed in trainer order, so the result does not depend on who pushed first.
+func (t *DenseTable) Step() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.pushes == 0 {
+		return
+	}
+	trainers := slices.Sorted(maps.Keys(t.held))
+	mean := t.held[trainers[0]]
+	for _, trainer := range trainers[1:] {
+		addTo(mean, t.held[trainer])
+	}
+	for i := range mean {
+		mean[i] /= float32(t.pushes)
+	}
+	t.config.update(t.writable(), &t.scalars, mean)
+	clear(t.held)
+	t.pushes = 0
+}
+
+// SetRateScale sets the factor on the learning rate of SGD and Adam, for a
+// schedule. It starts at 1, and is saved with the table.
+func (t *DenseTable) SetRateScale(scale float32) error {
+	if err := checkNonNegative("the rate scale", scale); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.scalars.RateScale = scale
+	return nil
+}
+
+// State returns a copy of the configuration's Arrays, one after another.
+func (t *DenseTable) State() []float32 {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return slices.Clone(t.state.values)
+}
+
+// SetState replaces what State returns, as an import does, and drops held
+// pushes. Adam then takes its moments as settled and corrects no bias.
+func (t *DenseTable) SetState(state []float32) error {
+	if err := checkDense("set state", state, t.stateLen()); err != nil {
+		return err
+	}
+	t.replace(slices.Clone(state), denseScalars{RateScale: 1})
+	return nil
+}
+
+// Capture implements checkpoint.Snapshotter. It copies nothing: the first change
+// before the snapshot is released does. The snapshot is never a delta, and
+// pushes held in Sync mode are not part of it.
+func (t *DenseTable) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	meta, err := json.Marshal(denseMeta{header{formatVersion, t.place}, t.config, t.scalars})
+	if err != nil {
+		return nil, fmt.Errorf("describe dense table: %w", err)
+	}
+	state := t.state
+	state.snapshots.Add(1)
+	data := rowstore.Bytes(state.values)
+	return &checkpoint.Snapshot{
+		Kind: DenseKind,
+		Meta: meta,
+		Files: []checkpoint.File{{Name: stateFile, SizeHint: int64(len(data)), Write: func(_ context.Context, w io.Writer) error {
+			_, err := w.Write(data)
+			return err
+		}}},
+		Release: func() { state.snapshots.Add(-1) },
+	}, nil
+}
+
+// Restore implements checkpoint.Snapshotter. It reads only this server's range,
+// whatever number of servers saved the table. The size and the optimizer must be
+// as saved; other settings may differ.
+func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	stored, err := OpenStored(src)
+	if err != nil {
+		return nil, err
+	}
+	if have, want := stored.shape(), t.config.shape(); have != want {
+		return nil, incompatible("stored as a %s, not a %s", have, want)
+	}
+	values := make([]float32, t.stateLen())
+	for i, name := range t.config.Arrays() {
+		if err := stored.ReadArray(ctx, name, t.start, nth(values, i, t.len)); err != nil {
+			return nil, err
+		}
+	}
+	// Servers in Async mode can be a few pushes apart. Follow the one that held
+	// this range's first element.
+	piece := stored.pieces[0]
+	for _, p := range stored.pieces {
+		if p.start <= t.start && t.start < p.end {
+			piece = p
+		}
+	}
+	return &checkpoint.Staged{Apply: func() { t.replace(values, piece.denseScalars) }}, nil
+}

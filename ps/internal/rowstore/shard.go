@@ -1,0 +1,114 @@
+package rowstore
+
+import (
+	"sync"
+
+	"github.com/ckpt/ckpt/internal/rowrule"
+)
+
+// A shard holds the records of one range of hashes, with no gaps between them.
+// Its methods need its lock.
+type shard struct {
+	sync.RWMutex
+	index   index
+	records slab
+	views   []*shardView
+
+	// What happened since the last Cut. Both are empty unless tracking is set.
+	tracking bool
+	changed  bitmap
+	deleted  []uint64
+}
+
+// find returns the slot of key, or the empty slot where it belongs. The index
+// must have slots.
+func (s *shard) find(key uint64, tag uint32) (uint32, entry) {
+	slot, e := s.index.probe(s.index.home(tag), tag)
+	for e != 0 && s.records.at(e.id()).Key() != key {
+		slot, e = s.index.probe(s.index.next(slot), tag)
+	}
+	return slot, e
+}
+
+// lookup returns the number of key's record.
+func (s *shard) lookup(key uint64, tag uint32) (id uint32, found bool) {
+	if s.records.len == 0 {
+		return 0, false
+	}
+	_, e := s.find(key, tag)
+	return e.id(), e != 0
+}
+
+// upsert returns key's record for writing, adding one of zeros if there is none.
+func (s *shard) upsert(key uint64, tag uint32) (record Record, created bool) {
+	if entries := int(s.records.len) + 1; !s.index.holds(entries) {
+		s.index.reserve(s.records.arena, entries)
+	}
+	slot, e := s.find(key, tag)
+	if e != 0 {
+		return s.edit(e.id()), false
+	}
+	id := s.records.len
+	*s.index.at(slot) = newEntry(tag, id)
+	record = s.records.push()
+	*record.key() = key
+	if s.tracking {
+		s.changed.add(id)
+	}
+	return record, true
+}
+
+// edit returns a record for writing.
+func (s *shard) edit(id uint32) Record {
+	record := s.preserve(id)
+	if s.tracking {
+		s.changed.add(id)
+	}
+	return record
+}
+
+// preserve lets every view copy a record that is about to be overwritten.
+func (s *shard) preserve(id uint32) Record {
+	record := s.records.at(id)
+	for _, view := range s.views {
+		view.preserve(id, record)
+	}
+	return record
+}
+
+// remove deletes a record and moves the last one into its place.
+func (s *shard) remove(id uint32) {
+	last := s.records.len - 1
+	gone, moved := s.preserve(id), s.preserve(last)
+	s.trackRemoval(gone.Key(), id, last)
+	s.index.remove(s.slotOf(gone.Key()))
+	if id != last {
+		e := s.index.at(s.slotOf(moved.Key()))
+		*e = newEntry(e.tag(), id)
+		copy(gone, moved)
+	}
+	s.records.pop()
+}
+
+func (s *shard) slotOf(key uint64) uint32 {
+	slot, _ := s.find(key, uint32(rowrule.Mix(key)))
+	return slot
+}
+
+func (s *shard) trackRemoval(key uint64, id, last uint32) {
+	// Give up once the deletions far outnumber the rows: the list would grow for
+	// as long as nobody saves, and a full snapshot is the smaller one by then.
+	if len(s.deleted) > 4*int(s.records.len)+4096 {
+		s.tracking, s.changed, s.deleted = false, nil, nil
+	}
+	if !s.tracking {
+		return
+	}
+	s.deleted = append(s.deleted, key)
+	if s.changed.has(last) {
+		s.changed.add(id)
+	} else {
+		s.changed.remove(id)
+	}
+	s.changed.remove(last)
+}

@@ -1,0 +1,137 @@
+package ps
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/ckpt/ckpt/internal/rowrule"
+)
+
+// An Optimizer names the update rule of a dense table.
+type Optimizer string
+
+// The optimizers. The empty one is SGD.
+const (
+	SGD       Optimizer = "sgd"
+	Adam      Optimizer = "adam"
+	AdamD2Sum Optimizer = "adam_d2sum" // momentum over a decayed mean of squared gradients
+	Sum       Optimizer = "sum"        // adds what is pushed
+	Summary   Optimizer = "summary"    // adds what is pushed to a slowly decaying total
+)
+
+// DenseConfig describes a dense table. A zero field takes its default.
+type DenseConfig struct {
+	// Size is the number of weights over all servers. It has no default.
+	Size        int         `json:"size" yaml:"size"`
+	Initializer Initializer `json:"initializer,omitempty" yaml:"initializer,omitempty"`
+	Optimizer   Optimizer   `json:"optimizer,omitempty" yaml:"optimizer,omitempty"`
+	// LearningRate defaults to 0.01 for SGD, 0.001 for Adam and 5e-6 for AdamD2Sum.
+	LearningRate float32 `json:"learning_rate,omitempty" yaml:"learning_rate,omitempty"`
+	// Mode is Async or Sync.
+	Mode Mode `json:"mode,omitempty" yaml:"mode,omitempty"`
+	// MomentDecay, AdaDecay and AdaEpsilon are AdamD2Sum's. The defaults are 0.99,
+	// 0.9999 and 1e-8.
+	MomentDecay float32 `json:"moment_decay,omitempty" yaml:"moment_decay,omitempty"`
+	AdaDecay    float32 `json:"ada_decay,omitempty" yaml:"ada_decay,omitempty"`
+	AdaEpsilon  float32 `json:"ada_epsilon,omitempty" yaml:"ada_epsilon,omitempty"`
+}
+
+func (c DenseConfig) withDefaults() DenseConfig {
+	c.Optimizer, c.Mode = cmp.Or(c.Optimizer, SGD), cmp.Or(c.Mode, Async)
+	switch c.Optimizer {
+	case SGD:
+		c.LearningRate = cmp.Or(c.LearningRate, 0.01)
+	case Adam:
+		c.LearningRate = cmp.Or(c.LearningRate, 0.001)
+	case AdamD2Sum:
+		c.LearningRate = cmp.Or(c.LearningRate, 5e-6)
+		c.MomentDecay = cmp.Or(c.MomentDecay, 0.99)
+		c.AdaDecay = cmp.Or(c.AdaDecay, 0.9999)
+		c.AdaEpsilon = cmp.Or(c.AdaEpsilon, 1e-8)
+	}
+	return c
+}
+
+// Validate reports the first setting that is out of range.
+func (c DenseConfig) Validate() error {
+	const maxSize = 1 << 36
+	c = c.withDefaults()
+	_, err := c.Initializer.parse()
+	return cmp.Or(
+		checkRange("size", c.Size, 1, maxSize),
+		err,
+		checkOneOf("optimizer", c.Optimizer, SGD, Adam, AdamD2Sum, Sum, Summary),
+		checkNonNegative("learning_rate", c.LearningRate),
+		checkOneOf("mode", c.Mode, Async, Sync),
+		checkDecay("moment_decay", c.MomentDecay),
+		checkRange("ada_decay", c.AdaDecay, 0, 1),
+		checkNonNegative("ada_epsilon", c.AdaEpsilon),
+	)
+}
+
+// Arrays names the full-length arrays that the table keeps: the weights, "w",
+// and then the optimizer's state.
+func (c DenseConfig) Arrays() []string {
+	switch c.Optimizer {
+	case Adam:
+		return []string{"w", "m", "v"}
+	case AdamD2Sum:
+		return []string{"w", "d2sum", "g2sum", "moment"}
+	default:
+		return []string{"w"}
+	}
+}
+
+// shape describes what decides the meaning of the stored floats.
+func (c DenseConfig) shape() string {
+	return fmt.Sprintf("dense table of size %d (%s)", c.Size, c.Optimizer)
+}
+
+// denseScalars is the state of a dense table outside its arrays.
+type denseScalars struct {
+	RateScale  float32 `json:"rate_scale"`
+	Beta1Power float32 `json:"beta1_power"`
+	Beta2Power float32 `json:"beta2_power"`
+}
+
+// update applies a gradient to state, which holds the Arrays one after another.
+// Products are converted before they are added, so that no processor fuses the two.
+func (c *DenseConfig) update(state []float32, scalars *denseScalars, gradient []float32) {
+	array := func(i int) []float32 { return nth(state, i, len(gradient)) }
+	w, rate := array(0), scalars.RateScale*c.LearningRate
+	switch c.Optimizer {
+	case SGD:
+		for i, g := range gradient {
+			w[i] -= float32(rate * g)
+		}
+	case Sum:
+		for i, g := range gradient {
+			w[i] += g
+		}
+	case Summary:
+		for i, g := range gradient {
+			w[i] = float32(0.999999*w[i]) + g
+		}
+	case Adam:
+		const beta1, beta2, epsilon float32 = 0.9, 0.999, 1e-8
+		scalars.Beta1Power = float32(scalars.Beta1Power * beta1)
+		scalars.Beta2Power = float32(scalars.Beta2Power * beta2)
+		correction := rowrule.Sqrt(1 - scalars.Beta2Power)
+		rate, floor := rate*(correction/(1-scalars.Beta1Power)), float32(epsilon*correction)
+		m, v := array(1), array(2)
+		for i, g := range gradient {
+			m[i] = float32(beta1*m[i]) + float32((1-beta1)*g)
+			v[i] = float32(beta2*v[i]) + float32((1-beta2)*g*g)
+			w[i] -= float32(rate * (m[i] / (rowrule.Sqrt(v[i]) + floor)))
+		}
+	case AdamD2Sum:
+		d, s, m := array(1), array(2), array(3)
+		for i, g := range gradient {
+			d[i] = float32(c.AdaDecay*d[i]) + 1
+			s[i] = float32(c.AdaDecay*s[i]) + float32(g*g)
+			m[i] = float32(c.MomentDecay*m[i]) + float32((1-c.MomentDecay)*g)
+			floor := float32(c.AdaEpsilon * d[i])
+			w[i] -= float32(c.LearningRate * m[i] * rowrule.Sqrt((d[i]+floor)/(s[i]+floor)))
+		}
+	}
+}
