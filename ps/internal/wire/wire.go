@@ -1,0 +1,42 @@
+// Package wire is the protocol between parameter servers and their clients: the
+// code generated from ps.proto, and what both ends must agree on beside it.
+package wire
+
+//go:generate go run github.com/bufbuild/buf/cmd/buf@v1.75.0 generate
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/ckpt/ckpt/ps"
+)
+
+// Envelope is the room that a message needs beside its keys and values.
+const Envelope = 1024
+
+// A Job is what all servers and clients must have in common. They compare it as JSON.
+type Job struct {
+	Servers         int                        `json:"servers"`
+	Trainers        int                        `json:"trainers"`
+	MaxMessageBytes int                        `json:"max_message_bytes"`
+	Dense           map[string]ps.DenseConfig  `json:"dense"`
+	Sparse          map[string]ps.SparseConfig `json:"sparse"`
+}
+
+// A Word is a key or a value. Every supported machine is little-endian, so
+// memory already has the layout of the wire.
+type Word interface{ uint64 | float32 }
+
+// Bytes views words as bytes, without a copy.
+func Bytes[T Word](words []T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(words))), len(words)*int(unsafe.Sizeof(T(0))))
+}
+
+// Words views bytes as words, without a copy.
+func Words[T Word](b []byte) ([]T, error) {
+	size := int(unsafe.Sizeof(T(0)))
+	if len(b)%size != 0 {
+		return nil, Refuse(fmt.Errorf("%d bytes are not a whole number of %T values", len(b), T(0)))
+	}
+	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/size), nil
+}

@@ -1,0 +1,286 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/google/uuid"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/internal/wire"
+)
+
+// A leader starts sessions and saves on all servers at once.
+type leader struct {
+	wire.UnsafeLeaderServer
+	life    context.Context
+	self    *member
+	members []wire.MemberClient
+
+	// turn orders the work that involves every server. All ranks of a Saver must
+	// see the same calls in the same order.
+	turn sync.Mutex
+
+	mu        sync.Mutex
+	started   *start     // the latest session to have begun on every server
+	gathering *gathering // trainers waiting for the next
+}
+
+// A start is a session as the leader knows it.
+type start struct {
+	session  *session
+	number   int64
+	statuses [][]byte
+	saves    []*save // the latest few, under leader.mu
+}
+
+func (s *start) reply(trainer uint32) *wire.Session {
+	return &wire.Session{Id: s.session.id, Checkpoint: &wire.Checkpoint{Number: s.number, Status: s.statuses[trainer]}}
+}
+
+// A gathering collects the trainers for a new session.
+type gathering struct {
+	waiting map[uint32]*wire.JoinRequest
+	full    chan struct{}
+	done    chan struct{}
+	start   *start
+	err     error
+}
+
+func newLeader(life context.Context, self *member, members []wire.MemberClient) *leader {
+	return &leader{life: life, self: self, members: members}
+}
+
+// each calls fn for every server at once. The first failure cancels the rest,
+// which would otherwise wait for the failed rank until they time out.
+func (l *leader) each(ctx context.Context, fn func(ctx context.Context, i int, m wire.MemberClient) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for i, m := range l.members {
+		group.Go(func() error {
+			err := wire.DecodeError(fn(ctx, i, m))
+			if wire.Unreachable(err) {
+				return wire.Interrupted("server %d is unreachable: %v", i, err)
+			} else if err != nil {
+				return fmt.Errorf("server %d: %w", i, err)
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
+// interrupt wakes the trainers that wait on any server. A server that it cannot
+// reach has no trainers either.
+func (l *leader) interrupt() {
+	ctx, cancel := context.WithTimeout(l.life, 5*time.Second)
+	defer cancel()
+	_ = l.each(ctx, func(ctx context.Context, _ int, m wire.MemberClient) error {
+		_, _ = m.Interrupt(ctx, &wire.Empty{})
+		return nil
+	})
+}
+
+func (l *leader) Describe(context.Context, *wire.Empty) (*wire.Description, error) {
+	return &wire.Description{Job: l.self.job}, nil
+}
+
+func (l *leader) check(req *wire.JoinRequest) error {
+	if !bytes.Equal(req.Job, l.self.job) {
+		return fmt.Errorf("%w: the servers or tables have changed since this client connected", checkpoint.ErrIncompatible)
+	}
+	return checkTrainer(req.Trainer, l.self.opts)
+}
+
+func (l *leader) state() (started *start, gathering bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.started, l.gathering != nil
+}
+
+func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Session, error) {
+	if err := l.check(req); err != nil {
+		return nil, err
+	}
+	started, gathering := l.state()
+	if started == nil {
+		l.turn.Lock()
+		defer l.turn.Unlock()
+		started, gathering = l.state()
+	}
+	if gathering {
+		return nil, wire.Interrupted("trainers are waiting to load")
+	}
+	if started == nil {
+		var err error
+		if started, err = l.begin(ctx, 0); err != nil {
+			return nil, err
+		}
+	}
+	return started.reply(req.Trainer), started.session.err()
+}
+
+func (l *leader) Join(ctx context.Context, req *wire.JoinRequest) (*wire.Session, error) {
+	if err := l.check(req); err != nil {
+		return nil, err
+	}
+	g := l.arrive(req)
+	var err error
+	select {
+	case <-g.full:
+	case <-ctx.Done():
+		err = ctx.Err()
+	case <-l.life.Done():
+		err = errLeaving
+	case <-time.After(l.self.opts.Timeout):
+		err = fmt.Errorf("no load within %v", l.self.opts.Timeout)
+	}
+	if missing := l.withdraw(g, req); missing != nil {
+		return nil, fmt.Errorf("waiting for trainers %v: %w", missing, err)
+	}
+	select {
+	case <-g.done:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if g.err != nil {
+		return nil, g.err
+	}
+	return g.start.reply(req.Trainer), nil
+}
+
+func (l *leader) arrive(req *wire.JoinRequest) *gathering {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.gathering == nil {
+		l.gathering = &gathering{waiting: map[uint32]*wire.JoinRequest{}, full: make(chan struct{}), done: make(chan struct{})}
+		go l.gather(l.gathering)
+	}
+	g := l.gathering
+	g.waiting[req.Trainer] = req
+	if len(g.waiting) == l.self.opts.Trainers {
+		l.gathering = nil
+		close(g.full)
+	}
+	return g
+}
+
+// withdraw takes req out of g if any trainers are missing, and returns those.
+func (l *leader) withdraw(g *gathering, req *wire.JoinRequest) (missing []uint32) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for trainer := range uint32(l.self.opts.Trainers) {
+		if g.waiting[trainer] == nil {
+			missing = append(missing, trainer)
+		}
+	}
+	if missing != nil && g.waiting[req.Trainer] == req {
+		delete(g.waiting, req.Trainer)
+	}
+	return missing
+}
+
+// gather ends the running session, so that its trainers join too, and begins the next.
+func (l *leader) gather(g *gathering) {
+	defer close(g.done)
+	l.turn.Lock()
+	l.interrupt()
+	l.turn.Unlock()
+	select {
+	case <-g.full:
+	case <-l.life.Done():
+		g.err = errLeaving
+		return
+	}
+	number := g.waiting[0].Number
+	for trainer, req := range g.waiting {
+		if req.Number != number {
+			g.err = wire.Refuse(fmt.Errorf("trainers 0 and %d ask for different checkpoints", trainer))
+			return
+		}
+	}
+	l.turn.Lock()
+	defer l.turn.Unlock()
+	g.start, g.err = l.begin(l.life, number)
+	if _, another := l.state(); another {
+		// A trainer restarted meanwhile. Its own interruption may have come too early.
+		l.interrupt()
+	}
+}
+
+// begin starts a session with every server at one checkpoint: number, or the
+// newest that verifies if number is 0.
+func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
+	if l.self.leaving.Err() != nil {
+		return nil, errLeaving
+	}
+	id := uuid.NewString()
+	held := make([]int64, len(l.members))
+	beginCtx, cancel := context.WithTimeout(ctx, l.self.opts.Timeout)
+	defer cancel()
+	err := l.each(beginCtx, func(ctx context.Context, i int, m wire.MemberClient) error {
+		reply, err := m.Begin(ctx, &wire.BeginRequest{Session: id, Server: uint32(i), Job: l.self.job}, grpc.WaitForReady(true))
+		held[i] = reply.GetNumber()
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+
+	// Earlier writers are fenced now, so the newest checkpoint stays the newest.
+	want := number
+	if want == 0 {
+		if want, err = l.self.newest(ctx); err != nil {
+			return nil, err
+		}
+	}
+	// Servers that have just started hold it already, and need not read it twice.
+	if slices.ContainsFunc(held, func(n int64) bool { return n != want }) {
+		err := l.each(ctx, func(ctx context.Context, i int, m wire.MemberClient) error {
+			reply, err := m.Restore(ctx, &wire.RestoreRequest{Session: id, Number: number})
+			held[i] = reply.GetNumber()
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+
+	started := &start{number: held[0]}
+	if started.session, err = l.self.sessionNamed(id); err != nil {
+		return nil, err
+	}
+	if started.statuses, err = l.self.loadedStatuses(ctx); err != nil {
+		return nil, err
+	}
+	started.session.barrier.resumeFrom(started.statuses)
+	l.mu.Lock()
+	l.started = started
+	l.mu.Unlock()
+	l.self.opts.Logger.Info("session started", "checkpoint", started.number)
+	return started, nil
+}
+
+// current returns the latest session, if that is the one named.
+func (l *leader) current(id string) (*start, error) {
+	started, _ := l.state()
+	if started == nil || started.session.id != id {
+		return nil, wire.Interrupted("server 0 has restarted or rolled back")
+	}
+	return started, nil
+}
+
+var errLeaving = wire.Interrupted("a server is shutting down")
+
+// interruptOn ends the session if err means that a server has left it.
+func (l *leader) interruptOn(err error) {
+	if errors.Is(err, wire.ErrInterrupted) {
+		l.interrupt()
+	}
+}

@@ -1,0 +1,200 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/ps/internal/wire"
+)
+
+// A member is one server's tables and session. It does what the leader asks.
+type member struct {
+	wire.UnsafeMemberServer
+	root fs.FS
+	opts Options
+	job  []byte
+
+	life    context.Context
+	leaving context.Context // done once the server is on its way out
+	leave   context.CancelFunc
+
+	// gate is shared by trainers' calls, and held alone to begin a session, load
+	// or capture. So no call of an old session lands in a new one.
+	gate    sync.RWMutex
+	tables  atomic.Pointer[tables]
+	session atomic.Pointer[session]
+
+	changes atomic.Int64 // calls that changed a table
+	last    atomic.Pointer[landmark]
+}
+
+// A landmark is the checkpoint last saved or loaded. Its number is 0 if there is none.
+type landmark struct {
+	info    checkpoint.Info
+	changes int64 // member.changes at the time
+	loaded  bool
+}
+
+func newMember(life context.Context, root fs.FS, opts Options, job []byte) *member {
+	m := &member{root: root, opts: opts, job: job, life: life}
+	m.leaving, m.leave = context.WithCancel(life)
+	return m
+}
+
+func (m *member) currentTables() tables { return *m.tables.Load() }
+
+func (m *member) unsaved() bool { return m.changes.Load() != m.last.Load().changes }
+
+func (m *member) sessionNamed(id string) (*session, error) {
+	s := m.session.Load()
+	if s == nil || s.id != id {
+		return nil, wire.Interrupted("server %d has restarted or rolled back", m.opts.Index)
+	}
+	return s, nil
+}
+
+func (m *member) sessionOf(call *wire.Call) (*session, error) {
+	if call == nil {
+		return nil, wire.Refuse(errors.New("the request names no session"))
+	}
+	if int(call.Server) != m.opts.Index {
+		return nil, wire.Refuse(fmt.Errorf("server %d was called as server %d: the addresses are out of order", m.opts.Index, call.Server))
+	}
+	if err := checkTrainer(call.Trainer, m.opts); err != nil {
+		return nil, err
+	}
+	return m.sessionNamed(call.Session)
+}
+
+// once is session.once, in the session of call.
+func (m *member) once(ctx context.Context, call *wire.Call, fn func(*session) (*wire.Result, error)) (*wire.Result, error) {
+	s, err := m.sessionOf(call)
+	if err != nil {
+		return nil, err
+	}
+	return s.once(ctx, call, fn)
+}
+
+// use runs fn on the tables for a trainer of s.
+func (m *member) use(s *session, fn func(tables) error) error {
+	// The first check spares a stale caller the wait for a load.
+	if err := s.err(); err != nil {
+		return err
+	}
+	m.gate.RLock()
+	defer m.gate.RUnlock()
+	if err := s.err(); err != nil {
+		return err
+	}
+	return fn(m.currentTables())
+}
+
+// useAlone runs fn for the leader of the named session, while no trainer's call runs.
+func (m *member) useAlone(id string, fn func(*session) error) error {
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	s, err := m.sessionNamed(id)
+	if err != nil {
+		return err
+	}
+	if err = fn(s); s.storage.Err() != nil {
+		return s.err()
+	}
+	return err
+}
+
+func (m *member) Interrupt(context.Context, *wire.Empty) (*wire.Empty, error) {
+	if s := m.session.Load(); s != nil {
+		s.interrupt(wire.Interrupted("another process has restarted, failed or is leaving"))
+	}
+	return &wire.Empty{}, nil
+}
+
+func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Checkpoint, error) {
+	if int(req.Server) != m.opts.Index || !bytes.Equal(req.Job, m.job) {
+		return nil, fmt.Errorf("%w: its index, tables or job size differ from what server 0 expects", checkpoint.ErrIncompatible)
+	}
+	if m.leaving.Err() != nil {
+		return nil, errLeaving
+	}
+	m.closeSession()
+	m.gate.Lock()
+	defer m.gate.Unlock()
+
+	s := newSession(m.life, req.Session, m.opts)
+	s.barrier = newBarrier(s, func() error {
+		return m.use(s, func(all tables) error {
+			all.step()
+			s.heldBytes.Store(0)
+			return nil
+		})
+	})
+	var err error
+	if s.saver, err = checkpoint.Open(ctx, m.root, m.asRank(m.opts.Checkpoints, s.id)); err != nil {
+		s.cancel()
+		return nil, err
+	}
+	if overtaken := m.session.Swap(s); overtaken != nil {
+		overtaken.close()
+	}
+	if last := m.last.Load(); last.loaded && !m.unsaved() {
+		return &wire.Checkpoint{Number: last.info.Number}, nil
+	}
+	return &wire.Checkpoint{Number: -1}, nil
+}
+
+func (m *member) asRank(opts checkpoint.Options, launch string) checkpoint.Options {
+	opts.Ranks = checkpoint.Ranks{Rank: m.opts.Index, WorldSize: len(m.opts.Servers), Launch: launch, Timeout: m.opts.Timeout}
+	return opts
+}
+
+func (m *member) closeSession() {
+	s := m.session.Swap(nil)
+	if s == nil {
+		return
+	}
+	s.cancel() // first, to end a load that holds the gate
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	s.close()
+}
+
+func (m *member) Hold(_ context.Context, req *wire.HoldRequest) (*wire.HoldReply, error) {
+	s, err := m.sessionNamed(req.Session)
+	if err != nil {
+		return nil, err
+	}
+	reply := &wire.HoldReply{Round: s.barrier.hold()}
+	if !m.currentTables().anySync() {
+		s.interrupt(errLeaving) // any moment will do, and no later push is acknowledged
+	}
+	return reply, m.useAlone(s.id, func(*session) error {
+		reply.Unsaved = m.unsaved()
+		return nil
+	})
+}
+
+func (m *member) Settle(ctx context.Context, req *wire.HoldRequest) (*wire.Empty, error) {
+	s, err := m.sessionNamed(req.Session)
+	if err != nil {
+		return nil, err
+	}
+	if m.currentTables().anySync() {
+		ctx, cancel := context.WithTimeout(ctx, min(settleTimeout, m.opts.Timeout))
+		defer cancel()
+		err = s.barrier.settle(ctx, req.Round)
+	}
+	s.interrupt(errLeaving)
+	return &wire.Empty{}, err
+}
+
+func (m *member) Stop(context.Context, *wire.Empty) (*wire.Empty, error) {
+	m.leave()
+	return &wire.Empty{}, nil
+}

@@ -1,0 +1,203 @@
+package server
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/internal/wire"
+)
+
+// tablesService answers trainers. The tables check lengths and values themselves,
+// before they change anything.
+type tablesService struct {
+	wire.UnsafeTablesServer
+	member *member
+}
+
+// A batch is a TableRequest with its bytes viewed as keys and floats.
+type batch struct {
+	trainer         int
+	keys            []uint64
+	values, fetched []float32
+}
+
+// withTable decodes req and runs fn on its table, while the session lasts.
+func withTable[T table](m *member, req *wire.TableRequest, fn func(*session, T, batch) error) error {
+	b := batch{trainer: int(req.GetCall().GetTrainer())}
+	var err error
+	if b.keys, err = wire.Words[uint64](req.Keys); err != nil {
+		return err
+	}
+	if b.values, err = wire.Words[float32](req.Values); err != nil {
+		return err
+	}
+	if b.fetched, err = wire.Words[float32](req.Fetched); err != nil {
+		return err
+	}
+	s, err := m.sessionOf(req.Call)
+	if err != nil {
+		return err
+	}
+	return m.use(s, func(all tables) error {
+		t, err := find[T](all, req.Table)
+		if err != nil {
+			return err
+		}
+		return wire.Refuse(fn(s, t, b))
+	})
+}
+
+// change runs fn once, however often req arrives.
+func change[T table](ctx context.Context, m *member, req *wire.TableRequest, fn func(*session, T, batch, *wire.Result) error) (*wire.Result, error) {
+	return m.once(ctx, req.Call, func(*session) (*wire.Result, error) {
+		result := &wire.Result{}
+		return result, withTable(m, req, func(s *session, t T, b batch) error {
+			err := fn(s, t, b, result)
+			if err == nil {
+				m.changes.Add(1)
+			}
+			return err
+		})
+	})
+}
+
+func (t tablesService) Stats(context.Context, *wire.Empty) (*wire.StatsReply, error) {
+	return &wire.StatsReply{Tables: t.member.currentTables().stats()}, nil
+}
+
+func (t tablesService) PullDense(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
+	err = withTable(t.member, req, func(_ *session, dense *ps.DenseTable, _ batch) error {
+		reply, err = t.read(dense.Len(), dense.Pull)
+		return err
+	})
+	return reply, err
+}
+
+func (t tablesService) PullSparse(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
+	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
+		reply, err = t.read(len(b.keys)*sparse.Layout().PullWidth, func(values []float32) error { return sparse.Pull(b.keys, values) })
+		return err
+	})
+	return reply, err
+}
+
+func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
+	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
+		if reply, err = t.read(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) }); err == nil {
+			t.member.changes.Add(1)
+		}
+		return err
+	})
+	return reply, err
+}
+
+// read has fill produce a reply of n floats.
+func (t tablesService) read(n int, fill func([]float32) error) (*wire.Values, error) {
+	if limit := t.member.opts.MaxMessageBytes; 4*n > limit {
+		return nil, fmt.Errorf("a reply of %d bytes exceeds the message limit of %d", 4*n, limit)
+	}
+	reply, values := wire.NewValues(n)
+	return reply, fill(values)
+}
+
+func (t tablesService) PushDense(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(s *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+		return s.push(dense, len(req.Values), func() error { return dense.Push(b.trainer, b.values) })
+	})
+}
+
+func (t tablesService) SetDense(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+		return dense.Set(b.values)
+	})
+}
+
+func (t tablesService) SetRateScale(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+		if len(b.values) != 1 {
+			return fmt.Errorf("%d values for one scale", len(b.values))
+		}
+		return dense.SetRateScale(b.values[0])
+	})
+}
+
+func (t tablesService) PushSparse(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(s *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+		return s.push(sparse, len(req.Keys)+len(req.Values), func() error { return sparse.Push(b.trainer, b.keys, b.values) })
+	})
+}
+
+func (t tablesService) SetSparse(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+		return sparse.Set(b.keys, b.values)
+	})
+}
+
+func (t tablesService) WriteBack(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+		return sparse.WriteBack(b.keys, b.fetched, b.values)
+	})
+}
+
+func (t tablesService) PullGeo(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, result *wire.Result) error {
+		keys, values, err := sparse.PullGeo(b.trainer)
+		result.Keys, result.Values = wire.Bytes(keys), wire.Bytes(values)
+		return err
+	})
+}
+
+func (t tablesService) SetDay(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
+		sparse.SetDay(int(req.Days))
+		return nil
+	})
+}
+
+func (t tablesService) Age(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
+		if req.Days < 0 {
+			return fmt.Errorf("cannot age rows by %d days", req.Days)
+		}
+		sparse.Age(int(req.Days))
+		return nil
+	})
+}
+
+func (t tablesService) Shrink(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, result *wire.Result) error {
+		result.Number = sparse.Shrink()
+		return nil
+	})
+}
+
+func (t tablesService) Clear(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return change(ctx, t.member, req, func(_ *session, either table, _ batch, _ *wire.Result) error {
+		either.Clear()
+		return nil
+	})
+}
+
+func (t tablesService) Barrier(ctx context.Context, req *wire.BarrierRequest) (*wire.Result, error) {
+	return t.member.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		if _, err := decodeStatus(req.Status); err != nil {
+			return nil, wire.Refuse(err)
+		}
+		round, err := s.barrier.meet(int(req.Call.Trainer), req.Status, req.Finish)
+		return &wire.Result{Number: round}, err
+	})
+}
+
+func (t tablesService) Send(ctx context.Context, req *wire.Message) (*wire.Result, error) {
+	return t.member.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		return &wire.Result{}, s.send(route{from: req.Call.Trainer, to: req.Peer}, req.Data)
+	})
+}
+
+func (t tablesService) Receive(ctx context.Context, req *wire.Message) (*wire.Result, error) {
+	return t.member.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		data, err := s.receive(route{from: req.Peer, to: req.Call.Trainer})
+		return &wire.Result{Values: data}, err
+	})
+}

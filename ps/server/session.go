@@ -1,0 +1,179 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/internal/wire"
+)
+
+const (
+	// heldMessages bounds the pushes that wait for a barrier, in full-size
+	// messages for each trainer.
+	heldMessages = 16
+	// mailboxSize bounds the unread messages from one trainer to another.
+	mailboxSize = 16
+)
+
+// A session is one server's part in one stretch of training between rollbacks.
+type session struct {
+	id   string
+	opts Options
+
+	// storage ends when the session is replaced. training ends then, or earlier:
+	// an interrupted session refuses trainers, but can still be saved.
+	storage, training context.Context
+	cancel            context.CancelFunc
+	interrupt         context.CancelCauseFunc
+
+	barrier   *barrier
+	heldBytes atomic.Int64
+
+	saver *checkpoint.Saver
+	save  atomic.Pointer[pendingSave] // between Capture and Commit
+
+	mu        sync.Mutex
+	lastCalls map[string]*numberedCall // by client
+	mailboxes map[route]chan []byte
+}
+
+type pendingSave struct {
+	*checkpoint.Pending
+	changes int64 // member.changes at the capture
+}
+
+func newSession(life context.Context, id string, opts Options) *session {
+	s := &session{id: id, opts: opts, lastCalls: map[string]*numberedCall{}, mailboxes: map[route]chan []byte{}}
+	s.storage, s.cancel = context.WithCancel(life)
+	s.training, s.interrupt = context.WithCancelCause(s.storage)
+	return s
+}
+
+// close abandons any save in progress, whose error has gone to its trainers.
+func (s *session) close() {
+	s.cancel()
+	s.saver.Abort()
+	_ = s.saver.Close()
+}
+
+// err says why trainers are refused, or is nil.
+func (s *session) err() error {
+	switch cause := context.Cause(s.training); cause {
+	case context.Canceled:
+		return wire.Interrupted("server %d has left the session", s.opts.Index)
+	default:
+		return cause
+	}
+}
+
+// A numberedCall is the latest call of one client.
+type numberedCall struct {
+	sequence uint64
+	done     chan struct{}
+	result   *wire.Result
+	err      error
+}
+
+// once runs fn unless it has run for this call, and returns its result. fn
+// outlives a broken connection, so that the retry finds a whole result.
+func (s *session) once(ctx context.Context, call *wire.Call, fn func(*session) (*wire.Result, error)) (*wire.Result, error) {
+	s.mu.Lock()
+	last := s.lastCalls[call.Client]
+	if last == nil || call.Sequence > last.sequence {
+		next := &numberedCall{sequence: call.Sequence, done: make(chan struct{})}
+		s.lastCalls[call.Client], last = next, next
+		go func() {
+			defer close(next.done)
+			next.result, next.err = fn(s)
+		}()
+	}
+	s.mu.Unlock()
+	if call.Sequence < last.sequence {
+		return nil, wire.Refuse(fmt.Errorf("call %d arrived after call %d", call.Sequence, last.sequence))
+	}
+	select {
+	case <-last.done:
+		return last.result, last.err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// push runs apply, unless t would hold on to more bytes than the session allows.
+func (s *session) push(t table, bytes int, apply func() error) error {
+	if !isSync(t) {
+		return apply()
+	}
+	limit := int64(heldMessages) * int64(s.opts.MaxMessageBytes) * int64(s.opts.Trainers)
+	if s.heldBytes.Load()+int64(bytes) > limit {
+		return fmt.Errorf("over %d bytes of pushes would be waiting for a barrier", limit)
+	}
+	err := apply()
+	if err == nil {
+		s.heldBytes.Add(int64(bytes))
+	}
+	return err
+}
+
+// A route names the mailbox between two trainers.
+type route struct{ from, to uint32 }
+
+func (s *session) mailbox(r route) (chan []byte, error) {
+	if err := checkTrainer(max(r.from, r.to), s.opts); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.mailboxes[r] == nil {
+		s.mailboxes[r] = make(chan []byte, mailboxSize)
+	}
+	return s.mailboxes[r], nil
+}
+
+func (s *session) send(r route, data []byte) error {
+	mailbox, err := s.mailbox(r)
+	if err != nil {
+		return err
+	}
+	select {
+	case mailbox <- data:
+		return nil
+	case <-time.After(s.opts.Timeout):
+		return s.giveUp("trainer %d read no message", r.to)
+	case <-s.training.Done():
+		return s.err()
+	}
+}
+
+func (s *session) receive(r route) ([]byte, error) {
+	mailbox, err := s.mailbox(r)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case data := <-mailbox:
+		return data, nil
+	case <-time.After(s.opts.Timeout):
+		return nil, s.giveUp("trainer %d sent no message", r.from)
+	case <-s.training.Done():
+		return nil, s.err()
+	}
+}
+
+// giveUp interrupts the session because a wait has timed out. Going on is not
+// safe: the same wait may have succeeded on another server.
+func (s *session) giveUp(format string, args ...any) error {
+	s.interrupt(wire.Interrupted("%s within %v", fmt.Sprintf(format, args...), s.opts.Timeout))
+	return s.err()
+}
+
+func checkTrainer(trainer uint32, opts Options) error {
+	if int(trainer) >= opts.Trainers {
+		return wire.Refuse(fmt.Errorf("there is no trainer %d among %d", trainer, opts.Trainers))
+	}
+	return nil
+}
