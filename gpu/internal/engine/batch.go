@@ -1,0 +1,75 @@
+package engine
+
+import (
+	"fmt"
+	"math"
+	"math/bits"
+)
+
+// Unit is 1.0 in the fixed point in which duplicates are summed. Unlike float
+// addition, integer addition gives one result in any order.
+const Unit = 1 << 32
+
+// GradientScale turns a pushed gradient into fixed point. Shows and clicks are
+// scaled by Unit alone.
+func GradientScale(batchSize int) float32 { return float32(batchSize) * Unit }
+
+// Limit is the fixed-point magnitude below which no sum over a batch of that
+// many keys can overflow.
+func Limit(keys int) float32 { return float32(uint64(1) << (63 - bits.Len(uint(keys)))) }
+
+// A Fault is a kind of mistake plus its position among all the keys of a batch.
+// Back ends report the smallest, so that they name the same one.
+type Fault uint64
+
+// The kinds of Fault, and its absence.
+const (
+	UnknownKey Fault = iota << 32
+	BadValue
+	BadShow
+	NoFault Fault = math.MaxUint64
+)
+
+// Locate returns the slot and index of the fault, given each slot's key count.
+func (f Fault) Locate(counts []int) (slot, index int) {
+	index = int(uint32(f))
+	for index >= counts[slot] {
+		index -= counts[slot]
+		slot++
+	}
+	return slot, index
+}
+
+// Err describes the fault, which lies at key.
+func (f Fault) Err(counts []int, key uint64) error {
+	var reason string
+	switch f &^ math.MaxUint32 {
+	case UnknownKey:
+		reason = "is not in this pass"
+	case BadShow:
+		reason = "has a show that is not positive"
+	default:
+		reason = fmt.Sprintf("has a value that is not finite or, with gradients multiplied by the batch size, not within ±%.0f",
+			Limit(Total(counts))/Unit)
+	}
+	slot, index := f.Locate(counts)
+	return fmt.Errorf("%w: key %d, at keys[%d][%d], %s", ErrBadBatch, key, slot, index, reason)
+}
+
+// Counts returns the number of keys in each slot.
+func Counts(keys [][]uint64) []int {
+	counts := make([]int, len(keys))
+	for i := range keys {
+		counts[i] = len(keys[i])
+	}
+	return counts
+}
+
+// Total sums counts.
+func Total(counts []int) int {
+	total := 0
+	for _, count := range counts {
+		total += count
+	}
+	return total
+}

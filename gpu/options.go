@@ -1,0 +1,170 @@
+package gpu
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"runtime"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/gpu/internal/host"
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/ps"
+)
+
+// Options configure a Cache. The zero value trains one slot on the host with
+// the built-in settings.
+type Options struct {
+	// Slots lists the model's sparse inputs, in the order that batches use.
+	Slots []Slot
+
+	// Settings holds optimizer settings under Paddle's names. These are the
+	// names, with the values that omitted ones take:
+	//
+	//	nonclk_coeff   0.1     mf_create_thresholds  10
+	//	clk_coeff      1       mf_initial_range      0.0001
+	//	learning_rate  0.05    mf_learning_rate      0.05
+	//	initial_g2sum  3       mf_initial_g2sum      3
+	//	min_bound      -10     mf_min_bound          -10
+	//	max_bound      10      mf_max_bound          10
+	//	initial_range  0 (accepted and, as in Paddle, unused)
+	//
+	// Those that start with mf apply to the embedding, the rules beside them to
+	// the scalar weight. The cache trains by these, not by the table's rules.
+	Settings map[string]float32
+
+	// Backend holds and trains the rows. The default is Host{}.
+	Backend Backend
+
+	// QueueDepth is how many passes may wait before QueuePass blocks. The
+	// default is 3.
+	QueueDepth int
+
+	// Worker and Workers number this cache among those of a job, so that each
+	// loads its own share of a checkpoint. The defaults are the Saver's rank and
+	// world size; set them if ranks can shift, as when servers are added.
+	Worker, Workers int
+}
+
+// A Slot is one sparse input. Each of its keys pulls and pushes 3+Dim floats.
+type Slot struct {
+	// ID is recorded in the rows that the slot trains. It lies within ±2²⁴.
+	ID int
+	// Dim is the length of the embedding: at most the table's, and by default
+	// equal to it.
+	Dim int
+}
+
+// A Backend is where a pass lives: [Host], or the Backend of package gpu/cuda.
+type Backend interface {
+	// Open is called by [New].
+	Open(engine.Config) (engine.Engine, error)
+}
+
+// Host is the back end that keeps a pass in main memory.
+type Host struct {
+	// Threads is the most that work on one batch. The default is GOMAXPROCS.
+	// Results do not depend on it.
+	Threads int
+	// MemoryLimit is the most bytes that a pass's rows and index may take, or 0
+	// for no limit.
+	MemoryLimit int64
+}
+
+// Open implements [Backend].
+func (h Host) Open(config engine.Config) (engine.Engine, error) {
+	if h.Threads < 0 || h.MemoryLimit < 0 {
+		return nil, fmt.Errorf("host back end: Threads (%d) and MemoryLimit (%d) must not be negative", h.Threads, h.MemoryLimit)
+	}
+	return host.New(config, cmp.Or(h.Threads, runtime.GOMAXPROCS(0)), h.MemoryLimit), nil
+}
+
+// config checks the options against the table that they are for.
+func (o Options) config(table ps.SparseConfig) (engine.Config, error) {
+	switch {
+	case table.Mode == ps.Geo:
+		return engine.Config{}, errors.New("a geo table cannot be cached")
+	case table.Weight.Kind != ps.AdaGradRule || table.Embedding.Kind != ps.AdaGradRule:
+		return engine.Config{}, fmt.Errorf("the cache trains with %s, but the table's rows hold state for %s and %s",
+			ps.AdaGradRule, table.Weight.Kind, table.Embedding.Kind)
+	case o.QueueDepth < 0:
+		return engine.Config{}, fmt.Errorf("QueueDepth %d is negative", o.QueueDepth)
+	case o.Worker < 0 || o.Workers < 0 || o.Worker >= max(o.Workers, 1):
+		return engine.Config{}, fmt.Errorf("there is no Worker %d among %d Workers", o.Worker, o.Workers)
+	}
+	slots, err := checkSlots(o.Slots, table.Dim)
+	if err != nil {
+		return engine.Config{}, err
+	}
+	rule, err := parseSettings(o.Settings)
+	rule.Dim, rule.Seed = table.Dim, table.Seed
+	return engine.Config{Rule: rule, Slots: slots}, err
+}
+
+func checkSlots(slots []Slot, tableDim int) ([]engine.Slot, error) {
+	if len(slots) > engine.MaxSlots {
+		return nil, fmt.Errorf("%d slots are more than the limit of %d", len(slots), engine.MaxSlots)
+	}
+	if len(slots) == 0 {
+		slots = []Slot{{}}
+	}
+	checked := make([]engine.Slot, len(slots))
+	for i, slot := range slots {
+		if slot.Dim < 0 || slot.Dim > tableDim {
+			return nil, fmt.Errorf("slot %d has Dim %d, but the table's embeddings hold %d values", slot.ID, slot.Dim, tableDim)
+		}
+		if slot.ID < -1<<24 || slot.ID > 1<<24 {
+			return nil, fmt.Errorf("slot ID %d is beyond ±%d, the most that a row can record", slot.ID, 1<<24)
+		}
+		checked[i] = engine.Slot{ID: slot.ID, Dim: cmp.Or(slot.Dim, tableDim)}
+	}
+	return checked, nil
+}
+
+func parseSettings(settings map[string]float32) (rowrule.CTR, error) {
+	adaGrad := rowrule.Rule{Kind: rowrule.AdaGrad, LearningRate: 0.05, InitialG2Sum: 3, MinBound: -10, MaxBound: 10}
+	rule := rowrule.CTR{Weight: adaGrad, Embedding: adaGrad, NonClickCoeff: 0.1, ClickCoeff: 1, EmbeddingThreshold: 10, ShowScale: true}
+	rule.Embedding.InitialRange = 1e-4
+
+	fields := map[string]*float32{
+		"nonclk_coeff":         &rule.NonClickCoeff,
+		"clk_coeff":            &rule.ClickCoeff,
+		"mf_create_thresholds": &rule.EmbeddingThreshold,
+	}
+	for prefix, r := range map[string]*rowrule.Rule{"": &rule.Weight, "mf_": &rule.Embedding} {
+		fields[prefix+"learning_rate"] = &r.LearningRate
+		fields[prefix+"initial_g2sum"] = &r.InitialG2Sum
+		fields[prefix+"initial_range"] = &r.InitialRange
+		fields[prefix+"min_bound"] = &r.MinBound
+		fields[prefix+"max_bound"] = &r.MaxBound
+	}
+	for _, name := range slices.Sorted(maps.Keys(settings)) {
+		value := settings[name]
+		if fields[name] == nil {
+			return rule, fmt.Errorf("unknown setting %q; the settings are %s", name, strings.Join(slices.Sorted(maps.Keys(fields)), ", "))
+		}
+		if math.IsNaN(float64(value)) || math.IsInf(float64(value), 0) {
+			return rule, fmt.Errorf("%s is %v, but must be finite", name, value)
+		}
+		*fields[name] = value
+	}
+	return rule, errors.Join(checkRule("", rule.Weight), checkRule("mf_", rule.Embedding))
+}
+
+func checkRule(prefix string, r rowrule.Rule) error {
+	switch {
+	case r.MinBound >= r.MaxBound:
+		return fmt.Errorf("%smin_bound (%v) must be below %smax_bound (%v)", prefix, r.MinBound, prefix, r.MaxBound)
+	case r.InitialG2Sum <= 0:
+		return fmt.Errorf("%sinitial_g2sum (%v) must be positive", prefix, r.InitialG2Sum)
+	case r.LearningRate < 0:
+		return fmt.Errorf("%slearning_rate (%v) must not be negative", prefix, r.LearningRate)
+	case r.InitialRange < 0:
+		return fmt.Errorf("%sinitial_range (%v) must not be negative", prefix, r.InitialRange)
+	}
+	return nil
+}

@@ -1,0 +1,212 @@
+package gpu
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/ckpt/ckpt/gpu/internal/engine"
+)
+
+// chunkBytes is how much of a shard's rows moves to or from the table at a time.
+const chunkBytes = 4 << 20
+
+// A pass is an open working set.
+type pass struct {
+	rows   engine.Pass
+	width  int // floats in a row
+	shards []*shard
+	// ending means that a write-back failed, perhaps after it took effect.
+	ending bool
+	// savedBy is the Saver that captured this pass last.
+	savedBy string
+}
+
+// A shard is the host's record of the rows that one device has yet to return.
+// Snapshots share its arrays, which are never changed once the pass is open.
+type shard struct {
+	number  int
+	first   int // the back end's row for keys[0]
+	keys    []uint64
+	fetched []float32 // the rows as the table gave them
+}
+
+// BeginPass opens the oldest queued pass, fetching its rows from the table. It
+// is an error if a pass is open or none is queued.
+//
+// A pass that fails with [ErrTooLarge] leaves the queue. After any other error
+// it is still the oldest, and BeginPass may be called again.
+func (c *Cache) BeginPass(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := c.beginPass(ctx)
+	if err == nil || errors.Is(err, ErrTooLarge) {
+		c.next = nil
+	}
+	return wrap("begin pass", err)
+}
+
+func (c *Cache) beginPass(ctx context.Context) error {
+	if err := c.betweenPasses(); err != nil {
+		return err
+	}
+	keys, err := c.awaitNext(ctx)
+	if err != nil {
+		return err
+	}
+	c.pass, err = c.newPass(ctx, keys, func(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
+		return fetched, c.table.Fetch(ctx, s.keys[start:end], fetched)
+	})
+	return err
+}
+
+// A rowSource fills in the fetched rows of s.keys[start:end], and returns their
+// current values.
+type rowSource func(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error)
+
+// newPass asks for the back end's memory before it reads a row, so that a pass
+// that is too large fails at once.
+func (c *Cache) newPass(ctx context.Context, keys [][]uint64, source rowSource) (*pass, error) {
+	p := &pass{width: c.config.Rule.RowWidth()}
+	for number := range keys {
+		if len(keys[number]) > engine.MaxShardRows {
+			return nil, fmt.Errorf("%w: %d keys on one device are more than the limit of %d", ErrTooLarge, len(keys[number]), engine.MaxShardRows)
+		}
+		p.shards = append(p.shards, &shard{number: number, keys: keys[number]})
+	}
+	var err error
+	if p.rows, err = c.engine.NewPass(keys); err != nil {
+		return nil, err
+	}
+	err = p.eachShard(func(s *shard) error {
+		s.fetched = make([]float32, len(s.keys)*p.width)
+		return p.eachChunk(ctx, s, func(start, end int) error {
+			current, err := source(ctx, s, start, end, s.fetched[start*p.width:end*p.width])
+			if err != nil {
+				return err
+			}
+			return p.rows.Write(s.number, start, current)
+		})
+	})
+	if err != nil {
+		return nil, errors.Join(err, p.rows.Free())
+	}
+	return p, nil
+}
+
+// EndPass writes the changed rows back to the table and closes the pass. Where
+// another cache has changed a row meanwhile, the table adds the two changes.
+//
+// After an error the pass stays open, with every unwritten row, and only
+// EndPass and checkpoints are allowed on it until EndPass succeeds.
+func (c *Cache) EndPass(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.inPass(); err != nil {
+		return wrap("end pass", err)
+	}
+	if err := c.pass.eachShard(func(s *shard) error { return c.writeBack(ctx, s) }); err != nil {
+		c.pass.ending = true
+		return wrap("end pass", err)
+	}
+	return wrap("free ended pass", c.replacePass(nil))
+}
+
+// writeBack returns a shard's changed rows. The shard then forgets those that
+// the table has acknowledged, so that they are never added twice.
+func (c *Cache) writeBack(ctx context.Context, s *shard) error {
+	p, done := c.pass, 0
+	defer func() { s.first, s.keys, s.fetched = s.first+done, s.keys[done:], s.fetched[done*p.width:] }()
+
+	var keys []uint64
+	var fetched []float32
+	return p.eachChange(ctx, s, func(end int, changed []int, trained []float32) error {
+		keys, fetched = keys[:0], fetched[:0]
+		for _, i := range changed {
+			keys, fetched = append(keys, s.keys[i]), append(fetched, p.row(s.fetched, i)...)
+		}
+		if len(keys) > 0 {
+			if err := c.send(ctx, keys, fetched, trained); err != nil {
+				return err
+			}
+		}
+		done = end
+		return nil
+	})
+}
+
+// send writes rows back. When an earlier attempt may have arrived without its
+// reply, a row that already holds its trained value is sent as no change.
+func (c *Cache) send(ctx context.Context, keys []uint64, fetched, trained []float32) error {
+	if p := c.pass; p.ending {
+		stored := make([]float32, len(trained))
+		if err := c.table.Fetch(ctx, keys, stored); err != nil {
+			return err
+		}
+		for i := range keys {
+			if sameBits(p.row(stored, i), p.row(trained, i)) {
+				copy(p.row(fetched, i), p.row(trained, i))
+			}
+		}
+	}
+	return c.table.WriteBack(ctx, keys, fetched, trained)
+}
+
+// eachChange reads a shard from the back end in chunks. For the chunk that ends
+// before s.keys[end], it gives visit the indexes and values of the rows that
+// differ from what was fetched. Both slices are reused.
+func (p *pass) eachChange(ctx context.Context, s *shard, visit func(end int, changed []int, trained []float32) error) error {
+	buffer := make([]float32, min(p.chunkRows(), len(s.keys))*p.width)
+	var changed []int
+	return p.eachChunk(ctx, s, func(start, end int) error {
+		if err := p.rows.Read(s.number, s.first+start, buffer[:(end-start)*p.width]); err != nil {
+			return err
+		}
+		changed = changed[:0]
+		for i := start; i < end; i++ {
+			if row := p.row(buffer, i-start); !sameBits(row, p.row(s.fetched, i)) {
+				copy(p.row(buffer, len(changed)), row)
+				changed = append(changed, i)
+			}
+		}
+		return visit(end, changed, buffer[:len(changed)*p.width])
+	})
+}
+
+// eachShard works on all shards at once. A failure does not cancel the others,
+// since a cancelled write-back has an unknown outcome.
+func (p *pass) eachShard(work func(*shard) error) error {
+	var group errgroup.Group
+	for _, s := range p.shards {
+		group.Go(func() error { return work(s) })
+	}
+	return group.Wait()
+}
+
+func (p *pass) eachChunk(ctx context.Context, s *shard, work func(start, end int) error) error {
+	for start := 0; start < len(s.keys); start += p.chunkRows() {
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		if err := work(start, min(start+p.chunkRows(), len(s.keys))); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *pass) chunkRows() int { return max(1, chunkBytes/(4*p.width)) }
+
+func (p *pass) row(rows []float32, i int) []float32 { return rows[i*p.width:][:p.width] }
+
+func sameBits(a, b []float32) bool { return bytes.Equal(engine.Bytes(a), engine.Bytes(b)) }
+
+func wrap(operation string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", operation, err)
+}

@@ -1,0 +1,164 @@
+package gpu
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/gpu/internal/engine"
+)
+
+// Restore implements [checkpoint.Snapshotter]. The cache resumes the pass that
+// was open, if there was one, whatever back end and device count saved it. Its
+// queue is emptied. A pass that is open now stays until the load has succeeded,
+// so both must fit in memory.
+func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.isClosed() {
+		return nil, errClosed
+	}
+	share, meta, err := c.findOpenShare(src)
+	if err != nil {
+		return nil, err
+	}
+	var staged *pass
+	if share != nil {
+		if staged, err = c.readPass(ctx, share); err != nil {
+			return nil, err
+		}
+		staged.ending = meta.Ending
+	}
+	// Neither step can report a failure to free. That takes a broken driver,
+	// which fails the next call too.
+	finish := func(apply bool) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if apply && !c.isClosed() {
+			c.clearQueue()
+			_ = c.replacePass(staged)
+		} else if staged != nil {
+			_ = staged.rows.Free()
+		}
+	}
+	return &checkpoint.Staged{Apply: func() { finish(true) }, Discard: func() { finish(false) }}, nil
+}
+
+// findOpenShare returns this cache's share if it was saved in mid-pass, or nil.
+// An open pass holds training that no table has, so each must go to exactly one
+// cache.
+func (c *Cache) findOpenShare(src *checkpoint.Source) (own *checkpoint.Share, ownMeta snapshotMeta, err error) {
+	worker, workers := c.place(src.Rank, src.WorldSize)
+	for _, share := range src.Shares {
+		var meta snapshotMeta
+		switch err := json.Unmarshal(share.Meta, &meta); {
+		case share.Kind != snapshotKind:
+			return nil, meta, incompatible("it holds %q, not a cache", share.Kind)
+		case err != nil || meta.Version != snapshotVersion:
+			return nil, meta, incompatible("the cache was saved in a format other than version %d", snapshotVersion)
+		case !meta.InPass:
+		case meta.Dim != c.config.Rule.Dim:
+			return nil, meta, incompatible("its embeddings hold %d values, the table's %d", meta.Dim, c.config.Rule.Dim)
+		case meta.Workers != workers:
+			return nil, meta, incompatible("it was saved in mid-pass by %d workers and cannot resume on %d", meta.Workers, workers)
+		case meta.Worker == worker && own != nil:
+			return nil, meta, incompatible("ranks %d and %d both saved as worker %d", own.Rank, share.Rank, worker)
+		case meta.Worker == worker:
+			own, ownMeta = share, meta
+		}
+	}
+	return own, ownMeta, nil
+}
+
+// readPass deals a saved pass out to this cache's shards.
+func (c *Cache) readPass(ctx context.Context, share *checkpoint.Share) (*pass, error) {
+	saved, err := readSavedPass(ctx, share, c.config.Rule.RowWidth())
+	if err != nil {
+		return nil, err
+	}
+	keys := shardDistinct(saved.keys, c.shards)
+	if engine.Total(engine.Counts(keys)) != len(saved.keys) {
+		return nil, incompatible("the pass holds a repeated key or key 0")
+	}
+	origins := make([][]int, c.shards) // where each shard's keys are in saved
+	for i, key := range saved.keys {
+		shard := engine.ShardOf(key, c.shards)
+		origins[shard] = append(origins[shard], i)
+	}
+	return c.newPass(ctx, keys, func(_ context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
+		current := make([]float32, 0, len(fetched))
+		for i, origin := range origins[s.number][start:end] {
+			before, now := saved.rows(origin)
+			copy(fetched[i*saved.width:], before)
+			current = append(current, now...)
+		}
+		return current, nil
+	})
+}
+
+// A savedPass is the contents of a snapshot's files.
+type savedPass struct {
+	width            int
+	keys             []uint64
+	fetched, trained []float32
+	trainedAt        []int // for each key: 0, or 1 + its row in trained
+}
+
+// rows returns the row of keys[i] as it was fetched and as it is now.
+func (s *savedPass) rows(i int) (fetched, current []float32) {
+	fetched = s.fetched[i*s.width:][:s.width]
+	if at := s.trainedAt[i]; at > 0 {
+		return fetched, s.trained[(at-1)*s.width:][:s.width]
+	}
+	return fetched, fetched
+}
+
+func readSavedPass(ctx context.Context, share *checkpoint.Share, width int) (*savedPass, error) {
+	full := share
+	for full.Base != nil {
+		full = full.Base
+	}
+	s := &savedPass{width: width}
+	var changed []uint64
+	var group errgroup.Group
+	group.Go(func() error { return readArray(ctx, full, keysFile, &s.keys) })
+	group.Go(func() error { return readArray(ctx, full, fetchedFile, &s.fetched) })
+	group.Go(func() error { return readArray(ctx, share, changedFile, &changed) })
+	group.Go(func() error { return readArray(ctx, share, trainedFile, &s.trained) })
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	if len(s.fetched) != len(s.keys)*width || len(s.trained) != len(changed)*width {
+		return nil, incompatible("the files of the pass disagree on the number of rows")
+	}
+	s.trainedAt = make([]int, len(s.keys))
+	for row, i := range changed {
+		if i >= uint64(len(s.keys)) {
+			return nil, incompatible("changed row %d is not among the %d of the pass", i, len(s.keys))
+		}
+		s.trainedAt[i] = 1 + row
+	}
+	return s, nil
+}
+
+func readArray[T any](ctx context.Context, share *checkpoint.Share, name string, array *[]T) error {
+	i := slices.IndexFunc(share.Files, func(file *checkpoint.StoredFile) bool { return file.Name() == name })
+	size := int64(unsafe.Sizeof((*array)[0]))
+	if i < 0 || share.Files[i].Size()%size != 0 {
+		return incompatible("file %q of the pass is missing or has an odd size", name)
+	}
+	*array = make([]T, share.Files[i].Size()/size)
+	if err := share.Files[i].Read(ctx, checkpoint.Range{Data: engine.Bytes(*array)}); err != nil {
+		return fmt.Errorf("read cached pass: %w", err)
+	}
+	return nil
+}
+
+func incompatible(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", checkpoint.ErrIncompatible, fmt.Sprintf(format, args...))
+}

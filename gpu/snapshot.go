@@ -1,0 +1,110 @@
+package gpu
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/gpu/internal/engine"
+)
+
+const (
+	snapshotKind    = "gpu-cache"
+	snapshotVersion = 1
+)
+
+// The files of an open pass, all little-endian. A delta has the last two, and
+// shares the first two with the full snapshot at the start of its chain.
+const (
+	keysFile    = "keys"    // uint64
+	fetchedFile = "fetched" // a row of float32 for each key
+	changedFile = "changed" // uint64 indexes into keys
+	trainedFile = "trained" // a row for each of those
+)
+
+type snapshotMeta struct {
+	Version int  `json:"version"`
+	Worker  int  `json:"worker"`
+	Workers int  `json:"workers"`
+	Dim     int  `json:"dim"`
+	InPass  bool `json:"in_pass"`
+	Ending  bool `json:"ending,omitempty"`
+}
+
+// Capture implements [checkpoint.Snapshotter]. It saves the open pass, with the
+// rows trained so far, and does not touch the table, so a checkpoint never
+// changes the course of training. Save the table in the same checkpoint, with
+// no EndPass between the two captures. Queued passes are not saved.
+func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.isClosed() {
+		return nil, errClosed
+	}
+	snapshot := &checkpoint.Snapshot{Kind: snapshotKind}
+	meta := snapshotMeta{Version: snapshotVersion, Dim: c.config.Rule.Dim}
+	meta.Worker, meta.Workers = c.place(req.Rank, req.WorldSize)
+	var err error
+	if p := c.pass; p != nil {
+		meta.InPass, meta.Ending = true, p.ending
+		snapshot.Delta = req.Delta && p.savedBy != "" && p.savedBy == req.Writer && !p.ending
+		if snapshot.Files, err = p.files(ctx, snapshot.Delta); err != nil {
+			return nil, err
+		}
+		p.savedBy = req.Writer
+	}
+	snapshot.Meta, err = json.Marshal(meta)
+	return snapshot, err
+}
+
+// place returns this cache's number among those that save or load together.
+func (c *Cache) place(rank, worldSize int) (worker, workers int) {
+	if c.workers > 0 {
+		return c.worker, c.workers
+	}
+	return rank, max(worldSize, 1)
+}
+
+// files copies the changed rows out of the back end.
+func (p *pass) files(ctx context.Context, delta bool) ([]checkpoint.File, error) {
+	keys, fetched := make([][]uint64, len(p.shards)), make([][]float32, len(p.shards))
+	changed, trained := make([][]uint64, len(p.shards)), make([][]float32, len(p.shards))
+	for i, s := range p.shards {
+		keys[i], fetched[i] = s.keys, s.fetched
+	}
+	err := p.eachShard(func(s *shard) error {
+		offset := engine.Total(engine.Counts(keys[:s.number]))
+		return p.eachChange(ctx, s, func(_ int, indexes []int, rows []float32) error {
+			for _, i := range indexes {
+				changed[s.number] = append(changed[s.number], uint64(offset+i))
+			}
+			trained[s.number] = append(trained[s.number], rows...)
+			return nil
+		})
+	})
+	if err != nil {
+		return nil, err
+	}
+	files := []checkpoint.File{arrayFile(changedFile, changed), arrayFile(trainedFile, trained)}
+	if !delta {
+		files = append(files, arrayFile(keysFile, keys), arrayFile(fetchedFile, fetched))
+	}
+	return files, nil
+}
+
+// arrayFile is a file that holds the arrays one after another.
+func arrayFile[T any](name string, arrays [][]T) checkpoint.File {
+	file := checkpoint.File{Name: name, Write: func(_ context.Context, w io.Writer) error {
+		for _, array := range arrays {
+			if _, err := w.Write(engine.Bytes(array)); err != nil {
+				return err
+			}
+		}
+		return nil
+	}}
+	for _, array := range arrays {
+		file.SizeHint += int64(len(engine.Bytes(array)))
+	}
+	return file
+}
