@@ -1,0 +1,121 @@
+package cuda
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/ckpt/ckpt/gpu"
+	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
+	"github.com/ckpt/ckpt/gpu/internal/engine"
+)
+
+func (p *pass) Pull(keys [][]uint64, values [][]float32) error {
+	b, staged, err := p.stage(keys, values)
+	if err != nil {
+		return err
+	}
+	if err := p.pull(b); err != nil {
+		return err
+	}
+	for i := range values {
+		copy(values[i], staged[i])
+	}
+	return nil
+}
+
+func (p *pass) Push(keys [][]uint64, gradients [][]float32, batchSize int) error {
+	b, staged, err := p.stage(keys, gradients)
+	if err != nil {
+		return err
+	}
+	for i := range gradients {
+		copy(staged[i], gradients[i])
+	}
+	return p.push(b, batchSize)
+}
+
+func (p *pass) PullDevice(input gpu.DeviceBatch) error {
+	b, err := p.adopt(input)
+	if err != nil {
+		return err
+	}
+	return p.pull(b)
+}
+
+func (p *pass) PushDevice(input gpu.DeviceBatch, batchSize int) error {
+	b, err := p.adopt(input)
+	if err != nil {
+		return err
+	}
+	return p.push(b, batchSize)
+}
+
+// stage copies keys to pinned memory, and returns room there for the values.
+func (p *pass) stage(keys [][]uint64, values [][]float32) (*batch, [][]float32, error) {
+	need := 0
+	for i := range keys {
+		need += len(keys[i])*8 + len(values[i])*4
+	}
+	if need > len(p.staging) {
+		err := p.shards[0].Do(func(op *driver.Op) {
+			op.FreePinned(p.staging)
+			p.staging = op.AllocPinned(need + need/8)
+		})
+		if driver.Is(err, driver.OutOfMemory) {
+			return nil, nil, fmt.Errorf("%w: the batch needs %d bytes of pinned host memory", engine.ErrTooLarge, need)
+		} else if err != nil {
+			return nil, nil, err
+		}
+	}
+	slots, staged := make([]gpu.DeviceSlot, len(keys)), make([][]float32, len(keys))
+	rest := p.staging
+	for i := range keys {
+		slots[i] = gpu.DeviceSlot{Len: len(keys[i]), Keys: driver.Address(rest)}
+		rest = rest[copy(rest, engine.Bytes(keys[i])):]
+	}
+	for i := range values {
+		slots[i].Values = driver.Address(rest)
+		staged[i], rest = engine.Carve[float32](rest, len(values[i]))
+	}
+	b := p.newBatch(slots)
+	b.keyAt = func(slot, index int) (uint64, error) { return keys[slot][index], nil }
+	return b, staged, nil
+}
+
+// adopt takes a batch in device memory, to be used after its stream's work.
+func (p *pass) adopt(input gpu.DeviceBatch) (*batch, error) {
+	var home *shard
+	for _, s := range p.shards {
+		if slices.Contains(s.unreachable, input.Device) {
+			return nil, fmt.Errorf("%s has no peer access to the batch on device %d: pass host slices instead", s.name(), input.Device)
+		}
+		if s.Ordinal == input.Device {
+			home = s
+		}
+	}
+	if home == nil {
+		return nil, fmt.Errorf("%w: it is on device %d, which the cache does not use", engine.ErrBadBatch, input.Device)
+	}
+	b := p.newBatch(input.Slots)
+	b.producer = home.Device
+	b.keyAt = func(slot, index int) (uint64, error) {
+		key := make([]uint64, 1)
+		err := home.Do(func(op *driver.Op) { op.Download(engine.Bytes(key), b.slots[slot].keys+uint64(index)*8) })
+		return key[0], err
+	}
+
+	// One stray access would end CUDA for the process, and the pass with it. The
+	// last byte exposes both a host pointer and most lengths that are too long.
+	stray := -1
+	err := home.Do(func(op *driver.Op) {
+		stray = slices.IndexFunc(b.slots, func(slot kernelSlot) bool {
+			count := uint64(slot.count)
+			return count > 0 && (!op.CanUse(slot.keys+count*8-1) || !op.CanUse(slot.values+count*uint64(slot.width)*4-1))
+		})
+		op.Mark(input.Stream)
+	})
+	if err == nil && stray >= 0 {
+		err = fmt.Errorf("%w: Slots[%d] is not all in memory that %s can use", engine.ErrBadBatch, stray, home.name())
+	}
+	return b, err
+}
