@@ -1,0 +1,13 @@
+// Package checkpoint saves and loads numbered, atomically committed checkpoints.
+//
+// A trainer opens a [Saver], calls [Saver.LoadCheckpoint] once and
+// [Saver.SaveCheckpoint] now and then, or lets a [Loop] make both calls. Its state
+// is a list of [Part] values, each a [Snapshotter]. Tools that only read or tidy
+// up use a [Store].
+//
+// A save that returns nil is durable. Whenever a save is cut short, a later load
+// finds either the previous checkpoint or the new one, whole. Every byte is
+// checksummed, and a load falls back past damage, but past nothing else.
+//
+// The writer that opened a root last owns it: earlier ones get [ErrFenced].
+package checkpoint

@@ -1,0 +1,82 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+)
+
+// ExtractOptions configure [Store.Extract].
+type ExtractOptions struct {
+	// Number picks a checkpoint. By default it is the newest that verifies.
+	Number int64
+	// Rank, if set, picks one rank's files. The others' are verified all the same, so
+	// that every rank arrives at the same checkpoint.
+	Rank *int
+	// Merge puts the files of all ranks in one folder, as Dir.Merge does.
+	Merge bool
+}
+
+// Extract writes a checkpoint's files, as they were saved, to a missing or empty
+// local folder, all or nothing.
+//
+// A checkpoint that is one Dir comes back as that folder. Otherwise each part gets a
+// subfolder. Below that each of several ranks gets rank-NNNNN, and the base of a
+// delta gets base.
+func (s Store) Extract(ctx context.Context, dir string, options ExtractOptions) (Info, error) {
+	if options.Merge && options.Rank != nil {
+		return Info{}, errors.New("pick one rank's files or merge all, not both")
+	}
+	stage := func(ctx context.Context, c *Checkpoint) ([]*Staged, error) {
+		t, others, err := options.layOut(c)
+		if err != nil {
+			return nil, err
+		}
+		for _, file := range t.files {
+			c.progress.expect(file.Size())
+		}
+		if damage, err := c.verify(ctx, others); err != nil {
+			return nil, err
+		} else if len(damage) > 0 {
+			return nil, errors.Join(damage...)
+		}
+		staged, err := t.stage(ctx, dir)
+		if err != nil {
+			return nil, err
+		}
+		return []*Staged{staged}, nil
+	}
+	return loader{store: s, rounds: alone().begin(), stage: stage}.load(ctx, options.Number)
+}
+
+// layOut returns the files to write, and those to verify only.
+func (o ExtractOptions) layOut(c *Checkpoint) (t *tree, others []*StoredFile, err error) {
+	if o.Rank != nil && (*o.Rank < 0 || *o.Rank >= c.Info.WorldSize) {
+		return nil, nil, fmt.Errorf("it has no rank %d; its world size is %d", *o.Rank, c.Info.WorldSize)
+	}
+	t = newTree()
+	parts := c.Parts()
+	for _, part := range parts {
+		shares := c.Source(part).Shares
+		partDir := part
+		if len(parts) == 1 && !slices.ContainsFunc(shares, func(s *Share) bool { return s.Kind != dirKind }) {
+			partDir = "."
+		}
+		for _, share := range shares {
+			dir := partDir
+			if c.Info.WorldSize > 1 && o.Rank == nil && !o.Merge {
+				dir = path.Join(dir, rankDir(share.Rank))
+			}
+			for ; share != nil; share, dir = share.Base, path.Join(dir, "base") {
+				if o.Rank != nil && share.Rank != *o.Rank {
+					others = append(others, share.Files...)
+				} else if err := t.add(dir, share); err != nil {
+					return nil, nil, err
+				}
+			}
+		}
+	}
+	return t, others, nil
+}

@@ -1,0 +1,205 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+// LoopOptions say when a Loop saves. It always saves at the end, and on SIGTERM.
+type LoopOptions struct {
+	// EverySteps saves whenever the completed steps are a multiple of it.
+	EverySteps int64
+	// Every saves when so much time has passed since the last save.
+	Every time.Duration
+	// Async makes those two kinds of save asynchronous.
+	Async bool
+	// Grace is how long after SIGTERM the last save may take before it is given up.
+	// The default is 25 seconds, which fits the 30 of Kubernetes and torchrun.
+	Grace time.Duration
+}
+
+// A Loop is a training loop that resumes where it stopped. Range over Steps, or over
+// Epochs with Batches inside, and then check Err. An iteration counts as complete
+// when its body returns; leaving the loop by break saves nothing more.
+//
+// While it runs it catches SIGTERM. If any rank gets one, all save at the same step
+// and end with ErrStopped.
+type Loop struct {
+	// Status is saved with every checkpoint. The Loop advances Step, Epoch and
+	// Position; the rest is the trainer's to set.
+	Status trainstatus.Status
+	// Resumed is the checkpoint that was loaded. Its Number is 0 on a fresh start.
+	Resumed Info
+
+	ctx     context.Context
+	saver   *Saver
+	options LoopOptions
+	parts   []Part
+
+	err       error
+	running   bool
+	unsaved   bool
+	lastSave  time.Time
+	signalled atomic.Bool
+	// Ranks meet every stride iterations, to agree on what the clock and signals ask for.
+	stride, untilMeeting int64
+	lastMeeting          time.Time
+}
+
+// Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
+// on from it and saves the same parts. The Loop ends when ctx does.
+func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) (*Loop, error) {
+	if options.EverySteps < 0 || options.Every < 0 || options.Grace < 0 {
+		return nil, errors.New("loop options must not be negative")
+	}
+	options.Grace = cmp.Or(options.Grace, 25*time.Second)
+	info, err := s.LoadCheckpoint(ctx, parts...)
+	if err != nil && !errors.Is(err, ErrNoCheckpoint) {
+		return nil, err
+	}
+	return &Loop{Status: info.Status.Clone(), Resumed: info, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now()}, nil
+}
+
+// Err returns what ended the loop early, or nil if nothing has.
+func (l *Loop) Err() error { return l.err }
+
+// Steps yields the number of completed steps until it reaches total.
+func (l *Loop) Steps(total int64) iter.Seq[int64] {
+	return l.count(&l.Status.Step, total, true, func() {})
+}
+
+// Epochs yields the number of completed epochs until it reaches total. An epoch that
+// was interrupted is yielded again, and Batches then goes on from where it was.
+func (l *Loop) Epochs(total int64) iter.Seq[int64] {
+	return l.count(&l.Status.Epoch, total, false, func() { l.Status.Position = 0 })
+}
+
+// Batches yields the position within an epoch until it reaches total. Each batch is
+// a step. It ends early if the loop does, so check Err before end-of-epoch work.
+func (l *Loop) Batches(total int64) iter.Seq[int64] {
+	return l.count(&l.Status.Position, total, true, func() { l.Status.Step++ })
+}
+
+func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) iter.Seq[int64] {
+	return func(yield func(int64) bool) {
+		outermost := !l.running
+		if outermost {
+			defer l.enter()()
+		}
+		for l.err == nil && *counter < total {
+			if !yield(*counter) || l.err != nil {
+				return
+			}
+			*counter++
+			advance()
+			l.unsaved = true
+			l.err = l.afterIteration(isStep)
+		}
+		if outermost && l.err == nil {
+			l.err = l.saveAndFlush()
+		}
+	}
+}
+
+// enter catches SIGTERM until the returned function is called.
+func (l *Loop) enter() (leave func()) {
+	outer := l.ctx
+	ctx, cancel := context.WithCancelCause(outer)
+	l.ctx, l.running, l.lastMeeting = ctx, true, time.Now()
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGTERM)
+	go func() {
+		select {
+		case <-signals:
+			l.signalled.Store(true)
+		case <-ctx.Done():
+			return
+		}
+		select {
+		case <-time.After(l.options.Grace):
+			cancel(fmt.Errorf("the grace period of %v after SIGTERM is over: %w", l.options.Grace, context.DeadlineExceeded))
+			l.saver.Abort()
+		case <-ctx.Done():
+		}
+	}()
+	return func() {
+		signal.Stop(signals)
+		cancel(nil)
+		l.ctx, l.running = outer, false
+	}
+}
+
+func (l *Loop) afterIteration(isStep bool) error {
+	if err := context.Cause(l.ctx); err != nil {
+		return err
+	}
+	agreed, err := l.meet()
+	switch {
+	case err != nil:
+		return err
+	case agreed.Stop:
+		return cmp.Or(l.saveAndFlush(), ErrStopped)
+	case agreed.Save || isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0:
+		return l.save(l.options.Async)
+	}
+	return nil
+}
+
+type agreement struct {
+	Stop, Save bool
+	Stride     int64
+}
+
+// meet asks the other ranks only at iterations that were agreed beforehand. A rank
+// that waited at any other could block a peer in the trainer's own collectives.
+func (l *Loop) meet() (agreement, error) {
+	if l.untilMeeting--; l.untilMeeting > 0 {
+		return agreement{}, nil
+	}
+	worked := time.Since(l.lastMeeting)
+	agreed, err := decide(l.ctx, l.saver.steps.begin(), l.signalled.Load(), nil, func(signalled []bool) (a agreement, _ error) {
+		for _, s := range signalled {
+			a.Stop = a.Stop || s
+		}
+		a.Save = l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
+		a.Stride = 1
+		if len(signalled) > 1 {
+			interval := min(l.options.Grace/5, cmp.Or(l.options.Every/2, time.Hour))
+			// Grow with care: the first iterations may not be typical.
+			growth := min(4, float64(interval)/float64(worked+1))
+			a.Stride = max(1, int64(float64(l.stride)*growth))
+		}
+		return a, nil
+	})
+	l.stride, l.untilMeeting, l.lastMeeting = agreed.Stride, agreed.Stride, time.Now()
+	return agreed, err
+}
+
+func (l *Loop) save(async bool) (err error) {
+	if async {
+		_, err = l.saver.SaveCheckpointAsync(l.ctx, l.Status, l.parts...)
+	} else {
+		_, err = l.saver.SaveCheckpoint(l.ctx, l.Status, l.parts...)
+	}
+	l.unsaved, l.lastSave = false, time.Now()
+	return err
+}
+
+func (l *Loop) saveAndFlush() error {
+	if l.unsaved {
+		if err := l.save(false); err != nil {
+			return err
+		}
+	}
+	return l.saver.Flush(l.ctx)
+}

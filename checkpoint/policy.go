@@ -1,0 +1,127 @@
+package checkpoint
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+)
+
+// A Policy says which checkpoints to keep: those that any of its rules selects.
+// The newest, the newest sound one, pinned ones and whatever a kept one reads from
+// always stay. The zero Policy keeps everything.
+type Policy struct {
+	// Last keeps so many of the newest.
+	Last int
+	// Best keeps so many with the lowest metric named BestBy, or with the highest
+	// if Maximize is set. NaN and missing values rank last; ties go to the newer.
+	Best     int
+	BestBy   string
+	Maximize bool
+	// Every keeps those whose step is a multiple of it.
+	Every int64
+	// Within keeps those that are no older than this.
+	Within time.Duration
+}
+
+// Validate reports rules that make no sense.
+func (p Policy) Validate() error {
+	if p.Last < 0 || p.Best < 0 || p.Every < 0 || p.Within < 0 {
+		return errors.New("retention rules must not be negative")
+	}
+	if (p.Best > 0) != (p.BestBy != "") {
+		return errors.New("keeping the best checkpoints takes both a count and a metric")
+	}
+	return nil
+}
+
+// A Verdict records why a checkpoint stays. No reasons means that it goes.
+type Verdict struct {
+	Info
+	Reasons []string
+}
+
+// Plan gives a verdict on each checkpoint, oldest first, with no I/O. One that has a
+// Problem counts toward no rule.
+func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
+	verdicts := make([]Verdict, len(infos))
+	for i, info := range infos {
+		verdicts[i].Info = info
+	}
+	slices.SortFunc(verdicts, func(a, b Verdict) int { return cmp.Compare(a.Number, b.Number) })
+	var sound []*Verdict // newest first
+	for i := range slices.Backward(verdicts) {
+		if verdicts[i].Problem == nil {
+			sound = append(sound, &verdicts[i])
+		}
+	}
+
+	for i := range verdicts {
+		v := &verdicts[i]
+		v.keepIf(i == len(verdicts)-1, "newest")
+		v.keepIf(i < len(verdicts)-1 && len(sound) > 0 && v == sound[0], "newest sound")
+		v.keepIf(v.Pinned, "pinned")
+		// Without a manifest, nothing proves that the folder is ours to delete.
+		v.keepIf(v.Problem != nil && v.UUID == "", "unreadable manifest")
+		v.keepIf(len(sound) == 0, "no sound checkpoint")
+		v.keepIf(p.keepsAll(), "no rule")
+	}
+	for i, v := range sound {
+		v.keepIf(i < p.Last, fmt.Sprint("last ", p.Last))
+		v.keepIf(p.Every > 0 && v.Status.Step%p.Every == 0, fmt.Sprintf("every %d steps", p.Every))
+		v.keepIf(p.Within > 0 && now.Sub(v.Time) <= p.Within, fmt.Sprint("within ", p.Within))
+	}
+	if p.Best > 0 {
+		p.keepBest(sound)
+	}
+	keepAncestors(verdicts)
+	return verdicts
+}
+
+func (p Policy) keepsAll() bool { return p.Last <= 0 && p.Best <= 0 && p.Every <= 0 && p.Within <= 0 }
+
+func (v *Verdict) keepIf(condition bool, reason string) {
+	if condition {
+		v.Reasons = append(v.Reasons, reason)
+	}
+}
+
+func (p Policy) keepBest(sound []*Verdict) {
+	anyMeasured := false
+	score := func(v *Verdict) float64 {
+		value, measured := v.Status.Metrics[p.BestBy]
+		if !measured {
+			return math.NaN()
+		}
+		anyMeasured = true
+		if p.Maximize {
+			return value
+		}
+		return -value
+	}
+	ranked := slices.Clone(sound)
+	// cmp.Compare puts NaN below every number.
+	slices.SortStableFunc(ranked, func(a, b *Verdict) int { return cmp.Compare(score(b), score(a)) })
+	for i, v := range ranked {
+		v.keepIf(i < p.Best, fmt.Sprintf("best %d by %s", p.Best, p.BestBy))
+		// A mistyped name must not cost the best checkpoint.
+		v.keepIf(i >= p.Best && !anyMeasured, "no checkpoint has metric "+p.BestBy)
+	}
+}
+
+// keepAncestors goes newest first, so it reaches the ancestors of ancestors.
+func keepAncestors(verdicts []Verdict) {
+	neededBy := map[int64]int64{}
+	for i := range slices.Backward(verdicts) {
+		v := &verdicts[i]
+		child, needed := neededBy[v.Number]
+		v.keepIf(needed, fmt.Sprint("base of ", child))
+		if len(v.Reasons) > 0 {
+			for _, n := range v.Ancestors {
+				neededBy[n] = v.Number
+			}
+		}
+	}
+}

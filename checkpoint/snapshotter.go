@@ -1,0 +1,99 @@
+package checkpoint
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+)
+
+// A Part is one named piece of training state. A name has up to 100 letters,
+// digits, '_', '-' and '.', and does not start with '.'.
+type Part struct {
+	Name  string
+	State Snapshotter
+}
+
+// A Snapshotter is state that can be saved and loaded, each in two phases.
+type Snapshotter interface {
+	// Capture fixes what will be saved. Training pauses for it; the snapshot's
+	// files are written afterwards.
+	Capture(ctx context.Context, req CaptureRequest) (*Snapshot, error)
+
+	// Restore reads and checks src without changing live state. It returns read
+	// errors wrapped, and wraps ErrIncompatible if src does not fit the state.
+	Restore(ctx context.Context, src *Source) (*Staged, error)
+}
+
+// A CaptureRequest says what kind of snapshot is wanted.
+type CaptureRequest struct {
+	// Async means training resumes before the files are written, so the snapshot
+	// must not alias memory that changes.
+	Async bool
+	// Delta permits a snapshot of only what changed since the previous Capture
+	// for the same Writer, which is then known to have been saved.
+	Delta bool
+	// Writer identifies the Saver. State that tracks changes must write in full
+	// when its previous Capture was for another.
+	Writer string
+	// Rank and WorldSize place this process among those that save together.
+	Rank, WorldSize int
+}
+
+// A Snapshot is one rank's captured share of a part.
+type Snapshot struct {
+	// Kind names the encoding, such as "tensors", for tools and for Restore.
+	Kind string
+	// Meta is a small JSON value kept in the manifest. It may be nil.
+	Meta json.RawMessage
+	// Delta marks a snapshot that needs the previous one. See CaptureRequest.
+	Delta bool
+	// Files are written concurrently.
+	Files []File
+	// Release, if set, is called once when the files are no longer needed,
+	// whether or not the save succeeded.
+	Release func()
+}
+
+// A File is one file of a Snapshot.
+type File struct {
+	// Name is a relative slash-separated path. Any bytes but NUL are allowed.
+	Name string
+	// SizeHint is the expected size, or 0 if unknown.
+	SizeHint int64
+	// Write produces the contents. It is called again after a transient failure,
+	// and must give the same bytes until Release. Large page-aligned slices reach
+	// a local disk without being copied.
+	Write func(ctx context.Context, w io.Writer) error
+}
+
+// A Source is one part of a stored checkpoint, as Restore sees it.
+type Source struct {
+	// Shares holds what each rank saved, in rank order. Ranks that did not save
+	// the part are absent; there is at least one share.
+	Shares []*Share
+	// Rank and WorldSize place this process among those that load together,
+	// who need not be as many as saved.
+	Rank, WorldSize int
+}
+
+// A Share is what one rank saved of one part.
+type Share struct {
+	Rank  int
+	Kind  string
+	Meta  json.RawMessage
+	Files []*StoredFile // in the order of the snapshot
+	// Base is the share that this delta builds on, or nil if this one is full.
+	Base *Share
+}
+
+// Staged is restored state that is not live yet. Every field is optional.
+// Exactly one of Apply and Discard is called.
+type Staged struct {
+	// Overwrite does work that can fail and that touches live state, such as
+	// loading in place. It runs only once every part of every rank is staged.
+	Overwrite func(ctx context.Context) error
+	// Apply makes the state live, and cannot fail.
+	Apply func()
+	// Discard frees what was staged.
+	Discard func()
+}
