@@ -1,0 +1,159 @@
+package tensor
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/mem"
+)
+
+// Kind is the Kind of the shares that a Scope saves.
+const Kind = "tensors"
+
+const (
+	extension = ".safetensors"
+	// Several files keep a store busy where one stream cannot.
+	wantedFiles       = 8
+	minFileSize       = 32 << 20
+	maxFileSize       = 4 << 30
+	maxTensorsPerFile = 100_000
+)
+
+// shareMeta lists a rank's shards in the manifest, so that a loader need not open
+// the files of ranks it wants nothing from.
+type shareMeta struct {
+	Shards []shardRecord `json:"shards,omitempty"`
+}
+
+type shardRecord struct {
+	Name  string  `json:"name"`
+	DType DType   `json:"dtype"`
+	Shape []int64 `json:"shape"`
+	Shard
+	File     string `json:"file"`
+	Position int64  `json:"position"` // of its first byte in the file
+}
+
+// Capture implements [checkpoint.Snapshotter]. Only an asynchronous save copies the
+// variables, into a buffer that the Scope keeps for the next one.
+func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	files, err := s.planFiles(req.Rank, max(1, req.WorldSize))
+	if err != nil {
+		return nil, err
+	}
+	snapshot := &checkpoint.Snapshot{Kind: Kind}
+	var meta shareMeta
+	for _, f := range files {
+		write := func(_ context.Context, w io.Writer) error { return f.write(w) }
+		snapshot.Files = append(snapshot.Files, checkpoint.File{Name: f.name, SizeHint: f.size, Write: write})
+		for i, v := range f.variables {
+			if v.shard != nil {
+				meta.Shards = append(meta.Shards, shardRecord{v.name, v.dtype, v.shape, *v.shard, f.name, f.entries[i].Offset})
+			}
+		}
+	}
+	if meta.Shards != nil {
+		if snapshot.Meta, err = json.Marshal(meta); err != nil {
+			return nil, err
+		}
+	}
+	if req.Async {
+		snapshot.Release, err = s.freeze(files)
+	}
+	return snapshot, err
+}
+
+// freeze points the files at a copy of their data.
+func (s *Scope) freeze(files []*file) (release func(), err error) {
+	var live [][]byte
+	for _, f := range files {
+		live = append(live, f.data...)
+	}
+	b, copies, err := s.borrow(live)
+	if err != nil {
+		return nil, err
+	}
+	moves := make([]mem.Move, len(live))
+	for i := range moves {
+		moves[i] = mem.Move{To: copies[i], From: live[i]}
+	}
+	mem.Copy(moves)
+	for _, f := range files {
+		copies = copies[copy(f.data, copies):]
+	}
+	b.keep = true
+	return func() { s.giveBack(b) }, nil
+}
+
+// planFiles lays out what one rank writes: its shards, and its part of the rest.
+func (s *Scope) planFiles(rank, worldSize int) ([]*file, error) {
+	slices.SortFunc(s.persistables, func(a, b *variable) int { return strings.Compare(a.name, b.name) })
+	var replicated, sharded []*variable
+	for _, v := range s.persistables {
+		if v.shard == nil {
+			replicated = append(replicated, v)
+		} else {
+			sharded = append(sharded, v)
+		}
+	}
+	files, err := splitIntoFiles("tensors", dealTo(rank, worldSize, replicated))
+	if err != nil {
+		return nil, err
+	}
+	shardFiles, err := splitIntoFiles("shards", sharded)
+	return append(files, shardFiles...), err
+}
+
+// dealTo hands each variable, largest first, to the rank with the fewest bytes so
+// far. Every rank computes the same deal.
+func dealTo(rank, worldSize int, variables []*variable) []*variable {
+	if worldSize == 1 {
+		return variables
+	}
+	slices.SortStableFunc(variables, func(a, b *variable) int { return cmp.Compare(len(b.value.data), len(a.value.data)) })
+	loads := make([]int, worldSize)
+	var mine []*variable
+	for _, v := range variables {
+		lightest := slices.Index(loads, slices.Min(loads))
+		loads[lightest] += len(v.value.data)
+		if lightest == rank {
+			mine = append(mine, v)
+		}
+	}
+	return mine
+}
+
+func splitIntoFiles(stem string, variables []*variable) ([]*file, error) {
+	total := 0
+	for _, v := range variables {
+		total += len(v.value.data)
+	}
+	target := min(max(total/wantedFiles, minFileSize), maxFileSize)
+	var files []*file
+	for len(variables) > 0 {
+		count := 0
+		for size := 0; count < min(len(variables), maxTensorsPerFile) && size < target; count++ {
+			// A tensor that fills a file by itself gets its own.
+			if size += len(variables[count].value.data); count > 0 && len(variables[count].value.data) >= target {
+				break
+			}
+		}
+		f, err := layOut(variables[:count])
+		if err != nil {
+			return nil, err
+		}
+		files, variables = append(files, f), variables[count:]
+	}
+	for i, f := range files {
+		if f.name = stem + extension; len(files) > 1 {
+			f.name = fmt.Sprintf("%s-%05d-of-%05d%s", stem, i+1, len(files), extension)
+		}
+	}
+	return files, nil
+}

@@ -1,0 +1,98 @@
+package tensor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/mem"
+)
+
+// Restore implements [checkpoint.Snapshotter]. It loads every persistable variable
+// from whatever [Catalog] finds, reading only the ranges that this rank holds.
+func (s *Scope) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	expected, err := s.planFiles(0, 1)
+	if err != nil {
+		return nil, err
+	}
+	stored, err := catalog(ctx, src, expected)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.checkFit(stored); err != nil {
+		return nil, err
+	}
+	live := make([][]byte, len(s.persistables))
+	for i, v := range s.persistables {
+		live[i] = v.value.data
+	}
+	if s.InPlace {
+		reads, err := s.planReads(stored, live)
+		return &checkpoint.Staged{Overwrite: reads.run}, err
+	}
+
+	b, copies, err := s.borrow(live)
+	if err != nil {
+		return nil, err
+	}
+	reads, err := s.planReads(stored, copies)
+	if err == nil {
+		err = reads.run(ctx)
+	}
+	if err != nil {
+		s.giveBack(b)
+		return nil, err
+	}
+	apply := func() {
+		moves := make([]mem.Move, len(live))
+		for i := range moves {
+			moves[i] = mem.Move{To: live[i], From: copies[i]}
+		}
+		mem.Copy(moves)
+		s.giveBack(b)
+	}
+	return &checkpoint.Staged{Apply: apply, Discard: func() { s.giveBack(b) }}, nil
+}
+
+func incompatiblef(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", checkpoint.ErrIncompatible, fmt.Sprintf(format, args...))
+}
+
+func (s *Scope) checkFit(stored map[string]*Stored) error {
+	for _, v := range s.persistables {
+		whole := v.shape
+		if v.shard != nil {
+			whole = v.shard.Whole
+		}
+		switch t := stored[v.name]; {
+		case t == nil:
+			return incompatiblef("it has no tensor %q", v.name)
+		case t.DType != v.dtype || !slices.Equal(t.Shape, whole):
+			return incompatiblef("tensor %q is stored as %s %v, and wanted as %s %v", v.name, t.DType, t.Shape, v.dtype, whole)
+		}
+	}
+	if len(stored) > len(s.persistables) && !s.AllowExtra {
+		for _, name := range slices.Sorted(maps.Keys(stored)) {
+			if v := s.variables[name]; v == nil || v.temporary {
+				return incompatiblef("tensor %q is not a persistable variable; set AllowExtra to pass over it", name)
+			}
+		}
+	}
+	return nil
+}
+
+func (s *Scope) planReads(stored map[string]*Stored, into [][]byte) (reads, error) {
+	plan := reads{}
+	for i, v := range s.persistables {
+		want := box{shape: v.shape}
+		if v.shard != nil {
+			want.offset = v.shard.Offset
+		}
+		if err := plan.add(stored[v.name], want, into[i]); err != nil {
+			return nil, err
+		}
+	}
+	return plan, nil
+}
