@@ -45,6 +45,10 @@ func (s *session) explain(err error) error {
 	if s.refusedLogin(err) {
 		return fmt.Errorf("%w: %w (run kinit, or check the keytab)", iofs.ErrPermission, err)
 	}
+	// The client gives up on a block only after trying every copy.
+	if err.Error() == "invalid checksum" && !s.networkFailed.Load() {
+		return fmt.Errorf("every copy of a block fails its checksum: %w", syscall.EBADMSG)
+	}
 	// A NameNode that turns a connection away sends its reason under no call's number.
 	if err.Error() == "unexpected sequence number" {
 		return fmt.Errorf("%w: the NameNode refused the connection; if it needs Kerberos, set HADOOP_CONF_DIR", iofs.ErrPermission)

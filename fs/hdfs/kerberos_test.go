@@ -46,6 +46,11 @@ func TestKerberos(t *testing.T) {
 	t.Run("Keytab", func(t *testing.T) {
 		requireActsAs(t, open(t, url, Options{Keytab: realm.Keytab(t, "other", "trainer"), Principal: "trainer"}), "trainer")
 	})
+	t.Run("SaveAndLoad", func(t *testing.T) {
+		f := open(t, url+"/run", Options{Keytab: realm.Keytab(t, "trainer")})
+		require.NoError(t, save(t.Context(), openSaver(t, f), 1))
+		requireLoads(t, f, 1)
+	})
 	t.Run("KeytabFromEnvironment", func(t *testing.T) {
 		t.Setenv("KRB5_CLIENT_KTNAME", "FILE:"+realm.Keytab(t, "job/localhost"))
 		requireActsAs(t, open(t, url, Options{}), "job")

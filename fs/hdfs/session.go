@@ -61,6 +61,7 @@ func (s *session) connect(namenodes []string) (err error) {
 	for range namenodes {
 		if s.defaults, err = s.client.ServerDefaults(); err == nil {
 			s.spoiled.Store(false)
+			s.networkFailed.Store(false)
 			return nil
 		}
 		if remoteException(err) != nil {

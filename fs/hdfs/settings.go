@@ -51,7 +51,7 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 	}
 	conf, err := loadConf(cmp.Or(opts.ConfDir, os.Getenv("HADOOP_CONF_DIR")))
 	if err != nil {
-		return s, fmt.Errorf("read the Hadoop configuration: %w", err)
+		return s, fmt.Errorf("no valid Hadoop XML configuration: %w", err)
 	}
 	s.client = gohdfs.ClientOptionsFromConf(conf)
 	if s.client.Addresses, err = namenodes(conf, host); err != nil {

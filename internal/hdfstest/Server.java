@@ -4,6 +4,7 @@ import java.lang.reflect.Field;
 import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
 import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
 import org.apache.hadoop.hdfs.HdfsConfiguration;
+import org.apache.hadoop.hdfs.protocol.HdfsConstants.SafeModeAction;
 import org.apache.hadoop.hdfs.server.datanode.DataNode;
 import org.apache.hadoop.hdfs.server.namenode.FSNamesystem;
 import org.apache.hadoop.hdfs.server.namenode.LeaseManager;
@@ -50,6 +51,8 @@ public class Server {
         ((LeaseManager) leases.get(namenode.getNamesystem()))
             .setLeasePeriod(Long.parseLong(command[1]), 3600_000);
         return "ok";
+      case "safe-mode":
+        return namenode.getRpcServer().setSafeMode(SafeModeAction.valueOf(command[1]), false);
       case "datanodes":
         return namenode.getNamesystem().getNumLiveDataNodes();
       case "fsyncs":

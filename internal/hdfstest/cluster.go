@@ -4,6 +4,7 @@
 package hdfstest
 
 import (
+	"bytes"
 	_ "embed"
 	"encoding/xml"
 	"fmt"
@@ -146,6 +147,19 @@ func (c *Cluster) java(confDir string, args ...string) *exec.Cmd {
 	cmd.Args = append(append(cmd.Args, c.flags...), args...)
 	cmd.Env = append(append(os.Environ(), "LC_ALL=C.UTF-8"), c.env...)
 	return cmd
+}
+
+// Replicas returns the files in which DataNodes keep a block that holds exactly data.
+func (c *Cluster) Replicas(t testing.TB, data []byte) (paths []string) {
+	blocks, err := filepath.Glob(filepath.Join(c.dir, "dn*/dfs/data/current/*/current/finalized/*/*/blk_*[0-9]"))
+	require.NoError(t, err)
+	for _, path := range blocks {
+		// Blocks of removed files may vanish meanwhile.
+		if contents, err := os.ReadFile(path); err == nil && bytes.Equal(contents, data) {
+			paths = append(paths, path)
+		}
+	}
+	return paths
 }
 
 // Shell runs "hadoop fs" with args.

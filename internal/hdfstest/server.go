@@ -60,6 +60,12 @@ func (s *Server) Activate(t testing.TB) { s.ask(t, "activate") }
 // StandBy makes a NameNode refuse clients.
 func (s *Server) StandBy(t testing.TB) { s.ask(t, "stand-by") }
 
+// EnterSafeMode makes a NameNode read-only, as it is for a while after a restart.
+func (s *Server) EnterSafeMode(t testing.TB) { s.ask(t, "safe-mode SAFEMODE_ENTER") }
+
+// LeaveSafeMode makes a NameNode writable again.
+func (s *Server) LeaveSafeMode(t testing.TB) { s.ask(t, "safe-mode SAFEMODE_LEAVE") }
+
 // SetLease sets how long a NameNode lets a silent writer keep its file from
 // other clients, which is normally a minute.
 func (s *Server) SetLease(t testing.TB, lease time.Duration) {
