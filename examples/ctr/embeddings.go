@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+
+	"github.com/ckpt/ckpt/gpu"
+	"github.com/ckpt/ckpt/gpu/cuda"
+	"github.com/ckpt/ckpt/ps/client"
+)
+
+// A pulled row is the show and click counts, then the embedding.
+const (
+	countsWidth = 2
+	pullWidth   = countsWidth + embeddingWidth
+)
+
+// backends are the values of -cache.
+var backends = map[string]gpu.Backend{"host": gpu.Host{}, "cuda": cuda.Backend{}}
+
+// embeddings trains rows on the servers, or in a cache if there is one.
+type embeddings struct {
+	table *client.Sparse
+	cache *gpu.Cache
+}
+
+func openEmbeddings(c *client.Client, cache string) (*embeddings, error) {
+	table, err := c.Sparse(embeddingTable)
+	if err != nil {
+		return nil, err
+	}
+	e := &embeddings{table: table}
+	if cache != "" {
+		e.cache, err = gpu.New(table, gpu.Options{Backend: backends[cache], Settings: map[string]float32{"mf_create_thresholds": 0}})
+	}
+	return e, err
+}
+
+func (e *embeddings) close() {
+	if e.cache != nil {
+		e.cache.Close()
+	}
+}
+
+func (e *embeddings) beginPass(ctx context.Context, keys [][]uint64) error {
+	if err := e.cache.QueuePass(ctx, keys...); err != nil {
+		return err
+	}
+	return e.cache.BeginPass(ctx)
+}
+
+// lookUp returns the network's input for a batch.
+func (e *embeddings) lookUp(ctx context.Context, batch []example) (input matrix, err error) {
+	keys := keysOf(batch)
+	pulled := newMatrix(len(keys), pullWidth)
+	if e.cache != nil {
+		err = e.cache.PullSparse([][]uint64{keys}, [][]float32{pulled.Data})
+	} else {
+		err = e.table.Pull(ctx, keys, pulled.Data)
+	}
+	return inputOf(batch, pulled), err
+}
+
+// push sends each key one show, the example's click, and its embedding's gradient.
+func (e *embeddings) push(ctx context.Context, batch []example, inputGrad matrix) error {
+	var rows []float32
+	for i, example := range batch {
+		for slot := range numSlots {
+			if e.cache == nil {
+				rows = append(rows, float32(slot)) // a cache knows its slots already
+			}
+			rows = append(rows, 1, example.click)
+			rows = append(rows, row(inputGrad, i)[slot*embeddingWidth:][:embeddingWidth]...)
+		}
+	}
+	if e.cache != nil {
+		return e.cache.PushSparseGrad([][]uint64{keysOf(batch)}, [][]float32{rows}, 1)
+	}
+	return e.table.Push(ctx, keysOf(batch), rows)
+}
+
+func keysOf(batch []example) []uint64 {
+	keys := make([]uint64, 0, len(batch)*numSlots)
+	for _, example := range batch {
+		keys = append(keys, example.keys[:]...)
+	}
+	return keys
+}
+
+// inputOf lays each example's embeddings and counts end to end.
+func inputOf(batch []example, pulled matrix) matrix {
+	input := make([]float32, 0, len(batch)*inputWidth)
+	for i, example := range batch {
+		for slot := range numSlots {
+			input = append(input, row(pulled, i*numSlots+slot)[countsWidth:]...)
+		}
+		input = append(input, example.counts[:]...)
+	}
+	return asMatrix(input, inputWidth)
+}
