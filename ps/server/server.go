@@ -25,6 +25,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
@@ -132,7 +133,8 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	}
 	options := []grpc.ServerOption{
 		grpc.ChainUnaryInterceptor(s.authorize, s.observe),
-		grpc.ForceServerCodecV2(wire.NewCodec()),
+		grpc.ForceServerCodecV2(wire.Codec{}),
+		experimental.BufferPool(wire.Buffers),
 		grpc.MaxRecvMsgSize(s.opts.MaxMessageBytes),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: wire.PingInterval}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: wire.PingInterval / 2}),

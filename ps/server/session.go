@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -62,12 +63,11 @@ func (s *session) close() {
 
 // err says why trainers are refused, or is nil.
 func (s *session) err() error {
-	switch cause := context.Cause(s.training); cause {
-	case context.Canceled:
+	cause := context.Cause(s.training)
+	if errors.Is(cause, context.Canceled) {
 		return wire.Interrupted("server %d has left the session", s.opts.Index)
-	default:
-		return cause
 	}
+	return cause
 }
 
 // A numberedCall is the latest call of one client.

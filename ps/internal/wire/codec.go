@@ -3,22 +3,22 @@ package wire
 import (
 	"fmt"
 
-	"google.golang.org/grpc/encoding"
-	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
 )
 
-// Codec is gRPC's protobuf codec, with the same bytes on the wire, except that
-// it neither allocates nor copies the reply to a pull more than it must.
-type Codec struct{ encoding.CodecV2 }
+// Codec puts the same bytes on the wire as gRPC's protobuf codec. It works in
+// Buffers, and neither allocates nor copies the reply to a pull more than it must.
+type Codec struct{}
 
-// NewCodec returns the codec for both ends.
-func NewCodec() Codec { return Codec{encoding.GetCodecV2(grpcproto.Name)} }
+// Name is that of the codec that this one stands in for.
+func (Codec) Name() string { return "proto" }
 
-// NewValues returns a reply with room for n floats. Sending it recycles its memory.
+// NewValues returns a reply with room for n floats, every one of which must be
+// set. Sending it recycles its memory.
 func NewValues(n int) (*Values, []float32) {
-	b := *mem.DefaultBufferPool().Get(4 * n)
+	b := *Buffers.Get(4 * n)
 	floats, _ := Words[float32](b)
 	return &Values{Values: b}, floats
 }
@@ -26,23 +26,27 @@ func NewValues(n int) (*Values, []float32) {
 // Into stands in for a *Values reply, and receives exactly its length in floats.
 type Into []float32
 
-// Marshal encodes v.
-func (c Codec) Marshal(v any) (mem.BufferSlice, error) {
-	reply, ok := v.(*Values)
-	if !ok || len(reply.Values) == 0 {
-		return c.CodecV2.Marshal(v)
+// Marshal encodes a message.
+func (Codec) Marshal(v any) (mem.BufferSlice, error) {
+	if reply, ok := v.(*Values); ok {
+		b := reply.Values
+		return mem.BufferSlice{mem.SliceBuffer(valuesHeader(len(b))), mem.NewBuffer(&b, Buffers)}, nil
 	}
-	return mem.BufferSlice{
-		mem.SliceBuffer(valuesHeader(len(reply.Values))),
-		mem.NewBuffer(&reply.Values, mem.DefaultBufferPool()),
-	}, nil
+	message := v.(proto.Message)
+	b := Buffers.Get(proto.Size(message))
+	if _, err := (proto.MarshalOptions{UseCachedSize: true}).MarshalAppend((*b)[:0], message); err != nil {
+		return nil, err
+	}
+	return mem.BufferSlice{mem.NewBuffer(b, Buffers)}, nil
 }
 
-// Unmarshal decodes data into v.
-func (c Codec) Unmarshal(data mem.BufferSlice, v any) error {
+// Unmarshal decodes data into a message or an Into.
+func (Codec) Unmarshal(data mem.BufferSlice, v any) error {
 	into, ok := v.(Into)
 	if !ok {
-		return c.CodecV2.Unmarshal(data, v)
+		whole := data.MaterializeToBuffer(Buffers)
+		defer whole.Free()
+		return proto.Unmarshal(whole.ReadOnlyData(), v.(proto.Message))
 	}
 	to := Bytes(into)
 	skip := len(valuesHeader(len(to)))

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/protobuf/proto"
 )
@@ -42,7 +43,8 @@ func Dial(address string, config *tls.Config, token string) (*grpc.ClientConn, e
 	options := []grpc.DialOption{
 		grpc.WithTransportCredentials(transport),
 		grpc.WithNoProxy(),
-		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(NewCodec()), grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+		experimental.WithBufferPool(Buffers),
+		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(Codec{}), grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: PingInterval}),
 		grpc.WithStaticStreamWindowSize(WindowBytes),
 		grpc.WithStaticConnWindowSize(WindowBytes),
@@ -114,12 +116,12 @@ func (d *Direct) Invoke(ctx context.Context, method string, request, reply any, 
 		proto.Merge(reply.(proto.Message), result.(proto.Message))
 		return nil
 	}
-	data, err := NewCodec().Marshal(result)
+	data, err := Codec{}.Marshal(result)
 	if err != nil {
 		return err
 	}
 	defer data.Free()
-	return NewCodec().Unmarshal(data, reply)
+	return Codec{}.Unmarshal(data, reply)
 }
 
 // NewStream fails: the protocol has no streams.
