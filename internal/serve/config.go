@@ -1,0 +1,153 @@
+package serve
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/server"
+)
+
+// A Config is the configuration file. docs/parameter-server.md describes each key.
+type Config struct {
+	Root    string                     `yaml:"root"`
+	Exports string                     `yaml:"exports"`
+	Dense   map[string]ps.DenseConfig  `yaml:"dense"`
+	Sparse  map[string]ps.SparseConfig `yaml:"sparse"`
+
+	Servers       []string `yaml:"servers"`
+	Trainers      int      `yaml:"trainers"`
+	Listen        string   `yaml:"listen"`
+	MetricsListen string   `yaml:"metrics_listen"`
+
+	Keep     keep `yaml:"keep"`
+	Compress bool `yaml:"compress"`
+	Deltas   bool `yaml:"deltas"`
+	MaxChain int  `yaml:"max_chain"`
+
+	TLS       *tlsFiles `yaml:"tls"`
+	TokenFile string    `yaml:"token_file"`
+	Insecure  bool      `yaml:"insecure"`
+
+	MaxMessageSize string        `yaml:"max_message_size"`
+	Timeout        time.Duration `yaml:"timeout"`
+}
+
+// keep is a checkpoint.Policy with the file's names.
+type keep struct {
+	Last     int           `yaml:"last"`
+	Best     int           `yaml:"best"`
+	BestBy   string        `yaml:"best_by"`
+	Maximize bool          `yaml:"maximize"`
+	Every    int64         `yaml:"every"`
+	Within   time.Duration `yaml:"within"`
+}
+
+type tlsFiles struct {
+	Cert        string `yaml:"cert"`
+	Key         string `yaml:"key"`
+	CA          string `yaml:"ca"`
+	ClientCerts bool   `yaml:"client_certs"`
+}
+
+// ReadConfig reads a YAML or JSON file. A key it does not know is an error.
+func ReadConfig(path string) (Config, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return Config{}, err
+	}
+	var config Config
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	decoder.KnownFields(true)
+	if err := decoder.Decode(&config); errors.Is(err, io.EOF) {
+		return Config{}, fmt.Errorf("%s is empty", path)
+	} else if err != nil {
+		return Config{}, fmt.Errorf("%s: %w", path, err)
+	}
+	var rest any
+	if err := decoder.Decode(&rest); rest != nil || err != nil && !errors.Is(err, io.EOF) {
+		return Config{}, fmt.Errorf("%s holds more than one document", path)
+	}
+	return config, nil
+}
+
+// options returns all that the file alone decides.
+func (c Config) options() (server.Options, error) {
+	opts := server.Options{
+		Dense:       c.Dense,
+		Sparse:      c.Sparse,
+		Servers:     c.Servers,
+		Trainers:    c.Trainers,
+		Checkpoints: checkpoint.Options{Keep: checkpoint.Policy(c.Keep), Compress: c.Compress, Deltas: c.Deltas, MaxChain: c.MaxChain},
+		Insecure:    c.Insecure,
+		Timeout:     c.Timeout,
+	}
+	if strings.HasSuffix(c.Keep.BestBy, ":min") || strings.HasSuffix(c.Keep.BestBy, ":max") {
+		return opts, errors.New("keep: best_by is only the metric's name; set maximize for the direction")
+	}
+	if c.MaxMessageSize != "" {
+		size, err := humanize.ParseBytes(c.MaxMessageSize)
+		if err != nil || size == 0 || size > math.MaxInt32 {
+			return opts, fmt.Errorf("max_message_size is %q, want a size under 2GiB such as 256MiB", c.MaxMessageSize)
+		}
+		opts.MaxMessageBytes = int(size)
+	}
+	if c.TokenFile != "" {
+		token, err := os.ReadFile(c.TokenFile)
+		if err != nil {
+			return opts, fmt.Errorf("token_file: %w", err)
+		}
+		if opts.Token = strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff")); opts.Token == "" {
+			return opts, fmt.Errorf("token_file: %s is empty", c.TokenFile)
+		}
+	}
+	if c.TLS != nil {
+		var err error
+		if opts.TLS, opts.PeerTLS, err = c.TLS.load(); err != nil {
+			return opts, fmt.Errorf("tls: %w", err)
+		}
+	}
+	return opts, nil
+}
+
+// load returns the settings for accepting calls, and for calling other servers.
+func (f tlsFiles) load() (accept, call *tls.Config, err error) {
+	if f.Cert == "" || f.Key == "" {
+		return nil, nil, errors.New("cert and key are both needed")
+	}
+	if f.ClientCerts && f.CA == "" {
+		// The system's roots would let in anyone who owns a public certificate.
+		return nil, nil, errors.New("client_certs needs ca")
+	}
+	cert, err := tls.LoadX509KeyPair(f.Cert, f.Key)
+	if err != nil {
+		return nil, nil, err
+	}
+	var authority *x509.CertPool
+	if f.CA != "" {
+		pem, err := os.ReadFile(f.CA)
+		if err != nil {
+			return nil, nil, err
+		}
+		if authority = x509.NewCertPool(); !authority.AppendCertsFromPEM(pem) {
+			return nil, nil, fmt.Errorf("%s holds no PEM certificate", f.CA)
+		}
+	}
+	accept = &tls.Config{Certificates: []tls.Certificate{cert}}
+	if f.ClientCerts {
+		accept.ClientAuth, accept.ClientCAs = tls.RequireAndVerifyClientCert, authority
+	}
+	return accept, &tls.Config{Certificates: []tls.Certificate{cert}, RootCAs: authority}, nil
+}

@@ -1,0 +1,118 @@
+// Package serve runs a parameter server from a configuration file and the role
+// variables. It is the logic of "ckpt serve".
+package serve
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+
+	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/ps/server"
+	"github.com/ckpt/ckpt/role"
+)
+
+const defaultAddress = "127.0.0.1:7070"
+
+// Ready describes a server that has restored its tables and is listening.
+type Ready struct {
+	Server  int    `json:"server"`
+	Servers int    `json:"servers"`
+	Address string `json:"address"`
+	Metrics string `json:"metrics,omitempty"`
+}
+
+// Run restores the tables, calls ready, and serves until ctx is done or a client
+// stops it. It saves before it returns.
+func Run(ctx context.Context, config Config, place role.Options, logger *slog.Logger, ready func(Ready) error) error {
+	if config.Root == "" {
+		return errors.New("no root: set root in the file, or pass --root")
+	}
+	opts, err := config.options()
+	if err != nil {
+		return err
+	}
+	opts.Logger = logger
+	if err := findPlace(&opts, place); err != nil {
+		return err
+	}
+	address := cmp.Or(config.Listen, defaultAddress)
+	if len(opts.Servers) > 0 {
+		address = cmp.Or(config.Listen, opts.Servers[opts.Index])
+	}
+	// A restore can take minutes, so a refusal comes first.
+	for _, address := range []string{address, cmp.Or(config.MetricsListen, address)} {
+		if _, _, err := net.SplitHostPort(address); err != nil {
+			return err
+		}
+		if err := opts.CheckAddress(address); err != nil {
+			return err
+		}
+	}
+
+	// The stores must outlast ctx, for the last save.
+	lasting := context.WithoutCancel(ctx)
+	root, closeRoot, err := fsurl.Open(lasting, config.Root)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = closeRoot() }()
+	if config.Exports != "" {
+		exports, closeExports, err := fsurl.Open(lasting, config.Exports)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = closeExports() }()
+		opts.Exports = exports
+	}
+	s, err := server.Open(ctx, root, opts)
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	report := Ready{Server: opts.Index, Servers: max(len(opts.Servers), 1), Address: listener.Addr().String()}
+	if config.MetricsListen != "" {
+		listener, err := net.Listen("tcp", config.MetricsListen)
+		if err != nil {
+			return err
+		}
+		report.Metrics = listener.Addr().String()
+		ctx, stop := context.WithCancel(lasting)
+		defer stop()
+		go func() {
+			if err := s.ServeMetrics(ctx, listener); err != nil {
+				logger.Error("metrics are no longer served", "error", err)
+			}
+		}()
+	}
+	if err := ready(report); err != nil {
+		return err
+	}
+	return s.Serve(ctx, listener)
+}
+
+// findPlace sets which server this is. Paddle's variables win over the file.
+func findPlace(opts *server.Options, place role.Options) error {
+	me, err := role.Detect(place)
+	if err == nil && me.Kind == role.Server {
+		opts.Servers, opts.Index, opts.Trainers = me.Servers, me.Rank, me.Workers
+		return nil
+	}
+	if err == nil && len(me.Servers) > 0 {
+		return fmt.Errorf("TRAINING_ROLE is %s, and a server needs %s", me.Kind, role.Server)
+	}
+	// Otherwise the file says how many servers there are, and the launcher only gives the rank.
+	place.WorldSize = max(len(opts.Servers), 1)
+	me, err = role.Detect(place)
+	opts.Index = me.Rank
+	return err
+}
