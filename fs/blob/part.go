@@ -1,6 +1,7 @@
 package blob
 
 import (
+	"context"
 	"io"
 	"os"
 
@@ -12,37 +13,59 @@ const (
 	maxParts    = 10_000
 	maxPartSize = 5 << 30
 
-	minPartSize = 8 << 20
-	// maxMemoryPart is the largest part that is held in memory. With eight Creates
-	// at once, buffers stay within 8 × 16 MiB + sendingBudget = 224 MiB.
-	maxMemoryPart = 16 << 20
+	// usualPartSize is also as much of any part as is held in memory.
+	usualPartSize = 8 << 20
+	// growFrom is where the parts of an object that outgrew its hint start to grow.
+	growFrom = 32 << 30
 )
 
 // partSize returns the size of the part that starts at offset. An object as large
 // as its hint has equal parts, at most 9,000. Past the hint parts keep growing, so
 // that even an object of unknown size reaches 5 TiB within maxParts.
 func partSize(sizeHint, offset int64) int64 {
-	size := max(minPartSize, sizeHint/9000+1)
-	if offset > sizeHint {
-		size = max(size, offset/700)
+	size := max(usualPartSize, sizeHint/9000+1)
+	if offset > max(sizeHint, growFrom) {
+		size = max(size, offset/1000)
 	}
 	return min((size+mem.BlockSize-1)/mem.BlockSize*mem.BlockSize, maxPartSize)
 }
 
 // A part buffers one request's body, which must have a known length and be
-// readable again for a retry. Past maxMemoryPart bytes it continues in a temporary
+// readable again for a retry. Past usualPartSize bytes it continues in a temporary
 // file, so that memory does not grow with the object.
 type part struct {
 	limit  int64
 	size   int64
 	blocks [][]byte
 	spool  *os.File
+	slot   slots // holds this part's slot
+}
+
+// slots limits how many parts exist. Sending takes a slot, and receiving frees one.
+type slots chan struct{}
+
+// newPart waits for a slot of either kind. It prefers own, which only one upload
+// can use.
+func newPart(ctx context.Context, limit int64, own, shared slots) (*part, error) {
+	select {
+	case own <- struct{}{}:
+		return &part{limit: limit, slot: own}, nil
+	default:
+	}
+	select {
+	case own <- struct{}{}:
+		return &part{limit: limit, slot: own}, nil
+	case shared <- struct{}{}:
+		return &part{limit: limit, slot: shared}, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
 }
 
 // fill appends some of p, at least one byte unless the part is full.
 func (b *part) fill(p []byte) (n int, err error) {
 	p = p[:min(int64(len(p)), b.limit-b.size)]
-	if b.size < maxMemoryPart {
+	if b.size < usualPartSize {
 		if b.size == int64(len(b.blocks))*mem.BlockSize {
 			b.blocks = append(b.blocks, mem.GetBlock())
 		}
@@ -67,14 +90,11 @@ func (b *part) fillSpool(p []byte) (n int, err error) {
 	return b.spool.Write(p)
 }
 
-// cost is the memory that the part holds when full.
-func (b *part) cost() int64 { return min(b.limit, maxMemoryPart) }
-
 func (b *part) reader() io.ReadSeeker { return io.NewSectionReader(b, 0, b.size) }
 
 // ReadAt is only asked for bytes that the part holds.
 func (b *part) ReadAt(p []byte, offset int64) (n int, err error) {
-	for n < len(p) && offset < maxMemoryPart {
+	for n < len(p) && offset < usualPartSize {
 		copied := copy(p[n:], b.blocks[offset/mem.BlockSize][offset%mem.BlockSize:])
 		n += copied
 		offset += int64(copied)
@@ -82,7 +102,7 @@ func (b *part) ReadAt(p []byte, offset int64) (n int, err error) {
 	if n == len(p) {
 		return n, nil
 	}
-	rest, err := b.spool.ReadAt(p[n:], offset-maxMemoryPart)
+	rest, err := b.spool.ReadAt(p[n:], offset-usualPartSize)
 	return n + rest, err
 }
 
@@ -93,4 +113,5 @@ func (b *part) free() {
 	if b.spool != nil {
 		_ = b.spool.Close() // nothing in it is needed any more
 	}
+	<-b.slot
 }

@@ -9,13 +9,13 @@ import (
 func TestPartsCoverAnyObject(t *testing.T) {
 	const gib, tib = 1 << 30, 1 << 40
 	for _, c := range []struct{ hint, size int64 }{
-		{0, 5 * tib}, {-1, 5 * tib}, {gib, 5 * tib}, {78 * gib, 79 * gib}, {70 * gib, 210 * gib},
+		{0, 5 * tib}, {-1, 5 * tib}, {gib, 5 * tib}, {78 * gib, 79 * gib}, {70 * gib, 180 * gib},
 		{tib, tib}, {5 * tib, 5 * tib}, {2 * tib, 5 * tib}, {40 * tib, 40 * tib},
 	} {
 		parts := 0
 		for offset := int64(0); offset < c.size; parts++ {
 			size := partSize(c.hint, offset)
-			if size < minPartSize || size > maxPartSize || c.hint == c.size && size != partSize(c.hint, 0) {
+			if size < usualPartSize || size > maxPartSize || c.hint == c.size && size != partSize(c.hint, 0) {
 				require.Failf(t, "bad part size", "%+v: %d bytes at %d", c, size, offset)
 			}
 			offset += size
@@ -25,12 +25,13 @@ func TestPartsCoverAnyObject(t *testing.T) {
 }
 
 func TestPartMemoryIsBounded(t *testing.T) {
-	p := &part{limit: partSize(5<<40, 0)}
+	p, err := newPart(t.Context(), partSize(5<<40, 0), make(slots, 1), nil)
+	require.NoError(t, err)
 	defer p.free()
 	piece := make([]byte, 1<<20+1)
-	for p.size < 2*maxMemoryPart {
+	for p.size < 2*usualPartSize {
 		_, err := p.fill(piece)
 		require.NoError(t, err)
 	}
-	require.Equal(t, maxMemoryPart, len(p.blocks)*len(p.blocks[0]))
+	require.Equal(t, usualPartSize, len(p.blocks)*len(p.blocks[0]))
 }

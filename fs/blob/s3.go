@@ -14,7 +14,6 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/aws/smithy-go"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/ckpt/ckpt/fs"
 )
@@ -24,7 +23,7 @@ import (
 // report a missing bucket as a missing key.
 type s3Store struct {
 	s3Target
-	sending *semaphore.Weighted // bytes of parts on their way, over all uploads
+	shared slots
 }
 
 func (s *s3Store) key(name string) *string { return aws.String(s.prefix + name) }

@@ -25,7 +25,6 @@ import (
 	"github.com/aws/smithy-go/logging"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 	cdk "gocloud.dev/blob"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/ckpt/ckpt/fs"
 )
@@ -88,7 +87,7 @@ func newS3Store(ctx context.Context, target s3Target, timeout time.Duration) (*s
 		})
 	}
 	target.client = s3.New(options)
-	return &s3Store{target, semaphore.NewWeighted(sendingBudget)}, nil
+	return &s3Store{target, make(slots, sharedParts)}, nil
 }
 
 // A watchedConn fails once nothing has moved, either way, for a while. The SDK

@@ -118,7 +118,16 @@ func TestS3WinnerIsNeverToldItLost(t *testing.T) {
 			requireHolds(t, fsys, name+kind, data)
 		}
 		proxy.SetWhen(first(1, isPublish), faultproxy.AfterEffect(fault))
-		require.ErrorIs(t, fs.WriteFile(t.Context(), fsys, name+"/small", noise(10)), fs.ErrExist, "nor a loser that it won")
+		require.ErrorIs(t, fs.WriteFile(t.Context(), proxied.openRetrying(t), name+"/small", noise(10)), fs.ErrExist, "nor a loser that it won")
+	}
+}
+
+// A server may refuse, and hang up, while the body is still on its way.
+func TestS3LoserHearsSoAtAnySize(t *testing.T) {
+	fsys := newRoot(t).with("retry_timeout", "20s").openRetrying(t)
+	require.NoError(t, fs.Touch(t.Context(), fsys, "f"))
+	for size := 64 << 10; size <= 8<<20; size *= 2 {
+		require.ErrorIs(t, fs.WriteFile(t.Context(), fsys, "f", make([]byte, size)), fs.ErrExist, size)
 	}
 }
 

@@ -214,7 +214,7 @@ func TestS3LeavesNoUploadBehind(t *testing.T) {
 }
 
 func TestS3PartsOverlapWithinABudget(t *testing.T) {
-	const atOnce = 12 // of 8 MiB
+	const atOnce = 12 // of 8 MiB: ten shared, and one for each writer
 	proxied, proxy := newRoot(t).viaHTTP(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
@@ -241,7 +241,26 @@ func TestS3PartsOverlapWithinABudget(t *testing.T) {
 		})
 	}
 	require.ErrorIs(t, writers.Wait(), context.Canceled)
-	require.LessOrEqual(t, written.Load(), int64((atOnce+2)*8))
+	require.LessOrEqual(t, written.Load(), int64(atOnce*8))
+}
+
+func TestS3CreatesDoNotWaitForOneAnother(t *testing.T) {
+	const writers = 24 // more than there are shared parts
+	fsys := newRoot(t).open(t)
+	var started sync.WaitGroup
+	started.Add(writers)
+	var group errgroup.Group
+	for i := range writers {
+		group.Go(func() error {
+			return fsys.Create(t.Context(), fmt.Sprint(i), 0, func(w io.Writer) error {
+				_, err := w.Write([]byte("x"))
+				started.Done()
+				started.Wait()
+				return err
+			})
+		})
+	}
+	require.NoError(t, group.Wait())
 }
 
 func TestS3HugeHintMakesLargeParts(t *testing.T) {
@@ -258,7 +277,7 @@ func TestS3HugeHintMakesLargeParts(t *testing.T) {
 	require.Empty(t, left)
 
 	t.Setenv("TMPDIR", filepath.Join(spool, "missing"))
-	require.NoError(t, fsys.Create(t.Context(), "usual", 100<<30, writing(data)))
+	require.NoError(t, fsys.Create(t.Context(), "usual", 70<<30, writing(data)))
 	err = fsys.Create(t.Context(), "no room", hint, writing(data))
 	require.ErrorContains(t, err, "buffer a large part")
 	require.NotErrorIs(t, err, fs.ErrNotExist)

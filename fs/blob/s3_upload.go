@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// sendingBudget bounds the parts on their way, over all uploads of an FS. The
-	// part that each Create is filling comes on top, so Creates never wait for
-	// one another's write functions.
-	sendingBudget = 96 << 20
+	// sharedParts is how many parts the uploads of an FS may hold between them. Each
+	// has one more of its own, so that it never waits for another's write function.
+	// A saver's eight Creates thus hold at most 18 parts, or 144 MiB.
+	sharedParts = 10
 
 	// cleanupTime is how long a cancelled upload may take to remove its traces.
 	cleanupTime = 5 * time.Second
@@ -40,7 +40,8 @@ type upload struct {
 	ctx    context.Context // ends, with the error as its cause, when a part fails
 	cancel context.CancelCauseFunc
 
-	filling   *part
+	own       slots
+	filling   *part // nil between send and nextPart
 	written   int64
 	id        *string // of the multipart upload, until it is complete
 	completed []*types.CompletedPart
@@ -48,10 +49,12 @@ type upload struct {
 }
 
 func (s *s3Store) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
-	u := &upload{store: s, key: s.key(key), token: uuid.NewString(), sizeHint: sizeHint}
-	u.filling = &part{limit: partSize(sizeHint, 0)}
+	u := &upload{store: s, key: s.key(key), token: uuid.NewString(), sizeHint: sizeHint, own: make(slots, 1)}
 	u.ctx, u.cancel = context.WithCancelCause(ctx)
 	defer u.cleanUp()
+	if err := u.nextPart(); err != nil {
+		return err
+	}
 	if err := write(u); err != nil {
 		return err
 	}
@@ -77,6 +80,9 @@ func (u *upload) Write(p []byte) (written int, err error) {
 			if err := u.send(); err != nil {
 				return written, err
 			}
+			if err := u.nextPart(); err != nil {
+				return written, err
+			}
 		}
 		var n int
 		n, err = u.filling.fill(p[written:])
@@ -86,7 +92,12 @@ func (u *upload) Write(p []byte) (written int, err error) {
 	return written, err
 }
 
-// send starts sending the part that was being filled, and begins the next.
+func (u *upload) nextPart() (err error) {
+	u.filling, err = newPart(u.ctx, partSize(u.sizeHint, u.written), u.own, u.store.shared)
+	return err
+}
+
+// send starts sending the part that was being filled.
 func (u *upload) send() error {
 	if len(u.completed) == maxParts {
 		return storeError{text: fmt.Sprintf("the object outgrew %d parts after %d bytes; its size hint was %d", maxParts, u.written, u.sizeHint)}
@@ -97,14 +108,10 @@ func (u *upload) send() error {
 		}
 	}
 	p := u.filling
-	if u.store.sending.Acquire(u.ctx, p.cost()) != nil {
-		return context.Cause(u.ctx)
-	}
-	u.filling = &part{limit: partSize(u.sizeHint, u.written)}
+	u.filling = nil
 	done := &types.CompletedPart{PartNumber: aws.Int32(int32(len(u.completed) + 1))}
 	u.completed = append(u.completed, done)
 	u.senders.Go(func() {
-		defer u.store.sending.Release(p.cost())
 		defer p.free()
 		out, err := u.store.client.UploadPart(u.ctx, &s3.UploadPartInput{
 			Bucket: u.store.bucket, Key: u.key, UploadId: u.id, PartNumber: done.PartNumber,
@@ -183,7 +190,7 @@ func (u *upload) settle(err error) error {
 	switch {
 	case headErr == nil && out.Metadata[tokenKey] == u.token:
 		return nil
-	case headErr == nil, taken:
+	case taken:
 		return fs.ErrExist
 	}
 	return s3Error(err)
@@ -194,7 +201,9 @@ func (u *upload) settle(err error) error {
 func (u *upload) cleanUp() {
 	u.cancel(nil)
 	u.senders.Wait()
-	u.filling.free()
+	if u.filling != nil {
+		u.filling.free()
+	}
 	if u.id != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(u.ctx), cleanupTime)
 		defer cancel()
