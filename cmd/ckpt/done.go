@@ -1,0 +1,51 @@
+package main
+
+import (
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/supervisor"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+func (a *app) doneCommand() *cobra.Command {
+	var status trainstatus.Status
+	cmd := &cobra.Command{
+		Use:   "done DIR",
+		Short: "Under 'ckpt run', commit a finished folder",
+		Long: `Tell the 'ckpt run' that started this process to commit a folder, and wait until
+it has. The folder may then be changed or deleted.`,
+		Example: "  ckpt done out/ --step 1000 --metric loss=0.31",
+		Args:    operands,
+		RunE: func(_ *cobra.Command, args []string) error {
+			// A request to stop reaches the trainer's whole group. The trainer must
+			// still learn when its folder is free.
+			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+			run := os.Getenv(supervisor.RunVar)
+			if run == "" {
+				return usagef("this process was not started by 'ckpt run'; use 'ckpt commit ROOT DIR'")
+			}
+			root := strings.TrimPrefix(os.Getenv("CKPT_ROOT"), "file://")
+			if _, err := os.Stat(args[0]); err == nil && strings.HasPrefix(root, "/") {
+				if err := checkRootIsOutside(fs.Local(root), args[0]); err != nil {
+					return err
+				}
+			}
+			info, err := supervisor.Declare(run, args[0], status)
+			if err != nil {
+				return err
+			}
+			if info.Uploading {
+				return a.reportCheckpoint("cached", info)
+			}
+			return a.reportCheckpoint("committed", info)
+		},
+	}
+	addStatusFlags(cmd.Flags(), &status)
+	return cmd
+}

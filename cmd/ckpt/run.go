@@ -1,0 +1,103 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/supervisor"
+)
+
+func (a *app) runCommand() *cobra.Command {
+	var saving checkpoint.Options
+	options := supervisor.Options{
+		Stdout:   os.Stdout,
+		Stderr:   os.Stderr,
+		Describe: func(info checkpoint.Info) any { return newRecord(info) },
+	}
+	cmd := &cobra.Command{
+		Use:   "run ROOT -- COMMAND...",
+		Short: "Supervise a trainer: restore, commit and restart",
+		Long: `Restore the newest checkpoint that verifies, and start COMMAND with CKPT_RESUME
+naming its folder (empty on a first run) and CKPT_STEP its step. COMMAND saves by
+running 'ckpt done DIR --step N'.
+
+Signals go to COMMAND's process group. After SIGTERM, SIGINT or SIGHUP it has the
+grace period to save, and is not restarted. The exit code is COMMAND's, unless
+storage fails or a newer writer fences this one.
+
+Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
+		Example: `  ckpt run runs/exp1 --keep-last 3 --max-restarts 5 -- python train.py
+  srun ckpt run s3://bucket/exp1 --merge --grace 10m -- python train.py`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
+				return errors.New("the form is: ckpt " + cmd.Use)
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks); err != nil {
+				return err
+			}
+			if err := checkRun(saving, options); err != nil {
+				return err
+			}
+			store, err := a.open(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			store.Progress = nil // the terminal is the child's
+			if options.Env, err = childEnv(args[0]); err != nil {
+				return err
+			}
+			if !term.IsTerminal(int(os.Stdin.Fd())) { // a read from a background group would stop the child
+				options.Stdin = os.Stdin
+			}
+			options.Command, options.Logger = args[1:], store.Logger
+			options.Rank, options.WorldSize = saving.Ranks.Rank, saving.Ranks.WorldSize
+			options.Open = func(ctx context.Context) (*checkpoint.Saver, error) { return openSaver(ctx, store, saving) }
+
+			code, err := supervisor.Run(cmd.Context(), options)
+			if err != nil {
+				return err
+			}
+			return exitStatus(code)
+		},
+	}
+	flags := cmd.Flags()
+	addCountFlag(flags, &options.MaxRestarts, "max-restarts", 0, "restart a failed COMMAND up to `N` times")
+	flags.DurationVar(&options.Backoff, "backoff", time.Second, "the first pause before a restart; it doubles")
+	flags.DurationVar(&options.Grace, "grace", 5*time.Minute, "how long COMMAND has to stop before it is killed")
+	flags.StringVar(&options.Scratch, "scratch", ".", "the `FOLDER` to restore into")
+	flags.BoolVar(&options.Merge, "merge", false, "restore the files of all ranks, not only this one's")
+	flags.StringVar(&saving.CacheDir, "cache-dir", "", "commit to this local `FOLDER` first, and upload in the background")
+	addWriteFlags(flags, &saving)
+	addRankFlags(flags, &saving.Ranks)
+	return cmd
+}
+
+func checkRun(saving checkpoint.Options, options supervisor.Options) error {
+	switch {
+	case options.Backoff <= 0 || options.Grace <= 0 || saving.Ranks.Timeout <= 0:
+		return usagef("--backoff, --grace and --timeout must be positive")
+	case options.MaxRestarts > 0 && saving.Ranks.WorldSize > 1:
+		return usagef("--max-restarts is for one process; %d ranks must be restarted together, by their launcher", saving.Ranks.WorldSize)
+	}
+	return checkKeep(saving.Keep)
+}
+
+// childEnv names the store and this program, wherever the child may chdir to.
+func childEnv(root string) ([]string, error) {
+	self, err := os.Executable()
+	if err == nil && !strings.Contains(root, "://") {
+		root, err = filepath.Abs(root)
+	}
+	return []string{"CKPT_BIN=" + self, "CKPT_ROOT=" + root}, err
+}

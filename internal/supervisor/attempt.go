@@ -1,0 +1,196 @@
+package supervisor
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+// An attempt is one start of the child.
+type attempt struct {
+	*supervisor
+	saver    *checkpoint.Saver
+	restarts int
+
+	// resumed is in resumeDir. Both are zero on a fresh start.
+	resumed   checkpoint.Info
+	resumeDir string
+
+	// These are valid once run has returned.
+	saved   *checkpoint.Pending // the last commit that the child was told is safe
+	lastErr error               // of the last commit
+}
+
+// restore fetches the newest good checkpoint. Only a store that answers, and is
+// empty, gives a fresh start.
+func (a *attempt) restore() error {
+	dir := filepath.Join(a.Scratch, "resume")
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	part := checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: dir, Merge: a.Merge}}
+	info, err := a.saver.LoadCheckpoint(a.stopping, part)
+	switch {
+	case errors.Is(err, checkpoint.ErrNoCheckpoint):
+		a.Logger.Info("no checkpoint yet; starting fresh")
+	case err != nil:
+		return err
+	default:
+		a.resumed, a.resumeDir = info, dir
+		a.Logger.Info("resuming", "checkpoint", info.Number, "step", info.Status.Step)
+	}
+	return nil
+}
+
+// run returns the child's exit code once its group has gone and its last commit
+// has ended.
+func (a *attempt) run() (int, error) {
+	// A socket for each attempt, so that a straggler cannot commit into the next.
+	folder, listener, err := listen()
+	if err != nil {
+		return 0, err
+	}
+	defer folder.remove()
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	defer listener.Close()
+
+	fenced, fence := context.WithCancel(context.Background())
+	defer fence()
+	serving.Go(func() {
+		serve(listener, func(d declaration) (checkpoint.Info, error) {
+			info, err := a.commit(d)
+			if errors.Is(err, checkpoint.ErrFenced) {
+				fence()
+			}
+			return info, err
+		})
+	})
+
+	cmd, err := a.command(folder.path)
+	if err != nil {
+		return 0, err
+	}
+	child, err := startGroup(cmd)
+	if err != nil {
+		return 0, err
+	}
+	return a.await(child, fenced.Done()), nil
+}
+
+// commit returns once the folder is durable in the store or the Saver's cache.
+func (a *attempt) commit(d declaration) (info checkpoint.Info, err error) {
+	if isWithin(a.Scratch, d.Dir) {
+		a.lastErr = fmt.Errorf("%s holds the restored checkpoint too; save into a subfolder, or move it with --scratch", d.Dir)
+		return info, a.lastErr
+	}
+	part := checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: d.Dir}}
+	// An error beside a Pending is an earlier upload's, which this one supersedes.
+	pending, err := a.saver.SaveCheckpointAsync(a.aborting, d.Status, part)
+	if pending != nil {
+		info, err = pending.WaitLocal(a.aborting)
+	}
+	if a.lastErr = err; err != nil {
+		a.Logger.Warn("commit failed", "step", d.Status.Step, "error", err)
+		return info, err
+	}
+	a.saved = pending
+	return info, nil
+}
+
+// settle waits for uploads. It fails if the child was fenced, or ended in the
+// belief that a checkpoint is in the store which is not.
+func (a *attempt) settle(code int) error {
+	if errors.Is(a.lastErr, checkpoint.ErrFenced) {
+		return a.lastErr
+	}
+	if a.saved != nil {
+		if _, err := a.saved.Wait(a.aborting); err != nil {
+			return fmt.Errorf("finish the last upload: %w", err)
+		}
+	}
+	if code == 0 && a.lastErr != nil {
+		return fmt.Errorf("the child succeeded, but its last commit failed: %w", a.lastErr)
+	}
+	return nil
+}
+
+// command describes the child, and leaves in run what a client library needs.
+func (a *attempt) command(run string) (*exec.Cmd, error) {
+	facts := map[string]any{"rank": a.Rank, "world_size": a.WorldSize, "merge": a.Merge}
+	if a.resumeDir != "" {
+		facts["resumed"] = a.Describe(a.resumed)
+	}
+	encoded, err := json.Marshal(facts)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.WriteFile(filepath.Join(run, factsName), encoded, 0o600); err != nil {
+		return nil, err
+	}
+
+	cmd := exec.Command(a.Command[0], a.Command[1:]...)
+	cmd.Stdout, cmd.Stderr = a.Stdout, a.Stderr
+	if a.Stdin != nil {
+		cmd.Stdin = a.Stdin
+	}
+	cmd.Env = append(append(os.Environ(), a.Env...),
+		RunVar+"="+run,
+		"CKPT_RESUME="+a.resumeDir,
+		fmt.Sprint("CKPT_STEP=", a.resumed.Status.Step),
+		fmt.Sprint("CKPT_EPOCH=", a.resumed.Status.Epoch),
+		fmt.Sprint("CKPT_RESTARTS=", a.restarts),
+	)
+	return cmd, nil
+}
+
+// await forwards signals until the whole group has gone. The child may exit
+// first, as a shell does on SIGTERM, while the trainer below it still saves.
+func (a *attempt) await(child *group, fenced <-chan struct{}) int {
+	var (
+		code        int
+		grace, poll <-chan time.Time
+		aborted     = a.aborting.Done()
+	)
+	stop := func(sig syscall.Signal) {
+		if grace == nil {
+			grace = time.After(a.Grace)
+			child.signal(sig)
+		}
+	}
+	for {
+		select {
+		case sig := <-a.forward:
+			if isStop(sig) {
+				stop(sig)
+			} else {
+				child.signal(sig)
+			}
+		case <-fenced:
+			fenced = nil
+			stop(syscall.SIGTERM)
+		case <-grace:
+			a.Logger.Warn("the grace period is over; killing the child", "grace", a.Grace)
+			child.signal(syscall.SIGKILL)
+		case <-aborted:
+			aborted = nil
+			child.signal(syscall.SIGKILL)
+		case code = <-child.exited:
+			poll = time.Tick(emptyPoll)
+		case <-poll:
+			if child.empty() {
+				return code
+			}
+			stop(syscall.SIGTERM) // what the child left behind must not overlap the next
+		}
+	}
+}
