@@ -1,0 +1,83 @@
+"""Runs the ckpt binary and turns its exit codes into exceptions."""
+
+import json
+import logging
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+log = logging.getLogger("ckpt")
+
+
+class Error(Exception):
+    """An operation failed. Unreachable storage raises this class itself."""
+
+    exit_code = 1
+
+
+class UsageError(Error):
+    """An argument was refused."""
+
+    exit_code = 2
+
+
+class NoCheckpointError(Error):
+    """The store answered, and holds no such checkpoint."""
+
+    exit_code = 3
+
+
+class CorruptError(Error):
+    """Every checkpoint that could have been restored is damaged."""
+
+    exit_code = 4
+
+
+class FencedError(Error):
+    """A newer writer has opened the store. This job should stop."""
+
+    exit_code = 5
+
+
+_ERRORS = {cls.exit_code: cls for cls in (UsageError, NoCheckpointError, CorruptError, FencedError)}
+
+
+def flags(**values: object) -> list[str]:
+    """Spells keywords as flags, leaving out None and False."""
+    return [
+        "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
+        for name, value in values.items()
+        if value is not None and value is not False
+    ]
+
+
+class Command:
+    def __init__(self, binary: str | os.PathLike[str] | None) -> None:
+        name = os.fspath(binary or os.environ.get("CKPT_BIN") or "ckpt")
+        found = shutil.which(name)
+        if found is None:
+            raise Error(f"cannot find the program {name!r}: put ckpt on PATH, or set CKPT_BIN to it")
+        self._binary = os.path.abspath(found)
+
+    def run(self, verb: str, options: Sequence[str], *operands: str, inherit: Sequence[int] = ()) -> Any:  # noqa: ANN401
+        """Returns the decoded JSON output. The process also holds the descriptors in inherit."""
+        result = subprocess.run(
+            [self._binary, verb, "--json", *options, "--", *operands],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            pass_fds=inherit,
+            # Launchers signal the trainer's whole process group to ask for a last
+            # checkpoint. That must not abort the commit in flight.
+            start_new_session=True,
+            check=False,
+        )
+        diagnostics = result.stderr.decode(errors="replace").strip()
+        if result.returncode < 0:
+            raise Error(f"ckpt {verb} was killed by signal {-result.returncode}")
+        if result.returncode > 0:
+            raise _ERRORS.get(result.returncode, Error)(diagnostics)
+        if diagnostics:
+            log.warning("%s", diagnostics)
+        return json.loads(result.stdout)
