@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/google/uuid"
 
@@ -345,6 +346,8 @@ func (s Store) look(ctx context.Context, n int64) (slot, error) {
 		case err == nil:
 			m, err := decodeManifest(n, data)
 			return slot{manifest: m, unreadable: err}, nil
+		case errors.Is(err, syscall.EBADMSG):
+			return slot{unreadable: corruptf("%s: %v", name, err)}, nil
 		case !errors.Is(err, fs.ErrNotExist):
 			return slot{}, err
 		case !s.hasRename():

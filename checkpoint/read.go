@@ -9,6 +9,7 @@ import (
 	"path"
 	"slices"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/codec"
@@ -175,6 +176,8 @@ func (f *StoredFile) readSpan(ctx context.Context, fsys fs.FS, dir string, s spa
 		return corruptf("%s is missing", name)
 	case errors.As(err, &wrong):
 		return corruptf("%s: %v", name, wrong)
+	case errors.Is(err, syscall.EBADMSG):
+		return corruptf("%s: %v", name, err)
 	}
 	return fmt.Errorf("read %s: %w", name, err)
 }

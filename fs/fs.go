@@ -37,7 +37,8 @@ type FS interface {
 
 	// Open reads up to length bytes from offset, or to the end if length is
 	// negative. A range is cut to the file's size. The reader returns io.EOF only
-	// at the true end of the range, never for a broken stream.
+	// at the true end of the range, never for a broken stream. An error that
+	// matches syscall.EBADMSG means the store found the bytes damaged for good.
 	Open(ctx context.Context, name string, offset, length int64) (io.ReadCloser, error)
 
 	// Stat describes a file or folder.
