@@ -1,0 +1,75 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+func (a *app) lsCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "ls ROOT",
+		Short:   "List the checkpoints, oldest first",
+		Example: "  ckpt ls runs/exp1\n  ckpt ls s3://bucket/exp1 --json",
+		Args:    operands,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			store, err := a.open(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			infos, err := listSome(cmd.Context(), store)
+			if err != nil && !errors.Is(err, checkpoint.ErrNoCheckpoint) {
+				return err
+			}
+			records := make([]record, len(infos))
+			for i, info := range infos {
+				records[i] = newRecord(info)
+			}
+			return errors.Join(err, a.report(records, func(t *table) { listTable(t, infos) }))
+		},
+	}
+}
+
+// listSome is List, with ErrNoCheckpoint for an empty store.
+func listSome(ctx context.Context, store checkpoint.Store) ([]checkpoint.Info, error) {
+	infos, err := store.List(ctx)
+	if err == nil && len(infos) == 0 {
+		err = fmt.Errorf("%w in %s", checkpoint.ErrNoCheckpoint, store.FS)
+	}
+	return infos, err
+}
+
+func listTable(t *table, infos []checkpoint.Info) {
+	for i, info := range infos {
+		if i == 0 {
+			t.row("NUMBER", "STEP", "EPOCH", "SIZE", "STORED", "AGE", "NOTES")
+		}
+		if info.UUID == "" {
+			t.row(info.Number, "?", "?", "?", "?", "?", notes(info))
+			continue
+		}
+		t.row(info.Number, info.Status.Step, info.Status.Epoch, size(info.Bytes), size(info.StoredBytes), humanize.Time(info.Time), notes(info))
+	}
+}
+
+func notes(info checkpoint.Info) string {
+	var notes []string
+	add := func(wanted bool, note string) {
+		if wanted {
+			notes = append(notes, note)
+		}
+	}
+	add(errors.Is(info.Problem, checkpoint.ErrCorrupt), "DAMAGED")
+	add(errors.Is(info.Problem, checkpoint.ErrIncompatible), "NEWER FORMAT")
+	add(info.Pinned, "pinned")
+	add(info.WorldSize > 1, fmt.Sprint(info.WorldSize, " ranks"))
+	add(len(info.Ancestors) > 0, fmt.Sprint("builds on ", info.Ancestors))
+	add(len(info.Status.Metrics) > 0, pairs(info.Status.Metrics, "%.6g"))
+	return strings.Join(notes, ", ")
+}

@@ -1,0 +1,65 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+func (a *app) restoreCommand() *cobra.Command {
+	var options checkpoint.ExtractOptions
+	var ranks checkpoint.Ranks
+	cmd := &cobra.Command{
+		Use:   "restore ROOT DIR",
+		Short: "Write a checkpoint's files to a new or empty folder",
+		Long: `Write the newest checkpoint that verifies to a new or empty folder, all or nothing.
+A checkpoint of several ranks gets a subfolder for each, unless --rank picks one
+or --merge unites them.
+
+With --world-size, every rank runs this command and reads only what it needs, and
+all get the same checkpoint. That form fences any other writer of ROOT.`,
+		Example: `  ckpt restore runs/exp1 resumed/
+  ckpt restore s3://bucket/exp1 resumed/ --number 42 --rank 3`,
+		Args: operands,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			collective := ranks.WorldSize > 1
+			if collective {
+				if err := checkRanks(cmd.Flags(), ranks); err != nil {
+					return err
+				}
+			} else if cmd.Flags().Changed("rank") && !options.Merge {
+				options.Rank = &ranks.Rank
+			}
+			store, err := a.open(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			var info checkpoint.Info
+			if collective {
+				info, err = restoreTogether(cmd.Context(), store, ranks, options.Number, checkpoint.Dir{Path: args[1], Merge: options.Merge})
+			} else {
+				info, err = store.Extract(cmd.Context(), args[1], options)
+			}
+			if err != nil {
+				return err
+			}
+			return a.reportCheckpoint("restored", info)
+		},
+	}
+	addNumberFlag(cmd.Flags(), &options.Number, "restore checkpoint `N`, with no fallback")
+	cmd.Flags().BoolVar(&options.Merge, "merge", false, "put the files of all ranks in the one folder")
+	addRankFlags(cmd.Flags(), &ranks)
+	return cmd
+}
+
+func restoreTogether(ctx context.Context, store checkpoint.Store, ranks checkpoint.Ranks, number int64, dir checkpoint.Dir) (checkpoint.Info, error) {
+	saver, err := openSaver(ctx, store, checkpoint.Options{Ranks: ranks})
+	if err != nil {
+		return checkpoint.Info{}, err
+	}
+	info, err := saver.LoadNumber(ctx, number, checkpoint.Part{Name: checkpoint.DirPart, State: dir})
+	return info, errors.Join(err, saver.Close())
+}

@@ -1,0 +1,106 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fsurl"
+)
+
+// An app is one run of the program.
+type app struct {
+	stdout, stderr io.Writer
+	json           bool
+	// started is set once the command line has been accepted.
+	started bool
+	bar     progressBar
+	closers []func() error
+}
+
+func (a *app) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "ckpt",
+		Short: "Keep training progress safe",
+		Long: `ckpt keeps numbered, atomically committed, checksummed checkpoints under a ROOT:
+a local path, hdfs://host:port/path or s3://bucket/prefix.
+
+Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
+5 fenced by a newer writer.`,
+		Example: `  ckpt commit runs/exp1 out/ --step 1000 --keep-last 3
+  ckpt ls runs/exp1
+  ckpt restore runs/exp1 resumed/`,
+		Version:       programVersion(),
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetOut(a.stdout)
+	root.SetErr(a.stderr)
+	root.PersistentFlags().BoolVar(&a.json, "json", false, "print the result as JSON")
+	root.AddCommand(
+		a.lsCommand(),
+		a.showCommand(),
+		a.verifyCommand(),
+		a.pruneCommand(),
+		a.pinCommand(),
+		a.unpinCommand(),
+		a.commitCommand(),
+		a.restoreCommand(),
+		a.cpCommand(),
+		a.runCommand(),
+		a.doneCommand(),
+		a.roleCommand(),
+		a.serveCommand(),
+		a.versionCommand(),
+	)
+	for _, cmd := range root.Commands() {
+		run := cmd.RunE
+		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+			a.started = true
+			return run(cmd, args)
+		}
+	}
+	return root
+}
+
+// open returns the store at a path or URL, which stays open until the command ends.
+func (a *app) open(ctx context.Context, root string) (checkpoint.Store, error) {
+	fsys, closeFS, err := fsurl.Open(ctx, root)
+	if errors.Is(err, fs.ErrInvalid) {
+		return checkpoint.Store{}, usageError{err}
+	} else if err != nil {
+		return checkpoint.Store{}, err
+	}
+	a.closers = append(a.closers, closeFS)
+	return checkpoint.Store{FS: fsys, Logger: a.logger(), Progress: a.progress()}, nil
+}
+
+// openSaver becomes the writer of a store. The caller closes the Saver.
+func openSaver(ctx context.Context, store checkpoint.Store, options checkpoint.Options) (*checkpoint.Saver, error) {
+	options.Logger, options.Progress = store.Logger, store.Progress
+	return checkpoint.Open(ctx, store.FS, options)
+}
+
+// logger writes to stderr, quoting whatever is not plain text.
+func (a *app) logger() *slog.Logger {
+	dropTime := func(_ []string, attr slog.Attr) slog.Attr {
+		if attr.Key == slog.TimeKey {
+			return slog.Attr{}
+		}
+		return attr
+	}
+	return slog.New(slog.NewTextHandler(belowBar{&a.bar, a.stderr}, &slog.HandlerOptions{ReplaceAttr: dropTime}))
+}
+
+func (a *app) finish() {
+	a.bar.clear()
+	for _, closeFS := range slices.Backward(a.closers) {
+		_ = closeFS() // all that was written is durable already
+	}
+}

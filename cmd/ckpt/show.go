@@ -1,0 +1,150 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/tensor"
+)
+
+type partRecord struct {
+	Name    string         `json:"name"`
+	Kind    string         `json:"kind"`
+	Files   []fileRecord   `json:"files"`
+	Tensors []tensorRecord `json:"tensors,omitempty"`
+	Table   *ps.Stored     `json:"table,omitempty"`
+	// Problem says why its tensors or table could not be described.
+	Problem string `json:"problem,omitempty"`
+}
+
+type fileRecord struct {
+	Name  string `json:"name"`
+	Rank  int    `json:"rank"`
+	Bytes int64  `json:"bytes"`
+}
+
+type tensorRecord struct {
+	Name  string       `json:"name"`
+	DType tensor.DType `json:"dtype"`
+	Shape []int64      `json:"shape"`
+	Bytes int64        `json:"bytes"`
+}
+
+func (a *app) showCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "show ROOT [N]",
+		Short:   "Describe a checkpoint: status, parts, files, tensors and tables",
+		Long:    "Describe checkpoint N, or the newest. It reads headers only; 'ckpt verify' reads all.",
+		Example: "  ckpt show runs/exp1\n  ckpt show runs/exp1 42 --json",
+		Args:    operands,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			number, err := optionalNumber(args, 1)
+			if err != nil {
+				return err
+			}
+			store, err := a.open(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			store.Progress = nil
+			c, err := store.Inspect(cmd.Context(), number)
+			if err != nil {
+				return err
+			}
+			return a.show(cmd.Context(), c)
+		},
+	}
+}
+
+func (a *app) show(ctx context.Context, c *checkpoint.Checkpoint) error {
+	parts := []partRecord{}
+	var failure error
+	for _, name := range c.Parts() {
+		part, err := describePart(ctx, name, c.Source(name))
+		if err != nil {
+			part.Problem = err.Error()
+		}
+		// A committed folder may well hold tensor files that do not form one model.
+		if !errors.Is(err, checkpoint.ErrIncompatible) {
+			failure = errors.Join(failure, err)
+		}
+		parts = append(parts, part)
+	}
+	result := struct {
+		record
+		Parts []partRecord `json:"parts"`
+	}{newRecord(c.Info), parts}
+	return errors.Join(failure, a.report(result, func(t *table) {
+		showStatus(t, c.Info)
+		for _, part := range parts {
+			showPart(t, part)
+		}
+	}))
+}
+
+func describePart(ctx context.Context, name string, src *checkpoint.Source) (part partRecord, err error) {
+	part = partRecord{Name: name, Kind: src.Shares[0].Kind, Files: []fileRecord{}}
+	for _, share := range src.Shares {
+		for _, file := range share.Files {
+			part.Files = append(part.Files, fileRecord{file.Name(), share.Rank, file.Size()})
+		}
+	}
+	if part.Kind == ps.DenseKind || part.Kind == ps.SparseKind {
+		part.Table, err = ps.OpenStored(src)
+		return part, err
+	}
+	tensors, err := tensor.Catalog(ctx, src)
+	for _, t := range tensors {
+		part.Tensors = append(part.Tensors, tensorRecord{t.Name, t.DType, append([]int64{}, t.Shape...), t.Size()})
+	}
+	return part, err
+}
+
+func showStatus(t *table, info checkpoint.Info) {
+	status := info.Status
+	t.row("checkpoint", info.Number)
+	t.row("path", info.Path)
+	t.row("uuid", info.UUID)
+	t.row("saved", info.Time.Local().Format(time.DateTime+" MST")+", "+humanize.Time(info.Time))
+	t.row("size", size(info.Bytes)+", stored in "+size(info.StoredBytes))
+	t.row("step", status.Step)
+	t.row("epoch", status.Epoch)
+	t.row("position", status.Position)
+	t.row("examples", status.Examples)
+	info.Status.Metrics = nil // they get a row of their own
+	for _, row := range [][2]string{{"metrics", pairs(status.Metrics, "%v")}, {"labels", pairs(status.Labels, "%s")}, {"notes", notes(info)}} {
+		if row[1] != "" {
+			t.row(row[0], row[1])
+		}
+	}
+}
+
+func showPart(t *table, part partRecord) {
+	t.row()
+	t.linef("part %s (%s)", part.Name, part.Kind)
+	if part.Table != nil {
+		t.linef("  %s", part.Table)
+	}
+	if part.Problem != "" {
+		t.linef("  %s", part.Problem)
+	}
+	for i, file := range part.Files {
+		if i == 0 {
+			t.row("", "FILE", "RANK", "SIZE")
+		}
+		t.row("", file.Name, file.Rank, size(file.Bytes))
+	}
+	for i, one := range part.Tensors {
+		if i == 0 {
+			t.row()
+			t.row("", "TENSOR", "DTYPE", "SHAPE", "SIZE")
+		}
+		t.row("", one.Name, one.DType, one.Shape, size(one.Bytes))
+	}
+}

@@ -1,0 +1,76 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+type verifyRecord struct {
+	Number int64    `json:"number"`
+	OK     bool     `json:"ok"`
+	Damage []string `json:"damage"`
+}
+
+func (a *app) verifyCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "verify ROOT [N]",
+		Short:   "Read every byte, and name each damaged file",
+		Long:    "Check checkpoint N, or all of them, against their checksums. It writes nothing.",
+		Example: "  ckpt verify runs/exp1\n  ckpt verify hdfs://namenode:8020/exp1 42",
+		Args:    operands,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			number, err := optionalNumber(args, 1)
+			if err != nil {
+				return err
+			}
+			store, err := a.open(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			infos := []checkpoint.Info{{Number: number}}
+			if number == checkpoint.Newest {
+				if infos, err = listSome(cmd.Context(), store); err != nil {
+					return err
+				}
+			}
+			return a.verify(cmd.Context(), store, infos)
+		},
+	}
+}
+
+func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkpoint.Info) (failure error) {
+	records := []verifyRecord{}
+	var damaged []int64
+	for _, info := range infos {
+		damage, err := store.Verify(ctx, info.Number)
+		if errors.Is(err, checkpoint.ErrNoCheckpoint) && len(infos) > 1 {
+			continue // pruned since the listing
+		} else if failure = errors.Join(failure, err); errors.Is(err, checkpoint.ErrIncompatible) {
+			continue
+		} else if err != nil {
+			break
+		}
+		records = append(records, verifyRecord{info.Number, len(damage) == 0, messages(damage)})
+		if len(damage) > 0 {
+			damaged = append(damaged, info.Number)
+		}
+	}
+	if damaged != nil {
+		failure = errors.Join(failure, fmt.Errorf("%w: %v; loads fall back to the newest that is sound", checkpoint.ErrCorrupt, damaged))
+	}
+	return errors.Join(failure, a.report(records, func(t *table) {
+		for _, r := range records {
+			if r.OK {
+				t.row(r.Number, "ok")
+			}
+			for _, damage := range r.Damage {
+				t.row(r.Number, damage)
+			}
+		}
+	}))
+}
