@@ -91,7 +91,7 @@ func TestPassTooLarge(t *testing.T) {
 
 	err := job.BeginPass(t.Context())
 	require.ErrorIs(t, err, gpu.ErrTooLarge)
-	require.ErrorContains(t, err, "a pass of 3 keys needs 328 B (328 bytes) on the host, which has 200 B available")
+	require.ErrorContains(t, err, "a pass of 3 keys needs 268 B (268 bytes) on the host, which has 200 B available")
 	require.Zero(t, job.Table.Stats().Rows, "nothing was fetched")
 	require.NoError(t, job.BeginPass(t.Context()))
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-
-	"github.com/ckpt/ckpt/gpu/internal/engine"
 )
 
 // A queuedPass is a pass's keys on their way to being distinct and sharded.
@@ -37,21 +35,6 @@ func (c *Cache) QueuePass(ctx context.Context, keys ...[]uint64) error {
 		close(queued.ready)
 	}()
 	return nil
-}
-
-// shardDistinct drops repeats and padding. Keys stay in order of first
-// appearance, which keeps the rows of frequent ones close together.
-func shardDistinct(keys []uint64, count int) [][]uint64 {
-	shards := make([][]uint64, count)
-	seen := map[uint64]struct{}{0: {}}
-	for _, key := range keys {
-		if _, repeat := seen[key]; !repeat {
-			seen[key] = struct{}{}
-			shard := engine.ShardOf(key, count)
-			shards[shard] = append(shards[shard], key)
-		}
-	}
-	return shards
 }
 
 // awaitNext returns the keys of the oldest queued pass, which stays c.next.

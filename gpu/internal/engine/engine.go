@@ -71,7 +71,7 @@ type Pass interface {
 	Free() error
 }
 
-// ShardOf uses the low half of a key's hash, and leaves the high half to Home.
+// ShardOf uses the low half of a key's hash, and leaves the high half to the index.
 func ShardOf(key uint64, shards int) int {
 	return int(uint64(uint32(rowrule.Mix(key))) * uint64(shards) >> 32)
 }
@@ -79,11 +79,6 @@ func ShardOf(key uint64, shards int) int {
 // Buckets is the size of the index for a number of rows. At least half stay
 // empty, so every probe ends.
 func Buckets(rows int) int { return 2*rows + 1 }
-
-// Home is the bucket where the linear probe for key starts.
-func Home(key uint64, buckets int) int {
-	return int(rowrule.Mix(key) >> 32 * uint64(buckets) >> 32)
-}
 
 // TooLarge reports that what, such as "a pass of 9 keys", does not fit.
 func TooLarge(what, where string, need, available int64) error {

@@ -1,18 +1,26 @@
 // Package host is the back end that keeps a pass in main memory.
+//
+// A pass is far larger than the processor's caches, so most time goes to waiting
+// for memory. Go has no prefetch instruction, but a loop of independent loads has
+// the same effect, because its misses overlap. So each step works on a block of
+// keys, after such a loop has fetched what the block needs.
 package host
 
 import (
 	"fmt"
 	"slices"
 	"sync"
-	"unsafe"
+	"sync/atomic"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
-// keysPerThread is the least work that repays waking another thread.
-const keysPerThread = 2048
+const (
+	blockKeys = 256
+	// keysPerThread is the least work that repays waking another thread.
+	keysPerThread = 2048
+)
 
 // An Engine has one shard, which all its threads share.
 type Engine struct {
@@ -32,32 +40,32 @@ func (e *Engine) Shards() int { return 1 }
 // Close implements engine.Engine.
 func (e *Engine) Close() error { return nil }
 
-// A bucket of the index is empty while its key is 0.
-type bucket struct {
-	key uint64
-	row uint32
-}
+// A row's record starts with these words, so that one miss fetches them all.
+const (
+	keyLow = iota
+	keyHigh
+	placeWord // 0, or during a push 1 + the index of the row's update in its merger
+	headerWords
+)
 
 type pass struct {
 	*Engine
-	width  int    // floats in a row
-	memory []byte // holds the index and the cells
+	memory []byte // holds the index and the records
+	index  index
 
-	index []bucket
-	// Each row is preceded by its place, so that one cache miss fetches both.
-	// cells and places are the same memory.
-	cells  []float32
-	places []uint32
+	width, recordWords int
+	// The records, seen as both types.
+	words  []uint32
+	floats []float32
 
 	batch batch
 }
 
 // NewPass implements engine.Engine.
 func (e *Engine) NewPass(shards [][]uint64) (engine.Pass, error) {
-	keys := shards[0]
-	p := &pass{Engine: e, width: e.config.Rule.RowWidth()}
-	buckets := engine.Buckets(len(keys))
-	need := buckets*int(unsafe.Sizeof(bucket{})) + len(keys)*(p.width+1)*4
+	keys, width := shards[0], e.config.Rule.RowWidth()
+	p := &pass{Engine: e, width: width, recordWords: headerWords + width}
+	need := 4 * (engine.Buckets(len(keys)) + len(keys)*p.recordWords)
 	if e.memoryLimit > 0 && int64(need) > e.memoryLimit {
 		return nil, engine.TooLarge(fmt.Sprintf("a pass of %d keys", len(keys)), "the host", int64(need), e.memoryLimit)
 	}
@@ -65,36 +73,39 @@ func (e *Engine) NewPass(shards [][]uint64) (engine.Pass, error) {
 	if p.memory, err = mem.Map(need); err != nil {
 		return nil, fmt.Errorf("%w for a pass of %d keys: %w", engine.ErrTooLarge, len(keys), err)
 	}
-	var rest []byte
-	p.index, rest = engine.Carve[bucket](p.memory, buckets)
-	p.cells, _ = engine.Carve[float32](rest, len(rest)/4)
-	p.places, _ = engine.Carve[uint32](rest, len(rest)/4)
-	row := uint32(0)
-	for block := range slices.Chunk(keys, blockKeys) {
-		p.prefetchBuckets(block)
-		for _, key := range block {
-			*p.probe(key) = bucket{key, row}
-			row++
-		}
+	p.words, _ = engine.Carve[uint32](p.memory, len(keys)*p.recordWords)
+	floats, rest := engine.Carve[float32](p.memory, len(p.words))
+	buckets, _ := engine.Carve[uint32](rest, engine.Buckets(len(keys)))
+	p.floats, p.index = floats, buildIndex(buckets, keys)
+	for row, key := range keys {
+		p.words[row*p.recordWords+keyLow], p.words[row*p.recordWords+keyHigh] = uint32(key), uint32(key>>32)
 	}
 	return p, nil
 }
 
-func (p *pass) row(row uint32) []float32 { return p.cells[int(row)*(p.width+1)+1:][:p.width] }
+func (p *pass) key(row uint32) uint64 {
+	header := p.words[int(row)*p.recordWords:][:headerWords]
+	return uint64(header[keyLow]) | uint64(header[keyHigh])<<32
+}
 
-// place is 0, or during a push 1 + the index of the row's update in its merger.
-func (p *pass) place(row uint32) *uint32 { return &p.places[int(row)*(p.width+1)] }
+func (p *pass) place(row uint32) *uint32 { return &p.words[int(row)*p.recordWords+placeWord] }
 
-// probe returns the bucket that holds key, or the empty one where it belongs.
-func (p *pass) probe(key uint64) *bucket {
-	for at := engine.Home(key, len(p.index)); ; {
-		if b := &p.index[at]; b.key == key || b.key == 0 {
-			return b
-		}
-		if at++; at == len(p.index) {
-			at = 0
+func (p *pass) row(row uint32) []float32 {
+	return p.floats[int(row)*p.recordWords+headerWords:][:p.width]
+}
+
+// prefetch reads both ends of each record, which often lie in different cache
+// lines. It returns what it read and is not inlined, so that the loads are kept.
+//
+//go:noinline
+func (p *pass) prefetch(rows []uint32) (sum uint32) {
+	for _, row := range rows {
+		if row != noRow {
+			start := int(row) * p.recordWords
+			sum += p.words[start] + p.words[start+p.recordWords-1]
 		}
 	}
+	return sum
 }
 
 func (p *pass) Write(_, first int, rows []float32) error {
@@ -122,14 +133,23 @@ func (e *Engine) threadsFor(keys int) int {
 	return max(1, min(len(e.mergers), keys/keysPerThread))
 }
 
-// parallel runs work for each thread, and returns the smallest fault.
+// parallel runs each thread's work, and returns the smallest fault. Whoever is
+// free takes the next share, so a thread that is slow to wake delays nothing.
 func parallel(threads int, work func(thread int) engine.Fault) engine.Fault {
 	faults := make([]engine.Fault, threads)
-	var others sync.WaitGroup
-	for thread := 1; thread < threads; thread++ {
-		others.Go(func() { faults[thread] = work(thread) })
+	var taken atomic.Int64
+	var shares sync.WaitGroup
+	shares.Add(threads)
+	help := func() {
+		for thread := int(taken.Add(1)) - 1; thread < threads; thread = int(taken.Add(1)) - 1 {
+			faults[thread] = work(thread)
+			shares.Done()
+		}
 	}
-	faults[0] = work(0)
-	others.Wait()
+	for range threads - 1 {
+		go help()
+	}
+	help()
+	shares.Wait()
 	return slices.Min(faults)
 }

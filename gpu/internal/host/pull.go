@@ -2,15 +2,11 @@ package host
 
 import (
 	"bytes"
-	"math"
 	"slices"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
 	"github.com/ckpt/ckpt/internal/rowrule"
 )
-
-// padding stands for the row of key 0.
-const padding = math.MaxUint32
 
 // A batch remembers the keys last looked up, slot after slot, and their rows.
 // A push nearly always repeats the keys of the pull before it.
@@ -72,28 +68,9 @@ func (p *pass) lookUp(keys [][]uint64, found func(slot, first int, rows []uint32
 	return describe(fault, keys)
 }
 
-// translate finds the row of each key, and returns how many it found before
-// the first unknown key.
-func (p *pass) translate(rows []uint32, keys []uint64) int {
-	p.prefetchBuckets(keys)
-	for i, key := range keys {
-		if key == 0 {
-			rows[i] = padding
-			continue
-		}
-		b := p.probe(key)
-		if b.key == 0 {
-			return i
-		}
-		rows[i] = b.row
-	}
-	return len(keys)
-}
-
 func (p *pass) gather(values []float32, width int, rows []uint32) {
-	p.prefetchRows(rows)
 	for i, row := range rows {
-		if value := values[i*width:][:width]; row == padding {
+		if value := values[i*width:][:width]; row == noRow {
 			clear(value)
 		} else {
 			copy(value, p.row(row)[rowrule.Show:])

@@ -26,9 +26,8 @@ type merger struct {
 }
 
 type update struct {
-	position uint32 // where the key first occurs
-	slot     int32  // the ID of that slot
-	width    int32  // of the widest slot it occurs in
+	slot  int32 // the ID of the first slot that the key occurs in
+	width int32 // of the widest slot it occurs in
 }
 
 // Push merges the whole batch before it changes a row, so a fault changes none.
@@ -67,12 +66,12 @@ func (m *merger) merge(gradients [][]float32, scale float32) engine.Fault {
 func (m *merger) mergeBlock(slot engine.Slot, position int, gradients []float32, scale float32) {
 	width, limit := slot.Width(), math.Float32bits(engine.Limit(len(m.batch.rows)))
 	owned := m.claim(m.batch.rows[position:][:len(gradients)/width])
-	m.prefetchRows(owned)
+	m.prefetch(owned)
 	for k, row := range owned {
 		i, place := int(m.ownedAt[k]), m.place(row)
 		if *place == 0 {
 			m.rows = append(m.rows, row)
-			m.updates = append(m.updates, update{position: uint32(position + i), slot: int32(slot.ID)})
+			m.updates = append(m.updates, update{slot: int32(slot.ID)})
 			m.sums = slices.Grow(m.sums, m.stride)[:len(m.sums)+m.stride]
 			*place = uint32(len(m.rows))
 		}
@@ -94,7 +93,7 @@ func (m *merger) claim(rows []uint32) []uint32 {
 	count, thread, threads := 0, uint64(m.thread), uint64(m.threads)
 	for i, row := range rows {
 		m.owned[count], m.ownedAt[count] = row, uint32(i)
-		if row == padding {
+		if row == noRow {
 			continue
 		}
 		mine := 0
@@ -128,7 +127,7 @@ func (m *merger) apply(commit bool) {
 	push := make([]float32, rowrule.PushShow+m.stride)
 	for i, row := range m.rows {
 		if i%blockKeys == 0 {
-			m.prefetchRows(m.rows[i:min(i+blockKeys, len(m.rows))])
+			m.prefetch(m.rows[i:min(i+blockKeys, len(m.rows))])
 		}
 		*m.place(row) = 0
 		if !commit {
@@ -139,7 +138,7 @@ func (m *merger) apply(commit bool) {
 		for column, sum := range m.sums[i*m.stride:][:u.width] {
 			push[rowrule.PushShow+column] = float32(sum) / engine.Unit
 		}
-		m.config.Rule.Update(m.batch.keys[u.position], m.row(row), push[:rowrule.PushShow+u.width])
+		m.config.Rule.Update(m.key(row), m.row(row), push[:rowrule.PushShow+u.width])
 	}
 	clear(m.sums)
 	m.rows, m.updates, m.sums = m.rows[:0], m.updates[:0], m.sums[:0]

@@ -1,0 +1,72 @@
+package gpu
+
+import (
+	"math/bits"
+	"slices"
+
+	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/rowrule"
+)
+
+// shardDistinct drops repeats and padding. Keys stay in order of first
+// appearance, which keeps the rows of frequent ones close together.
+func shardDistinct(keys []uint64, count int) [][]uint64 {
+	const blockKeys = 256
+	shards := make([][]uint64, count)
+	seen, distinct := make(keySet, 4*blockKeys), 0
+	for block := range slices.Chunk(keys, blockKeys) {
+		if 2*distinct > len(seen) {
+			seen = seen.doubled()
+		}
+		seen.prefetch(block)
+		for _, key := range block {
+			if key != 0 && seen.add(key) {
+				shard := engine.ShardOf(key, count)
+				shards[shard] = append(shards[shard], key)
+				distinct++
+			}
+		}
+	}
+	return shards
+}
+
+// A keySet is a linear-probing table of non-zero keys. Unlike a map, it lets the
+// cache misses of a block of keys overlap.
+type keySet []uint64
+
+// home takes the high bits of the hash, so that doubled writes in order.
+func (s keySet) home(key uint64) int {
+	at, _ := bits.Mul64(rowrule.Mix(key), uint64(len(s)))
+	return int(at)
+}
+
+// add reports whether key is new.
+func (s keySet) add(key uint64) bool {
+	for at := s.home(key); s[at] != key; at = (at + 1) & (len(s) - 1) {
+		if s[at] == 0 {
+			s[at] = key
+			return true
+		}
+	}
+	return false
+}
+
+// prefetch returns what it read and is not inlined, so that the loads are kept.
+//
+//go:noinline
+func (s keySet) prefetch(keys []uint64) (sum uint64) {
+	for _, key := range keys {
+		sum += s[s.home(key)]
+	}
+	return sum
+}
+
+func (s keySet) doubled() keySet {
+	larger := make(keySet, 2*len(s))
+	for _, key := range s {
+		if key != 0 {
+			larger.add(key)
+		}
+	}
+	return larger
+}

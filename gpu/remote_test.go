@@ -1,0 +1,130 @@
+package gpu_test
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/gpu"
+	"github.com/ckpt/ckpt/gpu/internal/cachetest"
+	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/client"
+	"github.com/ckpt/ckpt/ps/server"
+)
+
+// remoteTable serves a table on loopback and returns a client's handle on it.
+func remoteTable(t testing.TB, config ps.SparseConfig) *client.Sparse {
+	s, err := server.Open(t.Context(), fs.Local(t.TempDir()), server.Options{Sparse: map[string]ps.SparseConfig{"t": config}})
+	require.NoError(t, err)
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	ctx, stop := context.WithCancel(context.Background())
+	served := make(chan error)
+	go func() { served <- s.Serve(ctx, listener) }()
+	t.Cleanup(func() {
+		stop()
+		assert.NoError(t, <-served)
+		assert.NoError(t, s.Close())
+	})
+
+	c, err := client.Dial(t.Context(), []string{listener.Addr().String()}, client.Options{})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, c.Close()) })
+	table, err := c.Sparse("t")
+	require.NoError(t, err)
+	return table
+}
+
+func TestRemoteTableTrainsLikeALocalOne(t *testing.T) {
+	options := cachetest.Options(nil)
+	local := cachetest.NewJob(t, options)
+	table := remoteTable(t, local.Table.Config())
+	remote := cachetest.Attach(t, nil, table, options)
+	for pass := range 3 {
+		batches := cachetest.Batches(uint64(pass), options.Slots, 2, 200)
+		for _, job := range []*cachetest.Job{local, remote} {
+			require.NoError(t, job.SetDate(t.Context(), 2026, time.May, 1+pass))
+			job.Begin(batches...)
+		}
+		cachetest.SameBits(t, local.Train(batches...), remote.Train(batches...))
+		local.End()
+		require.NoError(t, remote.EndPass(t.Context()))
+	}
+	require.NoError(t, local.Table.Scan(func(key uint64, want []float32) error {
+		got := make([]float32, len(want))
+		require.NoError(t, table.Fetch(t.Context(), []uint64{key}, got))
+		cachetest.SameBits(t, want, got)
+		return nil
+	}))
+}
+
+// BenchmarkPullPush sends the same Zipf batches, of 26 keys an example, to the
+// host back end and to a server on loopback. x-server compares pull plus push;
+// x-server-with-pass also charges the cache for queueing, fetching and writing
+// back the pass, none of it overlapped.
+func BenchmarkPullPush(b *testing.B) {
+	for _, examples := range []int{512, 4096} {
+		b.Run(fmt.Sprint("examples=", examples), func(b *testing.B) { benchmarkPullPush(b, examples) })
+	}
+}
+
+func benchmarkPullPush(b *testing.B, examples int) {
+	const passExamples, slots, vocabulary = 1 << 18, 26, 10_000_000
+	zipf := rand.NewZipf(rand.New(rand.NewPCG(1, 1)), 1.1, 1, vocabulary)
+	batches := make([][]uint64, passExamples/examples)
+	for i := range batches {
+		for range slots * examples {
+			batches[i] = append(batches[i], cachetest.Key(5+zipf.Uint64()))
+		}
+	}
+	push := slices.Repeat([]float32{0.01}, ps.PushEmbedding+cachetest.Dim)
+	push[ps.PushSlot], push[ps.PushShow], push[ps.PushClick] = 0, 1, 0
+	pushes, gradients := slices.Repeat(push, slots*examples), slices.Repeat(push[ps.PushShow:], slots*examples)
+	values := make([]float32, len(gradients))
+
+	ctx, config := b.Context(), ps.SparseConfig{Dim: cachetest.Dim}
+	direct := remoteTable(b, config)
+	cache := cachetest.Attach(b, nil, remoteTable(b, config), gpu.Options{Settings: map[string]float32{"mf_create_thresholds": 0}})
+	var onServer, onCache, wholePass time.Duration
+	timed := func(total *time.Duration, work func()) {
+		start := time.Now()
+		work()
+		*total += time.Since(start)
+	}
+	round := func() {
+		timed(&onServer, func() {
+			for _, keys := range batches {
+				require.NoError(b, direct.Pull(ctx, keys, values))
+				require.NoError(b, direct.Push(ctx, keys, pushes))
+			}
+		})
+		timed(&wholePass, func() {
+			cache.Begin(cachetest.Batch{Keys: batches})
+			timed(&onCache, func() {
+				for _, keys := range batches {
+					require.NoError(b, cache.PullSparse([][]uint64{keys}, [][]float32{values}))
+					require.NoError(b, cache.PushSparseGrad([][]uint64{keys}, [][]float32{gradients}, 1))
+				}
+			})
+			require.NoError(b, cache.EndPass(ctx))
+		})
+	}
+	round() // creates the rows on both servers
+	onServer, onCache, wholePass = 0, 0, 0
+	for b.Loop() {
+		round()
+	}
+	keys := float64(b.N * passExamples * slots)
+	b.ReportMetric(keys/onCache.Seconds()/1e6, "Mkeys/s")
+	b.ReportMetric(keys/onServer.Seconds()/1e6, "server-Mkeys/s")
+	b.ReportMetric(onServer.Seconds()/onCache.Seconds(), "x-server")
+	b.ReportMetric(onServer.Seconds()/wholePass.Seconds(), "x-server-with-pass")
+}
