@@ -120,7 +120,7 @@ func checkHeader(fields []string) error {
 func parseExample(fields []string) (example, error) {
 	var e example
 	if len(fields) < numColumns || !isBlank(fields[numColumns:]) {
-		return e, fmt.Errorf("%d columns, want %d: a label, %d counts and %d categories, separated by tabs or commas",
+		return e, fmt.Errorf("%d columns, want %d: a label, %d counts and %d categories, separated by tabs or commas, on a line that ends in LF or CRLF",
 			len(fields), numColumns, numCounts, numSlots)
 	}
 	label, err := strconv.ParseFloat(fields[0], 32)
@@ -132,11 +132,12 @@ func parseExample(fields []string) (example, error) {
 		if field == "" {
 			continue
 		}
-		count, err := strconv.ParseFloat(field, 64)
-		if err != nil || math.IsNaN(count) || math.IsInf(count, 0) {
-			return e, fmt.Errorf("column %d is %.20q, want a number or nothing", i+2, field)
+		// Data frames write 3 as 3.0. Any other point may be a thousands separator.
+		count, err := strconv.ParseInt(strings.TrimSuffix(field, ".0"), 10, 64)
+		if err != nil {
+			return e, fmt.Errorf("column %d is %.20q, want a whole number in plain digits, or nothing", i+2, field)
 		}
-		e.counts[i] = float32(math.Log1p(max(count, 0)))
+		e.counts[i] = float32(math.Log1p(float64(max(count, 0))))
 	}
 	for slot, field := range fields[1+numCounts : numColumns] {
 		e.keys[slot] = keyOf(slot, field)

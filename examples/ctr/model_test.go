@@ -92,6 +92,7 @@ func TestReadCriteo(t *testing.T) {
 		"line 3: 3 columns, want 40":     clean + "1\t2\t3\n",
 		`line 1: the label is "2"`:       "2" + line[1:],
 		`line 1: column 2 is "NaN"`:      strings.Replace(line, "\t3\t", "\tNaN\t", 1),
+		`line 1: column 2 is "1.382"`:    strings.Replace(line, "\t3\t", "\t1.382\t", 1),
 		"line 1: the columns must be in": strings.Replace(header, "I1\tI2", "I2\tI1", 1) + clean,
 	} {
 		_, err := read(text)

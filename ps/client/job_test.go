@@ -5,7 +5,10 @@ import (
 	"errors"
 	"math"
 	"os"
+	"path"
 	"path/filepath"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -13,6 +16,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/internal/jobtest"
@@ -150,7 +154,7 @@ func TestARestartedServerRollsBackTheWholeJob(t *testing.T) {
 
 		job.Crash(restarted)
 		job.Restart(restarted)
-		for _, c := range append(clients, job.Dial(0))[:2+restarted] {
+		for _, c := range clients {
 			require.ErrorIs(t, denseOf(t, c).Pull(t.Context(), make([]float32, denseSize)), client.ErrInterrupted)
 			_, err := c.Save(t.Context(), at(2))
 			require.ErrorIs(t, err, client.ErrInterrupted)
@@ -210,6 +214,30 @@ func TestAllServersFallBackFromDamage(t *testing.T) {
 	c = jobtest.StartOn(t, fs.Local(dir), 2, counters(ps.Async, 1)).Dial(0)
 	require.EqualValues(t, 1, jobtest.Load(t, c)[0].Status.Step)
 	requireCounts(t, c, 1, 1)
+}
+
+func TestTrainingGoesOnAfterAFailedSave(t *testing.T) {
+	var failures atomic.Int32
+	root := fstest.Intercept(fs.Local(t.TempDir()), func(_ context.Context, call fstest.Call) error {
+		if call.Op == "Create" && path.Base(call.Name) == "state" && failures.Add(-1) == 0 {
+			return syscall.ENOSPC
+		}
+		return nil
+	})
+	opts := counters(ps.Sync, 1)
+	opts.Checkpoints.Deltas = true
+	clients := dialAll(jobtest.StartOn(t, root, 2, opts), 1)
+	countAndSave(t, clients, 1)
+
+	failures.Store(1) // on one server only
+	require.NoError(t, count(t, clients[0]))
+	_, err := clients[0].Save(t.Context(), at(2))
+	require.ErrorContains(t, err, "no space left")
+	require.NotErrorIs(t, err, client.ErrInterrupted)
+
+	countAndSave(t, clients, 3)
+	require.EqualValues(t, 3, jobtest.Load(t, clients...)[0].Status.Step)
+	requireCounts(t, clients[0], 3, 3)
 }
 
 func TestAFencedJobIsToldSoAndDoesNotRollBack(t *testing.T) {

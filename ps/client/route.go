@@ -1,6 +1,7 @@
 package client
 
 import (
+	"iter"
 	"math/bits"
 	"sync"
 
@@ -83,14 +84,14 @@ func (r *routing) isIdentity() bool { return len(r.starts) == 2 && len(r.keys) =
 // isFirst reports whether key i of the batch has not appeared before it.
 func (r *routing) isFirst(i int) bool { return int(r.firsts[i]) == i }
 
-// chunks calls fn for one server's keys, up to limit at a time, as a range of keys.
-func (r *routing) chunks(server, limit int, fn func(from, to int) error) error {
-	for from, end := r.starts[server], r.starts[server+1]; from < end; from += limit {
-		if err := fn(from, min(from+limit, end)); err != nil {
-			return err
+// chunks yields one server's part of keys as ranges, each of up to limit keys.
+func (r *routing) chunks(server, limit int) iter.Seq2[int, int] {
+	return func(yield func(from, to int) bool) {
+		from, end := r.starts[server], r.starts[server+1]
+		for from < end && yield(from, min(from+limit, end)) {
+			from += limit
 		}
 	}
-	return nil
 }
 
 // gather puts the batch's rows in the order of keys. combine folds in a duplicate.

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
@@ -14,6 +16,10 @@ const (
 	// chunkBytes is the most that one message of a large batch carries.
 	chunkBytes = 4 << 20
 	maxKeys    = 1 << 30
+	// A large pull goes to a server in several parts at once, so that looking up one
+	// overlaps with sending another.
+	parallelPulls = 4
+	minPullKeys   = 2048
 )
 
 // A Sparse is a sparse table, over all servers. Each key has one row of floats, as
@@ -71,9 +77,16 @@ func (t *Sparse) pull(method string, keys []uint64, values []float32, width int)
 			pulled = r.rows
 		}
 		err := s.eachServer(ctx, func(ctx context.Context, server int) error {
-			return r.chunks(server, t.keysPerMessage(width), func(from, to int) error {
-				return s.pull(ctx, server, method, t.name, r.keys[from:to], pulled[from*width:to*width])
-			})
+			count := r.starts[server+1] - r.starts[server]
+			limit := min(t.keysPerMessage(width), max(minPullKeys, (count+parallelPulls-1)/parallelPulls))
+			parts, ctx := errgroup.WithContext(ctx)
+			parts.SetLimit(parallelPulls)
+			for from, to := range r.chunks(server, limit) {
+				parts.Go(func() error {
+					return s.pull(ctx, server, method, t.name, r.keys[from:to], pulled[from*width:to*width])
+				})
+			}
+			return parts.Wait()
 		})
 		if err == nil && !r.isIdentity() {
 			r.scatter(values, pulled, width)
@@ -159,14 +172,16 @@ func (t *Sparse) send(method string, r *routing, width int, values, fetched []fl
 	return func(ctx context.Context, ch *change) error {
 		defer r.release()
 		return ch.eachServer(ctx, func(ctx context.Context, server int) error {
-			return r.chunks(server, limit, func(from, to int) error {
+			for from, to := range r.chunks(server, limit) {
 				req := &wire.TableRequest{Table: t.name, Keys: wire.Bytes(r.keys[from:to]), Values: wire.Bytes(values[from*width : to*width])}
 				if fetched != nil {
 					req.Fetched = wire.Bytes(fetched[from*width : to*width])
 				}
-				_, err := ch.sendTable(ctx, server, method, req)
-				return err
-			})
+				if _, err := ch.sendTable(ctx, server, method, req); err != nil {
+					return err
+				}
+			}
+			return nil
 		})
 	}
 }

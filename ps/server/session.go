@@ -35,7 +35,7 @@ type session struct {
 	heldBytes atomic.Int64
 
 	saver *checkpoint.Saver
-	save  atomic.Pointer[pendingSave] // between Capture and Commit
+	save  atomic.Pointer[pendingSave] // the latest Capture
 
 	mu        sync.Mutex
 	lastCalls map[string]*numberedCall // by client

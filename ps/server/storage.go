@@ -134,7 +134,7 @@ func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Ch
 	if err != nil {
 		return nil, err
 	}
-	save := s.save.Swap(nil)
+	save := s.save.Load()
 	if save == nil {
 		return nil, wire.Refuse(errors.New("nothing was captured"))
 	}

@@ -38,5 +38,8 @@ func Words[T Word](b []byte) ([]T, error) {
 	if len(b)%size != 0 {
 		return nil, Refuse(fmt.Errorf("%d bytes are not a whole number of %T values", len(b), T(0)))
 	}
+	if len(b) == 0 {
+		return nil, nil // its memory may be too small to point a *T at
+	}
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/size), nil
 }
