@@ -111,6 +111,7 @@ func TestRun(t *testing.T) {
 		"saves on SIGTERM below a shell":     savesOnTermBelowShell,
 		"forwards other signals":             forwardsOtherSignals,
 		"kills after the grace period":       killsAfterGrace,
+		"kills on a second SIGINT":           killsOnSecondInterrupt,
 		"stops during the pause":             stopsDuringPause,
 		"stops when fenced":                  stopsWhenFenced,
 		"survives SIGKILL in the last save":  survivesKillInLastSave,
@@ -192,6 +193,15 @@ func killsAfterGrace(j *job) {
 	require.Equal(j, []int{1}, j.steps())
 }
 
+func killsOnSecondInterrupt(j *job) {
+	p := j.start(`trap 'touch asked' INT; save 1; touch ready; await never`, "--grace=1h")
+	j.await("ready")
+	p.signal(syscall.SIGINT)
+	j.await("asked")
+	p.signal(syscall.SIGINT)
+	p.exits(137)
+}
+
 func stopsDuringPause(j *job) {
 	p := j.start(`exit 7`, "--max-restarts=1", "--backoff=1h")
 	require.Eventually(j, func() bool { return strings.Contains(j.read("log"), "restarting") }, time.Minute, 5*time.Millisecond)
@@ -200,18 +210,17 @@ func stopsDuringPause(j *job) {
 }
 
 func stopsWhenFenced(j *job) {
-	old := j.start(`trap '' TERM; save 1; touch ready; await go; save 2; echo $? >>code`, "--max-restarts=3")
-	stubborn := &job{T: j.T, ckpt: j.ckpt, dir: j.TempDir(), root: j.root}
-	j.await("ready")
-	older := stubborn.start(`touch ready; await go; save 3; await never`)
-	stubborn.await("ready")
+	failing := j.start(`trap '' TERM; save 1; touch ready1; await go1; save 2; echo $? >>codes; exit 9`, "--max-restarts=3")
+	j.await("ready1")
+	heedless := j.start(`touch ready2; await go2; save 3; await never`)
+	j.await("ready2")
 	j.start(`save 100`).exits(0)
 
-	j.touch("go")
-	old.exits(5)
-	require.Equal(j, "5", j.read("code"))
-	stubborn.touch("go")
-	older.exits(5)
+	j.touch("go1")
+	failing.exits(5)
+	require.Equal(j, "5", j.read("codes"))
+	j.touch("go2")
+	heedless.exits(5)
 	require.Equal(j, []int{1, 100}, j.steps())
 }
 

@@ -6,6 +6,7 @@ package supervisor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -120,7 +121,7 @@ func (s *supervisor) watchSignals(ctx context.Context) func() {
 			default:
 			}
 			// Schedulers may repeat SIGTERM. Only a person repeats SIGINT.
-			if sig == syscall.SIGINT && context.Cause(stopping) == (stopSignal{sig}) {
+			if sig == syscall.SIGINT && errors.Is(context.Cause(stopping), stopSignal{sig}) {
 				abort()
 			}
 			if isStop(sig) {
@@ -142,7 +143,7 @@ func isStop(sig syscall.Signal) bool {
 
 // beforeStart turns a failure that a stop signal caused into that signal's code.
 func (s *supervisor) beforeStart(err error) (int, error) {
-	if sig, ok := context.Cause(s.stopping).(stopSignal); ok {
+	if sig, ok := errors.AsType[stopSignal](context.Cause(s.stopping)); ok {
 		return signalCode(sig.Signal), nil
 	}
 	return 0, err
