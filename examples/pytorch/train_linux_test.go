@@ -1,0 +1,149 @@
+package pytorch
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/internal/testenv"
+)
+
+// A process is Python, running in an empty folder with the client importable.
+type process struct {
+	*exec.Cmd
+	stdout, stderr bytes.Buffer
+}
+
+func setUp(t *testing.T) (here string) {
+	testenv.Need(t, "CKPT_TEST_PYTHON")
+	here, err := os.Getwd()
+	require.NoError(t, err)
+	t.Setenv("CKPT_BIN", testenv.Build(t, "../../cmd/ckpt"))
+	t.Setenv("PYTHONPATH", filepath.Join(here, "../../python/src"))
+	t.Setenv("OMP_NUM_THREADS", "1")
+	t.Setenv("GLOO_SOCKET_IFNAME", "lo")
+	return here
+}
+
+func newPython(t *testing.T, env []string, args ...string) *process {
+	p := &process{Cmd: exec.CommandContext(t.Context(), os.Getenv("CKPT_TEST_PYTHON"), args...)}
+	p.Dir, p.Env, p.Stdout, p.Stderr = t.TempDir(), append(os.Environ(), env...), &p.stdout, &p.stderr
+	return p
+}
+
+func (p *process) output(t *testing.T) string {
+	t.Helper()
+	require.NoError(t, p.Wait(), "%s", &p.stderr)
+	lines := strings.Split(strings.TrimSpace(p.stdout.String()), "\n")
+	return lines[len(lines)-1]
+}
+
+// workers returns the IDs of the trainers that torchrun has started.
+func (p *process) workers(t *testing.T) []int {
+	list, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", p.Process.Pid))
+	require.NoError(t, err)
+	var pids []int
+	for _, field := range strings.Fields(string(list)) {
+		pid, err := strconv.Atoi(field)
+		require.NoError(t, err)
+		if line, _ := os.ReadFile("/proc/" + field + "/cmdline"); bytes.Contains(line, []byte("train.py")) {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+type result struct {
+	Step        int
+	ResumedFrom int `json:"resumed_from"`
+	Accuracy    float64
+	Digest      string
+}
+
+func (p *process) result(t *testing.T) (r result) {
+	require.NoError(t, json.Unmarshal([]byte(p.output(t)), &r))
+	return r
+}
+
+func newestStep(root string) int {
+	out, _ := exec.Command(os.Getenv("CKPT_BIN"), "ls", root, "--json").Output()
+	var checkpoints []result
+	if json.Unmarshal(out, &checkpoints) != nil || len(checkpoints) == 0 {
+		return 0
+	}
+	return checkpoints[len(checkpoints)-1].Step
+}
+
+func TestKilledWorkersReachTheWeightsOfAnUnbrokenRun(t *testing.T) {
+	here := setUp(t)
+	testenv.LoopbackOnly(t)
+	const steps, kills = 400, 2
+	torchrun := func(root string, saveEvery int) *process {
+		// The shared store keeps the dead workers' addresses, which fails restarts.
+		p := newPython(t, []string{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TMPDIR=" + t.TempDir()},
+			"-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=5",
+			filepath.Join(here, "train.py"), "--root", root, fmt.Sprint("--steps=", steps), fmt.Sprint("--save-every=", saveEvery))
+		// A commit that waits for a killed rank then ends with torchrun.
+		p.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
+		require.NoError(t, p.Start())
+		return p
+	}
+	want := torchrun(t.TempDir(), steps).result(t)
+	require.Greater(t, want.Accuracy, 0.85)
+
+	seed := time.Now().UnixNano()
+	t.Log("seed", seed)
+	random := rand.New(rand.NewPCG(uint64(seed), 0))
+	root := t.TempDir()
+	run := torchrun(root, 20)
+	saved := 0
+	for range kills {
+		// One commit may outlive its workers. A second shows that new ones are training.
+		for deadline := time.Now().Add(3 * time.Minute); newestStep(root) <= saved+20; {
+			require.True(t, time.Now().Before(deadline), "no progress after step %d", saved)
+			time.Sleep(20 * time.Millisecond)
+		}
+		time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
+		workers := run.workers(t)
+		require.Len(t, workers, 2)
+		require.NoError(t, syscall.Kill(workers[random.IntN(2)], syscall.SIGKILL))
+		saved = newestStep(root)
+	}
+
+	got := run.result(t)
+	require.GreaterOrEqual(t, got.ResumedFrom, saved)
+	require.Less(t, got.ResumedFrom, steps)
+	got.ResumedFrom = 0
+	require.Equal(t, want, got)
+}
+
+func TestDistributedCheckpointThroughS3(t *testing.T) {
+	root := testenv.Remote(t, "CKPT_TEST_S3")
+	here := setUp(t)
+	for _, phase := range []struct {
+		action string
+		ranks  int
+	}{{"save", 2}, {"load", 1}} {
+		rendezvous := filepath.Join(t.TempDir(), "rendezvous")
+		var ranks []*process
+		for rank := range phase.ranks {
+			env := []string{fmt.Sprint("CKPT_RANK=", rank), fmt.Sprint("CKPT_WORLD_SIZE=", phase.ranks), "CKPT_LAUNCH=" + phase.action}
+			ranks = append(ranks, newPython(t, env, filepath.Join(here, "testdata/dcp.py"), phase.action, root, rendezvous))
+			require.NoError(t, ranks[rank].Start())
+		}
+		for _, rank := range ranks {
+			require.Equal(t, phase.action+" ok", rank.output(t))
+		}
+	}
+}
