@@ -1,0 +1,210 @@
+package convert
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"path"
+	"slices"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/safetensors"
+	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/tensor"
+)
+
+// An array is a tensor of a checkpoint, or a piece of a table seen as one.
+type array struct {
+	// names are its own name, that with the part before it, and that with the
+	// part and the file. The last is unique in a checkpoint.
+	names [3]string
+	dtype string
+	shape []int64
+	size  int64
+
+	// One of these gives the data.
+	stored *tensor.Stored
+	write  func(ctx context.Context, w io.Writer) error
+}
+
+// Positions in array.names.
+const (
+	ownName = iota
+	nameWithPart
+	nameWithFile
+)
+
+// uniqueName returns the first position in names, from least on, at which no two
+// arrays have the same name.
+func uniqueName(arrays []array, least int) int {
+	for position := least; position < nameWithFile; position++ {
+		seen := map[string]bool{}
+		for _, a := range arrays {
+			seen[a.names[position]] = true
+		}
+		if len(seen) == len(arrays) {
+			return position
+		}
+	}
+	return nameWithFile
+}
+
+func isTable(src *checkpoint.Source) bool {
+	return src.Shares[0].Kind == ps.SparseKind || src.Shares[0].Kind == ps.DenseKind
+}
+
+// arraysOf lists what a part holds, merged over ranks and deltas. A file that has
+// only the name of a safetensors file is an error, unless ignore accepts "PART/FILE/".
+func arraysOf(ctx context.Context, part string, src *checkpoint.Source, ignore func(string) bool) (arrays []array, err error) {
+	switch {
+	case isTable(src):
+		arrays, err = tableArrays(part, src)
+	case src.Shares[0].Kind == tensor.Kind:
+		arrays, err = tensorArrays(ctx, part, "", src)
+	default:
+		arrays, err = fileArrays(ctx, part, src, ignore)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("part %s: %w", part, err)
+	}
+	return arrays, nil
+}
+
+func tensorArrays(ctx context.Context, part, file string, src *checkpoint.Source) ([]array, error) {
+	tensors, err := tensor.Catalog(ctx, src)
+	arrays := make([]array, len(tensors))
+	for i, t := range tensors {
+		names := [3]string{t.Name, part + "/" + t.Name, path.Join(part, file) + "/" + t.Name}
+		arrays[i] = array{names: names, dtype: string(t.DType), shape: t.Shape, size: t.Size(), stored: t}
+	}
+	return arrays, err
+}
+
+// fileArrays takes one file at a time, since unrelated files of a directory may
+// use the same tensor names.
+func fileArrays(ctx context.Context, part string, src *checkpoint.Source, ignore func(string) bool) ([]array, error) {
+	var arrays []array
+	for _, share := range src.Shares {
+		for i, file := range share.Files {
+			alone := &checkpoint.Source{Shares: []*checkpoint.Share{{Kind: share.Kind, Files: share.Files[i : i+1]}}}
+			name := fileName(src, share, file)
+			found, err := tensorArrays(ctx, part, name, alone)
+			if err != nil && (!errors.Is(err, checkpoint.ErrIncompatible) || !ignore(part+"/"+name+"/")) {
+				return nil, err
+			}
+			arrays = append(arrays, found...)
+		}
+	}
+	return arrays, nil
+}
+
+// fileName names a file uniquely within its part.
+func fileName(src *checkpoint.Source, share *checkpoint.Share, file *checkpoint.StoredFile) string {
+	if len(src.Shares) > 1 {
+		return fmt.Sprintf("rank-%d/%s", share.Rank, file.Name())
+	}
+	return file.Name()
+}
+
+func tableArrays(part string, src *checkpoint.Source) ([]array, error) {
+	table, err := ps.OpenStored(src)
+	if err != nil {
+		return nil, err
+	}
+	var arrays []array
+	add := func(name, dtype string, shape []int64, write func(context.Context, io.Writer) error) {
+		name = part + "." + name
+		size, sizeErr := safetensors.SizeOf(dtype, shape)
+		err = cmp.Or(err, sizeErr)
+		arrays = append(arrays, array{names: [3]string{name, name, name}, dtype: dtype, shape: shape, size: size, write: write})
+	}
+	if table.Dense != nil {
+		for _, name := range table.Dense.Arrays() {
+			add(name, "F32", []int64{table.Rows}, func(ctx context.Context, w io.Writer) error { return writeDense(ctx, w, table, name) })
+		}
+		return arrays, err
+	}
+	add("keys", "U64", []int64{table.Rows}, writeSparse(table, func(b []byte, key uint64, _ []float32) []byte {
+		return le.AppendUint64(b, key)
+	}))
+	add("rows", "F32", []int64{table.Rows, int64(table.Sparse.Layout().RowWidth)}, writeSparse(table, func(b []byte, _ uint64, row []float32) []byte {
+		for _, value := range row {
+			b = le.AppendUint32(b, math.Float32bits(value))
+		}
+		return b
+	}))
+	return arrays, err
+}
+
+func writeDense(ctx context.Context, w io.Writer, table *ps.Stored, name string) error {
+	size := table.Dense.Size
+	buffer := make([]float32, min(size, 4<<20))
+	for start := 0; start < size; start += len(buffer) {
+		values := buffer[:min(len(buffer), size-start)]
+		if err := table.ReadArray(ctx, name, start, values); err != nil {
+			return err
+		}
+		if err := binary.Write(w, le, values); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// writeSparse returns a function that writes what encode appends for each row.
+func writeSparse(table *ps.Stored, encode func(b []byte, key uint64, row []float32) []byte) func(context.Context, io.Writer) error {
+	return func(ctx context.Context, w io.Writer) error {
+		out, rows := bufio.NewWriterSize(w, 1<<20), int64(0)
+		err := table.Scan(ctx, func(key uint64, row []float32) error {
+			rows++
+			_, err := out.Write(encode(out.AvailableBuffer(), key, row))
+			return err
+		})
+		if err == nil && rows != table.Rows {
+			err = fmt.Errorf("%w: a table has %d rows instead of %d", checkpoint.ErrCorrupt, rows, table.Rows)
+		}
+		return cmp.Or(err, out.Flush())
+	}
+}
+
+// writeArrays writes the data of the arrays, one after another.
+func writeArrays(ctx context.Context, w io.Writer, arrays []array) (err error) {
+	for len(arrays) > 0 && err == nil {
+		if arrays[0].stored == nil {
+			err, arrays = arrays[0].write(ctx, w), arrays[1:]
+			continue
+		}
+		// Tensors go together, so that small ones that share a chunk fetch it once.
+		var run []*tensor.Stored
+		for ; len(arrays) > 0 && arrays[0].stored != nil; arrays = arrays[1:] {
+			run = append(run, arrays[0].stored)
+		}
+		err = tensor.Concat(ctx, w, run...)
+	}
+	return err
+}
+
+// readArrays streams the data of the arrays until stop is called.
+func readArrays(ctx context.Context, arrays []array) (data io.Reader, stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	r, w := io.Pipe()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		w.CloseWithError(writeArrays(ctx, w, arrays))
+	}()
+	return bufio.NewReaderSize(r, 64<<10), func() {
+		cancel()
+		r.CloseWithError(context.Canceled)
+		<-done
+	}
+}
+
+func (a array) describe() string { return fmt.Sprintf("%s %v", a.dtype, a.shape) }
+
+func (a array) hasShapeOf(b array) bool { return slices.Equal(a.shape, b.shape) }

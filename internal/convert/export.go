@@ -1,0 +1,155 @@
+package convert
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/safetensors"
+)
+
+// ExportOptions selects tensors. The zero value selects all.
+//
+// In a pattern, * stands for any text and ? for any character. A pattern is tried
+// against a tensor's own name, PART/NAME and PART/FILE/NAME.
+type ExportOptions struct {
+	Parts          []string
+	Match, Exclude []string
+}
+
+// An Export is a safetensors file that is laid out and not yet written.
+type Export struct {
+	// Tensors are those of the file, in its order.
+	Tensors []safetensors.Entry
+	Size    int64
+
+	header []byte
+	arrays []array
+}
+
+// PlanExport selects tensors and tables of a checkpoint, reading only headers.
+//
+// Tensors keep their own names unless two are alike; then all are qualified. A
+// sparse table becomes PART.keys and PART.rows, and a dense one PART.w and so on.
+func PlanExport(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOptions) (*Export, error) {
+	arrays, err := selectArrays(ctx, c, opts)
+	if err != nil {
+		return nil, err
+	}
+	slices.SortStableFunc(arrays, func(a, b array) int { return widerFirst(a.dtype, b.dtype) })
+
+	e, position := &Export{arrays: arrays}, uniqueName(arrays, ownName)
+	for _, a := range arrays {
+		if err := safetensors.CheckName(a.names[position]); err != nil {
+			return nil, err
+		}
+		e.Tensors = append(e.Tensors, safetensors.Entry{Name: a.names[position], DType: a.dtype, Shape: a.shape, Size: a.size})
+		e.Size += a.size
+	}
+	e.header, err = safetensors.EncodeHeader(e.Tensors, 8)
+	e.Size += int64(len(e.header))
+	return e, err
+}
+
+func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOptions) ([]array, error) {
+	for _, part := range opts.Parts {
+		if c.Source(part) == nil {
+			return nil, errNoPart(c, part)
+		}
+	}
+	matches, excluded := matcher(opts.Match...), matcher(opts.Exclude...)
+	var all []array
+	for _, part := range c.Parts() {
+		if len(opts.Parts) == 0 || slices.Contains(opts.Parts, part) {
+			arrays, err := arraysOf(ctx, part, c.Source(part), excluded)
+			if err != nil {
+				return nil, err
+			}
+			all = append(all, arrays...)
+		}
+	}
+	if len(all) == 0 {
+		return nil, fmt.Errorf("checkpoint %d has no tensors, tables or safetensors files to export", c.Info.Number)
+	}
+
+	// A mistyped pattern would otherwise leave out tensors without a word.
+	for _, pattern := range opts.Match {
+		if fits := matcher(pattern); !slices.ContainsFunc(all, func(a array) bool { return a.isNamed(fits) }) {
+			return nil, fmt.Errorf("no tensor matches %q; names look like %q", pattern, all[0].names[nameWithPart])
+		}
+	}
+	all = slices.DeleteFunc(all, func(a array) bool { return len(opts.Match) > 0 && !a.isNamed(matches) || a.isNamed(excluded) })
+	if len(all) == 0 {
+		return nil, errors.New("every tensor is excluded")
+	}
+	return all, nil
+}
+
+func errNoPart(c *checkpoint.Checkpoint, part string) error {
+	return fmt.Errorf("checkpoint %d has no part %q, only %q", c.Info.Number, part, c.Parts())
+}
+
+func (a array) isNamed(fits func(string) bool) bool { return slices.ContainsFunc(a.names[:], fits) }
+
+// matcher returns a test for whether a name fits any of the patterns.
+func matcher(patterns ...string) func(string) bool {
+	wildcards := strings.NewReplacer(`\\`, `\\`, `\*`, ".*", `\?`, ".")
+	var choices []string
+	for _, pattern := range patterns {
+		choices = append(choices, wildcards.Replace(regexp.QuoteMeta(strings.ToValidUTF8(pattern, "?"))))
+	}
+	expression := regexp.MustCompile("(?s)^(?:" + strings.Join(choices, "|") + ")$")
+	return func(name string) bool { return len(patterns) > 0 && expression.MatchString(name) }
+}
+
+// Write streams the file, verifying what it reads.
+func (e *Export) Write(ctx context.Context, w io.Writer) error {
+	if _, err := w.Write(e.header); err != nil {
+		return err
+	}
+	return writeArrays(ctx, w, e.arrays)
+}
+
+// Create writes the file so that it appears whole or not at all. If the name is
+// taken, it fails with fs.ErrExist.
+func (e *Export) Create(ctx context.Context, fsys fs.FS, name string) error {
+	if exists, err := fs.Exists(ctx, fsys, name); exists || err != nil {
+		return cmp.Or(err, fs.ErrExist)
+	}
+	if _, ok := fsys.(fs.DirFS); ok {
+		return e.Replace(ctx, fsys, name)
+	}
+	return e.create(ctx, fsys, name)
+}
+
+// Replace is like Create, but takes the place of an existing file in one step.
+// An object store cannot do that, so there it is the same as Create.
+func (e *Export) Replace(ctx context.Context, fsys fs.FS, name string) error {
+	dirs, ok := fsys.(fs.DirFS)
+	if !ok {
+		return e.Create(ctx, fsys, name)
+	}
+	stage := path.Join(path.Dir(name), ".ckpt-export-"+uuid.NewString())
+	err := e.create(ctx, fsys, stage)
+	if err != nil {
+		return err
+	}
+	if err = dirs.Rename(ctx, stage, name); err != nil {
+		return errors.Join(err, fsys.Remove(context.WithoutCancel(ctx), stage))
+	}
+	return nil
+}
+
+func (e *Export) create(ctx context.Context, fsys fs.FS, name string) error {
+	return fsys.Create(ctx, name, e.Size, func(w io.Writer) error { return e.Write(ctx, w) })
+}

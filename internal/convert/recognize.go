@@ -1,0 +1,287 @@
+package convert
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/internal/paddle"
+)
+
+// A format is a kind of input file.
+type format int
+
+const (
+	unknownFormat   format = iota
+	companionFormat        // lies beside weights and holds none
+	safetensorsFormat
+	indexFormat
+	recordsFormat
+	pickleFormat
+	statusFormat
+	dumpFormat
+	pointerFormat // named like weights, but only Git LFS's pointer to them
+)
+
+const (
+	indexSuffix = ".safetensors.index.json"
+	lfsPointer  = "version https://git-lfs"
+)
+
+var (
+	extensions = map[string]format{
+		".safetensors": safetensorsFormat,
+		".pdiparams":   recordsFormat,
+		".pdparams":    pickleFormat,
+		".pdopt":       pickleFormat,
+	}
+	// companionSuffixes end the names of model programs, markers and documents.
+	companionSuffixes = []string{
+		"__model__", ".pdmodel", ".prototxt", ".flag", "_success", ".crc",
+		".json", ".yaml", ".yml", ".txt", ".md", ".py", "license",
+	}
+)
+
+// recognize goes by a file's contents where it can. Going by the name as well
+// makes a damaged file an error, not something to pass over.
+func recognize(path string) (format, error) {
+	name := strings.ToLower(filepath.Base(path))
+	_, isDump := paddle.ParseDumpName(name)
+	switch {
+	case isDump:
+		return dumpFormat, nil
+	case paddle.IsStatusFile(name):
+		return statusFormat, nil
+	case strings.HasSuffix(name, indexSuffix):
+		return indexFormat, nil
+	case strings.HasSuffix(name, infoSuffix):
+		return companionFormat, nil
+	}
+
+	head, err := readHead(path)
+	switch {
+	case err != nil:
+		return unknownFormat, err
+	case len(head) > 8 && head[8] == '{' && bytes.Equal(head[4:8], []byte{0, 0, 0, 0}) && !paddle.LooksLikeRecords(head):
+		return safetensorsFormat, nil // a length below 4 GiB, then JSON
+	case paddle.LooksLikePickle(head):
+		return pickleFormat, nil
+	case paddle.LooksLikeRecords(head) || name == paddle.FleetParams:
+		return recordsFormat, nil
+	case slices.ContainsFunc(companionSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) }):
+		return companionFormat, nil
+	case bytes.HasPrefix(head, []byte(lfsPointer)) && extensions[filepath.Ext(name)] != unknownFormat:
+		return pointerFormat, nil
+	}
+	return extensions[filepath.Ext(name)], nil
+}
+
+func readHead(path string) (head []byte, err error) {
+	err = withFile(path, func(f *os.File, _ os.FileInfo) error {
+		head, err = io.ReadAll(io.LimitReader(f, 64))
+		return err
+	})
+	return head, err
+}
+
+// withFile opens a regular file for read, and names the file in any error.
+func withFile(path string, read func(*os.File, os.FileInfo) error) error {
+	// Opening a pipe would wait for its writer.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s: not a regular file", path)
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err == nil {
+		err = read(f, info)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+// explainUnknown says why a file is in no known format.
+func explainUnknown(path string) error {
+	head, err := readHead(path)
+	switch {
+	case err != nil:
+		return err
+	case len(head) == 0:
+		err = errors.New("the file is empty")
+	case bytes.HasPrefix(head, []byte(lfsPointer)):
+		err = errors.New("a Git LFS pointer, not the file itself; fetch it with git lfs pull")
+	case bytes.HasPrefix(head, []byte("PK\x03\x04")):
+		err = errors.New("a zip archive, as torch.save writes; convert it to safetensors, or store it as it is with ckpt commit")
+	default:
+		err = errors.New("not safetensors, a LoDTensor file, a pickle of protocol 2 to 4 or a table dump")
+	}
+	return fmt.Errorf("%s: %w", path, err)
+}
+
+// addInput adds a file or directory that the user named.
+func (im *importer) addInput(ctx context.Context, at location) error {
+	info, err := os.Stat(at.path)
+	if err != nil && strings.Contains(at.path, "://") {
+		return fmt.Errorf("%s: inputs are local files; download it first", at.path)
+	} else if err != nil {
+		return err
+	}
+	if info.IsDir() {
+		return im.addDir(ctx, at, nil)
+	}
+	kind, err := recognize(at.path)
+	if err != nil {
+		return err
+	}
+	if kind == unknownFormat || kind == companionFormat {
+		if _, ok := sniffDump(at.path); ok {
+			kind = dumpFormat
+		}
+	}
+	return im.addFile(at, kind)
+}
+
+// addDir adds what a directory holds. parents are the directories above it.
+func (im *importer) addDir(ctx context.Context, at location, parents []os.FileInfo) error {
+	self, err := os.Stat(at.path)
+	if err != nil {
+		return err
+	}
+	if slices.ContainsFunc(parents, func(parent os.FileInfo) bool { return os.SameFile(parent, self) }) {
+		return fmt.Errorf("%s: a link leads back to a directory that contains it", at.path)
+	}
+	dirs, files, err := im.list(ctx, at)
+	if err != nil {
+		return err
+	}
+	if err := checkComplete(at.path, files); err != nil {
+		return err
+	}
+	// Paddle's separate format names files after variables, so beside one such
+	// file, any that is not recognized may be a damaged variable.
+	strict := slices.ContainsFunc(files, func(f entry) bool { return f.kind == recordsFormat })
+	for _, file := range files {
+		if file.kind == unknownFormat && !strict {
+			im.notef("skipped %v", explainUnknown(file.path))
+		} else if err := im.addFile(file.location, file.kind); err != nil {
+			return err
+		}
+	}
+	for _, dir := range dirs {
+		if err := im.addDir(ctx, dir, append(parents, self)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type entry struct {
+	location
+	kind format
+}
+
+// list returns the visible children of a directory. Of Paddle's checkpoint
+// directories it returns only the newest that is complete.
+func (im *importer) list(ctx context.Context, at location) (dirs []location, files []entry, err error) {
+	children, err := os.ReadDir(at.path)
+	if err != nil {
+		return nil, nil, err
+	}
+	newest, newestNumber := location{}, int64(-1)
+	for _, child := range children {
+		name := child.Name()
+		if strings.HasPrefix(name, ".") {
+			continue
+		}
+		here := location{path: filepath.Join(at.path, name), part: at.part, prefix: at.prefix}
+		info, err := os.Stat(here.path)
+		if err = cmp.Or(ctx.Err(), err); err != nil {
+			return nil, nil, err
+		}
+		number, complete, isCheckpoint := paddle.CheckpointNumber(name)
+		switch {
+		case !info.IsDir():
+			kind, err := recognize(here.path)
+			if err != nil {
+				return nil, nil, err
+			}
+			files = append(files, entry{here, kind})
+		case !isCheckpoint:
+			here.prefix += name + "/"
+			dirs = append(dirs, here)
+		case complete && number > newestNumber:
+			newest, newestNumber = here, number
+		}
+	}
+	if newestNumber >= 0 {
+		im.notef("%s is the newest checkpoint in its directory", newest.path)
+		dirs = append(dirs, newest)
+	}
+	return dirs, files, nil
+}
+
+// checkComplete refuses a directory whose file names show that some are missing.
+func checkComplete(dir string, files []entry) error {
+	has := func(kind format) bool {
+		return slices.ContainsFunc(files, func(f entry) bool { return f.kind == kind })
+	}
+	if _, _, ok := paddle.CheckpointNumber(filepath.Base(dir)); ok && !has(statusFormat) {
+		return fmt.Errorf("%s: the checkpoint has no train status; to import its variables alone, name their file", dir)
+	}
+	var positions []int
+	for _, file := range files {
+		if name, ok := paddle.ParseDumpName(filepath.Base(file.path)); ok {
+			positions = append(positions, name.Position)
+		}
+	}
+	slices.Sort(positions)
+	for want, position := range positions {
+		if position > want {
+			return fmt.Errorf("%s: shard %d of the table is missing; to import only some shards, name their files", dir, want)
+		} else if position < want {
+			return fmt.Errorf("%s: shard %d of the table is there twice", dir, position)
+		}
+	}
+	return nil
+}
+
+func (im *importer) addFile(at location, kind format) error {
+	at.path = filepath.Clean(at.path)
+	if im.seen[at] { // as when a shard is given along with its index
+		return nil
+	}
+	im.seen[at] = true
+
+	switch kind {
+	case companionFormat:
+		if !strings.HasSuffix(at.path, infoSuffix) {
+			im.notef("skipped %s: not a file of weights", at.path)
+		}
+		return nil
+	case safetensorsFormat:
+		return im.addSafetensors(at)
+	case indexFormat:
+		return im.addIndex(at)
+	case recordsFormat:
+		return im.addRecords(at)
+	case pickleFormat:
+		return im.addPickle(at)
+	case statusFormat:
+		return im.addStatus(at.path)
+	case dumpFormat:
+		return im.addDump(at)
+	}
+	return explainUnknown(at.path)
+}

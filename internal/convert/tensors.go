@@ -1,0 +1,129 @@
+package convert
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"slices"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/safetensors"
+	"github.com/ckpt/ckpt/tensor"
+)
+
+// An imported part is cut into files of about this size, which save in parallel.
+const (
+	importFileBytes   = 1 << 30
+	importFileTensors = 50_000
+)
+
+// An inputTensor is a tensor whose data is still in an input file.
+type inputTensor struct {
+	safetensors.Entry
+	path string
+	file os.FileInfo // as it was when it was checked
+	copy func(w io.Writer, file io.ReaderAt) error
+}
+
+func (t inputTensor) writeTo(w io.Writer) error {
+	return withFile(t.path, func(f *os.File, _ os.FileInfo) error {
+		if err := t.copy(w, f); err != nil {
+			return err
+		}
+		now, err := f.Stat()
+		if err == nil && (!os.SameFile(now, t.file) || now.Size() != t.file.Size() || !now.ModTime().Equal(t.file.ModTime())) {
+			return errors.New("the file changed while it was being imported")
+		}
+		return err
+	})
+}
+
+// tensorFiles is a part that streams tensors from input files, in the form that a
+// tensor.Scope loads.
+type tensorFiles struct {
+	tensors []inputTensor
+	origins map[string]string // the path of each tensor, by name
+	values  map[string]any    // what was pickled along with them
+	files   []checkpoint.File
+}
+
+func (im *importer) partFor(at location) *tensorFiles {
+	part := cmp.Or(at.part, "model")
+	if im.tensors[part] == nil {
+		im.tensors[part] = &tensorFiles{origins: map[string]string{}, values: map[string]any{}}
+	}
+	return im.tensors[part]
+}
+
+func (p *tensorFiles) addTensor(t inputTensor) error {
+	if other, ok := p.origins[t.Name]; ok {
+		return fmt.Errorf("the tensor %q is also in %s; give one of the files as PART=PATH", t.Name, other)
+	}
+	_, err := safetensors.SizeOf(t.DType, t.Shape)
+	if err = cmp.Or(err, safetensors.CheckName(t.Name)); err != nil {
+		return fmt.Errorf("tensor %q: %w", t.Name, err)
+	}
+	p.tensors, p.origins[t.Name] = append(p.tensors, t), t.path
+	return nil
+}
+
+func (p *tensorFiles) addValue(name string, value any) error {
+	if other, ok := p.values[name]; ok && !reflect.DeepEqual(other, value) {
+		return fmt.Errorf("another file has a different %q; give one of the files as PART=PATH", name)
+	}
+	p.values[name] = value
+	return nil
+}
+
+// widerFirst orders dtypes so that every element in a file is aligned.
+func widerFirst(a, b string) int { return cmp.Compare(safetensors.Bits(b), safetensors.Bits(a)) }
+
+// layOut deals the tensors into files.
+func (p *tensorFiles) layOut() error {
+	slices.SortStableFunc(p.tensors, func(a, b inputTensor) int { return widerFirst(a.DType, b.DType) })
+	for rest := p.tensors; len(rest) > 0; {
+		var entries []safetensors.Entry
+		var size int64
+		for len(entries) < min(len(rest), importFileTensors) && size < importFileBytes {
+			size += rest[len(entries)].Size
+			entries = append(entries, rest[len(entries)].Entry)
+		}
+		header, err := safetensors.EncodeHeader(entries, 8)
+		if err != nil {
+			return err
+		}
+		tensors := rest[:len(entries)]
+		p.files = append(p.files, checkpoint.File{
+			Name:     "tensors.safetensors",
+			SizeHint: int64(len(header)) + size,
+			Write:    func(_ context.Context, w io.Writer) error { return writeInput(w, header, tensors) },
+		})
+		rest = rest[len(entries):]
+	}
+	for i := 0; len(p.files) > 1 && i < len(p.files); i++ {
+		p.files[i].Name = fmt.Sprintf("tensors-%05d-of-%05d.safetensors", i+1, len(p.files))
+	}
+	return nil
+}
+
+func writeInput(w io.Writer, header []byte, tensors []inputTensor) error {
+	out := bufio.NewWriterSize(w, 1<<20)
+	_, err := out.Write(header)
+	for i := 0; i < len(tensors) && err == nil; i++ {
+		err = tensors[i].writeTo(out)
+	}
+	return cmp.Or(err, out.Flush())
+}
+
+func (p *tensorFiles) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	return &checkpoint.Snapshot{Kind: tensor.Kind, Files: p.files}, nil
+}
+
+func (p *tensorFiles) Restore(context.Context, *checkpoint.Source) (*checkpoint.Staged, error) {
+	return nil, errors.New("imported tensors load into a tensor.Scope")
+}
