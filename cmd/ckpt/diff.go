@@ -1,0 +1,109 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/dustin/go-humanize/english"
+	"github.com/spf13/cobra"
+
+	"github.com/ckpt/ckpt/internal/convert"
+)
+
+func (a *app) diffCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "diff ROOT A B",
+		Short: "Show what changed between two checkpoints",
+		Long: `Show what changed from checkpoint A to checkpoint B: the status, files, tensors and
+table rows. For numbers it gives the largest absolute change, the relative change
+(the L2 norm of the change over that of A) and any new NaNs and infinities.
+
+The exit code is 0 whether or not they differ.`,
+		Example: `  ckpt diff runs/exp1 41 42`,
+		Args:    operands,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ctx := cmd.Context()
+			first, errFirst := parseNumber(args[1])
+			second, errSecond := parseNumber(args[2])
+			if err := cmp.Or(errFirst, errSecond); err != nil {
+				return err
+			}
+			store, err := a.open(ctx, args[0])
+			if err != nil {
+				return err
+			}
+			store.Progress = nil // two readers at once would fight over the bar
+			from, errFirst := store.Inspect(ctx, first)
+			to, errSecond := store.Inspect(ctx, second)
+			if err := cmp.Or(errFirst, errSecond); err != nil {
+				return err
+			}
+			diff, err := convert.Compare(ctx, from, to)
+			if err != nil {
+				return err
+			}
+			return a.report(diff, func(t *table) { printDiff(t, diff) })
+		},
+	}
+}
+
+func printDiff(t *table, d *convert.Diff) {
+	if d.Empty() {
+		t.linef("checkpoints %d and %d hold the same", d.From, d.To)
+		return
+	}
+	for _, c := range d.Status {
+		t.row("status", c.Kind, c.Name, transition(c))
+	}
+	for _, c := range d.Parts {
+		t.row("part", c.Kind, c.Name, transition(c))
+	}
+	for _, c := range d.Files {
+		t.row("file", c.Kind, c.Name, transition(c))
+	}
+	for _, c := range d.Tensors {
+		facts := []string{transition(c.Change)}
+		if c.Drift != nil && c.Drift.Values > 0 {
+			facts = append(facts, fmt.Sprintf("%d of %d values differ", c.Drift.Changed, c.Drift.Values))
+		}
+		t.row("tensor", c.Kind, c.Name, strings.Join(append(facts, driftFacts(c.Drift, "")...), "; "))
+	}
+	for _, c := range d.Tables {
+		rows := fmt.Sprintf("rows: %d added, %d removed, %d changed, %d same", c.AddedRows, c.RemovedRows, c.ChangedRows, c.SameRows)
+		where := ""
+		if c.LargestKey != nil {
+			where = fmt.Sprint(" at key ", *c.LargestKey)
+		}
+		t.row("table", c.Kind, c.Name, strings.Join(append([]string{transition(c.Change), rows}, driftFacts(&c.Drift, where)...), "; "))
+	}
+	t.linef("unchanged: %s, %s, %s",
+		english.Plural(d.SameFiles, "file", ""), english.Plural(d.SameTensors, "tensor", ""), english.Plural(d.SameTables, "table", ""))
+}
+
+// transition describes the sides of a change, once if they look alike.
+func transition(c convert.Change) string {
+	if c.Kind != convert.Changed || c.Before == c.After {
+		return fmt.Sprintf("%.80s", cmp.Or(c.After, c.Before))
+	}
+	return fmt.Sprintf("%.80s -> %.80s", c.Before, c.After)
+}
+
+func driftFacts(d *convert.Drift, whereLargest string) (facts []string) {
+	if d == nil {
+		return nil
+	}
+	if d.Largest > 0 {
+		facts = append(facts, fmt.Sprintf("largest %.4g%s", d.Largest, whereLargest))
+	}
+	if d.Largest > 0 && d.Relative != nil {
+		facts = append(facts, fmt.Sprintf("relative %.4g", *d.Relative))
+	}
+	if d.NewNaNs > 0 {
+		facts = append(facts, english.Plural(int(d.NewNaNs), "new NaN", "new NaNs"))
+	}
+	if d.NewInfs > 0 {
+		facts = append(facts, english.Plural(int(d.NewInfs), "new infinity", "new infinities"))
+	}
+	return facts
+}

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+func (a *app) importCommand() *cobra.Command {
+	var status trainstatus.Status
+	var options checkpoint.Options
+	var importOptions convert.ImportOptions
+	cmd := &cobra.Command{
+		Use:   "import ROOT PATH...",
+		Short: "Make a checkpoint from safetensors or Paddle files",
+		Long: `Make the next checkpoint from local files and folders, recognizing their formats:
+safetensors, also sharded with an index; Paddle's LoDTensor files, .pdparams and
+.pdopt pickles, checkpoint folders and parameter-server text dumps.
+
+Tensors go into the part "model", those of a .pdopt file into "optimizer", and
+each table into a part of its own. Write PART=PATH to choose the part.
+
+Nothing in a pickle is executed. All input is checked before ROOT is touched; only
+then is any other writer of ROOT fenced.`,
+		Example: `  ckpt import runs/exp1 model.safetensors.index.json
+  ckpt import runs/exp1 net.pdparams net.pdopt --step 12000
+  ckpt import runs/ctr users=dump/000 dense=dump/001`,
+		Args: operands,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := errors.Join(checkKeep(options.Keep), importOptions.Tables.Validate()); err != nil {
+				return usageError{err}
+			}
+			store, err := a.open(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			input, err := convert.ReadImport(cmd.Context(), args[1:], importOptions)
+			if err != nil {
+				return err
+			}
+			for _, note := range input.Notes {
+				fmt.Fprintln(a.stderr, "note:", printable(note))
+			}
+			if !cmd.Flags().Changed("epoch") {
+				status.Epoch = input.Status.Epoch
+			}
+			given := maps.Clone(status.Labels)
+			maps.Copy(status.Labels, input.Status.Labels)
+			maps.Copy(status.Labels, given)
+
+			info, err := saveOnce(cmd.Context(), store, options, status, input.Parts...)
+			if err != nil {
+				return err
+			}
+			return a.reportImport(info, input)
+		},
+	}
+	addImportFlags(cmd.Flags(), &importOptions)
+	cmd.MarkFlagsMutuallyExclusive("names", "by-position")
+	addStatusFlags(cmd.Flags(), &status)
+	addWriteFlags(cmd.Flags(), &options)
+	return cmd
+}
+
+func addImportFlags(flags *pflag.FlagSet, options *convert.ImportOptions) {
+	flags.Func("names", "the variables of a combined LoDTensor file, in its order, as `A,B,...` or @FILE", func(text string) error {
+		if path, ok := strings.CutPrefix(text, "@"); ok {
+			data, err := os.ReadFile(path)
+			if err != nil {
+				return err
+			}
+			text = strings.TrimPrefix(string(data), "\ufeff")
+		}
+		options.Names = append(options.Names, strings.Fields(strings.ReplaceAll(text, ",", " "))...)
+		if len(options.Names) == 0 {
+			return errors.New("it holds no names")
+		}
+		return nil
+	})
+	flags.BoolVar(&options.ByPosition, "by-position", false, "number a combined file's variables, even if it has an info file")
+
+	tables := &options.Tables
+	addChoiceFlag(flags, &tables.Accessor, "accessor", "column `ORDER` of sparse dumps: ctr or dymf")
+	addCountFlag(flags, &tables.Dim, "dim", 1, "embedding `LENGTH` of sparse dumps")
+	addChoiceFlag(flags, &tables.WeightRule, "weight-rule", "`RULE` of a sparse row's weight: adagrad, std_adagrad, adam or naive")
+	addChoiceFlag(flags, &tables.EmbeddingRule, "embedding-rule", "`RULE` of a sparse row's embedding")
+	addChoiceFlag(flags, &tables.Optimizer, "optimizer", "`OPTIMIZER` of dense dumps: sgd, sum, summary, adam or adam_d2sum")
+	flags.BoolVar(&tables.NegatedMoment, "negated-moment", false, "adam_d2sum dumps hold -m, as Paddle writes from 2023 on")
+}
+
+// addChoiceFlag takes a word in any letter case.
+func addChoiceFlag[T ~string](flags *pflag.FlagSet, value *T, name, usage string) {
+	flags.Func(name, usage, func(text string) error {
+		*value = T(strings.ToLower(strings.TrimSpace(text)))
+		return nil
+	})
+}
+
+func (a *app) reportImport(info checkpoint.Info, input *convert.Import) error {
+	result := struct {
+		record
+		Parts map[string]string `json:"parts"`
+		Notes []string          `json:"notes,omitempty"`
+	}{newRecord(info), input.Contents, input.Notes}
+	return a.report(result, func(t *table) {
+		t.linef("imported checkpoint %d (step %d, epoch %d, %s)", info.Number, info.Status.Step, info.Status.Epoch, size(info.Bytes))
+		for _, part := range input.Parts {
+			t.row("", part.Name, input.Contents[part.Name])
+		}
+	})
+}
