@@ -157,6 +157,7 @@ func (c clusterTest) rottenBlocks(t *testing.T) {
 	_, err := fs.ReadFile(t.Context(), f, "ckpt-00000002/model/value.bin")
 	require.ErrorIs(t, err, syscall.EBADMSG)
 	require.False(t, fs.IsTransient(err))
+	requireLoads(t, f, 10)
 }
 
 // saveThrough saves steps 1, 2 and 3. The second stops before its third block

@@ -99,6 +99,7 @@ func (w *writer) Write(p []byte) (written int, err error) {
 		n, err := w.file.Write(piece)
 		written += n
 		w.size += int64(n)
+		w.fsys.garbage.wrote(n)
 		if err == nil && int64(n) == room {
 			err = w.file.Sync()
 		}

@@ -17,6 +17,8 @@ var (
 	errReplaced = errors.New("another client replaced the file")
 )
 
+const kerberosHint = "if it needs Kerberos, set HADOOP_CONF_DIR"
+
 // A loginError is a failure to get Kerberos credentials.
 type loginError struct{ error }
 
@@ -51,7 +53,7 @@ func (s *session) explain(err error) error {
 	}
 	// A NameNode that turns a connection away sends its reason under no call's number.
 	if err.Error() == "unexpected sequence number" {
-		return fmt.Errorf("%w: the NameNode refused the connection; if it needs Kerberos, set HADOOP_CONF_DIR", iofs.ErrPermission)
+		return fmt.Errorf("%w: the NameNode refused the connection; %s", iofs.ErrPermission, kerberosHint)
 	}
 	return fs.Transient(err)
 }

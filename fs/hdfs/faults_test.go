@@ -253,11 +253,15 @@ func TestFileChangesWhileOpening(t *testing.T) {
 	require.ErrorIs(t, err, fs.ErrNotExist)
 }
 
-func TestNobodyListens(t *testing.T) {
+func closedAddress(t *testing.T) string {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	require.NoError(t, listener.Close())
-	_, err = Open(t.Context(), "hdfs://"+listener.Addr().String()+"/runs", smallBlocks(t))
+	return listener.Addr().String()
+}
+
+func TestNobodyListens(t *testing.T) {
+	_, err := Open(t.Context(), "hdfs://"+closedAddress(t)+"/runs", smallBlocks(t))
 	requireOutage(t, err)
 	require.ErrorContains(t, err, "connection refused")
 }

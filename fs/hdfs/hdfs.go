@@ -59,6 +59,7 @@ type FS struct {
 	root     url.URL
 	settings settings
 	sessions *pool
+	garbage  garbageLimit
 }
 
 var _ fs.DirFS = (*FS)(nil)
@@ -82,7 +83,12 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	}
 	f := &FS{root: root, settings: settings, sessions: newPool(settings)}
 	if err := f.do(ctx, "open", ".", func(*session, string) error { return nil }); err != nil {
-		return nil, errors.Join(err, f.Close())
+		f.sessions.close()
+		// A NameNode that turns a client away may hang up before its reason is read.
+		if settings.kerberos == nil && strings.Contains(err.Error(), errHungUp.Error()) {
+			err = fmt.Errorf("%w; check that this is a NameNode's RPC port, and %s", err, kerberosHint)
+		}
+		return nil, err
 	}
 	return f, nil
 }

@@ -2,7 +2,9 @@ package hdfs
 
 import (
 	iofs "io/fs"
+	"os"
 	"path/filepath"
+	"regexp"
 	"testing"
 	"time"
 
@@ -72,8 +74,20 @@ func TestKerberos(t *testing.T) {
 		realm.Kinit(t, "trainer", time.Hour)
 		requireActsAs(t, f, "trainer")
 	})
+	t.Run("UnreachableKDC", func(t *testing.T) {
+		conf, err := os.ReadFile(realm.Config)
+		require.NoError(t, err)
+		broken := filepath.Join(t.TempDir(), "krb5.conf")
+		conf = regexp.MustCompile(`127.0.0.1:\d+`).ReplaceAll(conf, []byte(closedAddress(t)))
+		require.NoError(t, os.WriteFile(broken, conf, 0o600))
+		t.Setenv("KRB5_CONFIG", broken)
+		_, err = Open(t.Context(), url, Options{Keytab: realm.Keytab(t, "trainer")})
+		requireOutage(t, err)
+	})
 	t.Run("NotConfigured", func(t *testing.T) {
-		_, err := Open(t.Context(), url, Options{ConfDir: confDir(t)})
-		require.ErrorContains(t, err, "Kerberos")
+		for range 50 { // the refusal races with the hang-up that follows it
+			_, err := Open(t.Context(), url, Options{ConfDir: confDir(t)})
+			require.ErrorContains(t, err, "Kerberos")
+		}
 	})
 }

@@ -1,12 +1,14 @@
 package hdfs
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	gohdfs "github.com/colinmarc/hdfs/v2"
@@ -22,6 +24,7 @@ type session struct {
 	pool     *pool
 	client   *gohdfs.Client
 	defaults gohdfs.ServerDefaults
+	received *bufio.Reader // for one DataNode connection after another; they never overlap
 
 	ctx       context.Context // ending it closes every socket
 	cancel    context.CancelCauseFunc
@@ -108,7 +111,15 @@ func (s *session) close() {
 }
 
 func (s *session) dialDatanode(_ context.Context, network, address string) (net.Conn, error) {
-	return s.dial(network, address, func() {})
+	c, err := s.dial(network, address, func() {})
+	if err != nil {
+		return nil, err
+	}
+	if s.received == nil {
+		s.received = bufio.NewReaderSize(c, readBufferSize)
+	}
+	s.received.Reset(c)
+	return bufferedConn{c, s.received}, nil
 }
 
 func (s *session) dialNamenode(_ context.Context, network, address string) (net.Conn, error) {
@@ -170,8 +181,19 @@ func (c *conn) note(err error) error {
 	}
 	c.session.networkFailed.Store(true)
 	c.session.spoil() // the client may leak this socket
-	if errors.Is(err, io.EOF) {
+	if errors.Is(err, io.EOF) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET) {
 		return errHungUp
 	}
 	return err
 }
+
+// readBufferSize holds several data packets, each of which would otherwise cost
+// the client four system calls.
+const readBufferSize = 256 << 10
+
+type bufferedConn struct {
+	net.Conn
+	buffered *bufio.Reader
+}
+
+func (c bufferedConn) Read(p []byte) (int, error) { return c.buffered.Read(p) }
