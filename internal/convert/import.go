@@ -68,7 +68,8 @@ func ReadImport(ctx context.Context, inputs []string, opts ImportOptions) (*Impo
 		return nil, err
 	}
 	if len(im.Parts) == 0 {
-		return nil, fmt.Errorf("%s: found no tensors and no tables", strings.Join(inputs, ", "))
+		summary := strings.Join(inputs, ", ") + ": found no tensors and no tables"
+		return nil, errors.New(strings.Join(append([]string{summary}, im.Notes...), "\n"))
 	}
 	return &im.Import, nil
 }

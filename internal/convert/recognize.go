@@ -148,6 +148,9 @@ func (im *importer) addInput(ctx context.Context, at location) error {
 	if kind == unknownFormat || kind == companionFormat {
 		if _, ok := sniffDump(at.path); ok {
 			kind = dumpFormat
+		} else if strings.EqualFold(filepath.Ext(at.path), ".txt") {
+			im.notef("%s is not read as a table dump, since it does not start with a number", at.path)
+			return nil
 		}
 	}
 	return im.addFile(at, kind)

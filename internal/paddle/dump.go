@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strconv"
 
 	"github.com/klauspost/compress/gzip"
@@ -113,29 +114,33 @@ func scanLines(r io.Reader, line func(fields [][]byte) error) error {
 	if err != nil {
 		return err
 	}
-	lines := bufio.NewReaderSize(decodeText(text), maxLine)
+	lines := bufio.NewScanner(decodeText(text))
+	lines.Buffer(make([]byte, 64<<10), maxLine)
+	lines.Split(splitLines)
 	var fields [][]byte
-	for number := 1; ; number++ {
-		text, err := lines.ReadSlice('\n')
-		if errors.Is(err, bufio.ErrBufferFull) {
-			return fmt.Errorf("line %d is longer than the limit of %d bytes", number, maxLine)
+	number := 1
+	// After a failed read the last line may be cut short, so it is not parsed.
+	for ; lines.Scan() && lines.Err() == nil; number++ {
+		fields = slices.AppendSeq(fields[:0], bytes.FieldsSeq(lines.Bytes()))
+		if len(fields) == 0 {
+			continue
 		}
-		if err != nil && !errors.Is(err, io.EOF) {
+		if err := line(fields); err != nil {
 			return fmt.Errorf("line %d: %w", number, err)
 		}
-		fields = fields[:0]
-		for field := range bytes.FieldsSeq(text) {
-			fields = append(fields, field)
-		}
-		if len(fields) > 0 {
-			if err := line(fields); err != nil {
-				return fmt.Errorf("line %d: %w", number, err)
-			}
-		}
-		if err != nil {
-			return nil
-		}
 	}
+	if errors.Is(lines.Err(), bufio.ErrTooLong) {
+		return fmt.Errorf("line %d is longer than the limit of %d bytes", number, maxLine)
+	}
+	return lines.Err()
+}
+
+// splitLines is bufio.ScanLines, except that a lone CR also ends a line.
+func splitLines(data []byte, atEOF bool) (advance int, line []byte, err error) {
+	if i := bytes.IndexAny(data, "\r\n"); i >= 0 && data[i] == '\r' && i+1 < len(data) && data[i+1] != '\n' {
+		return i + 1, data[:i], nil
+	}
+	return bufio.ScanLines(data, atEOF)
 }
 
 // decodeText honours and removes a byte order mark.

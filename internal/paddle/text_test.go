@@ -35,6 +35,7 @@ func TestUntidyDumpsReadLikeCleanOnes(t *testing.T) {
 	for name, dump := range map[string]string{
 		"clean":            cleanDump,
 		"CRLF":             strings.ReplaceAll(cleanDump, "\n", "\r\n"),
+		"CR":               strings.ReplaceAll(cleanDump, "\n", "\r"),
 		"blank lines":      "\n" + strings.ReplaceAll(cleanDump, "\n", "\n \r\n\n"),
 		"trailing spaces":  strings.ReplaceAll(cleanDump, "\n", "  \n"),
 		"tabs":             strings.ReplaceAll(cleanDump, " ", "\t"),
