@@ -3,6 +3,7 @@ package ps
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -154,6 +155,9 @@ func (m *sparseMeta) check() error {
 		if len(counts) != rowstore.Shards || slices.Min(counts) < 0 || slices.Max(counts) > 1<<40 {
 			return fmt.Errorf("want a count for each of %d segments, got %v", rowstore.Shards, counts)
 		}
+	}
+	if m.Parent == "" && sum(m.Deleted) > 0 {
+		return errors.New("a full snapshot lists deleted keys")
 	}
 	return nil
 }

@@ -110,7 +110,12 @@ func TestBasePlusDeltasEqualsAFullSnapshot(t *testing.T) {
 			src := r.source(t, info.Number)
 			deltas += min(openStored(t, src).Deltas, 1)
 			requireSameRows(t, table.rows, storedRows(t, src))
-			requireSameRows(t, table.rows, scan(t, loadServers(t, config, 1+random.IntN(3), src)...))
+			loaded := loadServers(t, config, 1+random.IntN(3), src)
+			requireSameRows(t, table.rows, scan(t, loaded...))
+			requireSameRows(t, table.rows, series(len(table.rows), func(i int) row { // through the index
+				key := table.rows[i].Key
+				return newRow(key, fetch(t, loaded[ps.ServerOf(key, len(loaded))], key))
+			}))
 			switch random.IntN(15) {
 			case 0:
 				restore(t, table, src)

@@ -149,8 +149,29 @@ func (c SparseConfig) shape() string {
 }
 
 func (t *SparseTable) load(ctx context.Context, store *rowstore.Store, stored *Stored) error {
-	store.Reserve(stored.Rows / int64(t.place.Servers))
+	builder := store.Build(stored.Rows / int64(t.place.Servers))
+	err := t.eachRange(ctx, stored, func(ctx context.Context, chain []*layer, from, to int) error {
+		return t.readSegments(ctx, chain[0].read(from, to), nil, builder.Add)
+	})
+	if err != nil {
+		return err
+	}
+	if err := builder.Finish(); err != nil {
+		return fmt.Errorf("%w: %w", checkpoint.ErrCorrupt, err)
+	}
+	return t.eachRange(ctx, stored, func(ctx context.Context, chain []*layer, from, to int) error {
+		for _, delta := range chain[1:] {
+			if err := t.readSegments(ctx, delta.read(from, to), store.Delete, store.Load); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
 
+// eachRange calls fn, on all cores, for ranges of stored segments that together
+// cover this server's keys.
+func (t *SparseTable) eachRange(ctx context.Context, stored *Stored, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
 	// Number the segments of all stored servers in turn. Each covers an equal
 	// range of hashes, as each loading server does.
 	segments, servers := stored.Servers*rowstore.Shards, t.place.Servers
@@ -164,27 +185,19 @@ func (t *SparseTable) load(ctx context.Context, store *rowstore.Store, stored *S
 		chain, from := stored.chains[first/rowstore.Shards], first%rowstore.Shards
 		to := min(from+each, from+end-first, rowstore.Shards)
 		first += to - from
-		group.Go(func() error {
-			for _, layer := range chain {
-				if err := t.loadSegments(ctx, store, layer, from, to); err != nil {
-					return err
-				}
-			}
-			return nil
-		})
+		group.Go(func() error { return fn(ctx, chain, from, to) })
 	}
 	return group.Wait()
 }
 
-func (t *SparseTable) loadSegments(ctx context.Context, store *rowstore.Store, l *layer, from, to int) error {
-	r := l.read(from, to)
+func (t *SparseTable) readSegments(ctx context.Context, r *segmentReader, remove func([]uint64), add func(records []float32, server int)) error {
 	defer r.close()
-	for range to - from {
-		err := r.next(ctx, store.Delete, func(records []float32) error {
-			if t.format.geo && l.Config.Trainers != t.config.Trainers {
-				records = t.markForAll(records, l.stride())
+	for r.segment < r.end {
+		err := r.next(ctx, remove, func(records []float32) error {
+			if t.format.geo && r.layer.Config.Trainers != t.config.Trainers {
+				records = t.markForAll(records, r.layer.stride())
 			}
-			store.Load(records, t.place.Server)
+			add(records, t.place.Server)
 			return nil
 		})
 		if err != nil {

@@ -10,6 +10,7 @@ import (
 // Its methods need its lock.
 type shard struct {
 	sync.RWMutex
+	number  int
 	index   index
 	records slab
 	views   []*shardView

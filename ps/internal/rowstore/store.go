@@ -7,8 +7,6 @@ import (
 	"math/bits"
 	"runtime"
 	"sync/atomic"
-
-	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
 // Shards is the number of equal ranges that a server's hashes are split into.
@@ -41,7 +39,7 @@ func New(width, servers int) *Store {
 	const minPageBytes, minPerPage = 32 << 10, 16
 	s.arena = &arena{pageBytes: max(minPageBytes, 1<<bits.Len(uint(minPerPage*4*s.stride)))}
 	for i := range s.shards {
-		s.shards[i].records = newSlab(s.arena, s.stride)
+		s.shards[i].number, s.shards[i].records = i, newSlab(s.arena, s.stride)
 	}
 	s.users.Store(1)
 	runtime.AddCleanup(s, (*arena).free, s.arena)
@@ -66,16 +64,6 @@ func (s *Store) Size() (rows, bytes int64) {
 		sh.RUnlock()
 	}
 	return rows, bytes + s.arena.size()
-}
-
-// Reserve sizes the indexes for this many rows.
-func (s *Store) Reserve(rows int64) {
-	for i := range s.shards {
-		sh := &s.shards[i]
-		sh.Lock()
-		sh.index.reserve(s.arena, int(rows/Shards*21/20)) // shards are not quite even
-		sh.Unlock()
-	}
 }
 
 // Read calls fn with the row of each keys[i], or nil if there is none.
@@ -153,29 +141,3 @@ func (s *Store) Sweep(fn func(key uint64, row []float32) (keep bool)) {
 
 // SameBits reports whether a and b are equal bit for bit.
 func SameBits(a, b []float32) bool { return bytes.Equal(Bytes(a), Bytes(b)) }
-
-// Load stores those of the records that belong to this server. It is fastest
-// when they come grouped by shard.
-func (s *Store) Load(records []float32, server int) {
-	var held *shard
-	for ; len(records) > 0; records = records[s.stride:] {
-		record := Record(records[:s.stride])
-		hash := rowrule.Mix(record.Key())
-		owner, i := Locate(hash, s.servers)
-		if owner != server {
-			continue
-		}
-		if sh := &s.shards[i]; sh != held {
-			if held != nil {
-				held.Unlock()
-			}
-			held = sh
-			held.Lock()
-		}
-		stored, _ := held.upsert(record.Key(), uint32(hash))
-		copy(stored, record)
-	}
-	if held != nil {
-		held.Unlock()
-	}
-}

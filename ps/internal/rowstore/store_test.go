@@ -134,6 +134,12 @@ func TestKeysWithOneTag(t *testing.T) {
 	require.Equal(t, [2][]float32{{1}, {2}}, read())
 	store.Delete(pair[:1])
 	require.Equal(t, [2][]float32{nil, {2}}, read())
+
+	store = New(1, 1)
+	builder := store.Build(0)
+	builder.Add(recordsOf(pair), 0)
+	require.NoError(t, builder.Finish())
+	require.Equal(t, [2][]float32{{0}, {1}}, read())
 }
 
 func TestNewRowsAreZeroInReusedMemory(t *testing.T) {
@@ -170,4 +176,42 @@ func TestViewOutlivesRelease(t *testing.T) {
 	require.Len(t, applyTo(t, model{}, view), len(keys))
 	view.Close()
 	require.Empty(t, store.arena.mappings)
+}
+
+func recordsOf(keys []uint64) []float32 {
+	records := make([]float32, 3*len(keys))
+	for i, key := range keys {
+		record := Record(records[3*i:])
+		*record.key(), record.Row()[0] = key, float32(i)
+	}
+	return records
+}
+
+func TestBuilder(t *testing.T) {
+	keys := keysInShard(3000)
+	for key := uint64(1 << 40); len(keys) < 3020; key++ { // these run over the end of the index
+		if hash := rowrule.Mix(key); hash>>58 == 7 && uint32(hash) >= 0xffc00000 {
+			keys = append(keys, key)
+		}
+	}
+	store := New(1, 1)
+	builder := store.Build(10)
+	builder.Add(recordsOf(keys), 0)
+	require.NoError(t, builder.Finish())
+	for kept := len(keys); kept > 0; kept /= 2 {
+		store.Delete(keys[:len(keys)-kept])
+		store.Read(keys, func(i int, row []float32) {
+			if i < len(keys)-kept {
+				require.Nil(t, row)
+			} else {
+				require.Equal(t, []float32{float32(i)}, row)
+			}
+		})
+	}
+
+	for _, twice := range []uint64{keys[5], keys[len(keys)-1]} {
+		builder := New(1, 1).Build(0)
+		builder.Add(recordsOf(append(keys, twice)), 0)
+		require.ErrorContains(t, builder.Finish(), "has two rows")
+	}
 }
