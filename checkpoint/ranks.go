@@ -256,7 +256,7 @@ func (r *rounds) poll(ctx context.Context, check func() (done bool, err error)) 
 	deadline := time.Now().Add(r.Timeout)
 	pauses := backoff.ExponentialBackOff{InitialInterval: 2 * time.Millisecond, RandomizationFactor: 0.3, Multiplier: 1.4, MaxInterval: time.Second}
 	for polls := 1; ; polls++ {
-		late := time.Now().After(deadline)
+		late := !time.Now().Before(deadline)
 		var fenced error
 		if r.fenced != nil && (late || polls%fenceCheckEvery == 0) {
 			fenced = r.fenced(ctx)
