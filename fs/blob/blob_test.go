@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"os"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -53,6 +54,9 @@ func TestBadURLsAreExplainedWithoutSecrets(t *testing.T) {
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
 	t.Setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
 	t.Setenv("AWS_EC2_METADATA_DISABLED", "true")
+	t.Setenv("AWS_REGION", "")
+	t.Setenv("AWS_DEFAULT_REGION", "")
+	t.Setenv("AWS_CONFIG_FILE", os.DevNull)
 	for rawURL, want := range map[string]string{
 		"s3://key:hunter2@bucket/a":                         "takes no credentials",
 		"s3://key:hunter2/x@bucket/a":                       "malformed",
@@ -64,6 +68,7 @@ func TestBadURLsAreExplainedWithoutSecrets(t *testing.T) {
 		"s3://bucket/a?use_path_style=maybe":                "use_path_style",
 		"s3://bucket?prefix=a/":                             "as the URL's path",
 		"s3://127.0.0.1:9000/bucket":                        "?endpoint=",
+		"s3://bucket/a":                                     "set AWS_REGION",
 		"s3:///a":                                           "looks like s3://bucket/prefix",
 		"s3:bucket":                                         "scheme://bucket/prefix",
 		"s3://bucket/a/../b":                                "invalid",

@@ -63,6 +63,9 @@ const idleConnections = 64
 
 func newS3Store(ctx context.Context, target s3Target, timeout time.Duration) (*s3Store, error) {
 	options := target.client.Options()
+	if options.Region == "" {
+		return nil, storeError{text: "no AWS region; add ?region=NAME to the URL or set AWS_REGION (servers other than AWS mostly take us-east-1)"}
+	}
 	// Asking now fails at once, where every request would first be retried.
 	if provider := options.Credentials; provider != nil && !aws.IsCredentialsProvider(provider, aws.AnonymousCredentials{}) {
 		if _, err := provider.Retrieve(ctx); err != nil {

@@ -53,6 +53,14 @@ func TestS3PathIsThePrefix(t *testing.T) {
 	requireHolds(t, r.open(t), "a/b", []byte("x"))
 }
 
+func TestS3EndpointThatIsAnAddressImpliesPathStyle(t *testing.T) {
+	r := newRoot(t)
+	query := r.Query()
+	query.Del("use_path_style")
+	r.RawQuery = query.Encode()
+	require.NoError(t, fs.Touch(t.Context(), r.open(t), "f"))
+}
+
 func TestS3BucketOpenedByTheCaller(t *testing.T) {
 	r := newRoot(t)
 	bucket, err := cdk.OpenBucket(t.Context(), r.with("prefix", *r.key("sub/")).String())

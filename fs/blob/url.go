@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/url"
 	"regexp"
 	"strings"
@@ -44,6 +45,11 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 		}
 	}
 
+	if u.Scheme == s3blob.Scheme && isIPEndpoint(query.Get("endpoint")) {
+		// s3blob would put the bucket in front of the address, as if it were a domain.
+		query.Set("use_path_style", "true")
+	}
+
 	// Drivers ignore a path, which would put every run at the top of the bucket.
 	bucket, err := cdk.DefaultURLMux().OpenBucketURL(ctx, &url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()})
 	if err != nil {
@@ -53,6 +59,11 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 		bucket = cdk.PrefixedBucket(bucket, prefix+"/")
 	}
 	return New(ctx, bucket, name, opts)
+}
+
+func isIPEndpoint(endpoint string) bool {
+	u, err := url.Parse(endpoint)
+	return err == nil && net.ParseIP(u.Hostname()) != nil
 }
 
 // urlSecrets matches a URL in a driver's message, and captures what is neither
