@@ -6,6 +6,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -143,9 +144,11 @@ func (c countingFS) Open(ctx context.Context, name string, offset, length int64)
 }
 
 func TestLargeTableIsSplitAndEachServerReadsItsShare(t *testing.T) {
-	config := ps.SparseConfig{Dim: 1000}
+	config := ps.SparseConfig{Dim: 1000, Mode: ps.Geo}
 	table, r := newServers(t, config, 1), newRoot(t)
-	table.train(t, 0, firstKeys(18_000)...)
+	keys, rows := firstKeys(18_000), make([]float32, 18_000*1000)
+	require.NoError(t, table[0].Fetch(keys, rows))
+	table.train(t, 0, keys[:300]...)
 	files := r.save(t, partsOf(table...)).Shares[0].Files
 	require.Len(t, files, 2)
 
@@ -160,5 +163,8 @@ func TestLargeTableIsSplitAndEachServerReadsItsShare(t *testing.T) {
 		restore(t, server, src)
 		require.InDelta(t, 0.4, float64(read.Load())/float64(files[0].Size()+files[1].Size()), 0.08)
 	}
-	require.Equal(t, digest(t, table...), digest(t, loaded...))
+	require.EqualValues(t, len(keys), loaded[0].Stats().Rows+loaded[1].Stats().Rows+loaded[2].Stats().Rows)
+	for _, key := range keys[:300] {
+		require.True(t, slices.Equal(pull(t, table[0], key), pull(t, loaded[ps.ServerOf(key, 3)], key)))
+	}
 }

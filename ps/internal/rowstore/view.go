@@ -1,7 +1,9 @@
 package rowstore
 
 import (
+	"math"
 	"math/bits"
+	"runtime"
 	"slices"
 )
 
@@ -183,14 +185,29 @@ func (v *shardView) appendAll(sh *shard, buffer []float32, id uint32) ([]float32
 	return buffer, id
 }
 
-// appendSelected is appendAll for a partial view. It goes 64 records at a time.
+// appendSelected is appendAll for a partial view. It takes whole words of the
+// selection, and finds their records before it copies any, so that the cache
+// misses on scattered records overlap.
 func (v *shardView) appendSelected(sh *shard, buffer []float32, id uint32) ([]float32, uint32) {
-	for ; int(id/64) < len(v.selected); id += 64 {
-		if cap(buffer)-len(buffer) < 64*int(sh.records.stride) {
+	var found [2 * groupKeys]Record
+	for int(id/64) < len(v.selected) {
+		room, n := min(len(found), (cap(buffer)-len(buffer))/int(sh.records.stride)), 0
+		if room < 64 {
 			return buffer, id
 		}
-		for word := v.selected[id/64]; word != 0; word &= word - 1 {
-			buffer = append(buffer, v.at(sh, id+uint32(bits.TrailingZeros64(word)))...)
+		for ; n+64 <= room && int(id/64) < len(v.selected); id += 64 {
+			for word := v.selected[id/64]; word != 0; word &= word - 1 {
+				found[n] = v.at(sh, id+uint32(bits.TrailingZeros64(word)))
+				n++
+			}
+		}
+		var loaded uint64
+		for _, record := range found[:n] {
+			loaded |= record.Key() | uint64(math.Float32bits(record[len(record)-1]))
+		}
+		runtime.KeepAlive(loaded)
+		for _, record := range found[:n] {
+			buffer = append(buffer, record...)
 		}
 	}
 	return buffer, v.len
