@@ -6,9 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-
-	"golang.org/x/text/encoding/charmap"
-	"golang.org/x/text/transform"
 )
 
 var errTruncated = errors.New("the file ends early")
@@ -89,10 +86,4 @@ func (c *cursor) line() string {
 		return ""
 	}
 	return string(line[:len(line)-1])
-}
-
-// latin1Bytes turns UTF-8 text into one byte for each character. Reading fails
-// at a character above U+00FF.
-func latin1Bytes(text io.Reader) io.Reader {
-	return transform.NewReader(text, charmap.ISO8859_1.NewEncoder())
 }
