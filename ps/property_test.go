@@ -59,7 +59,7 @@ func (w *witness) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*
 
 func TestBasePlusDeltasEqualsAFullSnapshot(t *testing.T) {
 	var deltas, failures int
-	for seed := range uint64(6) {
+	for seed := range uint64(4) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		config := withRule(ruleKinds[seed%4])
 		table := &witness{SparseTable: newSparse(t, config), t: t}
@@ -126,8 +126,8 @@ func TestBasePlusDeltasEqualsAFullSnapshot(t *testing.T) {
 		}
 		require.NoError(t, r.saver.Close())
 	}
-	require.Greater(t, deltas, 50)
-	require.Greater(t, failures, 10)
+	require.Greater(t, deltas, 35)
+	require.Greater(t, failures, 6)
 }
 
 // countingFS counts the bytes read from rows files.

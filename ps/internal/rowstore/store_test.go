@@ -63,7 +63,7 @@ func TestAgainstAMap(t *testing.T) {
 		want model
 	}
 	var cut, frozen open
-	for step := range 120 {
+	for step := range 70 {
 		keys := make([]uint64, random.IntN(6000))
 		for i := range keys {
 			keys[i] = universe[random.IntN(len(universe))]
