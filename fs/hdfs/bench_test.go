@@ -176,6 +176,8 @@ func BenchmarkSaveAndLoad(b *testing.B) {
 }
 
 // BenchmarkLatency compares with one stream of the bare client, 20 ms from every server.
+// The proxies delay bytes but impose no TCP window, so one stream reads as fast as
+// the processors allow; only its writes are bound by the round trip.
 func BenchmarkLatency(b *testing.B) {
 	bench := newBench(b, newNetwork(b, faultproxy.Link{RoundTrip: 20 * time.Millisecond}).dial)
 	for b.Loop() {
