@@ -169,7 +169,7 @@ func (t *SparseTable) load(ctx context.Context, store *rowstore.Store, stored *S
 	})
 }
 
-// eachRange calls fn, on all cores, for ranges of stored segments that together
+// eachRange calls fn, in parallel, for ranges of stored segments that together
 // cover this server's keys.
 func (t *SparseTable) eachRange(ctx context.Context, stored *Stored, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
 	// Number the segments of all stored servers in turn. Each covers an equal
@@ -178,7 +178,11 @@ func (t *SparseTable) eachRange(ctx context.Context, stored *Stored, fn func(ctx
 	first := segments * t.place.Server / servers
 	end := (segments*(t.place.Server+1) + servers - 1) / servers
 
-	workers := runtime.GOMAXPROCS(0)
+	// More streams than cores hide the waits for storage, but each one reads a
+	// chunk at either end twice, so none is short.
+	const minStreams, minStreamBytes = 8, 16 << 20
+	bytes := stored.Rows / int64(servers) * stored.chains[0][0].recordBytes()
+	workers := min(max(runtime.GOMAXPROCS(0), minStreams), int(bytes/minStreamBytes)+1)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(workers)
 	for each := (end - first + workers - 1) / workers; first < end; {
