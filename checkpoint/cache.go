@@ -43,7 +43,11 @@ func (e cacheEntry) dir() string {
 }
 
 func newCache(remote Store, options Options) *cache {
-	root := fmt.Sprintf("%x", checksumOf([]byte(remote.FS.String())))
+	name := remote.FS.String()
+	if abs, err := filepath.Abs(name); err == nil && !strings.Contains(name, ":") {
+		name = abs // jobs in two folders may call their roots the same
+	}
+	root := fmt.Sprintf("%x", checksumOf([]byte(name)))
 	disk := fs.Local(filepath.Join(options.CacheDir, root, rankDir(options.Ranks.Rank)))
 	return &cache{disk: disk, store: Store{disk, remote.Logger, remote.Progress}, size: options.CacheSize}
 }
@@ -165,7 +169,7 @@ func (s *Saver) saveThroughCache(ctx context.Context, p, before *Pending, c *cap
 	if err == nil && baseFailed {
 		err = errors.New("the checkpoint that it builds on was not uploaded")
 	}
-	info, err := s.upload(s.background, entry, p.own, err)
+	info, err := s.upload(s.background, p.rounds, entry, p.own, err)
 	if err != nil && p.cacheErr == nil {
 		s.store.warn("a checkpoint is in the cache, but its upload failed", "number", p.own.Number, "error", err)
 	}
@@ -173,10 +177,9 @@ func (s *Saver) saveThroughCache(ctx context.Context, p, before *Pending, c *cap
 }
 
 // upload commits a cached save as own.
-func (s *Saver) upload(ctx context.Context, e cacheEntry, own *manifest, failed error) (Info, error) {
-	info, err := s.commit(ctx, own, failed, func(dir string) error {
-		r := Store{FS: s.cache.disk}.newReader()
-		return copyObjects(ctx, r, e.dir(), own, func(ctx context.Context, name string, file *StoredFile) error {
+func (s *Saver) upload(ctx context.Context, r *rounds, e cacheEntry, own *manifest, failed error) (Info, error) {
+	info, err := s.commit(ctx, r, own, failed, func(dir string) error {
+		return copyObjects(ctx, Store{FS: s.cache.disk}.newReader(), e.dir(), own, func(ctx context.Context, name string, file *StoredFile) error {
 			return s.store.createPrivate(ctx, path.Join(dir, name), file.Size(), file.writer(ctx))
 		})
 	})

@@ -150,3 +150,23 @@ func TestCachePathThatIsAFile(t *testing.T) {
 	require.EqualValues(t, 2, tr.value)
 	require.Equal(t, before, allFiles(t, bucket, "."))
 }
+
+func TestRecoveryPassesADamagedManifest(t *testing.T) {
+	disk, options := fstest.NewDisk(), checkpoint.Options{CacheDir: t.TempDir()}
+	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2)
+	rewrite(t, disk, "ckpt-00000002/manifest.json", flip)
+	strand(t, disk, options, nil, []int64{3})
+	mustOpen(t, disk, options)
+	require.EqualValues(t, 3, loadStep(t, disk))
+}
+
+func TestRelativeRootsDoNotShareACache(t *testing.T) {
+	first, options := t.TempDir(), checkpoint.Options{CacheDir: t.TempDir()}
+	t.Chdir(first)
+	strand(t, fs.Local("root"), options, nil, []int64{1})
+	t.Chdir(t.TempDir())
+	mustOpen(t, fs.Local("root"), options)
+	t.Chdir(first)
+	mustOpen(t, fs.Local("root"), options)
+	require.EqualValues(t, 1, loadStep(t, fs.Local("root")))
+}

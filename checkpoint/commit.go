@@ -9,8 +9,7 @@ import (
 // commit is one rank's side of a save: rank 0 claims the number, every rank writes
 // its files and sends own as a receipt, and rank 0 publishes and prunes. A rank that
 // has failed already passes that on instead.
-func (s *Saver) commit(ctx context.Context, own *manifest, failed error, write func(dir string) error) (Info, error) {
-	r := s.commits.begin()
+func (s *Saver) commit(ctx context.Context, r *rounds, own *manifest, failed error, write func(dir string) error) (Info, error) {
 	if s.fenced.Load() {
 		return Info{}, ErrFenced
 	}
@@ -54,6 +53,9 @@ func (s *Saver) writeAndPublish(ctx context.Context, r *rounds, own *manifest, w
 	writeErr := write(s.store.dataDir(own))
 	info, err := decide(ctx, r, own, writeErr, func(receipts []*manifest) (Info, error) {
 		m := mergeReceipts(receipts)
+		if err := checkSharedState(m); err != nil {
+			return Info{}, err
+		}
 		return s.store.describe(m.Number, slot{manifest: m}), s.store.commit(ctx, m)
 	})
 	if err == nil {
@@ -87,6 +89,22 @@ func mergeReceipts(receipts []*manifest) *manifest {
 		}
 	}
 	return &m
+}
+
+// checkSharedState refuses a checkpoint of which each rank wrote only its part of
+// something that the others do not have.
+func checkSharedState(m *manifest) error {
+	holders := map[[2]string]int{}
+	for _, share := range m.Shares {
+		holders[[2]string{share.Part, share.Shared}]++
+	}
+	for _, share := range m.Shares {
+		if count := holders[[2]string{share.Part, share.Shared}]; share.Shared != "" && count != m.WorldSize {
+			return fmt.Errorf("part %q has state that all ranks must share, but only %d of %d have the same as rank %d; save what differs as shards",
+				share.Part, count, m.WorldSize, share.Rank)
+		}
+	}
+	return nil
 }
 
 // abandon frees the files of a checkpoint that will never be published.

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,7 +48,13 @@ func (s Store) CopyTo(ctx context.Context, destination fs.FS, numbers ...int64) 
 	var damage []error
 	for _, info := range wanted {
 		if existing, ok := there[info.UUID]; ok {
-			copied = append(copied, Copied{info, existing, true})
+			if err := cmp.Or(existing.Problem, to.checkFiles(ctx, existing.Number)); errors.Is(err, ErrCorrupt) {
+				damage = append(damage, fmt.Errorf("the copy in %s is bad; remove its folder and copy again: %w", destination, err))
+			} else if err != nil && !errors.Is(err, ErrNoCheckpoint) {
+				return copied, err
+			} else if err == nil {
+				copied = append(copied, Copied{info, existing, true})
+			}
 			continue
 		}
 		made, err := s.copyOne(ctx, to, info, placed)
@@ -89,6 +96,9 @@ func (s Store) selectForCopy(ctx context.Context, numbers []int64, placed map[st
 		passedShared = passedShared || shared
 		if len(numbers) == 0 && (shared || !passedShared) {
 			wanted[info.Number] = true
+		}
+		if passedShared && !shared && slices.Contains(numbers, info.Number) {
+			return nil, fmt.Errorf("the destination has a later checkpoint than %d, and would be rolled back; copy it to another root", info.Number)
 		}
 		if wanted[info.Number] && !shared {
 			for _, n := range info.Ancestors {

@@ -98,3 +98,20 @@ func TestAnyHistoryLeavesEveryListedCheckpointLoadable(t *testing.T) {
 		}
 	}
 }
+
+func TestCopyNeitherRollsBackNorVouchesForABadCopy(t *testing.T) {
+	src, dst := checkpoint.Store{FS: fstest.NewDisk()}, fstest.NewDisk()
+	mustOpen(t, src.FS, checkpoint.Options{}).mustSave(t, 1, 2)
+	_, err := src.CopyTo(t.Context(), dst, 2)
+	require.NoError(t, err)
+	_, err = src.CopyTo(t.Context(), dst, 1)
+	require.ErrorContains(t, err, "rolled back")
+
+	require.NoError(t, dst.Remove(t.Context(), "ckpt-00000002/counter/amount"))
+	_, err = src.CopyTo(t.Context(), dst)
+	require.ErrorIs(t, err, checkpoint.ErrCorrupt)
+	require.NoError(t, dst.Remove(t.Context(), "ckpt-00000002"))
+	_, err = src.CopyTo(t.Context(), dst)
+	require.NoError(t, err)
+	require.Equal(t, []int64{1, 2}, loadableSteps(t, dst))
+}

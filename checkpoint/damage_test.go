@@ -110,3 +110,30 @@ func TestPruneDuringASlowLoad(t *testing.T) {
 		require.Empty(t, info.Skipped)
 	})
 }
+
+func TestIncrementalSaveDoesNotBuildOnDamage(t *testing.T) {
+	disk := fstest.NewDisk()
+	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2)
+	rewrite(t, disk, "ckpt-00000002/counter/amount", flip)
+	mustOpen(t, disk, checkpoint.Options{Incremental: true, Keep: checkpoint.Policy{Last: 2}}).mustSave(t, 2)
+	require.Equal(t, []int64{1, 2}, loadableSteps(t, disk))
+}
+
+func TestRepairedCheckpointCountsAgain(t *testing.T) {
+	disk := fstest.NewDisk()
+	tr := mustOpen(t, disk, keepLast(2))
+	tr.mustSave(t, 1, 2)
+	repair := rewrite(t, disk, "ckpt-00000002/counter/amount", flip)
+	_, err := tr.LoadCheckpoint(t.Context(), tr.part())
+	require.NoError(t, err)
+	repair()
+	tr.mustSave(t, 3)
+	require.Equal(t, []int64{2, 3}, loadableSteps(t, disk))
+}
+
+func TestStrayFileWithACheckpointsName(t *testing.T) {
+	disk := fstest.NewDisk()
+	require.NoError(t, fs.Touch(t.Context(), disk, "ckpt-00000002"))
+	mustOpen(t, disk, keepLast(2)).mustSave(t, 1, 2, 3)
+	require.Equal(t, []int64{2, 3}, loadableSteps(t, disk))
+}

@@ -206,3 +206,17 @@ func (s Store) checkPresent(ctx context.Context, m *manifest) error {
 	}
 	return nil
 }
+
+// checkFiles is checkPresent by number.
+func (s Store) checkFiles(ctx context.Context, n int64) error {
+	_, found, err := s.find(ctx, n)
+	if err != nil || found.unreadable != nil {
+		return errors.Join(err, found.unreadable)
+	}
+	if err = s.checkPresent(ctx, found.manifest); errors.Is(err, ErrCorrupt) {
+		if _, _, gone := s.find(ctx, n); gone != nil {
+			return gone // a prune took it
+		}
+	}
+	return err
+}

@@ -201,5 +201,13 @@ func (l *Loop) saveAndFlush() error {
 			return err
 		}
 	}
-	return l.saver.Flush(l.ctx)
+	// Only the last save matters here. Close reports the failures before it.
+	l.saver.turn.Lock()
+	latest := l.saver.previous
+	l.saver.turn.Unlock()
+	if latest == nil {
+		return nil
+	}
+	_, err := latest.Wait(l.ctx)
+	return err
 }

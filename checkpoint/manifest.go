@@ -51,12 +51,13 @@ type ancestor struct {
 }
 
 type shareRecord struct {
-	Part  string          `json:"part"`
-	Rank  int             `json:"rank"`
-	Kind  string          `json:"kind"`
-	Meta  json.RawMessage `json:"meta,omitempty"`
-	Base  string          `json:"base,omitempty"` // of a delta
-	Files []fileRecord    `json:"files"`
+	Part   string          `json:"part"`
+	Rank   int             `json:"rank"`
+	Kind   string          `json:"kind"`
+	Meta   json.RawMessage `json:"meta,omitempty"`
+	Base   string          `json:"base,omitempty"` // of a delta
+	Shared string          `json:"shared,omitempty"`
+	Files  []fileRecord    `json:"files"`
 }
 
 // A fileRecord describes a stored object. Unless it is packed, that is the file.

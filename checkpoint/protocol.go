@@ -125,7 +125,7 @@ func (s Store) publish(ctx context.Context, p publication) error {
 		}
 		try = func(ctx context.Context) error { return dirFS.Rename(ctx, p.stage, p.dir) }
 		// It may have been the sync after the rename that failed.
-		confirm = func(ctx context.Context) error { return dirFS.Mkdir(ctx, p.dir) }
+		confirm = func(ctx context.Context) error { return dirFS.Mkdir(ctx, path.Dir(p.dir)) }
 	}
 	if err := context.Cause(ctx); err != nil {
 		return err
@@ -219,11 +219,11 @@ func causeOfUnknown(err error) error {
 // writer can commit any more.
 func (s Store) claimNext(ctx context.Context, owner claimRecord) (int64, error) {
 	for {
-		v, err := s.survey(ctx)
+		free, err := s.firstFree(ctx)
 		if err != nil {
 			return 0, err
 		}
-		owner.Opened = v.highest() + 1
+		owner.Opened = free
 		if err := s.claim(ctx, owner.Opened, owner); errors.Is(err, ErrFenced) {
 			continue
 		} else if err != nil {
@@ -231,6 +231,22 @@ func (s Store) claimNext(ctx context.Context, owner claimRecord) (int64, error) 
 		}
 		return owner.Opened, s.takeOver(ctx, owner.Opened)
 	}
+}
+
+// firstFree also steps past another program's file that has a checkpoint's name.
+func (s Store) firstFree(ctx context.Context) (int64, error) {
+	v, err := s.survey(ctx)
+	if err != nil {
+		return 0, err
+	}
+	highest := v.highest()
+	_, files, err := fs.ListNames(ctx, s.FS, ".")
+	for _, name := range files {
+		if n, ok := parseNumber(strings.TrimPrefix(name, checkpointPrefix)); ok && name == checkpointDir(n) {
+			highest = max(highest, n)
+		}
+	}
+	return highest + 1, err
 }
 
 // takeOver seals every claim below n.

@@ -42,9 +42,10 @@ type pruner struct {
 	// one prune to the next.
 	known map[int64]Info
 
-	highest int64
-	infos   []Info
-	sealed  []int64
+	highest  int64
+	verified int64
+	infos    []Info
+	sealed   []int64
 	// unsettled numbers could not be sealed for lack of room, and may yet commit.
 	unsettled []int64
 }
@@ -142,23 +143,46 @@ func isFull(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is
 
 // plan repeats until no checkpoint that the plan counts on turns out to be damaged.
 func (p *pruner) plan(ctx context.Context) ([]Verdict, error) {
+	if p.policy.keepsAll() {
+		for _, info := range p.infos {
+			if info.Problem == nil {
+				p.known[info.Number] = info
+			}
+		}
+		return p.policy.Plan(p.infos, time.Now()), nil
+	}
+	if err := p.recheckMarked(ctx); err != nil {
+		return nil, err
+	}
 	checked := map[int64]bool{}
 	for {
 		verdicts := p.policy.Plan(p.infos, time.Now())
 		p.keepPossibleBases(verdicts)
-		if !slices.ContainsFunc(verdicts, func(v Verdict) bool { return len(v.Reasons) == 0 }) {
-			for _, info := range p.infos {
-				if p.policy.keepsAll() && info.Problem == nil {
-					p.known[info.Number] = info
-				}
-			}
-			return verdicts, nil
-		}
 		foundDamage, err := p.checkKept(ctx, verdicts, checked)
 		if err != nil || !foundDamage {
 			return verdicts, err
 		}
 	}
+}
+
+// recheckMarked reads a checkpoint that is marked damaged once more before it can be
+// deleted for that, since it may have been repaired.
+func (p *pruner) recheckMarked(ctx context.Context) error {
+	for i, v := range p.policy.Plan(p.infos, time.Now()) {
+		if v.Problem == nil || v.UUID == "" || len(v.Reasons) > 0 && !p.verify {
+			continue
+		}
+		damage, err := p.Verify(ctx, v.Number)
+		if err == nil && len(damage) == 0 {
+			if p.infos[i].Problem = nil; !p.dryRun {
+				err = p.FS.Remove(ctx, markFile(v.Number, damagedMark))
+			}
+		}
+		if err != nil && !errors.Is(err, ErrNoCheckpoint) {
+			return err
+		}
+	}
+	return nil
 }
 
 // keepPossibleBases keeps what an unsettled number would build on.
@@ -176,7 +200,7 @@ func (p *pruner) keepPossibleBases(verdicts []Verdict) {
 // place that another could have.
 func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[int64]bool) (foundDamage bool, err error) {
 	competing := Policy{Last: max(1, p.policy.Last), Best: p.policy.Best, BestBy: p.policy.BestBy, Maximize: p.policy.Maximize}.Plan(p.infos, time.Time{})
-	newestSound := true
+	mustVerify := p.verify && slices.ContainsFunc(verdicts, func(v Verdict) bool { return len(v.Reasons) == 0 })
 	for i, v := range slices.Backward(verdicts) {
 		if len(v.Reasons) == 0 || v.Problem != nil {
 			continue
@@ -184,13 +208,13 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 		_, known := p.known[v.Number]
 		var problem error
 		switch {
-		case newestSound && p.verify && !checked[-v.Number]:
-			checked[-v.Number] = true
+		case mustVerify && p.verified != v.Number:
+			p.verified = v.Number
 			problem = p.verifyAndMark(ctx, v.Number)
 		case !checked[v.Number] && (!known || len(competing[i].Reasons) > 0):
 			problem = p.checkFiles(ctx, v.Number)
 		}
-		checked[v.Number], newestSound = true, false
+		checked[v.Number], mustVerify = true, false
 		switch {
 		case problem == nil:
 			p.known[v.Number] = v.Info
@@ -203,19 +227,6 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 		}
 	}
 	return false, nil
-}
-
-func (p *pruner) checkFiles(ctx context.Context, n int64) error {
-	_, found, err := p.find(ctx, n)
-	if err != nil || found.unreadable != nil {
-		return errors.Join(err, found.unreadable)
-	}
-	if err = p.checkPresent(ctx, found.manifest); errors.Is(err, ErrCorrupt) {
-		if _, _, gone := p.find(ctx, n); gone != nil {
-			return gone // a rival prune took it
-		}
-	}
-	return err
 }
 
 func (p *pruner) verifyAndMark(ctx context.Context, n int64) error {

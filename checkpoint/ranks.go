@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -171,7 +172,7 @@ func gather[T any](ctx context.Context, r *rounds, dir string, myErr error) ([]T
 	worst := myErr
 	for rank, report := range reports {
 		if report.WorldSize != r.WorldSize {
-			return nil, fmt.Errorf("rank %d has world size %d, and rank 0 has %d", rank, report.WorldSize, r.WorldSize)
+			return nil, errWorldSize(rank, report.WorldSize, r.WorldSize)
 		}
 		values[rank] = report.Value
 		// Damage lets a load fall back, so any other failure outranks it.
@@ -180,6 +181,10 @@ func gather[T any](ctx context.Context, r *rounds, dir string, myErr error) ([]T
 		}
 	}
 	return values, worst
+}
+
+func errWorldSize(rank, its, leaders int) error {
+	return fmt.Errorf("rank %d has world size %d, and rank 0 has %d", rank, its, leaders)
 }
 
 // An unanswered error means that rank 0 may have decided either way.
@@ -211,6 +216,8 @@ func awaitDecision[D any](ctx context.Context, r *rounds, dir string, myErr erro
 	switch {
 	case err != nil:
 		return m.Value, unanswered{err}
+	case m.WorldSize != r.WorldSize:
+		return m.Value, errWorldSize(r.Rank, r.WorldSize, m.WorldSize)
 	case m.Failure == nil:
 		return m.Value, nil
 	case m.Failure.Rank == r.Rank && myErr != nil:
@@ -303,10 +310,5 @@ func newFailure(rank int, err error) *failure {
 func (f *failure) Error() string { return fmt.Sprintf("rank %d: %s", f.Rank, f.Message) }
 
 func (f *failure) Is(target error) bool {
-	for _, kind := range f.Matches {
-		if kind == target.Error() {
-			return true
-		}
-	}
-	return false
+	return slices.Contains(f.Matches, target.Error())
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/trainstatus"
 )
 
 // A job is the ranks of one launch.
@@ -195,5 +196,31 @@ func TestPollingBacksOffForASlowRank(t *testing.T) {
 		close(gate.opened)
 		_, err := wait()
 		require.NoError(t, err)
+	})
+}
+
+func TestRankOutsideTheWorldIsRefused(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		disk := fstest.NewDisk()
+		launch(t, disk, "id", 2, checkpoint.Options{})
+		_, err := openTrainer(t.Context(), disk, rankOptions(checkpoint.Options{}, "id", 2, 3))
+		require.ErrorContains(t, err, "rank 2 has world size 3")
+	})
+}
+
+func TestOneRanksMistakeDoesNotPutItOutOfStep(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := launch(t, fstest.NewDisk(), "id", 2, checkpoint.Options{Deltas: true})
+		j.mustSave(t, 1)
+		for _, err := range eachRank(2, func(rank int) error {
+			part := checkpoint.Part{Name: []string{"counter", "../bad"}[rank], State: &j[rank].counter}
+			_, saveErr := j[rank].SaveCheckpoint(t.Context(), trainstatus.Status{}, part)
+			_, loadErr := j[rank].LoadCheckpoint(t.Context(), part)
+			return errors.Join(saveErr, loadErr)
+		}) {
+			require.Equal(t, 2, strings.Count(err.Error(), "invalid part name"), err)
+		}
+		j.mustSave(t, 5)
+		j.mustLoad(t, 5, 0)
 	})
 }

@@ -30,9 +30,13 @@ func notUploaded(entries []cacheEntry) []string {
 // planRecovery picks, from rank 0's entries, the last writer's saves that every rank
 // offers, unless another writer has committed since.
 func planRecovery(ctx context.Context, store Store, opened int64, entries []cacheEntry, offers [][]string) (plan recovery, err error) {
-	_, newest, err := store.newest(ctx, nil)
-	if err != nil {
-		return plan, err
+	var newest slot
+	for damaged := []int64(nil); damaged == nil || errors.Is(newest.unreadable, ErrCorrupt); {
+		var n int64
+		if n, newest, err = store.newest(ctx, damaged); err != nil {
+			return plan, err
+		}
+		damaged = append(damaged, n)
 	}
 	var newestWriter string
 	if newest.manifest != nil {
@@ -74,11 +78,14 @@ func (s *Saver) recover(ctx context.Context, plan recovery, entries []cacheEntry
 			}
 		}
 		if !slices.Contains(plan.UUIDs, e.Own.UUID) {
+			if !e.uploaded && e.Own.UUID != plan.Newest {
+				s.store.warn("not uploading a cached checkpoint: the store has moved on, or a rank lacks it", "step", e.Own.Status.Step)
+			}
 			continue
 		}
 		own, err := renumber(e.Own, s.next, plan.Numbers)
 		s.next++
-		if _, err = s.upload(ctx, e, own, err); errors.Is(err, ErrCorrupt) {
+		if _, err = s.upload(ctx, s.commits.begin(), e, own, err); errors.Is(err, ErrCorrupt) {
 			s.store.warn("a cached checkpoint cannot be recovered", "step", own.Status.Step, "error", err)
 			continue
 		} else if err != nil {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -57,8 +58,10 @@ type Pending struct {
 	cacheErr, err error
 	seen          atomic.Bool
 
-	own   *manifest // this rank's shares
-	chain *chain
+	own    *manifest // this rank's shares
+	parts  []Part
+	rounds *rounds
+	chain  *chain
 }
 
 // A chain is a full checkpoint and those that build on it.
@@ -96,6 +99,11 @@ func (s *Saver) waitUntilRunning(ctx context.Context, limit int) error {
 		}
 	}
 	s.pending = slices.DeleteFunc(s.pending, func(p *Pending) bool { return isClosed(p.done) && (p.err == nil || p.seen.Load()) })
+	// A long outage must not fill memory with failures that all say the same.
+	const maxUnseen = 16
+	if len(s.pending) > maxUnseen+limit {
+		s.pending = slices.Delete(s.pending, 1, 2)
+	}
 	return nil
 }
 
@@ -116,28 +124,22 @@ func (s *Saver) start(ctx context.Context, status trainstatus.Status, parts []Pa
 	if s.fenced.Load() {
 		return nil, ErrFenced
 	}
-	if err := errors.Join(checkParts(parts), status.Validate()); err != nil {
-		return nil, err
+	p := &Pending{done: make(chan struct{}), own: s.draft(status), chain: new(chain), rounds: s.commits.begin()}
+	before, waitErr := s.waitForRoom(ctx)
+	c, captureErr := new(capture), errors.Join(waitErr, checkParts(parts), status.Validate())
+	if captureErr == nil {
+		c, captureErr = s.capture(ctx, p, parts, async)
 	}
-	var before *Pending
-	if n := len(s.pending); n > 0 {
-		before = s.pending[n-1]
-		if err := await(ctx, before.written); err != nil {
-			return nil, err
-		}
+	// With ranks a save takes its number whatever happens, to stay in step with the
+	// others, and goes on to tell them of a failed capture.
+	hasRanks := s.options.Ranks.WorldSize > 1
+	if captureErr == nil || hasRanks {
+		s.next++
 	}
-	if err := s.waitUntilRunning(ctx, s.options.CacheSize-1); err != nil {
-		return nil, err
-	}
-
-	p := &Pending{done: make(chan struct{}), own: s.draft(status)}
-	c, captureErr := s.capture(ctx, p, parts, async)
-	if captureErr != nil && s.options.Ranks.WorldSize == 1 {
+	if waitErr != nil || captureErr != nil && !hasRanks {
 		s.previous = nil
 		return nil, captureErr
 	}
-	// With ranks even a failed capture takes its turn, to tell the others.
-	s.next++
 	s.pending, s.previous = append(s.pending, p), p
 	if async {
 		ctx = s.background
@@ -154,12 +156,24 @@ func (s *Saver) start(ctx context.Context, status trainstatus.Status, parts []Pa
 		go s.saveThroughCache(ctx, p, before, c, write)
 	} else {
 		go func() {
-			info, err := s.commit(ctx, p.own, captureErr, func(dir string) error { return write(s.store, dir) })
+			info, err := s.commit(ctx, p.rounds, p.own, captureErr, func(dir string) error { return write(s.store, dir) })
 			c.release()
 			p.finish(info, err)
 		}()
 	}
 	return p, nil
+}
+
+// waitForRoom returns the last save, if any, once it is written and the cache can
+// take another.
+func (s *Saver) waitForRoom(ctx context.Context) (before *Pending, err error) {
+	if n := len(s.pending); n > 0 {
+		before = s.pending[n-1]
+		if err := await(ctx, before.written); err != nil {
+			return nil, err
+		}
+	}
+	return before, s.waitUntilRunning(ctx, s.options.CacheSize-1)
 }
 
 func (p *Pending) finish(info Info, err error) {
@@ -189,10 +203,10 @@ func (s *Saver) capture(ctx context.Context, p *Pending, parts []Part, async boo
 	if c.base, p.chain, err = s.chooseBase(ctx); err != nil {
 		return c, err
 	}
+	p.parts = c.parts
 	for _, part := range parts {
 		request := CaptureRequest{Async: async, Writer: s.owner.Writer, Rank: ranks.Rank, WorldSize: ranks.WorldSize}
-		request.Delta = s.options.Deltas && c.base != nil && c.base.Writer == s.owner.Writer &&
-			slices.ContainsFunc(c.base.Shares, func(share shareRecord) bool { return share.Part == part.Name })
+		request.Delta = s.options.Deltas && c.base != nil && s.previous != nil && slices.ContainsFunc(s.previous.parts, part.isSame)
 		snapshot, err := part.State.Capture(ctx, request)
 		if err == nil && snapshot != nil {
 			c.snapshots = append(c.snapshots, snapshot)
@@ -206,6 +220,12 @@ func (s *Saver) capture(ctx context.Context, p *Pending, parts []Part, async boo
 		}
 	}
 	return c, nil
+}
+
+// isSame reports whether other is the same state under the same name. A delta of one
+// table on top of another would be no state at all.
+func (p Part) isSame(other Part) bool {
+	return p.Name == other.Name && reflect.ValueOf(p.State).Comparable() && p.State == other.State
 }
 
 func checkSnapshot(snapshot *Snapshot, request CaptureRequest) error {
@@ -243,13 +263,21 @@ func (s *Saver) chooseBase(ctx context.Context) (base *manifest, c *chain, err e
 }
 
 // newestSound returns one rank's shares of the newest checkpoint, or nil if there
-// is none or it is known to be damaged.
+// is none or they are damaged. It reads them whole: a job that fell back past them
+// is likely to save the very same chunks again.
 func (s Store) newestSound(ctx context.Context, rank int) (*manifest, error) {
 	c, err := s.Inspect(ctx, Newest)
 	if err == nil && c.Info.Problem == nil {
 		own := *c.manifest
 		own.Shares = slices.DeleteFunc(slices.Clone(own.Shares), func(share shareRecord) bool { return share.Rank != rank })
-		if err = s.checkPresent(ctx, &own); err == nil {
+		var damage []error
+		var files []*StoredFile
+		for _, share := range own.Shares {
+			files = append(files, c.Source(share.Part).shareOf(rank).Files...)
+		}
+		if damage, err = c.verify(ctx, files); len(damage) > 0 {
+			s.markDamaged(ctx, own.Number)
+		} else if err == nil {
 			return &own, nil
 		}
 	}

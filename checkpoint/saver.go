@@ -157,20 +157,21 @@ func (s *Saver) LoadCheckpoint(ctx context.Context, parts ...Part) (Info, error)
 
 // LoadNumber is LoadCheckpoint for one checkpoint, with no fallback.
 func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (Info, error) {
-	if err := checkParts(parts); err != nil {
-		return Info{}, err
-	}
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	if s.closed {
 		return Info{}, errClosed
 	}
+	r := s.commits.begin() // whatever happens, to stay in step with other ranks
+	s.previous, s.adopt = nil, false
 	if err := s.waitUntilRunning(ctx, 0); err != nil {
 		return Info{}, err
 	}
-	s.previous, s.adopt = nil, false
+	if err := checkParts(parts); err != nil {
+		return Info{}, agree(ctx, r, err)
+	}
 	ranks := s.options.Ranks
-	return loader{s.store, s.commits.begin(), stageParts(parts, ranks.Rank, ranks.WorldSize), s.cache, true}.load(ctx, number)
+	return loader{s.store, r, stageParts(parts, ranks.Rank, ranks.WorldSize), s.cache, true}.load(ctx, number)
 }
 
 // Flush waits until every save so far is committed to the store, and returns the

@@ -244,3 +244,14 @@ func TestMemoryStaysFlatOverAThousandSaves(t *testing.T) {
 	require.Less(t, liveHeap()-early, int64(512<<10))
 	runtime.KeepAlive(tr)
 }
+
+func TestDeltaNeedsTheSameState(t *testing.T) {
+	disk := fstest.NewDisk()
+	a := mustOpen(t, disk, checkpoint.Options{Deltas: true})
+	b := &trainer{Saver: a.Saver}
+	a.mustSave(t, 1)
+	b.mustSave(t, 20)
+	require.Empty(t, a.mustSave(t, 300).Ancestors)
+	require.Equal(t, []int64{3}, a.mustSave(t, 4000).Ancestors)
+	require.Equal(t, []int64{1, 20, 300, 4000}, loadableSteps(t, disk))
+}

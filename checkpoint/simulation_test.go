@@ -43,6 +43,7 @@ type simulation struct {
 
 	// What callers have been promised so far.
 	acknowledged atomic.Int64
+	committed    sync.Map
 	pinned       []int64
 	// Of the writers that have opened, the first superseded did so before another
 	// even began to.
@@ -123,6 +124,7 @@ func (s *simulation) write(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
 		info, err := tr.save(ctx, rng.Int64N(1e6))
 		if err == nil {
 			assert.False(s.t, superseded, "a fenced writer committed %d", info.Number)
+			s.committed.Store(info.Number, true)
 			s.acknowledged.Store(max(s.acknowledged.Load(), info.Number))
 		}
 	}
@@ -183,6 +185,11 @@ func simulate(t *testing.T, store fs.FS, seed uint64) (trace []string, commits i
 			require.NoError(t, err, "a pinned checkpoint is lost")
 		}
 		if _, hasDirs := store.(fs.DirFS); !hasDirs {
+			for n := range s.committed.Range {
+				if _, err := load(t.Context(), store, n.(int64)); !errors.Is(err, checkpoint.ErrNoCheckpoint) {
+					require.NoError(t, err)
+				}
+			}
 			// A stalled publish may have left a manifest without data, which a prune sweeps.
 			_, err := checkpoint.Store{FS: store}.Prune(t.Context(), checkpoint.Policy{Last: 100}, checkpoint.PruneOptions{})
 			require.NoError(t, err)

@@ -30,7 +30,8 @@ type CaptureRequest struct {
 	// must not alias memory that changes.
 	Async bool
 	// Delta permits a snapshot of only what changed since the previous Capture
-	// for the same Writer, which is then known to have been saved.
+	// for the same Writer, which is then known to have been saved. It is set only
+	// for a comparable Snapshotter, such as a pointer, that equals the previous save's.
 	Delta bool
 	// Writer identifies the Saver. State that tracks changes must write in full
 	// when its previous Capture was for another.
@@ -47,6 +48,10 @@ type Snapshot struct {
 	Meta json.RawMessage
 	// Delta marks a snapshot that needs the previous one. See CaptureRequest.
 	Delta bool
+	// Shared is set by state that is the same on all ranks and splits its writing
+	// among them. It describes that state in a few bytes, and the save fails unless
+	// every rank has the part and gives the same description.
+	Shared string
 	// Files are written concurrently.
 	Files []File
 	// Release, if set, is called once when the files are no longer needed,

@@ -71,7 +71,7 @@ func (c *capture) write(ctx context.Context, store Store, dir string, m *manifes
 	var jobs []job
 	progress := store.newMeter()
 	for i, snapshot := range c.snapshots {
-		share := shareRecord{Part: c.parts[i].Name, Rank: c.rank, Kind: snapshot.Kind, Meta: snapshot.Meta, Files: make([]fileRecord, len(snapshot.Files))}
+		share := shareRecord{Part: c.parts[i].Name, Rank: c.rank, Kind: snapshot.Kind, Meta: snapshot.Meta, Shared: snapshot.Shared, Files: make([]fileRecord, len(snapshot.Files))}
 		if snapshot.Delta {
 			share.Base = c.base.UUID
 		}

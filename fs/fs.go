@@ -62,7 +62,7 @@ type DirFS interface {
 	FS
 
 	// Mkdir durably makes a folder and its parents. An existing folder is fine, and
-	// is made durable.
+	// its entries are made durable.
 	Mkdir(ctx context.Context, dir string) error
 
 	// Rename atomically and durably moves a file or folder, making the target's

@@ -156,7 +156,7 @@ func (l *LocalFS) Mkdir(ctx context.Context, dir string) error {
 	if err := l.mkdirAll(path); err != nil {
 		return err
 	}
-	return l.syncDir(filepath.Dir(path)) // whoever made it may not have got this far
+	return l.syncDir(path)
 }
 
 // Rename implements [DirFS].

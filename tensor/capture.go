@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/mem"
 )
@@ -48,6 +50,9 @@ func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*chec
 		return nil, err
 	}
 	snapshot := &checkpoint.Snapshot{Kind: Kind}
+	if req.WorldSize > 1 {
+		snapshot.Shared = s.describeReplicated()
+	}
 	var meta shareMeta
 	for _, f := range files {
 		write := func(_ context.Context, w io.Writer) error { return f.write(w) }
@@ -67,6 +72,18 @@ func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*chec
 		snapshot.Release, err = s.freeze(files)
 	}
 	return snapshot, err
+}
+
+// describeReplicated hashes all that dealTo goes by, once the variables are sorted.
+func (s *Scope) describeReplicated() (description string) {
+	hash := xxh3.New()
+	for _, v := range s.persistables {
+		if v.shard == nil {
+			fmt.Fprintf(hash, "%q %s %v", v.name, v.dtype, v.shape)
+			description = fmt.Sprintf("%016x", hash.Sum64())
+		}
+	}
+	return description
 }
 
 // freeze points the files at a copy of their data.

@@ -253,6 +253,25 @@ func TestResharding(t *testing.T) {
 	}
 }
 
+func TestRanksWithDifferentSharedTensorsCannotCommit(t *testing.T) {
+	disk := fstest.NewDisk()
+	errs := make([]error, 2)
+	var ranks sync.WaitGroup
+	for rank := range errs {
+		ranks.Go(func() {
+			var scope tensor.Scope
+			saver, err := checkpoint.Open(t.Context(), disk, checkpoint.Options{Ranks: checkpoint.Ranks{Rank: rank, WorldSize: 2, Launch: "id"}})
+			if errs[rank] = errors.Join(err, scope.Add(fmt.Sprint("stage", rank), tensor.New(tensor.F32, 1))); errs[rank] == nil {
+				_, errs[rank] = saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, model(&scope))
+			}
+		})
+	}
+	ranks.Wait()
+	for _, err := range errs {
+		require.ErrorContains(t, err, "save what differs as shards")
+	}
+}
+
 func TestPythonReadsWhatWeWriteAndWeWhatItWrites(t *testing.T) {
 	python := testenv.Need(t, "CKPT_TEST_PYTHON")
 	root, theirs := t.TempDir(), t.TempDir()
