@@ -121,7 +121,11 @@ func (l loader) load(ctx context.Context, number int64) (Info, error) {
 
 		info, err := l.try(ctx, v.Next, found)
 		if err == nil {
-			info.Skipped = damage
+			for i, n := range damaged {
+				if n > info.Number { // or else a newer one has been committed meanwhile
+					info.Skipped = append(info.Skipped, damage[i])
+				}
+			}
 			return info, nil
 		}
 		lastTried, lastErr = v.Next, fmt.Errorf("load checkpoint %d: %w", v.Next, err)

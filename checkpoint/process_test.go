@@ -63,7 +63,10 @@ func (w workerSpec) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for w.Pruner {
+	for parent := os.Getppid(); w.Pruner; {
+		if os.Getppid() != parent {
+			return nil
+		}
 		// Rival prunes may trip over each other; only what they leave matters.
 		_, _ = checkpoint.Store{FS: fsys}.Prune(ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
 		time.Sleep(100 * time.Millisecond)
