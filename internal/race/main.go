@@ -1,0 +1,154 @@
+//go:build linux
+
+// Race times ckpt beside the disk's limits and the Python checkpoint libraries, in
+// turns on one disk, and writes a table and a chart. scripts/race.sh runs it.
+package main
+
+import (
+	"bytes"
+	"context"
+	_ "embed"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+)
+
+//go:embed peers.py
+var peersScript string
+
+const (
+	ours       = "ckpt, in place"
+	oursStaged = "ckpt, staged (default)"
+	raw        = "raw O_DIRECT, memcpy"
+)
+
+// A heat is all the samples for one workload.
+type heat struct {
+	title string
+	workload
+	roomy bool
+	// peers maps a Python program to the peers that it runs.
+	peers    map[string][]string
+	names    []string
+	samples  map[string][]sample
+	versions map[string]string
+}
+
+func main() {
+	dir := flag.String("dir", ".", "a `folder` on the disk to measure")
+	out := flag.String("out", "docs", "`folder` for race.md and race.svg")
+	rounds := flag.Int("rounds", 3, "rounds of each workload")
+	torch := flag.String("torch", "python", "a `Python` with PyTorch and safetensors 0.8")
+	orbax := flag.String("orbax", "python", "a `Python` with Orbax")
+	flag.Parse()
+
+	big := map[string][]string{*torch: {"safetensors", "dcp", "dcp-tuned", "torch"}}
+	big[*orbax] = append(big[*orbax], "orbax", "orbax-raw")
+	// DCP and Orbax take 10 to 100 times as long on small tensors as these do.
+	small := map[string][]string{*torch: {"safetensors", "safetensors-pread", "torch"}}
+	heats := []*heat{
+		{title: "1 GiB in 193 tensors", workload: workload{mib: 1024}, roomy: true, peers: big},
+		{title: "20,000 tensors of 1 KiB", workload: workload{tiny: 20_000}, roomy: true, peers: small},
+		{title: "10 GiB in 193 tensors", workload: workload{mib: 10240}},
+		{title: "200,000 tensors of 1 KiB", workload: workload{tiny: 200_000}, roomy: true},
+	}
+	for _, h := range heats {
+		log.Print(h.title)
+		if err := h.run(context.Background(), *dir, *rounds); err != nil {
+			log.Fatal(err)
+		}
+		debug.FreeOSMemory()
+	}
+	report := tables(heats, *rounds)
+	fmt.Print(report)
+	err := errors.Join(
+		os.WriteFile(filepath.Join(*out, "race.md"), []byte(report), 0o666),
+		os.WriteFile(filepath.Join(*out, "race.svg"), []byte(chart(heats[0])), 0o666))
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func (h *heat) run(ctx context.Context, dir string, rounds int) error {
+	h.samples, h.versions = map[string][]sample{}, map[string]string{}
+	m, err := newModel(h.workload)
+	if err != nil {
+		return err
+	}
+	for range rounds {
+		inPlace, staged, err := m.measure(ctx, dir, h.roomy)
+		if err != nil {
+			return err
+		}
+		h.add(ours, inPlace)
+		h.add(oursStaged, staged)
+		if h.mib > 0 {
+			limits, err := measureRaw(dir, h.mib<<20)
+			if err != nil {
+				return err
+			}
+			h.add(raw, limits)
+		}
+		for python, peers := range h.peers {
+			if err := h.runPeers(ctx, python, dir, peers); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (h *heat) add(name string, s sample) {
+	if s != nil {
+		if h.samples[name] == nil {
+			h.names = append(h.names, name)
+		}
+		h.samples[name] = append(h.samples[name], s)
+	}
+}
+
+func (h *heat) runPeers(ctx context.Context, python, dir string, peers []string) error {
+	args := []string{"-c", peersScript, "--dir", dir, "--rounds", "1", "--mib", fmt.Sprint(h.mib), "--tiny", fmt.Sprint(h.tiny)}
+	cmd := exec.CommandContext(ctx, python, append(args, peers...)...)
+	cmd.Stderr = os.Stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return fmt.Errorf("%s: %w", python, err)
+	}
+	for line := range bytes.Lines(out) {
+		var row map[string]any
+		if err := json.Unmarshal(line, &row); err != nil {
+			return err
+		}
+		s := sample{}
+		for metric, value := range row {
+			if number, ok := value.(float64); ok {
+				s[metric] = number
+			}
+		}
+		name := fmt.Sprint(row["peer"])
+		h.add(name, s)
+		h.versions[name] = fmt.Sprint(row["version"])
+	}
+	return nil
+}
+
+// median returns 0 for what was not measured.
+func (h *heat) median(name, metric string) float64 {
+	var values []float64
+	for _, s := range h.samples[name] {
+		values = append(values, s[metric])
+	}
+	if len(values) == 0 {
+		return 0
+	}
+	slices.Sort(values)
+	return values[len(values)/2]
+}

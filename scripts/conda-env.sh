@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Prints the folder of a conda-forge environment, installing it first if need be.
+#
+#   conda-env.sh lint|torch|orbax|cuda
+set -euo pipefail
+
+case ${1:-} in
+lint) packages=(golangci-lint=2.12.2 ruff mypy) ;;
+torch) packages=(python=3.12 pytorch-cpu safetensors=0.8.0 numpy pip setuptools) ;;
+orbax) packages=(python=3.11 orbax-checkpoint=0.11.39 jax 'jaxlib=*=cpu*' numpy) ;;
+cuda) packages=(cuda-nvrtc=12.0.76 cuda-nvcc-tools=12.0.76 cuda-cudart-dev_linux-64=12.0 cuda-driver-dev_linux-64=12.0) ;;
+*)
+	echo "usage: conda-env.sh lint|torch|orbax|cuda" >&2
+	exit 2
+	;;
+esac
+
+prefix=${XDG_CACHE_HOME:-$HOME/.cache}/ckpt/$1
+if [[ ! -f $prefix/pins || $(<"$prefix/pins") != "${packages[*]}" ]]; then
+	rm -rf "$prefix"
+	micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}" >&2
+	echo "${packages[*]}" >"$prefix/pins"
+fi
+echo "$prefix"
