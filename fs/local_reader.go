@@ -42,7 +42,7 @@ func (r *localReader) Read(p []byte) (int, error) {
 		n, err = r.read(p)
 	}
 	r.offset += int64(n)
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		err = io.ErrUnexpectedEOF // the file shrank after Open
 	}
 	return n, err

@@ -289,11 +289,22 @@ func TestChangesAreNotLostToAnotherSaver(t *testing.T) {
 	}
 }
 
+func TestTablesThatTakeTurnsUnderOneNameAreSavedWhole(t *testing.T) {
+	a, b, r := newServers(t, ps.SparseConfig{}, 1), newServers(t, ps.SparseConfig{}, 1), newRoot(t)
+	for i, table := range []servers{a, b, a} {
+		table.train(t, 0, uint64(i))
+		requireSameRows(t, scan(t, table...), storedRows(t, r.save(t, partsOf(table...))))
+	}
+}
+
 func TestDeltaOnAnotherTablesSnapshotIsDamage(t *testing.T) {
 	a, b, r := newSparse(t, ps.SparseConfig{}), newSparse(t, ps.SparseConfig{}), newRoot(t)
-	r.save(t, partsOf(a))
-	r.save(t, partsOf(b))
-	_, err := ps.OpenStored(r.save(t, partsOf(a)))
+	hidden := new(struct{ checkpoint.Snapshotter }) // the Saver cannot see the swap
+	var src *checkpoint.Source
+	for _, hidden.Snapshotter = range []checkpoint.Snapshotter{a, b, a} {
+		src = r.save(t, partsOf(hidden))
+	}
+	_, err := ps.OpenStored(src)
 	require.ErrorIs(t, err, checkpoint.ErrCorrupt)
 }
 

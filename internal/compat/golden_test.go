@@ -88,7 +88,7 @@ func (m *denseModel) advance(step int64) error {
 }
 
 func (m *denseModel) contents() string {
-	return fmt.Sprint(m.weights.Get("w").Bytes(), m.frozen.Get("base").Bytes(), m.settings)
+	return fmt.Sprintf("%x %x %v", m.weights.Get("w").Bytes(), m.frozen.Get("base").Bytes(), m.settings)
 }
 
 type tableModel struct {

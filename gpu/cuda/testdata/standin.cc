@@ -402,3 +402,9 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     event->stream = stream, event->mark = stream->end();
     return CUDA_SUCCESS;
 }
+
+// Runs after the other initialisers, and orders them before every locked call.
+static const bool initialised = [] {
+    LOCK();
+    return true;
+}();
