@@ -101,9 +101,7 @@ func New(dtype DType, shape ...int64) *Tensor {
 	size := mustSize(dtype, shape)
 	// Words align any element, and the runtime starts large objects on a page.
 	data := asBytes(make([]uint64, (size+7)/8))[:size]
-	if size >= mem.BlockSize {
-		mem.AdviseHugePages(data)
-	}
+	mem.AdviseHugePages(data)
 	return &Tensor{dtype, slices.Clone(shape), data}
 }
 

@@ -2,5 +2,7 @@
 
 package mem
 
+func adviseHugeMapping([]byte) {}
+
 // AdviseHugePages does nothing outside Linux.
 func AdviseHugePages([]byte) {}

@@ -23,6 +23,7 @@ func IsAligned(b []byte) bool {
 // Aligned returns size zeroed, garbage-collected bytes that start on a page boundary.
 func Aligned(size int) []byte {
 	b := make([]byte, size+PageSize)
+	AdviseHugePages(b)
 	skip := int(-uintptr(unsafe.Pointer(&b[0])) % PageSize)
 	return b[skip : skip+size : skip+size]
 }
@@ -38,7 +39,7 @@ func Map(size int) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("allocate %d bytes: %w", size, err)
 	}
-	AdviseHugePages(b)
+	adviseHugeMapping(b)
 	return b, nil
 }
 
