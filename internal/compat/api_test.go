@@ -25,7 +25,7 @@ const (
 func TestExportedAPIOnlyGrows(t *testing.T) {
 	data, err := os.ReadFile(apiFile)
 	require.NoError(t, err)
-	promised, current := strings.FieldsFunc(string(data), func(r rune) bool { return r == '\n' }), exportedAPI(t)
+	promised, current := strings.FieldsFunc(string(data), func(r rune) bool { return r == '\n' }), append(exportedAPI(t), rpcAPI(t)...)
 	for _, line := range promised {
 		assert.True(t, slices.Contains(current, line), "incompatible change: %s", line)
 	}
