@@ -147,3 +147,10 @@ func TestDistributedCheckpointThroughS3(t *testing.T) {
 		}
 	}
 }
+
+func TestSnippetsInDocsRun(t *testing.T) {
+	script := filepath.Join(setUp(t), "testdata/snippets.py")
+	p := newPython(t, nil, append([]string{script}, testenv.Snippets(t, "../../docs/python.md", "python")...)...)
+	require.NoError(t, p.Start())
+	require.Equal(t, "ok", p.output(t))
+}

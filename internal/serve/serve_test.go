@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/ckpt/ckpt/internal/testenv"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/server"
 	"github.com/ckpt/ckpt/role"
@@ -221,5 +222,11 @@ func TestTheStatefulSetsFileIsValid(t *testing.T) {
 	tables, err := yaml.Marshal(map[string]any{"dense": config.Dense, "sparse": config.Sparse, "keep": config.Keep, "listen": "127.0.0.1:0"})
 	require.NoError(t, err)
 	_, err = start(t, t.TempDir(), string(tables), environment(nil))
+	require.NoError(t, err)
+}
+
+func TestTheManualsFileIsValid(t *testing.T) {
+	text := testenv.Snippets(t, "../../docs/parameter-server.md", "yaml")[0]
+	_, err := start(t, t.TempDir(), text+"listen: 127.0.0.1:0\n", environment(nil))
 	require.NoError(t, err)
 }

@@ -1,0 +1,49 @@
+// Package snippets declares what the Go fragments in docs/ take for granted.
+package snippets
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/blob"
+	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/fs/hdfs"
+	"github.com/ckpt/ckpt/gpu"
+	"github.com/ckpt/ckpt/gpu/cuda"
+	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/client"
+	"github.com/ckpt/ckpt/tensor"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+var (
+	ctx            context.Context
+	saver, serving *checkpoint.Saver
+	status         trainstatus.Status
+	rank, trainer  int
+	steps          int64
+	servers        []string
+	users          *ps.SparseTable
+	table          *client.Sparse
+
+	keys                      []uint64
+	values, gradients         []float32
+	slotValues, slotGradients [][]float32
+	passes                    []struct {
+		Keys    [][]uint64
+		Batches []struct {
+			Keys [][]uint64
+			Size int
+		}
+	}
+
+	openEmptyStore     func(*testing.T) fs.FS
+	trainOneBatch      func(context.Context, *client.Sparse, *trainstatus.Status) error
+	forwardAndBackward func(values, gradients [][]float32)
+)
