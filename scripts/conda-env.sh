@@ -5,8 +5,8 @@
 set -euo pipefail
 
 case ${1:-} in
-lint) packages=(golangci-lint=2.12.2 ruff mypy) ;;
-torch) packages=(python=3.12 pytorch-cpu safetensors=0.8.0 numpy pip setuptools) ;;
+lint) packages=(golangci-lint=2.12.2 ruff=0.16.9 mypy=2.3.0) ;;
+torch) packages=(python=3.12 pytorch-cpu=2.13 safetensors=0.8.0 numpy pip setuptools) ;;
 orbax) packages=(python=3.11 orbax-checkpoint=0.11.39 jax 'jaxlib=*=cpu*' numpy) ;;
 cuda) packages=(cuda-nvrtc=12.0.76 cuda-nvcc-tools=12.0.76 cuda-cudart-dev_linux-64=12.0 cuda-driver-dev_linux-64=12.0) ;;
 *)

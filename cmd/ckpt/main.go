@@ -27,6 +27,9 @@ type usageError struct{ error }
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
+// joinSuggestions puts cobra's guesses at a mistyped command on the error's own line.
+var joinSuggestions = strings.NewReplacer("\n\nDid you mean this?\n\t", "; try ", "\n\t", " or ")
+
 // An exitStatus ends the program with that code, and prints nothing.
 type exitStatus int
 
@@ -52,7 +55,7 @@ func (a *app) execute(ctx context.Context, args []string) int {
 		return int(status)
 	}
 	if !a.started {
-		err = usageError{err}
+		err = usagef("%s", joinSuggestions.Replace(err.Error()))
 	}
 	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 		err = errors.New("interrupted")

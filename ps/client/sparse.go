@@ -19,7 +19,7 @@ const (
 	// A large pull goes to a server in several parts at once, so that looking up one
 	// overlaps with sending another.
 	parallelPulls = 4
-	minPullKeys   = 2048
+	minPullKeys   = 4096
 )
 
 // A Sparse is a sparse table, over all servers. Each key has one row of floats, as

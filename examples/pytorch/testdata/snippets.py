@@ -1,5 +1,7 @@
 """Runs the manual's two snippets, given as arguments, each as a first run and as a restart."""
 
+# ruff: noqa: S102
+
 import sys
 
 import ckpt
@@ -13,7 +15,7 @@ torch.nn.init.zeros_(model.bias)
 trained = []
 
 
-def train(step):
+def train(step: int) -> float:
     trained.append(step)
     model.bias.data += 1
     return 0.5
