@@ -10,7 +10,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/tools/go/packages"
 
 	"github.com/ckpt/ckpt/internal/testenv"
 )
@@ -18,9 +17,7 @@ import (
 // Fragments cannot run alone, so each is type-checked among the names that
 // testdata/snippets declares.
 func TestGoFragmentsInDocsTypeCheck(t *testing.T) {
-	file, err := filepath.Abs("testdata/snippets/context.go")
-	require.NoError(t, err)
-	source, err := os.ReadFile(file)
+	source, err := os.ReadFile("testdata/snippets/context.go")
 	require.NoError(t, err)
 	eachPage(t, func(t *testing.T, name, _ string) {
 		for _, code := range testenv.Snippets(t, name, "go") {
@@ -33,13 +30,11 @@ func TestGoFragmentsInDocsTypeCheck(t *testing.T) {
 			}
 		}
 	})
-	config := &packages.Config{Mode: packages.LoadAllSyntax, Overlay: map[string][]byte{file: source}}
-	loaded, err := packages.Load(config, "./testdata/snippets")
-	require.NoError(t, err)
-	require.Len(t, loaded, 1)
-	require.Len(t, loaded[0].Errors, len(loaded[0].TypeErrors), "errors other than of types")
-	for _, problem := range loaded[0].TypeErrors {
-		assert.Contains(t, problem.Error(), "declared and not used")
+	file := filepath.Join(t.TempDir(), "snippets.go")
+	require.NoError(t, os.WriteFile(file, source, 0o666))
+	out, _ := exec.Command("go", "build", "-gcflags=-e", file).CombinedOutput() // fails on unused variables
+	for line := range strings.Lines(string(out)) {
+		assert.Regexp(t, "^# |declared and not used", line)
 	}
 }
 
