@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -28,9 +29,14 @@ func (a *app) report(value any, text func(t *table)) error {
 		encoder.SetEscapeHTML(false)
 		return encoder.Encode(value)
 	}
-	t := &table{tabwriter.NewWriter(a.stdout, 0, 0, 2, ' ', 0)}
+	// A tabwriter writes cell by cell, which would mix the lines of ranks that share a log.
+	buffered := bufio.NewWriter(a.stdout)
+	t := &table{tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)}
 	text(t)
-	return t.out.Flush()
+	if err := t.out.Flush(); err != nil {
+		return err
+	}
+	return buffered.Flush()
 }
 
 // A table aligns the cells of neighbouring rows, and keeps them harmless.
