@@ -63,33 +63,6 @@ func TestRootThatIsAFile(t *testing.T) {
 	require.ErrorIs(t, err, syscall.ENOTDIR)
 }
 
-func TestNewerWriterFencesForGood(t *testing.T) {
-	everywhere(t, func(t *testing.T, fsys fs.FS) {
-		old := mustOpen(t, fsys, keepLast(1))
-		old.mustSave(t, 1)
-		mustOpen(t, fsys, keepLast(1)).mustSave(t, 2, 3) // and prunes the claims in between
-		for range 2 {
-			_, err := old.save(t.Context(), 99)
-			require.ErrorIs(t, err, checkpoint.ErrFenced)
-		}
-		require.Equal(t, []int64{3}, loadableSteps(t, fsys))
-	})
-}
-
-func TestWriterPausedInMidSaveCannotCommit(t *testing.T) {
-	everywhere(t, func(t *testing.T, fsys fs.FS) {
-		slow, gate := holdAt(fsys, writesData)
-		old := mustOpen(t, slow, checkpoint.Options{})
-		wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
-		<-gate.reached
-		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1) // which drops the tombstone
-		close(gate.opened)
-		_, err := wait()
-		require.ErrorIs(t, err, checkpoint.ErrFenced)
-		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
-	})
-}
-
 func TestPartialLoadAndMissingPart(t *testing.T) {
 	disk := fstest.NewDisk()
 	tr := mustOpen(t, disk, checkpoint.Options{})

@@ -1,0 +1,85 @@
+package checkpoint_test
+
+import (
+	"context"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+)
+
+func TestNewerWriterFencesForGood(t *testing.T) {
+	everywhere(t, func(t *testing.T, fsys fs.FS) {
+		var wrote atomic.Bool
+		old := mustOpen(t, fstest.Intercept(fsys, func(_ context.Context, call fstest.Call) error {
+			if writesData(call) {
+				wrote.Store(true)
+			}
+			return nil
+		}), keepLast(1))
+		old.mustSave(t, 1)
+		wrote.Store(false)
+		mustOpen(t, fsys, keepLast(1)).mustSave(t, 2, 3) // and prunes the claims in between
+		for range 2 {
+			_, err := old.save(t.Context(), 99)
+			require.ErrorIs(t, err, checkpoint.ErrFenced)
+		}
+		require.False(t, wrote.Load(), "it found out only after writing a checkpoint's worth of data")
+		require.Equal(t, []int64{3}, loadableSteps(t, fsys))
+	})
+}
+
+func TestWriterPausedInMidSaveCannotCommit(t *testing.T) {
+	everywhere(t, func(t *testing.T, fsys fs.FS) {
+		slow, gate := holdAt(fsys, writesData)
+		old := mustOpen(t, slow, checkpoint.Options{})
+		wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
+		<-gate.reached
+		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1) // which drops the tombstone
+		close(gate.opened)
+		_, err := wait()
+		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
+	})
+}
+
+// What a new writer resumes from is final, even if the old one was just about to publish.
+func TestTakeoverAtEveryStorageCall(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		outcomes := map[int64]bool{}
+		for n := int64(1); ; n++ {
+			fsys := newFS()
+			var callsLeft, resumed atomic.Int64
+			old := mustOpen(t, fstest.Intercept(fsys, func(ctx context.Context, _ fstest.Call) error {
+				if callsLeft.Add(-1) == 0 {
+					_, err := openTrainer(ctx, fsys, checkpoint.Options{})
+					assert.NoError(t, err)
+					info, err := load(ctx, fsys, checkpoint.Newest)
+					assert.NoError(t, err)
+					resumed.Store(info.Status.Step)
+				}
+				return nil
+			}), checkpoint.Options{})
+			old.mustSave(t, 1)
+
+			callsLeft.Store(n)
+			_, err := old.save(t.Context(), 2)
+			if callsLeft.Load() > 0 {
+				break
+			}
+			require.Equal(t, resumed.Load(), loadStep(t, fsys), "takeover at call %d", n)
+			if resumed.Load() == 1 {
+				require.ErrorIs(t, err, checkpoint.ErrFenced, "takeover at call %d", n)
+			} else {
+				require.NoError(t, err, "takeover at call %d", n)
+			}
+			outcomes[resumed.Load()] = true
+		}
+		require.Len(t, outcomes, 2, "takeovers must fall both before and after the commit")
+	})
+}
