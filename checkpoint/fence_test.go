@@ -51,35 +51,105 @@ func TestWriterPausedInMidSaveCannotCommit(t *testing.T) {
 // What a new writer resumes from is final, even if the old one was just about to publish.
 func TestTakeoverAtEveryStorageCall(t *testing.T) {
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
-		outcomes := map[int64]bool{}
-		for n := int64(1); ; n++ {
-			fsys := newFS()
-			var callsLeft, resumed atomic.Int64
-			old := mustOpen(t, fstest.Intercept(fsys, func(ctx context.Context, _ fstest.Call) error {
-				if callsLeft.Add(-1) == 0 {
-					_, err := openTrainer(ctx, fsys, checkpoint.Options{})
-					assert.NoError(t, err)
-					info, err := load(ctx, fsys, checkpoint.Newest)
-					assert.NoError(t, err)
-					resumed.Store(info.Status.Step)
-				}
-				return nil
-			}), checkpoint.Options{})
-			old.mustSave(t, 1)
-
-			callsLeft.Store(n)
-			_, err := old.save(t.Context(), 2)
-			if callsLeft.Load() > 0 {
-				break
-			}
-			require.Equal(t, resumed.Load(), loadStep(t, fsys), "takeover at call %d", n)
-			if resumed.Load() == 1 {
-				require.ErrorIs(t, err, checkpoint.ErrFenced, "takeover at call %d", n)
-			} else {
-				require.NoError(t, err, "takeover at call %d", n)
-			}
-			outcomes[resumed.Load()] = true
-		}
-		require.Len(t, outcomes, 2, "takeovers must fall both before and after the commit")
+		t.Run("alone", func(t *testing.T) { takeOverAtEveryCall(t, newFS, false) })
+		t.Run("and prune", func(t *testing.T) { takeOverAtEveryCall(t, newFS, true) })
 	})
+}
+
+func takeOverAtEveryCall(t *testing.T, newFS func() fs.FS, prune bool) {
+	outcomes := map[int64]bool{}
+	for n := int64(1); ; n++ {
+		fsys := newFS()
+		var callsLeft, resumed atomic.Int64
+		old := mustOpen(t, fstest.Intercept(fsys, func(ctx context.Context, _ fstest.Call) error {
+			if callsLeft.Add(-1) == 0 {
+				_, err := openTrainer(ctx, fsys, checkpoint.Options{})
+				assert.NoError(t, err)
+				if prune {
+					_, err = checkpoint.Store{FS: fsys}.Prune(ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
+					assert.NoError(t, err)
+				}
+				info, err := load(ctx, fsys, checkpoint.Newest)
+				assert.NoError(t, err)
+				resumed.Store(info.Status.Step)
+			}
+			return nil
+		}), checkpoint.Options{})
+		old.mustSave(t, 1)
+
+		callsLeft.Store(n)
+		_, err := old.save(t.Context(), 2)
+		if callsLeft.Load() > 0 {
+			break
+		}
+		require.Equal(t, resumed.Load(), loadStep(t, fsys), "takeover at call %d", n)
+		if resumed.Load() == 1 {
+			require.ErrorIs(t, err, checkpoint.ErrFenced, "takeover at call %d", n)
+		} else {
+			require.NoError(t, err, "takeover at call %d", n)
+		}
+		outcomes[resumed.Load()] = true
+	}
+	require.Len(t, outcomes, 2, "takeovers must fall both before and after the commit")
+}
+
+func TestManifestThatLandsAfterItsDataIsSweptIsNoCommit(t *testing.T) {
+	bucket := fstest.NewBucket()
+	slow, gate := holdAt(bucket, publishes(1, fstest.Before))
+	old := mustOpen(t, slow, checkpoint.Options{})
+	wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
+	<-gate.reached
+	mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 1)
+	close(gate.opened)
+	_, err := wait()
+	require.ErrorIs(t, err, checkpoint.ErrFenced)
+	require.EqualValues(t, 1, loadStep(t, bucket))
+}
+
+func TestFailedSaveDoesNotLetAWriterOvertakeANewerOne(t *testing.T) {
+	everywhere(t, func(t *testing.T, fsys fs.FS) {
+		var down atomic.Bool
+		old := mustOpen(t, failWhen(fsys, errInjected, func(call fstest.Call) bool {
+			return down.Load() && call.Phase == fstest.Before
+		}), checkpoint.Options{})
+		old.mustSave(t, 1)
+		down.Store(true)
+		_, err := old.save(t.Context(), 98) // uses up number 2 without claiming it
+		require.ErrorIs(t, err, errInjected)
+		down.Store(false)
+
+		newer := mustOpen(t, fsys, checkpoint.Options{})
+		_, err = old.save(t.Context(), 99)
+		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		newer.mustSave(t, 2)
+		require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys))
+	})
+}
+
+func TestCheckpointCopiedInByHandIsNotOverwritten(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		backup, fsys := newFS(), newFS()
+		mustOpen(t, backup, checkpoint.Options{}).mustSave(t, 10, 20)
+		tr := mustOpen(t, fsys, checkpoint.Options{})
+		tr.mustSave(t, 1)
+		for _, name := range allFiles(t, backup, "ckpt-00000002") {
+			data, err := fs.ReadFile(t.Context(), backup, name)
+			require.NoError(t, err)
+			require.NoError(t, fs.WriteFile(t.Context(), fsys, name, data))
+		}
+		_, err := tr.save(t.Context(), 2)
+		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		require.Equal(t, []int64{1, 20}, loadableSteps(t, fsys))
+	})
+}
+
+func TestStoreThatOverwritesIsRefused(t *testing.T) {
+	bucket := fstest.NewBucket()
+	_, err := openTrainer(t.Context(), fstest.Intercept(bucket, func(ctx context.Context, call fstest.Call) error {
+		if call.Op == "Create" && call.Phase == fstest.Before {
+			return bucket.Remove(ctx, call.Name)
+		}
+		return nil
+	}), checkpoint.Options{})
+	require.ErrorContains(t, err, "ignores conditional creates")
 }
