@@ -170,3 +170,18 @@ func TestRelativeRootsDoNotShareACache(t *testing.T) {
 	mustOpen(t, fs.Local("root"), options)
 	require.EqualValues(t, 1, loadStep(t, fs.Local("root")))
 }
+
+func TestDeltaIsNotUploadedWithoutItsBase(t *testing.T) {
+	bucket := fstest.NewBucket()
+	writesFirst := func(c fstest.Call) bool { return writesData(c) && strings.HasPrefix(c.Name, "ckpt-00000001/") }
+	slow, gate := holdAt(failWhen(bucket, errInjected, writesFirst), writesFirst)
+	tr := mustOpen(t, slow, checkpoint.Options{CacheDir: t.TempDir(), Deltas: true})
+	tr.mustSave(t, 1, 20)
+	close(gate.opened)
+	require.ErrorContains(t, tr.Flush(t.Context()), "the checkpoint that it builds on was not uploaded")
+	require.Empty(t, loadableSteps(t, bucket))
+
+	tr.mustSave(t, 300)
+	require.NoError(t, tr.Close())
+	require.Equal(t, []int64{300}, loadableSteps(t, bucket))
+}

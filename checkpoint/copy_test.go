@@ -115,3 +115,38 @@ func TestCopyNeitherRollsBackNorVouchesForABadCopy(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, []int64{1, 2}, loadableSteps(t, dst))
 }
+
+func TestCopyNoticesThatItsBaseWasRemoved(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		from, to := newFS(), newFS()
+		mustOpen(t, from, checkpoint.Options{Deltas: true}).mustSave(t, 1, 2)
+		_, err := checkpoint.Store{FS: from}.CopyTo(t.Context(), to, 1)
+		require.NoError(t, err)
+
+		slow, gate := holdAt(from, func(c fstest.Call) bool { return strings.HasPrefix(c.Name, "ckpt-00000002/counter/") })
+		wait := inBackground(func() ([]checkpoint.Copied, error) { return checkpoint.Store{FS: slow}.CopyTo(t.Context(), to, 2) })
+		<-gate.reached
+		require.NoError(t, to.Remove(t.Context(), "ckpt-00000001"))
+		close(gate.opened)
+		_, err = wait()
+		require.ErrorContains(t, err, "its base is gone")
+		require.Empty(t, loadableSteps(t, to))
+	})
+}
+
+func TestCopyFencesAWriterThatIsAboutToPublish(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		from, to := newFS(), newFS()
+		mustOpen(t, from, checkpoint.Options{}).mustSave(t, 10)
+		slow, gate := holdAt(to, publishes(1, fstest.Before))
+		old := mustOpen(t, slow, checkpoint.Options{})
+		wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
+		<-gate.reached
+		_, err := checkpoint.Store{FS: from}.CopyTo(t.Context(), to)
+		require.NoError(t, err)
+		close(gate.opened)
+		_, err = wait()
+		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		require.Equal(t, []int64{10}, loadableSteps(t, to))
+	})
+}

@@ -6,6 +6,7 @@ import (
 	"io"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -216,4 +217,15 @@ func inBackground[T any](work func() (T, error)) (wait func() (T, error)) {
 		done.Wait()
 		return value, err
 	}
+}
+
+// atCall runs interrupt at the nth phase of the storage calls made through the result.
+func atCall(fsys fs.FS, n int64, interrupt func()) (interrupted fs.FS, reached func() bool) {
+	var calls atomic.Int64
+	return fstest.Intercept(fsys, func(context.Context, fstest.Call) error {
+		if calls.Add(1) == n {
+			interrupt()
+		}
+		return nil
+	}), func() bool { return calls.Load() >= n }
 }

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -109,5 +110,30 @@ func TestPinBeatsARunningPrune(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, []string{"base of 2"}, verdicts[0].Reasons)
 		require.Equal(t, []int64{1, 2, 3}, loadableSteps(t, fsys))
+	})
+}
+
+func TestPinHoldsOrSaysThatItLost(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		for n, overlapped := int64(1), true; overlapped; n++ {
+			overlapped = false
+			for first := range 2 {
+				fsys := newFS()
+				mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2)
+				var pinned bool
+				rivals := []func(fs.FS){
+					func(fsys fs.FS) { pinned = checkpoint.Store{FS: fsys}.Pin(t.Context(), 1) == nil },
+					func(fsys fs.FS) {
+						_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
+						assert.NoError(t, err)
+					},
+				}
+				interrupted, reached := atCall(fsys, n, func() { rivals[1-first](fsys) })
+				rivals[first](interrupted)
+				if overlapped = overlapped || reached(); pinned {
+					require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys), "rival %d interrupted at call %d", first, n)
+				}
+			}
+		}
 	})
 }

@@ -81,3 +81,18 @@ func TestLocalTakesAnyMixOfAlignments(t *testing.T) {
 		require.True(t, bytes.Equal(want.Bytes()[offset:], got))
 	}
 }
+
+func TestLocalReportsAWriteThatFailsInTheBackground(t *testing.T) {
+	name := filepath.Join(t.TempDir(), "file")
+	require.NoError(t, os.WriteFile(name, nil, 0o666))
+	readOnly, err := os.Open(name)
+	require.NoError(t, err)
+	defer readOnly.Close()
+
+	w := &localWriter{ctx: t.Context(), file: readOnly}
+	for range minDirect / mem.PageSize { // gathered, and written only by finish
+		_, err := w.Write(make([]byte, mem.PageSize))
+		require.NoError(t, err)
+	}
+	require.ErrorIs(t, w.finish(nil), syscall.EBADF)
+}
