@@ -15,6 +15,7 @@ import (
 
 	gohdfs "github.com/colinmarc/hdfs/v2"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
@@ -38,6 +39,7 @@ func TestCluster(t *testing.T) {
 		})
 	}
 	run(t, "EveryBlockIsSynced", clusterTest.everyBlockIsSynced)
+	run(t, "LateBlockReports", clusterTest.lateBlockReports)
 	run(t, "SafeMode", clusterTest.safeMode)
 	t.Run("Parallel", func(t *testing.T) {
 		run(t, "WriteOutlastsLease", clusterTest.writeOutlastsLease)
@@ -61,6 +63,27 @@ func (c clusterTest) everyBlockIsSynced(t *testing.T) {
 	before := fsyncs()
 	require.NoError(t, fs.WriteFile(t.Context(), open(t, c.url, c.opts), "f", noise((blocks-1)*hdfstest.BlockSize+1)))
 	require.Equal(t, blocks*copies, fsyncs()-before)
+}
+
+// With one block the NameNode commits it at the first try to close; with two it does not.
+func (c clusterTest) lateBlockReports(t *testing.T) {
+	f := open(t, c.url, c.opts)
+	files := map[string][]byte{"one": noise(9), "two": noise(hdfstest.BlockSize + 9)}
+	for _, datanode := range c.DataNodes {
+		datanode.HoldReports(t)
+	}
+	var writers errgroup.Group
+	for name, data := range files {
+		writers.Go(func() error { return fs.WriteFile(t.Context(), f, name, data) })
+	}
+	time.Sleep(1500 * time.Millisecond) // not so long that the DataNodes count as stale
+	for _, datanode := range c.DataNodes {
+		datanode.SendReports(t)
+	}
+	require.NoError(t, writers.Wait())
+	for name, data := range files {
+		requireFile(t, f, name, data)
+	}
 }
 
 func (c clusterTest) safeMode(t *testing.T) {

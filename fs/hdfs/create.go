@@ -21,6 +21,8 @@ const (
 	maxWrite = 256 << 10
 	// cleanupTime bounds the removal of a failed file, which outlasts the context.
 	cleanupTime = 5 * time.Second
+	// usualCloseTime is how long a close just waits, to spare the NameNode calls it would refuse.
+	usualCloseTime = 500 * time.Millisecond
 )
 
 // Create implements [fs.FS]. The name is taken at once, and the file grows under
@@ -133,8 +135,15 @@ func (w *writer) finish() error {
 // close waits until the DataNodes have reported the last block to the NameNode.
 func (w *writer) close() error {
 	delays := &backoff.ExponentialBackOff{InitialInterval: time.Millisecond, Multiplier: 2, MaxInterval: time.Second}
+	unclosed, start := *w.file, time.Now()
 	_, err := backoff.Retry(w.session.ctx, func() (struct{}, error) {
 		err := w.file.Close()
+		// The client names the last block only in its first Close, which the NameNode
+		// ignores while the block before is unreported. A copy from before that Close
+		// names it again. It is refused, harmlessly, if the first one did count.
+		if again := unclosed; gohdfs.IsErrReplicating(err) && time.Since(start) > usualCloseTime && again.Close() == nil {
+			err = nil
+		}
 		if err != nil && !gohdfs.IsErrReplicating(err) {
 			err = backoff.Permanent(err)
 		}

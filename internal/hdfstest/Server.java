@@ -36,6 +36,14 @@ public class Server {
     Runtime.getRuntime().halt(1);
   }
 
+  /** A thread that is stopped at work may hold a lock that writes need. */
+  private static void suspendWhileIdle(Thread thread) throws InterruptedException {
+    for (thread.suspend(); thread.getState() != Thread.State.TIMED_WAITING; thread.suspend()) {
+      thread.resume();
+      Thread.sleep(1);
+    }
+  }
+
   private static Object run(String[] command) throws Exception {
     StateChangeRequestInfo byUser = new StateChangeRequestInfo(RequestSource.REQUEST_BY_USER);
     switch (command[0]) {
@@ -55,6 +63,18 @@ public class Server {
         return namenode.getRpcServer().setSafeMode(SafeModeAction.valueOf(command[1]), false);
       case "datanodes":
         return namenode.getNamesystem().getNumLiveDataNodes();
+      case "reports":
+        for (Thread thread : Thread.getAllStackTraces().keySet()) {
+          if (!thread.getName().contains("heartbeating to")) {
+            continue;
+          }
+          if (command[1].equals("hold")) {
+            suspendWhileIdle(thread);
+          } else {
+            thread.resume();
+          }
+        }
+        return "ok";
       case "fsyncs":
         Field fsyncs = datanode.getMetrics().getClass().getDeclaredField("fsyncCount");
         fsyncs.setAccessible(true);

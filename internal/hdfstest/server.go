@@ -35,6 +35,11 @@ func (c *Cluster) startServer(kind, home string) *Server {
 	require.NoError(c.t, err)
 	s.replies = bufio.NewScanner(replies)
 	s.Kill = startProcess(c.t, cmd, s.logPath)
+	c.t.Cleanup(func() {
+		if c.t.Failed() {
+			c.t.Logf("log of the %s in %s:\n%s", kind, home, s.log())
+		}
+	})
 	return s
 }
 
@@ -71,6 +76,12 @@ func (s *Server) LeaveSafeMode(t testing.TB) { s.ask(t, "safe-mode SAFEMODE_LEAV
 func (s *Server) SetLease(t testing.TB, lease time.Duration) {
 	s.ask(t, fmt.Sprint("lease ", lease.Milliseconds()))
 }
+
+// HoldReports keeps a DataNode from telling the NameNodes of the blocks it receives.
+func (s *Server) HoldReports(t testing.TB) { s.ask(t, "reports hold") }
+
+// SendReports undoes HoldReports.
+func (s *Server) SendReports(t testing.TB) { s.ask(t, "reports send") }
 
 // Fsyncs returns how often a DataNode has synced a block to disk.
 func (s *Server) Fsyncs(t testing.TB) int {
