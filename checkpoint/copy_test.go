@@ -138,15 +138,10 @@ func TestCopyFencesAWriterThatIsAboutToPublish(t *testing.T) {
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
 		from, to := newFS(), newFS()
 		mustOpen(t, from, checkpoint.Options{}).mustSave(t, 10)
-		slow, gate := holdAt(to, publishes(1, fstest.Before))
-		old := mustOpen(t, slow, checkpoint.Options{})
-		wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
-		<-gate.reached
+		finish := pauseSave(t, to, publishes(1, fstest.Before))
 		_, err := checkpoint.Store{FS: from}.CopyTo(t.Context(), to)
 		require.NoError(t, err)
-		close(gate.opened)
-		_, err = wait()
-		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		require.ErrorIs(t, finish(), checkpoint.ErrFenced)
 		require.Equal(t, []int64{10}, loadableSteps(t, to))
 	})
 }

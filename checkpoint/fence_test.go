@@ -36,14 +36,9 @@ func TestNewerWriterFencesForGood(t *testing.T) {
 
 func TestWriterPausedInMidSaveCannotCommit(t *testing.T) {
 	everywhere(t, func(t *testing.T, fsys fs.FS) {
-		slow, gate := holdAt(fsys, writesData)
-		old := mustOpen(t, slow, checkpoint.Options{})
-		wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
-		<-gate.reached
+		finish := pauseSave(t, fsys, writesData)
 		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1) // which drops the tombstone
-		close(gate.opened)
-		_, err := wait()
-		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		require.ErrorIs(t, finish(), checkpoint.ErrFenced)
 		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
 	})
 }
@@ -61,19 +56,16 @@ func takeOverAtEveryCall(t *testing.T, newFS func() fs.FS, prune bool) {
 	for n := int64(1); ; n++ {
 		fsys := newFS()
 		var callsLeft, resumed atomic.Int64
-		old := mustOpen(t, fstest.Intercept(fsys, func(ctx context.Context, _ fstest.Call) error {
-			if callsLeft.Add(-1) == 0 {
-				_, err := openTrainer(ctx, fsys, checkpoint.Options{})
+		old := mustOpen(t, withCountdown(fsys, &callsLeft, func() {
+			_, err := openTrainer(t.Context(), fsys, checkpoint.Options{})
+			assert.NoError(t, err)
+			if prune {
+				_, err = checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
 				assert.NoError(t, err)
-				if prune {
-					_, err = checkpoint.Store{FS: fsys}.Prune(ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
-					assert.NoError(t, err)
-				}
-				info, err := load(ctx, fsys, checkpoint.Newest)
-				assert.NoError(t, err)
-				resumed.Store(info.Status.Step)
 			}
-			return nil
+			info, err := load(t.Context(), fsys, checkpoint.Newest)
+			assert.NoError(t, err)
+			resumed.Store(info.Status.Step)
 		}), checkpoint.Options{})
 		old.mustSave(t, 1)
 
@@ -95,14 +87,9 @@ func takeOverAtEveryCall(t *testing.T, newFS func() fs.FS, prune bool) {
 
 func TestManifestThatLandsAfterItsDataIsSweptIsNoCommit(t *testing.T) {
 	bucket := fstest.NewBucket()
-	slow, gate := holdAt(bucket, publishes(1, fstest.Before))
-	old := mustOpen(t, slow, checkpoint.Options{})
-	wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 99) })
-	<-gate.reached
+	finish := pauseSave(t, bucket, publishes(1, fstest.Before))
 	mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 1)
-	close(gate.opened)
-	_, err := wait()
-	require.ErrorIs(t, err, checkpoint.ErrFenced)
+	require.ErrorIs(t, finish(), checkpoint.ErrFenced)
 	require.EqualValues(t, 1, loadStep(t, bucket))
 }
 

@@ -219,13 +219,26 @@ func inBackground[T any](work func() (T, error)) (wait func() (T, error)) {
 	}
 }
 
-// atCall runs interrupt at the nth phase of the storage calls made through the result.
-func atCall(fsys fs.FS, n int64, interrupt func()) (interrupted fs.FS, reached func() bool) {
-	var calls atomic.Int64
+// withCountdown counts each phase of each storage call off callsLeft, and runs
+// interrupt when that reaches zero.
+func withCountdown(fsys fs.FS, callsLeft *atomic.Int64, interrupt func()) fs.FS {
 	return fstest.Intercept(fsys, func(context.Context, fstest.Call) error {
-		if calls.Add(1) == n {
+		if callsLeft.Add(-1) == 0 {
 			interrupt()
 		}
 		return nil
-	}), func() bool { return calls.Load() >= n }
+	})
+}
+
+// pauseSave opens a writer and holds its save of step 99 at the first call that matches.
+func pauseSave(t *testing.T, fsys fs.FS, match func(fstest.Call) bool) (finish func() error) {
+	slow, gate := holdAt(fsys, match)
+	tr := mustOpen(t, slow, checkpoint.Options{})
+	wait := inBackground(func() (checkpoint.Info, error) { return tr.save(t.Context(), 99) })
+	<-gate.reached
+	return func() error {
+		close(gate.opened)
+		_, err := wait()
+		return err
+	}
 }

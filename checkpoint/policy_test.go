@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -115,25 +116,26 @@ func TestPinBeatsARunningPrune(t *testing.T) {
 
 func TestPinHoldsOrSaysThatItLost(t *testing.T) {
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
-		for n, overlapped := int64(1), true; overlapped; n++ {
-			overlapped = false
-			for first := range 2 {
+		var pinned bool
+		pin := func(fsys fs.FS) { pinned = checkpoint.Store{FS: fsys}.Pin(t.Context(), 1) == nil }
+		prune := func(fsys fs.FS) {
+			_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
+			assert.NoError(t, err)
+		}
+		interruptAtEveryCall := func(name string, work, rival func(fs.FS)) {
+			var callsLeft atomic.Int64
+			for n := int64(1); callsLeft.Load() <= 0; n++ {
 				fsys := newFS()
 				mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2)
-				var pinned bool
-				rivals := []func(fs.FS){
-					func(fsys fs.FS) { pinned = checkpoint.Store{FS: fsys}.Pin(t.Context(), 1) == nil },
-					func(fsys fs.FS) {
-						_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
-						assert.NoError(t, err)
-					},
-				}
-				interrupted, reached := atCall(fsys, n, func() { rivals[1-first](fsys) })
-				rivals[first](interrupted)
-				if overlapped = overlapped || reached(); pinned {
-					require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys), "rival %d interrupted at call %d", first, n)
+				pinned = false
+				callsLeft.Store(n)
+				work(withCountdown(fsys, &callsLeft, func() { rival(fsys) }))
+				if pinned {
+					require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys), "%s interrupted at call %d", name, n)
 				}
 			}
 		}
+		interruptAtEveryCall("pin", pin, prune)
+		interruptAtEveryCall("prune", prune, pin)
 	})
 }

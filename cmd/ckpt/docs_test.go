@@ -15,12 +15,13 @@ import (
 	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/internal/testenv"
 )
 
 var (
 	recordFlags = flag.Bool("record", false, "add new commands and flags to testdata/flags.txt")
 
-	codeBlock    = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
 	commandLine  = regexp.MustCompile(`(?m)^[\s$]*ckpt ([a-z]+)(.*)$`)
 	flagName     = regexp.MustCompile(`\s--([a-z][a-z-]*)`)
 	relativeLink = regexp.MustCompile(`\]\(([^):#]+)(#[^)]*)?\)`)
@@ -53,10 +54,10 @@ func checkCommandLines(t *testing.T, text string) {
 
 func TestDocsNameRealCommandsAndFiles(t *testing.T) {
 	eachPage(t, func(t *testing.T, name, text string) {
-		for _, block := range codeBlock.FindAllStringSubmatch(text, -1) {
+		for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
 			checkCommandLines(t, block[2])
 		}
-		for _, link := range relativeLink.FindAllStringSubmatch(codeBlock.ReplaceAllString(text, ""), -1) {
+		for _, link := range relativeLink.FindAllStringSubmatch(testenv.CodeBlock.ReplaceAllString(text, ""), -1) {
 			_, err := os.Stat(filepath.Join(filepath.Dir(name), link[1]))
 			assert.NoError(t, err)
 		}
@@ -82,7 +83,7 @@ func TestDocsRun(t *testing.T) {
 			require.NoError(t, err, "%s\n%s", args, out)
 			return string(out)
 		}
-		for _, block := range codeBlock.FindAllStringSubmatch(text, -1) {
+		for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
 			if block[1] == "go" && strings.HasPrefix(block[2], "package main") {
 				source, program := filepath.Join(t.TempDir(), "main.go"), filepath.Join(t.TempDir(), "program")
 				require.NoError(t, os.WriteFile(source, []byte(block[2]), 0o666))

@@ -8,13 +8,18 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+// CodeBlock matches a fenced block of Markdown. Its groups are the language and the code.
+var CodeBlock = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
+
 // Snippets returns the code blocks of one language in a Markdown file.
 func Snippets(t testing.TB, page, language string) (blocks []string) {
 	t.Helper()
 	text, err := os.ReadFile(page)
 	require.NoError(t, err)
-	for _, match := range regexp.MustCompile("(?ms)^```"+language+"\n(.*?)^```").FindAllSubmatch(text, -1) {
-		blocks = append(blocks, string(match[1]))
+	for _, block := range CodeBlock.FindAllStringSubmatch(string(text), -1) {
+		if block[1] == language {
+			blocks = append(blocks, block[2])
+		}
 	}
 	return blocks
 }
