@@ -228,3 +228,11 @@ func TestDeltaNeedsTheSameState(t *testing.T) {
 	require.Equal(t, []int64{3}, a.mustSave(t, 4000).Ancestors)
 	require.Equal(t, []int64{1, 20, 300, 4000}, loadableSteps(t, disk))
 }
+
+func TestSaveNeedsNoTemporaryFolder(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("TMPDIR", "/dev/null/unusable")
+	root := fs.Local(filepath.Join(dir, "root"))
+	mustOpen(t, root, packedChain).mustSave(t, 1, 2)
+	require.Equal(t, []int64{1, 2}, loadableSteps(t, root))
+}
