@@ -7,4 +7,4 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 torch=$(scripts/conda-env.sh torch)
 orbax=$(scripts/conda-env.sh orbax)
-exec go run ./internal/race -torch "$torch/bin/python" -orbax "$orbax/bin/python" "$@"
+exec go run ./bench -torch "$torch/bin/python" -orbax "$orbax/bin/python" "$@"

@@ -8,7 +8,7 @@ import (
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
-	"github.com/ckpt/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 )
 
 func (a *app) diffCommand() *cobra.Command {

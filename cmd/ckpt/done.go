@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/supervisor"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/supervisor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 

@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/convert"
 )
 
 func (a *app) exportCommand() *cobra.Command {

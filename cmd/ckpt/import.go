@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 

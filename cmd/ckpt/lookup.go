@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ckpt/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 )
 
 func (a *app) lookupCommand() *cobra.Command {

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/internal/supervisor"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/supervisor"
 )
 
 func (a *app) runCommand() *cobra.Command {

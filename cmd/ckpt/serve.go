@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ckpt/ckpt/internal/serve"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/serve"
 	"github.com/ckpt/ckpt/role"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/internal/serve"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/serve"
 	"github.com/ckpt/ckpt/ps/client"
 )
 

@@ -16,7 +16,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )

@@ -21,8 +21,8 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/blob"
 	"github.com/ckpt/ckpt/fs/fsurl"
-	"github.com/ckpt/ckpt/internal/faultproxy"
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 // A root is a place on the test server.

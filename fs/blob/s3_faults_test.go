@@ -15,7 +15,7 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/blob"
-	"github.com/ckpt/ckpt/internal/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 )
 
 // errorsOf makes every kind of call on a name, and returns the errors.

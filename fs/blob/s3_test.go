@@ -26,7 +26,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/blob"
 	"github.com/ckpt/ckpt/fs/fstest"
-	"github.com/ckpt/ckpt/internal/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 )
 
 func TestS3Conformance(t *testing.T) {

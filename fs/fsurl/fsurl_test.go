@@ -13,8 +13,8 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fsurl"
-	"github.com/ckpt/ckpt/internal/faultproxy"
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 func open(t *testing.T, root string) fs.FS {

@@ -19,7 +19,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/hdfstest"
+	"github.com/ckpt/ckpt/internal/testing/hdfstest"
 )
 
 // A clusterTest has a folder of its own on a cluster with two NameNodes.

@@ -20,7 +20,7 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 const smallBlock = 1 << 20

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/hdfstest"
+	"github.com/ckpt/ckpt/internal/testing/hdfstest"
 )
 
 func TestKerberos(t *testing.T) {

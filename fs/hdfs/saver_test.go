@@ -12,7 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/hdfstest"
+	"github.com/ckpt/ckpt/internal/testing/hdfstest"
 )
 
 // confDir writes a configuration from alternating names and values.

@@ -17,7 +17,7 @@ import (
 
 	"github.com/ckpt/ckpt/gpu/cuda"
 	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 var (

@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/internal/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 )
 
 // proxied returns a proxy, a way to fetch some bytes through it, and the number

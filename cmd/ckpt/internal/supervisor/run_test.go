@@ -16,7 +16,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 // prelude starts every child. "save N" commits step N, and "await FILE" blocks
@@ -91,7 +91,7 @@ func (j *job) glob(pattern string) []string {
 }
 
 func TestRun(t *testing.T) {
-	ckpt := testenv.Build(t, "../../cmd/ckpt")
+	ckpt := testenv.Build(t, "../..")
 	newJob := func(t *testing.T) *job {
 		t.Parallel()
 		dir := t.TempDir()

@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/ckpt/ckpt/internal/paddle"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
 

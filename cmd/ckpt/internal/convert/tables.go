@@ -13,7 +13,7 @@ import (
 	"github.com/dustin/go-humanize/english"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/internal/paddle"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
 	"github.com/ckpt/ckpt/ps"
 )
 

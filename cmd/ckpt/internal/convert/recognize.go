@@ -12,7 +12,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ckpt/ckpt/internal/paddle"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
 )
 
 // A format is a kind of input file.

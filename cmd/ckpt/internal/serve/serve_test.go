@@ -23,7 +23,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/server"
 	"github.com/ckpt/ckpt/role"
@@ -209,7 +209,7 @@ func TestBadFiles(t *testing.T) {
 }
 
 func TestTheStatefulSetsFileIsValid(t *testing.T) {
-	manifest, err := os.ReadFile("../../examples/deploy/parameter-server.yaml")
+	manifest, err := os.ReadFile("../../../../examples/deploy/parameter-server.yaml")
 	require.NoError(t, err)
 	var configMap struct{ Data map[string]string }
 	require.NoError(t, yaml.Unmarshal(manifest, &configMap))
@@ -226,7 +226,7 @@ func TestTheStatefulSetsFileIsValid(t *testing.T) {
 }
 
 func TestTheManualsFileIsValid(t *testing.T) {
-	text := testenv.Snippets(t, "../../docs/parameter-server.md", "yaml")[0]
+	text := testenv.Snippets(t, "../../../../docs/parameter-server.md", "yaml")[0]
 	_, err := start(t, t.TempDir(), text+"listen: 127.0.0.1:0\n", environment(nil))
 	require.NoError(t, err)
 }

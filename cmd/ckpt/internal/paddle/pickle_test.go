@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/text/encoding/charmap"
 
-	"github.com/ckpt/ckpt/internal/testenv"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 // summarize gives each tensor's dtype, shape and bytes, by name.
