@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/ckpt/ckpt/internal/incompatible"
 )
 
 var (
@@ -15,7 +17,7 @@ var (
 	ErrCorrupt = errors.New("checkpoint is damaged")
 	// ErrIncompatible means a checkpoint is intact, but has other parts, shapes
 	// or a newer format than the loader.
-	ErrIncompatible = errors.New("checkpoint is incompatible")
+	ErrIncompatible = incompatible.Err
 	// ErrFenced means a newer writer has opened the root. It is final.
 	ErrFenced = errors.New("fenced by a newer writer")
 	// ErrUnknownOutcome means a save may or may not have been committed. Either
