@@ -91,7 +91,7 @@ func (j *job) glob(pattern string) []string {
 }
 
 func TestRun(t *testing.T) {
-	ckpt := testenv.Build(t, "../..")
+	ckpt := testenv.Build(t, "github.com/ckpt/ckpt/cmd/ckpt")
 	newJob := func(t *testing.T) *job {
 		t.Parallel()
 		dir := t.TempDir()
