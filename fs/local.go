@@ -52,7 +52,8 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 	if err == nil {
 		err = l.sync(file)
 	}
-	if err = errors.Join(err, file.Close()); err != nil {
+	err = errors.Join(err, file.Close())
+	if err != nil {
 		_ = os.Remove(path) // the first error is the one that explains
 		return err
 	}

@@ -34,12 +34,12 @@ func (r *localReader) Read(p []byte) (int, error) {
 		return 0, io.EOF
 	}
 	p = p[:min(int64(len(p)), r.end-r.offset)]
-	n, err := r.read(p)
+	n, err := r.readAtOffset(p)
 	if r.direct && errors.Is(err, syscall.EINVAL) {
 		// The filesystem took the flag, but wants another alignment.
 		r.direct = false
 		setDirect(r.file, false)
-		n, err = r.read(p)
+		n, err = r.readAtOffset(p)
 	}
 	r.offset += int64(n)
 	if errors.Is(err, io.EOF) {
@@ -48,7 +48,7 @@ func (r *localReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (r *localReader) read(p []byte) (int, error) {
+func (r *localReader) readAtOffset(p []byte) (int, error) {
 	if len(r.unread) == 0 {
 		if !r.direct {
 			return r.file.ReadAt(p, r.offset)

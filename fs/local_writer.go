@@ -1,6 +1,7 @@
 package fs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -127,9 +128,7 @@ func (w *localWriter) finish(err error) error {
 		err = context.Cause(w.ctx)
 	}
 	if w.started {
-		if writeErr := w.writes.Wait(); err == nil {
-			err = writeErr
-		}
+		err = cmp.Or(err, w.writes.Wait())
 	}
 	if err != nil {
 		return err

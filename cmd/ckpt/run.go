@@ -43,32 +43,15 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks); err != nil {
+			saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks)
+			if err != nil {
 				return err
 			}
 			if err := checkRun(saving, options); err != nil {
 				return err
 			}
-			store, err := a.open(cmd.Context(), args[0])
-			if err != nil {
-				return err
-			}
-			store.Progress = nil // the terminal is the child's
-			if options.Env, err = childEnv(args[0]); err != nil {
-				return err
-			}
-			if !term.IsTerminal(int(os.Stdin.Fd())) { // a read from a background group would stop the child
-				options.Stdin = os.Stdin
-			}
-			options.Command, options.Logger = args[1:], store.Logger
-			options.Rank, options.WorldSize = saving.Ranks.Rank, saving.Ranks.WorldSize
-			options.Open = func(ctx context.Context) (*checkpoint.Saver, error) { return openSaver(ctx, store, saving) }
-
-			code, err := supervisor.Run(cmd.Context(), options)
-			if err != nil {
-				return err
-			}
-			return exitStatus(code)
+			options.Command = args[1:]
+			return a.supervise(cmd.Context(), args[0], saving, options)
 		},
 	}
 	flags := cmd.Flags()
@@ -81,6 +64,31 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 	addWriteFlags(flags, &saving)
 	addRankFlags(flags, &saving.Ranks)
 	return cmd
+}
+
+// supervise returns the child's exit code as an exitStatus, or else what failed.
+func (a *app) supervise(ctx context.Context, root string, saving checkpoint.Options, options supervisor.Options) error {
+	store, err := a.open(ctx, root)
+	if err != nil {
+		return err
+	}
+	store.Progress = nil // the terminal is the child's
+	options.Env, err = childEnv(root)
+	if err != nil {
+		return err
+	}
+	if !term.IsTerminal(int(os.Stdin.Fd())) { // a read from a background group would stop the child
+		options.Stdin = os.Stdin
+	}
+	options.Logger = store.Logger
+	options.Rank, options.WorldSize = saving.Ranks.Rank, saving.Ranks.WorldSize
+	options.Open = func(ctx context.Context) (*checkpoint.Saver, error) { return openSaver(ctx, store, saving) }
+
+	code, err := supervisor.Run(ctx, options)
+	if err != nil {
+		return err
+	}
+	return exitStatus(code)
 }
 
 func checkRun(saving checkpoint.Options, options supervisor.Options) error {

@@ -61,20 +61,20 @@ func noise(size int) []byte {
 	return data
 }
 
-// put makes files that hold their own names.
-func (s suite) put(names ...string) {
+// putFiles makes files that hold their own names.
+func (s suite) putFiles(names ...string) {
 	for _, name := range names {
 		s.NoError(fs.WriteFile(s.ctx, s.fsys, name, []byte(name)))
 	}
 }
 
-func (s suite) holds(name string, want []byte) {
+func (s suite) requireContents(name string, want []byte) {
 	got, err := fs.ReadFile(s.ctx, s.fsys, name)
 	s.NoError(err)
 	s.True(bytes.Equal(want, got), "%s: got %d bytes that differ from the %d written", name, len(got), len(want))
 }
 
-func (s suite) answers(want bool, ask func(context.Context, fs.FS, string) (bool, error), name string) {
+func (s suite) requireAnswer(want bool, ask func(context.Context, fs.FS, string) (bool, error), name string) {
 	got, err := ask(s.ctx, s.fsys, name)
 	s.NoError(err)
 	s.Equal(want, got, name)
@@ -93,7 +93,7 @@ func (s suite) roundTrip() {
 				}
 				return nil
 			}))
-			s.holds(name, data)
+			s.requireContents(name, data)
 			entry, err := s.fsys.Stat(s.ctx, name)
 			s.NoError(err)
 			s.Equal(fs.Entry{Name: filepath.Base(name), Size: int64(size)}, entry)
@@ -156,7 +156,7 @@ func (s suite) createIsExclusive() {
 		name := fmt.Sprint("race/", round)
 		winner := s.race(func(id string) error { return fs.WriteFile(s.ctx, s.fsys, name, []byte(id)) })
 		s.ErrorIs(fs.WriteFile(s.ctx, s.fsys, name, []byte("late")), fs.ErrExist)
-		s.holds(name, []byte(winner))
+		s.requireContents(name, []byte(winner))
 	}
 }
 
@@ -167,13 +167,13 @@ func (s suite) failedCreate() {
 			_, err := w.Write(noise(size))
 			return errors.Join(err, broken)
 		}), broken)
-		s.answers(false, fs.Exists, "f")
+		s.requireAnswer(false, fs.Exists, "f")
 	}
-	s.put("f")
+	s.putFiles("f")
 }
 
 func (s suite) cancellation() {
-	s.put("kept")
+	s.putFiles("kept")
 	ctx, cancel := context.WithCancel(s.ctx)
 	defer cancel()
 	s.ErrorIs(s.fsys.Create(ctx, "f", 0, func(w io.Writer) error {
@@ -181,7 +181,7 @@ func (s suite) cancellation() {
 		cancel()
 		return err
 	}), context.Canceled)
-	s.answers(false, fs.Exists, "f")
+	s.requireAnswer(false, fs.Exists, "f")
 	_, err := s.fsys.List(ctx, ".")
 	s.ErrorIs(err, context.Canceled)
 	_, err = fs.ReadFile(ctx, s.fsys, "kept")
@@ -198,7 +198,7 @@ func (s suite) badNames() {
 }
 
 func (s suite) listAndRemove() {
-	s.put("d/b", "d/a/x", "d/a/y/z", "d/a-1", "d/.hidden", "d/ab/c")
+	s.putFiles("d/b", "d/a/x", "d/a/y/z", "d/a-1", "d/.hidden", "d/ab/c")
 	entries, err := s.fsys.List(s.ctx, "d")
 	s.NoError(err)
 	s.Equal([]fs.Entry{
@@ -226,37 +226,37 @@ func (s suite) dirFS() fs.DirFS {
 
 func (s suite) rename() {
 	dirFS := s.dirFS()
-	s.put("a/x", "b/y", "f", "g")
+	s.putFiles("a/x", "b/y", "f", "g")
 	s.ErrorIs(dirFS.Rename(s.ctx, "a", "b"), fs.ErrExist)
 	s.ErrorIs(dirFS.Rename(s.ctx, "none", "c"), fs.ErrNotExist)
 	s.NoError(dirFS.Rename(s.ctx, "a", "new/parent/a"))
-	s.holds("new/parent/a/x", []byte("a/x"))
-	s.holds("b/y", []byte("b/y"))
-	s.answers(false, fs.Exists, "a")
+	s.requireContents("new/parent/a/x", []byte("a/x"))
+	s.requireContents("b/y", []byte("b/y"))
+	s.requireAnswer(false, fs.Exists, "a")
 	s.NoError(dirFS.Rename(s.ctx, "f", "g"))
-	s.holds("g", []byte("f"))
+	s.requireContents("g", []byte("f"))
 	s.NoError(dirFS.Mkdir(s.ctx, "empty/dir"))
-	s.answers(true, fs.IsDir, "empty/dir")
+	s.requireAnswer(true, fs.IsDir, "empty/dir")
 }
 
 func (s suite) renameIsExclusive() {
 	dirFS := s.dirFS()
 	for round := range 5 {
 		for id := range 8 {
-			s.put(fmt.Sprintf("%d-%d/f", round, id))
+			s.putFiles(fmt.Sprintf("%d-%d/f", round, id))
 		}
 		target := fmt.Sprint("won-", round)
 		winner := s.race(func(id string) error { return dirFS.Rename(s.ctx, fmt.Sprint(round, "-", id), target) })
-		s.holds(target+"/f", fmt.Appendf(nil, "%d-%s/f", round, winner))
+		s.requireContents(target+"/f", fmt.Appendf(nil, "%d-%s/f", round, winner))
 	}
 }
 
 func (s suite) helpers() {
-	s.put("d/f", "other")
-	s.answers(true, fs.IsFile, "d/f")
-	s.answers(false, fs.IsFile, "d")
-	s.answers(true, fs.IsDir, "d")
-	s.answers(false, fs.IsDir, "none")
+	s.putFiles("d/f", "other")
+	s.requireAnswer(true, fs.IsFile, "d/f")
+	s.requireAnswer(false, fs.IsFile, "d")
+	s.requireAnswer(true, fs.IsDir, "d")
+	s.requireAnswer(false, fs.IsDir, "none")
 
 	s.NoError(fs.Touch(s.ctx, s.fsys, "d/f"))
 	s.NoError(fs.Touch(s.ctx, s.fsys, "d/new"))
@@ -267,13 +267,13 @@ func (s suite) helpers() {
 	s.ErrorIs(fs.Move(s.ctx, s.fsys, "d/f", "other"), fs.ErrExist)
 	s.ErrorIs(fs.Move(s.ctx, s.fsys, "d", "d/inside"), fs.ErrInvalid)
 	s.NoError(fs.Move(s.ctx, s.fsys, "d", "moved"))
-	s.holds("moved/f", []byte("d/f"))
-	s.holds("moved/new", nil)
-	s.answers(false, fs.Exists, "d")
+	s.requireContents("moved/f", []byte("d/f"))
+	s.requireContents("moved/new", nil)
+	s.requireAnswer(false, fs.Exists, "d")
 }
 
 func (s suite) transfers() {
-	s.put("tree/a", "tree/sub/b", "tree/sub/with space")
+	s.putFiles("tree/a", "tree/sub/b", "tree/sub/with space")
 	local := filepath.Join(s.t.TempDir(), "down")
 	s.NoError(fs.Download(s.ctx, s.fsys, "tree", local))
 	data, err := os.ReadFile(filepath.Join(local, "sub", "b"))
@@ -281,15 +281,15 @@ func (s suite) transfers() {
 	s.Equal("tree/sub/b", string(data))
 
 	s.NoError(fs.Upload(s.ctx, local, s.fsys, "up"))
-	s.holds("up/sub/with space", []byte("tree/sub/with space"))
+	s.requireContents("up/sub/with space", []byte("tree/sub/with space"))
 	s.NoError(fs.Upload(s.ctx, filepath.Join(local, "a"), s.fsys, "one"))
-	s.holds("one", []byte("tree/a"))
+	s.requireContents("one", []byte("tree/a"))
 	s.ErrorIs(fs.Upload(s.ctx, local, s.fsys, "up"), fs.ErrExist)
-	s.holds("up/a", []byte("tree/a"))
+	s.requireContents("up/a", []byte("tree/a"))
 	s.ErrorIs(fs.Upload(s.ctx, local+"-none", s.fsys, "x"), fs.ErrNotExist)
 }
 
 func (s suite) view() {
-	s.put("a", "d/b", "d/e/c")
+	s.putFiles("a", "d/b", "d/e/c")
 	s.NoError(stdfstest.TestFS(fs.View(s.ctx, s.fsys), "a", "d/b", "d/e/c"))
 }

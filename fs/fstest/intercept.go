@@ -111,7 +111,8 @@ func (f intercepted) Remove(ctx context.Context, name string) error {
 func (f intercepted) firstFile(ctx context.Context, dir string) (first string, found bool) {
 	stop := errors.New("found")
 	err := fs.Walk(ctx, f.FS, dir, func(name string, entry fs.Entry) error {
-		if first = name; !entry.IsDir {
+		first = name
+		if !entry.IsDir {
 			return stop
 		}
 		return nil

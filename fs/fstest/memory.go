@@ -45,7 +45,7 @@ func (d *Disk) PowerCut() *Disk { return &Disk{d.crash(true)} }
 
 // Mkdir implements [fs.DirFS].
 func (d *Disk) Mkdir(ctx context.Context, dir string) error {
-	return d.do(ctx, "mkdir", dir, func() error {
+	return d.runLocked(ctx, "mkdir", dir, func() error {
 		_, err := d.mkdirAll(dir)
 		return err
 	})
@@ -53,8 +53,8 @@ func (d *Disk) Mkdir(ctx context.Context, dir string) error {
 
 // Rename implements [fs.DirFS].
 func (d *Disk) Rename(ctx context.Context, from, to string) error {
-	return d.do(ctx, "rename", to, func() error {
-		source, err := d.find(from)
+	return d.runLocked(ctx, "rename", to, func() error {
+		source, err := d.findNode(from)
 		if err != nil {
 			return err
 		}
@@ -137,7 +137,7 @@ func (m *memory) crash(dropUnsynced bool) *memory {
 	return &memory{hasDirs: m.hasDirs, root: m.root.clone(dropUnsynced), capacity: m.capacity}
 }
 
-func (m *memory) do(ctx context.Context, op, name string, action func() error) error {
+func (m *memory) runLocked(ctx context.Context, op, name string, action func() error) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	err := errors.Join(ctx.Err(), fs.CheckName(name))
@@ -160,10 +160,11 @@ func elements(name string) []string {
 	return strings.Split(name, "/")
 }
 
-func (m *memory) find(name string) (*node, error) {
+func (m *memory) findNode(name string) (*node, error) {
 	n := m.root
 	for _, element := range elements(name) {
-		if n = n.children[element]; n == nil {
+		n = n.children[element]
+		if n == nil {
 			return nil, fs.ErrNotExist
 		}
 	}
@@ -176,7 +177,8 @@ func (m *memory) mkdirAll(dir string) (*node, error) {
 		if n.children[element] == nil {
 			n.children[element] = newDir()
 		}
-		if n = n.children[element]; !n.isDir() {
+		n = n.children[element]
+		if !n.isDir() {
 			return nil, syscall.ENOTDIR
 		}
 	}
@@ -184,7 +186,7 @@ func (m *memory) mkdirAll(dir string) (*node, error) {
 }
 
 func (m *memory) link(name string, file *node) error {
-	if _, err := m.find(name); err == nil {
+	if _, err := m.findNode(name); err == nil {
 		return fs.ErrExist
 	}
 	parent, err := m.mkdirAll(path.Dir(name))
@@ -197,7 +199,7 @@ func (m *memory) link(name string, file *node) error {
 func (m *memory) unlink(name string) {
 	if name == "." {
 		m.root = newDir()
-	} else if parent, err := m.find(path.Dir(name)); err == nil && parent.isDir() {
+	} else if parent, err := m.findNode(path.Dir(name)); err == nil && parent.isDir() {
 		delete(parent.children, path.Base(name))
 		if !m.hasDirs && len(parent.children) == 0 {
 			m.unlink(path.Dir(name))
@@ -225,7 +227,7 @@ func (m *memory) Create(ctx context.Context, name string, _ int64, write func(io
 	if err := write(&data); err != nil {
 		return err
 	}
-	return m.do(ctx, "create", name, func() error {
+	return m.runLocked(ctx, "create", name, func() error {
 		if err := m.checkRoom(data.Len()); err != nil {
 			return err
 		}
@@ -235,11 +237,11 @@ func (m *memory) Create(ctx context.Context, name string, _ int64, write func(io
 
 func (m *memory) createInPlace(ctx context.Context, name string, write func(io.Writer) error) error {
 	file := &node{unsynced: true}
-	if err := m.do(ctx, "create", name, func() error { return m.link(name, file) }); err != nil {
+	if err := m.runLocked(ctx, "create", name, func() error { return m.link(name, file) }); err != nil {
 		return err
 	}
 	err := write(writerFunc(func(p []byte) (int, error) {
-		err := m.do(ctx, "write", name, func() error {
+		err := m.runLocked(ctx, "write", name, func() error {
 			if err := m.checkRoom(len(p)); err != nil {
 				return err
 			}
@@ -252,7 +254,7 @@ func (m *memory) createInPlace(ctx context.Context, name string, write func(io.W
 		return len(p), nil
 	}))
 	if err == nil {
-		err = m.do(ctx, "sync", name, func() error {
+		err = m.runLocked(ctx, "sync", name, func() error {
 			file.unsynced = false
 			return nil
 		})
@@ -265,8 +267,8 @@ func (m *memory) createInPlace(ctx context.Context, name string, write func(io.W
 
 // Open implements [fs.FS].
 func (m *memory) Open(ctx context.Context, name string, offset, length int64) (r io.ReadCloser, err error) {
-	err = m.do(ctx, "open", name, func() error {
-		file, err := m.find(name)
+	err = m.runLocked(ctx, "open", name, func() error {
+		file, err := m.findNode(name)
 		if err != nil {
 			return err
 		}
@@ -289,8 +291,8 @@ func (n *node) entry(name string) fs.Entry {
 
 // Stat implements [fs.FS].
 func (m *memory) Stat(ctx context.Context, name string) (entry fs.Entry, err error) {
-	err = m.do(ctx, "stat", name, func() error {
-		n, err := m.find(name)
+	err = m.runLocked(ctx, "stat", name, func() error {
+		n, err := m.findNode(name)
 		if err == nil {
 			entry = n.entry(path.Base(name))
 		}
@@ -301,8 +303,8 @@ func (m *memory) Stat(ctx context.Context, name string) (entry fs.Entry, err err
 
 // List implements [fs.FS].
 func (m *memory) List(ctx context.Context, dir string) (entries []fs.Entry, err error) {
-	err = m.do(ctx, "list", dir, func() error {
-		n, err := m.find(dir)
+	err = m.runLocked(ctx, "list", dir, func() error {
+		n, err := m.findNode(dir)
 		if err != nil {
 			return nil
 		}
@@ -319,7 +321,7 @@ func (m *memory) List(ctx context.Context, dir string) (entries []fs.Entry, err 
 
 // Remove implements [fs.FS].
 func (m *memory) Remove(ctx context.Context, name string) error {
-	return m.do(ctx, "remove", name, func() error {
+	return m.runLocked(ctx, "remove", name, func() error {
 		m.unlink(name)
 		return nil
 	})

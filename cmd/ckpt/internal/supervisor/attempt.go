@@ -55,7 +55,7 @@ func (a *attempt) restore() error {
 // has ended.
 func (a *attempt) run() (int, error) {
 	// A socket for each attempt, so that a straggler cannot commit into the next.
-	folder, listener, err := listen()
+	folder, listener, err := listenInPrivateFolder()
 	if err != nil {
 		return 0, err
 	}
@@ -67,7 +67,7 @@ func (a *attempt) run() (int, error) {
 	fenced, fence := context.WithCancel(context.Background())
 	defer fence()
 	serving.Go(func() {
-		serve(listener, func(d declaration) (checkpoint.Info, error) {
+		serveDeclarations(listener, func(d declaration) (checkpoint.Info, error) {
 			info, err := a.commit(d)
 			if errors.Is(err, checkpoint.ErrFenced) {
 				fence()
@@ -76,15 +76,14 @@ func (a *attempt) run() (int, error) {
 		})
 	})
 
-	cmd, err := a.command(folder.path)
+	if err := a.writeFacts(folder.path); err != nil {
+		return 0, err
+	}
+	child, err := startGroup(a.childCommand(folder.path))
 	if err != nil {
 		return 0, err
 	}
-	child, err := startGroup(cmd)
-	if err != nil {
-		return 0, err
-	}
-	return a.await(child, fenced.Done()), nil
+	return a.superviseChild(child, fenced.Done()), nil
 }
 
 // commit returns once the folder is durable in the store or the Saver's cache.
@@ -99,7 +98,8 @@ func (a *attempt) commit(d declaration) (info checkpoint.Info, err error) {
 	if pending != nil {
 		info, err = pending.WaitLocal(a.aborting)
 	}
-	if a.lastErr = err; err != nil {
+	a.lastErr = err
+	if err != nil {
 		a.Logger.Warn("commit failed", "step", d.Status.Step, "error", err)
 		return info, err
 	}
@@ -107,9 +107,9 @@ func (a *attempt) commit(d declaration) (info checkpoint.Info, err error) {
 	return info, nil
 }
 
-// settle waits for uploads. It fails if the child was fenced, or ended in the
-// belief that a checkpoint is in the store which is not.
-func (a *attempt) settle(code int) error {
+// finishUploads waits for the last upload. It fails if the child was fenced, or
+// ended in the belief that a checkpoint is in the store which is not.
+func (a *attempt) finishUploads(code int) error {
 	if errors.Is(a.lastErr, checkpoint.ErrFenced) {
 		return a.lastErr
 	}
@@ -124,20 +124,20 @@ func (a *attempt) settle(code int) error {
 	return nil
 }
 
-// command describes the child, and leaves in run what a client library needs.
-func (a *attempt) command(run string) (*exec.Cmd, error) {
+// writeFacts leaves in the folder run what a client library needs to know.
+func (a *attempt) writeFacts(run string) error {
 	facts := map[string]any{"rank": a.Rank, "world_size": a.WorldSize, "merge": a.Merge}
 	if a.resumeDir != "" {
 		facts["resumed"] = a.Describe(a.resumed)
 	}
 	encoded, err := json.Marshal(facts)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err := os.WriteFile(filepath.Join(run, factsName), encoded, 0o600); err != nil {
-		return nil, err
-	}
+	return os.WriteFile(filepath.Join(run, factsName), encoded, 0o600)
+}
 
+func (a *attempt) childCommand(run string) *exec.Cmd {
 	cmd := exec.Command(a.Command[0], a.Command[1:]...)
 	cmd.Stdout, cmd.Stderr = a.Stdout, a.Stderr
 	if a.Stdin != nil {
@@ -150,12 +150,12 @@ func (a *attempt) command(run string) (*exec.Cmd, error) {
 		fmt.Sprint("CKPT_EPOCH=", a.resumed.Status.Epoch),
 		fmt.Sprint("CKPT_RESTARTS=", a.restarts),
 	)
-	return cmd, nil
+	return cmd
 }
 
-// await forwards signals until the whole group has gone. The child may exit
-// first, as a shell does on SIGTERM, while the trainer below it still saves.
-func (a *attempt) await(child *group, fenced <-chan struct{}) int {
+// superviseChild forwards signals until the whole group has gone. The child may
+// exit first, as a shell does on SIGTERM, while the trainer below it still saves.
+func (a *attempt) superviseChild(child *group, fenced <-chan struct{}) int {
 	var (
 		code        int
 		grace, poll <-chan time.Time

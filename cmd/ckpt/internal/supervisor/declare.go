@@ -67,43 +67,50 @@ func Declare(run, dir string, status trainstatus.Status) (checkpoint.Info, error
 	return r.Info, nil
 }
 
-// serve commits declarations one at a time, until the listener is closed and
+// serveDeclarations commits them one at a time, until the listener is closed and
 // the commit in flight has ended. A commit outlives the child that declared it.
-func serve(listener net.Listener, commit func(declaration) (checkpoint.Info, error)) {
+func serveDeclarations(listener net.Listener, commit func(declaration) (checkpoint.Info, error)) {
 	defer listener.Close() // after a failed Accept, refuse callers rather than hang them
 	for {
 		conn, err := listener.Accept()
 		if err != nil {
 			return
 		}
-		// A caller that stalls must not hold up the rest.
-		_ = conn.SetReadDeadline(time.Now().Add(time.Minute))
-		var d declaration
-		if gob.NewDecoder(conn).Decode(&d) == nil {
-			info, err := commit(d)
-			r := reply{Info: info}
-			if err != nil {
-				r = reply{Error: err.Error(), Fenced: errors.Is(err, checkpoint.ErrFenced)}
-			}
-			_ = gob.NewEncoder(conn).Encode(r)
-		}
-		conn.Close()
+		answerDeclaration(conn, commit)
 	}
 }
 
-// listen makes a folder that only this user can enter, with a socket in it.
+func answerDeclaration(conn net.Conn, commit func(declaration) (checkpoint.Info, error)) {
+	defer conn.Close()
+	// A caller that stalls must not hold up the rest.
+	_ = conn.SetReadDeadline(time.Now().Add(time.Minute))
+	var d declaration
+	if err := gob.NewDecoder(conn).Decode(&d); err != nil {
+		return
+	}
+	info, err := commit(d)
+	r := reply{Info: info}
+	if err != nil {
+		r = reply{Error: err.Error(), Fenced: errors.Is(err, checkpoint.ErrFenced)}
+	}
+	_ = gob.NewEncoder(conn).Encode(r)
+}
+
+// listenInPrivateFolder makes a socket in a folder that only this user can enter.
 // Socket paths are limited to about 100 bytes, which $TMPDIR may exceed.
-func listen() (*scratch, net.Listener, error) {
+func listenInPrivateFolder() (*scratch, net.Listener, error) {
 	var errs []error
 	for _, parent := range []string{os.TempDir(), "/tmp"} {
 		folder, err := newScratch(parent, "ckpt-run-socket-")
-		if err == nil {
-			var listener net.Listener
-			if listener, err = net.Listen("unix", filepath.Join(folder.path, socketName)); err == nil {
-				return folder, listener, nil
-			}
-			folder.remove()
+		if err != nil {
+			errs = append(errs, err)
+			continue
 		}
+		listener, err := net.Listen("unix", filepath.Join(folder.path, socketName))
+		if err == nil {
+			return folder, listener, nil
+		}
+		folder.remove()
 		errs = append(errs, err)
 	}
 	return nil, nil, fmt.Errorf("make a socket for the child: %w", errors.Join(errs...))

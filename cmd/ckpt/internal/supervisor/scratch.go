@@ -23,12 +23,7 @@ func newScratch(parent, prefix string) (*scratch, error) {
 	if err := os.MkdirAll(parent, 0o777); err != nil {
 		return nil, err
 	}
-	entries, _ := os.ReadDir(parent) // sweeping is best effort
-	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), prefix) {
-			removeIfAbandoned(filepath.Join(parent, entry.Name()))
-		}
-	}
+	sweepAbandoned(parent, prefix)
 
 	path, err := os.MkdirTemp(parent, prefix)
 	if err != nil {
@@ -50,6 +45,15 @@ func newScratch(parent, prefix string) (*scratch, error) {
 func (s *scratch) remove() {
 	s.lock.Close()
 	os.RemoveAll(s.path)
+}
+
+func sweepAbandoned(parent, prefix string) {
+	entries, _ := os.ReadDir(parent) // sweeping is best effort
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), prefix) {
+			removeIfAbandoned(filepath.Join(parent, entry.Name()))
+		}
+	}
 }
 
 func removeIfAbandoned(path string) {

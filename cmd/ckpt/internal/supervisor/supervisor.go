@@ -88,14 +88,15 @@ func Run(ctx context.Context, opts Options) (int, error) {
 	opts.Scratch = folder.path
 
 	s := &supervisor{Options: opts, forward: make(chan syscall.Signal, 16)}
-	defer s.watchSignals(ctx)()
+	endWatch := s.watchSignals(ctx)
+	defer endWatch()
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
 
 	saver, err := s.Open(s.stopping)
 	if err != nil {
-		return s.beforeStart(err)
+		return s.startFailure(err)
 	}
 	context.AfterFunc(s.aborting, saver.Abort)
 	defer saver.Close() // each attempt has reported the failures that matter
@@ -141,8 +142,8 @@ func isStop(sig syscall.Signal) bool {
 	return sig == syscall.SIGTERM || sig == syscall.SIGINT || sig == syscall.SIGHUP
 }
 
-// beforeStart turns a failure that a stop signal caused into that signal's code.
-func (s *supervisor) beforeStart(err error) (int, error) {
+// startFailure returns err, or the code of the stop signal that caused it.
+func (s *supervisor) startFailure(err error) (int, error) {
 	if sig, ok := errors.AsType[stopSignal](context.Cause(s.stopping)); ok {
 		return signalCode(sig.Signal), nil
 	}
@@ -155,11 +156,11 @@ func (s *supervisor) restartUntilDone(saver *checkpoint.Saver) (int, error) {
 	for restarts := 0; ; restarts++ {
 		a := &attempt{supervisor: s, saver: saver, restarts: restarts}
 		if err := cmp.Or(a.restore(), s.stopping.Err()); err != nil {
-			return s.beforeStart(err)
+			return s.startFailure(err)
 		}
 		code, err := a.run()
 		if err == nil {
-			err = a.settle(code)
+			err = a.finishUploads(code)
 		}
 		if err != nil || code == 0 || restarts >= s.MaxRestarts || s.stopping.Err() != nil {
 			return code, err
