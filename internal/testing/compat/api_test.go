@@ -1,120 +1,150 @@
 package compat
 
 import (
-	"flag"
-	"fmt"
+	"archive/zip"
+	"bytes"
+	"go/ast"
+	"go/parser"
+	"go/token"
 	"go/types"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/exp/apidiff"
+	"golang.org/x/tools/go/gcexportdata"
 	"golang.org/x/tools/go/packages"
 )
 
-var record = flag.Bool("record", false, "add new exported names to testdata/api.txt, and write missing golden stores")
-
 const (
-	module  = "github.com/ckpt/ckpt/"
-	apiFile = "testdata/api.txt"
+	module = "github.com/ckpt/ckpt"
+
+	// goAPIFile has an entry of export data for each public package, named by its
+	// import path and exportSuffix.
+	goAPIFile    = "api.zip"
+	exportSuffix = ".x"
 )
 
-// Each line of api.txt is a promise. -record adds lines and never removes one.
-func TestExportedAPIOnlyGrows(t *testing.T) {
-	data, err := os.ReadFile(apiFile)
-	require.NoError(t, err)
-	promised, current := strings.FieldsFunc(string(data), func(r rune) bool { return r == '\n' }), append(exportedAPI(t), rpcAPI(t)...)
-	for _, line := range promised {
-		assert.True(t, slices.Contains(current, line), "incompatible change: %s", line)
-	}
-	if *record && !t.Failed() {
-		require.NoError(t, os.WriteFile(apiFile, []byte(strings.Join(current, "\n")+"\n"), 0o666))
-		return
-	}
-	for _, line := range current {
-		assert.True(t, slices.Contains(promised, line), "new, and promised for good once recorded with -record: %s", line)
-	}
+func TestGoAPIIsCompatible(t *testing.T) {
+	current := publicPackages(t)
+	forEachRelease(t, func(t *testing.T, dir string) {
+		for _, change := range goAPIBreaks(readGoAPI(t, dir), current) {
+			t.Errorf("incompatible change: %s", change)
+		}
+	})
 }
 
-func exportedAPI(t *testing.T) (lines []string) {
-	var patterns []string
-	for _, dir := range []string{"checkpoint", "fs", "gpu", "ps", "role", "tensor", "trainstatus"} {
-		patterns = append(patterns, module+dir+"/...")
+func TestWhichChangesBreakTheGoAPI(t *testing.T) {
+	const released = "type Options struct{ Size int }; type Store interface{ Get() }; func Open(Options) {}"
+	dir := t.TempDir()
+	writeGoAPI(t, dir, []*types.Package{compile(t, released)})
+
+	for _, c := range []struct{ name, old, new, want string }{
+		{"new function", "func Open", "func Close() {}; func Open", ""},
+		{"new field", "Size int", "Size, Count int", ""},
+		{"renamed, with an alias", "type Options struct", "type Options = Settings; type Settings struct", ""},
+		{"alias in a signature", "func Open(Options)", "type Settings = Options; func Open(Settings)", ""},
+		{"incomparable field", "Size int", "Size int; Names []string", "Options: old is comparable, new is not"},
+		{"incomparable unexported field", "Size int", "Size int; done func()", "Options: old is comparable, new is not"},
+		{"new interface method", "Get()", "Get(); Put()", "Store.Put: added"},
+		{"removed function", "func Open", "func open", "Open: removed"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			require.Contains(t, released, c.old)
+			changed := compile(t, strings.Replace(released, c.old, c.new, 1))
+			breaks := goAPIBreaks(readGoAPI(t, dir), []*types.Package{changed})
+			if c.want == "" {
+				require.Empty(t, breaks)
+			} else {
+				require.Equal(t, []string{"./sample." + c.want}, breaks)
+			}
+		})
 	}
-	loaded, err := packages.Load(&packages.Config{Mode: packages.NeedName | packages.NeedTypes}, patterns...)
+	assert.Equal(t, []string{"package " + module + "/sample: removed"}, goAPIBreaks(readGoAPI(t, dir), nil))
+}
+
+// compile type-checks declarations as a package of the module.
+func compile(t *testing.T, declarations string) *types.Package {
+	files := token.NewFileSet()
+	file, err := parser.ParseFile(files, "sample.go", "package sample; "+declarations, 0)
+	require.NoError(t, err)
+	compiled, err := new(types.Config).Check(module+"/sample", files, []*ast.File{file}, nil)
+	require.NoError(t, err)
+	return compiled
+}
+
+// goAPIBreaks lists the changes that could stop a program written against released
+// from compiling.
+func goAPIBreaks(released, current []*types.Package) (breaks []string) {
+	report := apidiff.ModuleChanges(&apidiff.Module{Path: module, Packages: released}, &apidiff.Module{Path: module, Packages: current})
+	for _, change := range report.Changes {
+		if !change.Compatible {
+			breaks = append(breaks, change.Message)
+		}
+	}
+	return breaks
+}
+
+// publicPackages loads the packages that another module can import.
+func publicPackages(t *testing.T) (public []*types.Package) {
+	// Listing first spares compiling the commands and the test rigs.
+	listed, err := packages.Load(&packages.Config{Mode: packages.NeedName | packages.NeedFiles}, module+"/...")
+	require.NoError(t, err)
+	var paths []string
+	for _, p := range listed {
+		isInternal := slices.Contains(strings.Split(p.PkgPath, "/"), "internal")
+		if isInternal || p.Name == "main" || len(p.GoFiles) == 0 {
+			continue
+		}
+		paths = append(paths, p.PkgPath)
+		// go test caches a pass until something that this process opened changes.
+		_, err := os.ReadDir(p.Dir)
+		require.NoError(t, err)
+	}
+
+	loaded, err := packages.Load(&packages.Config{Mode: packages.NeedName | packages.NeedTypes}, paths...)
 	require.NoError(t, err)
 	for _, p := range loaded {
 		require.Empty(t, p.Errors)
-		if strings.Contains(p.PkgPath, "/internal") || p.Name == "main" {
-			continue
-		}
-		for _, name := range p.Types.Scope().Names() {
-			if object := p.Types.Scope().Lookup(name); object.Exported() {
-				for _, fact := range describe(object) {
-					lines = append(lines, strings.TrimPrefix(p.PkgPath, module)+"."+name+fact)
-				}
-			}
-		}
+		public = append(public, p.Types)
 	}
-	slices.Sort(lines)
-	return lines
+	return public
 }
 
-func describe(object types.Object) []string {
-	switch object := object.(type) {
-	case *types.Const:
-		return []string{fmt.Sprintf(" const %s = %s", spell(object.Type()), object.Val().ExactString())}
-	case *types.TypeName:
-		return describeType(object.Type())
+func writeGoAPI(t *testing.T, dir string, public []*types.Package) {
+	var data bytes.Buffer
+	archive := zip.NewWriter(&data)
+	for _, p := range public {
+		entry, err := archive.Create(p.Path() + exportSuffix)
+		require.NoError(t, err)
+		// An empty file set leaves out positions, and with them this machine's paths.
+		require.NoError(t, gcexportdata.Write(entry, token.NewFileSet(), p))
 	}
-	return []string{" " + spell(object.Type())}
+	require.NoError(t, archive.Close())
+	require.NoError(t, os.WriteFile(filepath.Join(dir, goAPIFile), data.Bytes(), 0o666))
 }
 
-func describeType(t types.Type) (facts []string) {
-	if structure, ok := t.Underlying().(*types.Struct); ok {
-		facts = append(facts, " struct")
-		for field := range structure.Fields() {
-			if field.Exported() {
-				facts = append(facts, "."+field.Name()+" "+spell(field.Type()))
-			}
+func readGoAPI(t *testing.T, dir string) (public []*types.Package) {
+	archive, err := zip.OpenReader(filepath.Join(dir, goAPIFile))
+	require.NoError(t, err)
+	defer archive.Close()
+	for _, entry := range archive.File {
+		data, err := fs.ReadFile(archive, entry.Name)
+		require.NoError(t, err)
+		path := strings.TrimSuffix(entry.Name, exportSuffix)
+		sources := token.NewFileSet()
+		p, err := gcexportdata.Read(bytes.NewReader(data), sources, map[string]*types.Package{}, path)
+		require.NoError(t, err)
+		for source := range sources.Iterate {
+			require.Empty(t, source.Name(), "%s holds a path of the machine that recorded it", entry.Name)
 		}
-	} else {
-		// An interface is one line, since a new method breaks its implementations.
-		facts = append(facts, " type "+spell(t.Underlying()))
+		public = append(public, p)
 	}
-	onValue := types.NewMethodSet(t)
-	for method := range types.NewMethodSet(types.NewPointer(t)).Methods() {
-		if m := method.Obj(); m.Exported() {
-			facts = append(facts, "."+m.Name()+" "+spell(m.Type()))
-			if onValue.Lookup(m.Pkg(), m.Name()) != nil {
-				facts = append(facts, "."+m.Name()+" on values")
-			}
-		}
-	}
-	return facts
-}
-
-// spell leaves out the names of a function's parameters, which callers cannot see.
-func spell(t types.Type) string {
-	signature, ok := t.(*types.Signature)
-	if !ok {
-		return types.TypeString(t, (*types.Package).Name)
-	}
-	list := func(tuple *types.Tuple) string {
-		var spelled []string
-		for v := range tuple.Variables() {
-			spelled = append(spelled, spell(v.Type()))
-		}
-		return strings.Join(spelled, ", ")
-	}
-	text := "func"
-	for parameter := range signature.TypeParams().TypeParams() {
-		text += "[" + spell(parameter.Constraint()) + "]"
-	}
-	if text += "(" + list(signature.Params()); signature.Variadic() {
-		text += "..."
-	}
-	return text + ") (" + list(signature.Results()) + ")"
+	require.NotEmpty(t, public)
+	return public
 }

@@ -2,6 +2,7 @@ package compat
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"math"
 	"os"
@@ -18,6 +19,8 @@ import (
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
+
+var record = flag.Bool("record", false, "write missing golden stores")
 
 // The stores in testdata/format1 were written by the first release, and are never
 // rewritten. Each holds steps 1 to 3 of a model whose values follow from the step.

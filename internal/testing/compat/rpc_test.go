@@ -2,7 +2,10 @@ package compat
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -12,8 +15,33 @@ import (
 	_ "github.com/ckpt/ckpt/ps/server" // registers ps.proto
 )
 
-// rpcAPI lists the parameter server's calls, and the number and type of each field.
-func rpcAPI(t *testing.T) []string {
+// rpcFile has a line for each call and each field.
+const rpcFile = "rpc.txt"
+
+func TestRPCsAreCompatible(t *testing.T) {
+	current := currentRPCs(t)
+	forEachRelease(t, func(t *testing.T, dir string) {
+		for _, line := range readRPCs(t, dir) {
+			if !slices.Contains(current, line) {
+				t.Errorf("changed or removed: %s", line)
+			}
+		}
+	})
+}
+
+func writeRPCs(t *testing.T, dir string) {
+	text := strings.Join(currentRPCs(t), "\n") + "\n"
+	require.NoError(t, os.WriteFile(filepath.Join(dir, rpcFile), []byte(text), 0o666))
+}
+
+func readRPCs(t *testing.T, dir string) []string {
+	data, err := os.ReadFile(filepath.Join(dir, rpcFile))
+	require.NoError(t, err)
+	return strings.Split(strings.TrimSpace(string(data)), "\n")
+}
+
+// currentRPCs lists the parameter server's calls, and the number and type of each field.
+func currentRPCs(t *testing.T) []string {
 	file, err := protoregistry.GlobalFiles.FindFileByPath("ps.proto")
 	require.NoError(t, err)
 	lines := describeMessages(file.Messages())
