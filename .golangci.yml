@@ -7,41 +7,142 @@ linters:
   settings:
     errcheck:
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
-    # Imports point down the list in docs/architecture.md, and heavy clients stay
-    # in their own packages.
+    # Imports point down the list in docs/architecture.md. A pkg is a prefix, unless it
+    # ends in $.
     depguard:
       rules:
+        # The public packages, from the bottom up.
         fs:
-          files: ["**/fs/**", "!$test"]
+          files:
+            - "${config-path}/fs/**"
+            - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/trainstatus, desc: fs knows only bytes}
             - {pkg: github.com/ckpt/ckpt/role, desc: fs knows only bytes}
-        checkpoint:
-          files: ["**/fs/**", "**/trainstatus/**", "**/role/**", "!$test"]
+        below-checkpoint:
+          files:
+            - "${config-path}/{fs,trainstatus,role}/**"
+            - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/checkpoint, desc: imports point down}
-        tensor:
-          files: ["**/fs/**", "**/trainstatus/**", "**/role/**", "**/checkpoint/**", "!$test"]
+        below-tensor:
+          files:
+            - "${config-path}/{fs,trainstatus,role,checkpoint}/**"
+            - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/tensor, desc: imports point down}
-        ps:
-          files: ["**/fs/**", "**/trainstatus/**", "**/role/**", "**/checkpoint/**", "**/tensor/**", "!$test"]
+        below-ps:
+          files:
+            - "${config-path}/{fs,trainstatus,role,checkpoint,tensor}/**"
+            - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/ps, desc: imports point down}
-        gpu:
-          files: ["!**/gpu/**", "!**/examples/**", "!$test"]
+        below-gpu:
+          files:
+            - "!${config-path}/{gpu,examples}/**"
+            - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/gpu, desc: imports point down}
+
+        # The machinery under checkpoint, from the bottom up.
+        checkpoint-internal:
+          files:
+            - "${config-path}/checkpoint/internal/**"
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint$, desc: checkpoint uses its machinery and not the reverse}
+        format:
+          files:
+            - "${config-path}/checkpoint/internal/format/**"
+            - "!$test"
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: format imports none of its siblings}
+        ledger:
+          list-mode: lax
+          files:
+            - "${config-path}/checkpoint/internal/ledger/**"
+            - "!$test"
+          allow:
+            - github.com/ckpt/ckpt/checkpoint/internal/format
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: ledger builds only on format}
+        chunk:
+          list-mode: lax
+          files:
+            - "${config-path}/checkpoint/internal/chunk/**"
+            - "!$test"
+          allow:
+            - github.com/ckpt/ckpt/checkpoint/internal/format
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: chunk builds only on format}
+        localdir:
+          list-mode: lax
+          files:
+            - "${config-path}/checkpoint/internal/localdir/**"
+            - "!$test"
+          allow:
+            - github.com/ckpt/ckpt/checkpoint/internal/format
+            - github.com/ckpt/ckpt/checkpoint/internal/chunk
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: localdir builds only on format and chunk}
+        collective:
+          list-mode: lax
+          files:
+            - "${config-path}/checkpoint/internal/collective/**"
+            - "!$test"
+          allow:
+            - github.com/ckpt/ckpt/checkpoint/internal/format
+            - github.com/ckpt/ckpt/checkpoint/internal/ledger
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: collective builds only on format and ledger}
+        tier:
+          list-mode: lax
+          files:
+            - "${config-path}/checkpoint/internal/tier/**"
+            - "!$test"
+          allow:
+            - github.com/ckpt/ckpt/checkpoint/internal/format
+            - github.com/ckpt/ckpt/checkpoint/internal/ledger
+            - github.com/ckpt/ckpt/checkpoint/internal/chunk
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: "tier builds only on format, ledger and chunk"}
+
+        # The top-level internal folder.
+        leaf-libraries:
+          list-mode: lax
+          files:
+            - "${config-path}/internal/**"
+            - "!${config-path}/internal/testing/**"
+          allow:
+            - github.com/ckpt/ckpt/internal/
+          deny:
+            - {pkg: github.com/ckpt/ckpt/, desc: a leaf library imports only other leaf libraries}
+        test-rigs:
+          files:
+            - "!${config-path}/internal/testing/**"
+            - "!${config-path}/**/internal/*test/**"
+            - "!$test"
+          deny:
+            - {pkg: github.com/ckpt/ckpt/internal/testing, desc: only tests and rigs import a test rig}
+            - {pkg: github.com/ckpt/ckpt/gpu/internal/cachetest, desc: only tests and rigs import a test rig}
+            - {pkg: github.com/ckpt/ckpt/ps/internal/jobtest, desc: only tests and rigs import a test rig}
+
+        # Heavy dependencies stay in their own packages.
         purego:
-          files: ["!**/gpu/cuda/**"]
+          files:
+            - "!${config-path}/gpu/cuda/**"
           deny:
             - {pkg: github.com/ebitengine/purego, desc: it would make the ckpt binary dynamic}
         light-core:
-          files: ["**/fs/*.go", "**/trainstatus/**", "**/role/**", "**/checkpoint/**", "**/tensor/**", "**/ps/*.go", "!$test"]
+          files:
+            - "${config-path}/{fs,ps}/*.go"
+            - "${config-path}/{trainstatus,role,checkpoint,tensor,internal,ps/internal/rowstore}/**"
+            - "!${config-path}/internal/testing/**"
+            - "!$test"
           deny:
             - {pkg: gocloud.dev, desc: local users must not link it}
             - {pkg: github.com/aws, desc: local users must not link it}
             - {pkg: github.com/colinmarc/hdfs, desc: local users must not link it}
+            - {pkg: github.com/prometheus, desc: local users must not link it}
             - {pkg: google.golang.org/grpc, desc: local users must not link it}
             - {pkg: github.com/ckpt/ckpt/fs/, desc: drivers are the program's choice}
     revive:
