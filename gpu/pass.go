@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // chunkBytes is how much of a shard's rows moves to or from the table at a time.
@@ -202,7 +203,7 @@ func (p *pass) chunkRows() int { return max(1, chunkBytes/(4*p.width)) }
 
 func (p *pass) row(rows []float32, i int) []float32 { return rows[i*p.width:][:p.width] }
 
-func sameBits(a, b []float32) bool { return bytes.Equal(engine.Bytes(a), engine.Bytes(b)) }
+func sameBits(a, b []float32) bool { return bytes.Equal(mem.Bytes(a), mem.Bytes(b)) }
 
 func wrap(operation string, err error) error {
 	if err == nil {

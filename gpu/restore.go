@@ -5,12 +5,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
-	"unsafe"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // Restore implements [checkpoint.Snapshotter]. The cache resumes the pass that
@@ -58,16 +59,16 @@ func (c *Cache) findOpenShare(src *checkpoint.Source) (own *checkpoint.Share, ow
 		var meta snapshotMeta
 		switch err := json.Unmarshal(share.Meta, &meta); {
 		case share.Kind != snapshotKind:
-			return nil, meta, incompatible("it holds %q, not a cache", share.Kind)
+			return nil, meta, incompatible.Errorf("it holds %q, not a cache", share.Kind)
 		case err != nil || meta.Version != snapshotVersion:
-			return nil, meta, incompatible("the cache was saved in a format other than version %d", snapshotVersion)
+			return nil, meta, incompatible.Errorf("the cache was saved in a format other than version %d", snapshotVersion)
 		case !meta.InPass:
 		case meta.Dim != c.config.Rule.Dim:
-			return nil, meta, incompatible("its embeddings hold %d values, the table's %d", meta.Dim, c.config.Rule.Dim)
+			return nil, meta, incompatible.Errorf("its embeddings hold %d values, the table's %d", meta.Dim, c.config.Rule.Dim)
 		case meta.Workers != workers:
-			return nil, meta, incompatible("it was saved in mid-pass by %d workers and cannot resume on %d", meta.Workers, workers)
+			return nil, meta, incompatible.Errorf("it was saved in mid-pass by %d workers and cannot resume on %d", meta.Workers, workers)
 		case meta.Worker == worker && own != nil:
-			return nil, meta, incompatible("ranks %d and %d both saved as worker %d", own.Rank, share.Rank, worker)
+			return nil, meta, incompatible.Errorf("ranks %d and %d both saved as worker %d", own.Rank, share.Rank, worker)
 		case meta.Worker == worker:
 			own, ownMeta = share, meta
 		}
@@ -83,7 +84,7 @@ func (c *Cache) readPass(ctx context.Context, share *checkpoint.Share) (*pass, e
 	}
 	keys := shardDistinct(saved.keys, c.shards)
 	if engine.Total(engine.Counts(keys)) != len(saved.keys) {
-		return nil, incompatible("the pass holds a repeated key or key 0")
+		return nil, incompatible.Errorf("the pass holds a repeated key or key 0")
 	}
 	origins := make([][]int, c.shards) // where each shard's keys are in saved
 	for i, key := range saved.keys {
@@ -134,12 +135,12 @@ func readSavedPass(ctx context.Context, share *checkpoint.Share, width int) (*sa
 		return nil, err
 	}
 	if len(s.fetched) != len(s.keys)*width || len(s.trained) != len(changed)*width {
-		return nil, incompatible("the files of the pass disagree on the number of rows")
+		return nil, incompatible.Errorf("the files of the pass disagree on the number of rows")
 	}
 	s.trainedAt = make([]int, len(s.keys))
 	for row, i := range changed {
 		if i >= uint64(len(s.keys)) {
-			return nil, incompatible("changed row %d is not among the %d of the pass", i, len(s.keys))
+			return nil, incompatible.Errorf("changed row %d is not among the %d of the pass", i, len(s.keys))
 		}
 		s.trainedAt[i] = 1 + row
 	}
@@ -148,17 +149,13 @@ func readSavedPass(ctx context.Context, share *checkpoint.Share, width int) (*sa
 
 func readArray[T any](ctx context.Context, share *checkpoint.Share, name string, array *[]T) error {
 	i := slices.IndexFunc(share.Files, func(file *checkpoint.StoredFile) bool { return file.Name() == name })
-	size := int64(unsafe.Sizeof((*array)[0]))
+	size := int64(mem.SizeOf[T]())
 	if i < 0 || share.Files[i].Size()%size != 0 {
-		return incompatible("file %q of the pass is missing or has an odd size", name)
+		return incompatible.Errorf("file %q of the pass is missing or has an odd size", name)
 	}
 	*array = make([]T, share.Files[i].Size()/size)
-	if err := share.Files[i].Read(ctx, checkpoint.Range{Data: engine.Bytes(*array)}); err != nil {
+	if err := share.Files[i].Read(ctx, checkpoint.Range{Data: mem.Bytes(*array)}); err != nil {
 		return fmt.Errorf("read cached pass: %w", err)
 	}
 	return nil
-}
-
-func incompatible(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", checkpoint.ErrIncompatible, fmt.Sprintf(format, args...))
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 const (
@@ -97,14 +98,14 @@ func (p *pass) files(ctx context.Context, delta bool) ([]checkpoint.File, error)
 func arrayFile[T any](name string, arrays [][]T) checkpoint.File {
 	file := checkpoint.File{Name: name, Write: func(_ context.Context, w io.Writer) error {
 		for _, array := range arrays {
-			if _, err := w.Write(engine.Bytes(array)); err != nil {
+			if _, err := w.Write(mem.Bytes(array)); err != nil {
 				return err
 			}
 		}
 		return nil
 	}}
 	for _, array := range arrays {
-		file.SizeHint += int64(len(engine.Bytes(array)))
+		file.SizeHint += int64(len(mem.Bytes(array)))
 	}
 	return file
 }

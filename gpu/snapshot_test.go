@@ -14,7 +14,7 @@ import (
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
-	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -77,8 +77,8 @@ func TestDeltaHoldsOnlyTrainedRows(t *testing.T) {
 	require.False(t, deltaFor("b").Delta, "another saver has no base")
 	job.End()
 	require.Equal(t, map[string][]byte{
-		"changed": engine.Bytes([]uint64{1}),
-		"trained": engine.Bytes(job.Row(2)),
+		"changed": mem.Bytes([]uint64{1}),
+		"trained": mem.Bytes(job.Row(2)),
 	}, contents(t, delta))
 
 	job.Begin(touch(1))
@@ -122,8 +122,8 @@ func TestRefusedLoadChangesNothing(t *testing.T) {
 		`"changed" of the pass`:          func(s *checkpoint.Snapshot) { s.Files = s.Files[1:] },
 		`"keys" of the pass`:             replaceFile("keys", make([]byte, 9)),
 		"disagree on the number of rows": replaceFile("fetched", make([]byte, 4)),
-		"repeated key":                   replaceFile("keys", engine.Bytes([]uint64{1, 1})),
-		"row 2 is not among the 2":       replaceFile("changed", engine.Bytes([]uint64{2})),
+		"repeated key":                   replaceFile("keys", mem.Bytes([]uint64{1, 1})),
+		"row 2 is not among the 2":       replaceFile("changed", mem.Bytes([]uint64{2})),
 	} {
 		job, saver := cachetest.NewJob(t, narrow), cachetest.OpenSaver(t, fstest.NewDisk(), checkpoint.Options{})
 		job.Begin(touch(1), touch(2))

@@ -12,7 +12,8 @@ import (
 	"sync/atomic"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // A DenseTable holds one server's share of an array of weights, with its
@@ -208,7 +209,7 @@ func (t *DenseTable) Capture(context.Context, checkpoint.CaptureRequest) (*check
 	}
 	state := t.state
 	state.snapshots.Add(1)
-	data := rowstore.Bytes(state.values)
+	data := mem.Bytes(state.values)
 	return &checkpoint.Snapshot{
 		Kind: DenseKind,
 		Meta: meta,
@@ -229,7 +230,7 @@ func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 		return nil, err
 	}
 	if have, want := stored.shape(), t.config.shape(); have != want {
-		return nil, incompatible("stored as a %s, not a %s", have, want)
+		return nil, incompatible.Errorf("stored as a %s, not a %s", have, want)
 	}
 	values := make([]float32, t.stateLen())
 	for i, name := range t.config.Arrays() {

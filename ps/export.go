@@ -3,11 +3,11 @@ package ps
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
 
@@ -91,7 +91,7 @@ func (e *Export) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoin
 
 // Restore implements checkpoint.Snapshotter, and always fails.
 func (e *Export) Restore(context.Context, *checkpoint.Source) (*checkpoint.Staged, error) {
-	return nil, fmt.Errorf("%w: load an export into a SparseTable", checkpoint.ErrIncompatible)
+	return nil, incompatible.Errorf("load an export into a SparseTable")
 }
 
 // Commit ends an export that was saved. It takes from each exported row's delta

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
 
@@ -72,23 +73,19 @@ func sum(counts []int64) (total int64) {
 	return total
 }
 
-func incompatible(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", checkpoint.ErrIncompatible, fmt.Errorf(format, args...))
-}
-
 // decodeMeta decodes a share's Meta into its header, and then into meta unless
 // that is nil.
 func decodeMeta(share *checkpoint.Share, meta any) (header, error) {
 	var h header
 	err := json.Unmarshal(share.Meta, &h)
 	if err == nil && h.Version != formatVersion {
-		return h, incompatible("the table has format %d, and this program reads format %d", h.Version, formatVersion)
+		return h, incompatible.Errorf("the table has format %d, and this program reads format %d", h.Version, formatVersion)
 	}
 	if err == nil && meta != nil {
 		err = json.Unmarshal(share.Meta, meta)
 	}
 	if err := cmp.Or(err, h.validate()); err != nil {
-		return h, incompatible("table of rank %d: %w", share.Rank, err)
+		return h, incompatible.Errorf("table of rank %d: %w", share.Rank, err)
 	}
 	return h, nil
 }
@@ -102,7 +99,7 @@ func sizedFile(share *checkpoint.Share, name string, count, itemBytes int64) (*c
 		file, size = share.Files[i], share.Files[i].Size()
 	}
 	if size/itemBytes != count || size%itemBytes != 0 {
-		return nil, incompatible("file %s of rank %d has %d bytes, want %d items of %d", name, share.Rank, size, count, itemBytes)
+		return nil, incompatible.Errorf("file %s of rank %d has %d bytes, want %d items of %d", name, share.Rank, size, count, itemBytes)
 	}
 	return file, nil
 }
@@ -124,7 +121,7 @@ func openLayer(share *checkpoint.Share) (*layer, error) {
 		l.Deleted = make([]int64, rowstore.Shards)
 	}
 	if err := l.check(); err != nil {
-		return nil, incompatible("table of rank %d: %w", share.Rank, err)
+		return nil, incompatible.Errorf("table of rank %d: %w", share.Rank, err)
 	}
 	for i := range l.Files {
 		from, to := l.segmentsOf(i)
@@ -180,7 +177,7 @@ func openChain(share *checkpoint.Share) ([]*layer, error) {
 			return nil, fmt.Errorf("%w: a delta of rank %d does not build on the snapshot before it", checkpoint.ErrCorrupt, share.Rank)
 		}
 		if parent, records = l.ID, records+sum(l.Records); l.Rows < 0 || l.Rows > records {
-			return nil, incompatible("table of rank %d: %d rows in %d records", share.Rank, l.Rows, records)
+			return nil, incompatible.Errorf("table of rank %d: %d rows in %d records", share.Rank, l.Rows, records)
 		}
 	}
 	return chain, nil

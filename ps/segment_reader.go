@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
 
@@ -38,7 +39,7 @@ func (r *segmentReader) next(ctx context.Context, remove func(keys []uint64), ad
 	if l.Deleted[at] > 0 {
 		r.deleted.open(ctx, l.deleted, l.Deleted[:at], l.Deleted[at:r.end], keyBytes)
 		keys := make([]uint64, l.Deleted[at])
-		if err := r.deleted.fill(rowstore.Bytes(keys)); err != nil {
+		if err := r.deleted.fill(mem.Bytes(keys)); err != nil {
 			return err
 		}
 		remove(keys)
@@ -48,7 +49,7 @@ func (r *segmentReader) next(ctx context.Context, remove func(keys []uint64), ad
 	for floats := int(l.Records[at]) * l.stride(); floats > 0; floats -= len(r.buffer) {
 		r.rows.open(ctx, l.rows[file], l.Records[from:at], l.Records[at:min(to, r.end)], l.recordBytes())
 		records := r.buffer[:min(floats, len(r.buffer))]
-		if err := r.rows.fill(rowstore.Bytes(records)); err != nil {
+		if err := r.rows.fill(mem.Bytes(records)); err != nil {
 			return err
 		}
 		if err := add(records); err != nil {

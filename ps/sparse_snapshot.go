@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
 
@@ -92,7 +94,7 @@ func writeRecords(ctx context.Context, w io.Writer, view *rowstore.View, meta *s
 					record.Row()[RowDeltaScore] = 0
 				}
 			}
-			if _, err := w.Write(rowstore.Bytes(records)); err != nil {
+			if _, err := w.Write(mem.Bytes(records)); err != nil {
 				return err
 			}
 			return ctx.Err()
@@ -106,7 +108,7 @@ func writeRecords(ctx context.Context, w io.Writer, view *rowstore.View, meta *s
 
 func writeDeleted(w io.Writer, view *rowstore.View) error {
 	for shard := range rowstore.Shards {
-		if _, err := w.Write(rowstore.Bytes(view.Deleted(shard))); err != nil {
+		if _, err := w.Write(mem.Bytes(view.Deleted(shard))); err != nil {
 			return err
 		}
 	}
@@ -123,7 +125,7 @@ func (t *SparseTable) Restore(ctx context.Context, src *checkpoint.Source) (*che
 		return nil, err
 	}
 	if have, want := stored.shape(), t.config.shape(); have != want {
-		return nil, incompatible("stored as a %s, not a %s", have, want)
+		return nil, incompatible.Errorf("stored as a %s, not a %s", have, want)
 	}
 	store := t.newStore()
 	if err := t.load(ctx, store, stored); err != nil {

@@ -9,6 +9,8 @@ import (
 	"github.com/dustin/go-humanize/english"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
@@ -64,18 +66,18 @@ func byServer(shares []*checkpoint.Share) ([]*checkpoint.Share, error) {
 	sorted := make([]*checkpoint.Share, len(shares))
 	for _, share := range shares {
 		if share.Kind != DenseKind && share.Kind != SparseKind {
-			return nil, incompatible("stored as %q, not as a table", share.Kind)
+			return nil, incompatible.Errorf("stored as %q, not as a table", share.Kind)
 		}
 		h, err := decodeMeta(share, nil)
 		switch {
 		case err != nil:
 			return nil, err
 		case share.Kind != shares[0].Kind:
-			return nil, incompatible("rank %d saved a %s and rank %d a %s", shares[0].Rank, shares[0].Kind, share.Rank, share.Kind)
+			return nil, incompatible.Errorf("rank %d saved a %s and rank %d a %s", shares[0].Rank, shares[0].Kind, share.Rank, share.Kind)
 		case h.Servers != len(shares):
-			return nil, incompatible("rank %d was one of %d servers, but %d saved the table", share.Rank, h.Servers, len(shares))
+			return nil, incompatible.Errorf("rank %d was one of %d servers, but %d saved the table", share.Rank, h.Servers, len(shares))
 		case sorted[h.Server] != nil:
-			return nil, incompatible("ranks %d and %d both saved as server %d", sorted[h.Server].Rank, share.Rank, h.Server)
+			return nil, incompatible.Errorf("ranks %d and %d both saved as server %d", sorted[h.Server].Rank, share.Rank, h.Server)
 		}
 		sorted[h.Server] = share
 	}
@@ -90,13 +92,13 @@ func (s *Stored) addDense(share *checkpoint.Share) error {
 	}
 	p.Config = p.Config.withDefaults()
 	if err := p.Config.Validate(); err != nil {
-		return incompatible("table of rank %d: %w", share.Rank, err)
+		return incompatible.Errorf("table of rank %d: %w", share.Rank, err)
 	}
 	if s.Dense == nil {
 		s.Dense, s.Rows = new(p.Config), int64(p.Config.Size)
 	}
 	if p.Config.shape() != s.shape() {
-		return incompatible("server 0 saved a %s and server %d a %s", s.shape(), p.Server, p.Config.shape())
+		return incompatible.Errorf("server 0 saved a %s and server %d a %s", s.shape(), p.Server, p.Config.shape())
 	}
 	p.start, p.end = DenseRange(p.Config.Size, p.Place)
 	p.state, err = sizedFile(share, stateFile, int64((p.end-p.start)*len(p.Config.Arrays())), floatBytes)
@@ -114,7 +116,7 @@ func (s *Stored) addSparse(share *checkpoint.Share) error {
 		s.Sparse, s.Export = new(newest.Config.WithDefaults()), newest.Export
 	}
 	if newest.Config.shape() != s.shape() || newest.RowWidth != s.Sparse.Layout().RowWidth || newest.Export != s.Export {
-		return incompatible("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.shape(), newest.Config.shape())
+		return incompatible.Errorf("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.shape(), newest.Config.shape())
 	}
 	s.chains, s.Rows, s.Deltas = append(s.chains, chain), s.Rows+newest.Rows, max(s.Deltas, len(chain)-1)
 	return nil
@@ -225,7 +227,7 @@ func (s *Stored) ReadArray(ctx context.Context, name string, start int, values [
 			continue
 		}
 		offset := slices.Index(arrays, name)*(p.end-p.start) + from - p.start
-		r := checkpoint.Range{Offset: int64(offset) * floatBytes, Data: rowstore.Bytes(values[from-start : to-start])}
+		r := checkpoint.Range{Offset: int64(offset) * floatBytes, Data: mem.Bytes(values[from-start : to-start])}
 		if err := p.state.Read(ctx, r); err != nil {
 			return fmt.Errorf("read array %s: %w", name, err)
 		}

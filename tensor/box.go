@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
 
@@ -98,7 +99,7 @@ func (r reads) add(t *Stored, want box, data []byte) error {
 			continue // several ranks may hold the same shard
 		}
 		if slices.ContainsFunc(covered, func(other box) bool { return other.intersect(both).volume() > 0 }) {
-			return incompatiblef("the shards of tensor %q overlap", t.Name)
+			return incompatible.Errorf("the shards of tensor %q overlap", t.Name)
 		}
 		covered, missing = append(covered, both), missing-both.volume()
 		both.eachRun(p.box, want, func(from, to, length int64) {
@@ -106,7 +107,7 @@ func (r reads) add(t *Stored, want box, data []byte) error {
 		})
 	}
 	if missing > 0 {
-		return incompatiblef("the shards of tensor %q lack %d of the elements wanted", t.Name, missing)
+		return incompatible.Errorf("the shards of tensor %q lack %d of the elements wanted", t.Name, missing)
 	}
 	return nil
 }

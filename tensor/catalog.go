@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
@@ -69,7 +69,7 @@ func catalog(ctx context.Context, src *checkpoint.Source, expected []*file) (map
 		tensors, pieces := make([]Stored, len(entries)), make([]piece, len(entries))
 		for j, e := range entries {
 			if other := stored[e.Name]; other != nil {
-				return nil, incompatiblef("tensor %q is in both %q and %q", e.Name, other.pieces[0].file.Name(), files[i].Name())
+				return nil, incompatible.Errorf("tensor %q is in both %q and %q", e.Name, other.pieces[0].file.Name(), files[i].Name())
 			}
 			pieces[j] = piece{box{shape: e.Shape}, files[i], e.Offset}
 			tensors[j] = Stored{e.Name, DType(e.DType), e.Shape, pieces[j : j+1 : j+1]}
@@ -84,21 +84,21 @@ func addShards(stored map[string]*Stored, share *checkpoint.Share) ([]*checkpoin
 	var meta shareMeta
 	if share.Kind == Kind && share.Meta != nil {
 		if err := json.Unmarshal(share.Meta, &meta); err != nil {
-			return nil, incompatiblef("list of shards: %v", err)
+			return nil, incompatible.Errorf("list of shards: %v", err)
 		}
 	}
 	listed := map[*checkpoint.StoredFile]bool{}
 	for _, shard := range meta.Shards {
 		i := slices.IndexFunc(share.Files, func(f *checkpoint.StoredFile) bool { return f.Name() == shard.File })
 		if err := shard.check(shard.DType, shard.Shape); err != nil || i < 0 {
-			return nil, incompatiblef("rank %d's shard of tensor %q is invalid", share.Rank, shard.Name)
+			return nil, incompatible.Errorf("rank %d's shard of tensor %q is invalid", share.Rank, shard.Name)
 		}
 		t := stored[shard.Name]
 		if t == nil {
 			t = &Stored{Name: shard.Name, DType: shard.DType, Shape: shard.Whole}
 			stored[shard.Name] = t
 		} else if t.DType != shard.DType || !slices.Equal(t.Shape, shard.Whole) {
-			return nil, incompatiblef("ranks disagree on the type or shape of tensor %q", shard.Name)
+			return nil, incompatible.Errorf("ranks disagree on the type or shape of tensor %q", shard.Name)
 		}
 		t.pieces = append(t.pieces, piece{box{shard.Offset, shard.Shape}, share.Files[i], shard.Position})
 		listed[share.Files[i]] = true
@@ -132,7 +132,7 @@ func readHeader(ctx context.Context, stored *checkpoint.StoredFile, expected []*
 		entries, err = safetensors.ParseHeader(header[:size], stored.Size())
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w: %q: %w", checkpoint.ErrIncompatible, stored.Name(), err)
+		return nil, incompatible.Errorf("%q: %w", stored.Name(), err)
 	}
 	return entries, nil
 }

@@ -2,11 +2,11 @@ package tensor
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
@@ -56,10 +56,6 @@ func (s *Scope) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 	return &checkpoint.Staged{Apply: apply, Discard: func() { s.giveBack(b) }}, nil
 }
 
-func incompatiblef(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", checkpoint.ErrIncompatible, fmt.Sprintf(format, args...))
-}
-
 func (s *Scope) checkFit(stored map[string]*Stored) error {
 	for _, v := range s.persistables {
 		whole := v.shape
@@ -68,15 +64,15 @@ func (s *Scope) checkFit(stored map[string]*Stored) error {
 		}
 		switch t := stored[v.name]; {
 		case t == nil:
-			return incompatiblef("it has no tensor %q", v.name)
+			return incompatible.Errorf("it has no tensor %q", v.name)
 		case t.DType != v.dtype || !slices.Equal(t.Shape, whole):
-			return incompatiblef("tensor %q is stored as %s %v, and wanted as %s %v", v.name, t.DType, t.Shape, v.dtype, whole)
+			return incompatible.Errorf("tensor %q is stored as %s %v, and wanted as %s %v", v.name, t.DType, t.Shape, v.dtype, whole)
 		}
 	}
 	if len(stored) > len(s.persistables) && !s.AllowExtra {
 		for _, name := range slices.Sorted(maps.Keys(stored)) {
 			if v := s.variables[name]; v == nil || v.temporary {
-				return incompatiblef("tensor %q is not a persistable variable; set AllowExtra to pass over it", name)
+				return incompatible.Errorf("tensor %q is not a persistable variable; set AllowExtra to pass over it", name)
 			}
 		}
 	}

@@ -8,7 +8,6 @@ package tensor
 import (
 	"fmt"
 	"slices"
-	"unsafe"
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/safetensors"
@@ -100,7 +99,7 @@ type Tensor struct {
 func New(dtype DType, shape ...int64) *Tensor {
 	size := mustSize(dtype, shape)
 	// Words align any element, and the runtime starts large objects on a page.
-	data := asBytes(make([]uint64, (size+7)/8))[:size]
+	data := mem.Bytes(make([]uint64, (size+7)/8))[:size]
 	mem.AdviseHugePages(data)
 	return &Tensor{dtype, slices.Clone(shape), data}
 }
@@ -108,7 +107,7 @@ func New(dtype DType, shape ...int64) *Tensor {
 // Of returns a tensor that shares the memory of values. It panics if they do not
 // fill the shape.
 func Of[T Element](values []T, shape ...int64) *Tensor {
-	t := &Tensor{dtypeOf[T](), slices.Clone(shape), asBytes(values)}
+	t := &Tensor{dtypeOf[T](), slices.Clone(shape), mem.Bytes(values)}
 	if mustSize(t.dtype, shape) != int64(len(t.data)) {
 		panic(fmt.Sprintf("tensor: %d values do not fill shape %v", len(values), shape))
 	}
@@ -120,10 +119,7 @@ func Values[T Element](t *Tensor) []T {
 	if t.dtype != dtypeOf[T]() {
 		panic(fmt.Sprintf("tensor: elements are %s, not %s", t.dtype, dtypeOf[T]()))
 	}
-	if len(t.data) == 0 {
-		return nil
-	}
-	return unsafe.Slice((*T)(unsafe.Pointer(&t.data[0])), len(t.data)/int(unsafe.Sizeof(*new(T))))
+	return mem.Values[T](t.data)
 }
 
 // DType returns the type of the elements.
@@ -134,10 +130,6 @@ func (t *Tensor) Shape() []int64 { return slices.Clone(t.shape) }
 
 // Bytes returns t's memory. Elements are little-endian.
 func (t *Tensor) Bytes() []byte { return t.data }
-
-func asBytes[T any](values []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(*new(T))))
-}
 
 func mustSize(dtype DType, shape []int64) int64 {
 	size, err := safetensors.SizeOf(string(dtype), shape)

@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // A batch is input that every device can read. Each looks at all the keys and
@@ -89,7 +90,7 @@ func (p *pass) lookUp(b *batch, electLeaders bool, then func(*shard, *driver.Op,
 		if electLeaders {
 			leaders = t.leaders
 		}
-		op.Upload(s.slots, engine.Bytes(b.slots))
+		op.Upload(s.slots, mem.Bytes(b.slots))
 		op.Fill(s.fault, noneByte, 8)
 		if b.producer != nil {
 			op.After(b.producer)
@@ -98,7 +99,7 @@ func (p *pass) lookUp(b *batch, electLeaders bool, then func(*shard, *driver.Op,
 			s.slots, t.index, uint64(t.buckets), uint64(s.number), uint64(len(p.shards)), s.rowAt, leaders, s.fault)
 		then(s, op, t)
 	}, func(s *shard, op *driver.Op) {
-		op.Download(engine.Bytes(faults[s.number:][:1]), s.fault)
+		op.Download(mem.Bytes(faults[s.number:][:1]), s.fault)
 	})
 	return slices.Min(faults), err
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // Backend selects GPUs. Use it as the Backend of gpu.Options. With no driver or
@@ -103,7 +104,7 @@ func (c *cluster) addShard(cuda *driver.Driver, ordinal int) error {
 		return fmt.Errorf("%w (the kernels need compute capability 7.5, and a CUDA 12.0 driver with its PTX compiler)", err)
 	}
 	return s.Do(func(op *driver.Op) {
-		model := engine.Bytes([]kernelModel{newKernelModel(c.config.Rule)})
+		model := mem.Bytes([]kernelModel{newKernelModel(c.config.Rule)})
 		s.model = op.Alloc(len(model))
 		s.fault = op.Alloc(8)
 		s.slots = op.Alloc(len(c.config.Slots) * int(unsafe.Sizeof(kernelSlot{})))

@@ -7,6 +7,7 @@ import (
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 func (p *pass) Pull(keys [][]uint64, values [][]float32) error {
@@ -71,7 +72,7 @@ func (p *pass) stage(keys [][]uint64, values [][]float32) (*batch, [][]float32, 
 	rest := p.staging
 	for i := range keys {
 		slots[i] = gpu.DeviceSlot{Len: len(keys[i]), Keys: driver.Address(rest)}
-		rest = rest[copy(rest, engine.Bytes(keys[i])):]
+		rest = rest[copy(rest, mem.Bytes(keys[i])):]
 	}
 	for i := range values {
 		slots[i].Values = driver.Address(rest)
@@ -100,7 +101,7 @@ func (p *pass) adopt(input gpu.DeviceBatch) (*batch, error) {
 	b.producer = home.Device
 	b.keyAt = func(slot, index int) (uint64, error) {
 		key := make([]uint64, 1)
-		err := home.Do(func(op *driver.Op) { op.Download(engine.Bytes(key), b.slots[slot].keys+uint64(index)*8) })
+		err := home.Do(func(op *driver.Op) { op.Download(mem.Bytes(key), b.slots[slot].keys+uint64(index)*8) })
 		return key[0], err
 	}
 

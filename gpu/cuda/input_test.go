@@ -10,7 +10,7 @@ import (
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
-	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // A trainer plays a GPU program that has its own stream and memory.
@@ -32,8 +32,8 @@ func (tr trainer) do(work func(*driver.Op)) { require.NoError(tr.t, tr.device.Do
 
 // upload queues the copy of a batch to the device, and does not wait for it.
 func (tr trainer) upload(keys [][]uint64, values [][]float32) gpu.DeviceBatch {
-	allKeys := engine.Bytes(slices.Concat(keys...))
-	data := slices.Concat(allKeys, engine.Bytes(slices.Concat(values...)))
+	allKeys := mem.Bytes(slices.Concat(keys...))
+	data := slices.Concat(allKeys, mem.Bytes(slices.Concat(values...)))
 	var memory driver.Pointer
 	tr.do(func(op *driver.Op) {
 		memory = op.Alloc(len(data))
@@ -53,7 +53,7 @@ func (tr trainer) upload(keys [][]uint64, values [][]float32) gpu.DeviceBatch {
 
 func (tr trainer) download(batch gpu.DeviceBatch, floats int) []float32 {
 	values := make([]float32, floats)
-	tr.do(func(op *driver.Op) { op.Download(engine.Bytes(values), batch.Slots[0].Values) })
+	tr.do(func(op *driver.Op) { op.Download(mem.Bytes(values), batch.Slots[0].Values) })
 	return values
 }
 

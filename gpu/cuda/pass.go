@@ -6,6 +6,7 @@ import (
 
 	"github.com/ckpt/ckpt/gpu/cuda/internal/driver"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 type pass struct {
@@ -37,7 +38,7 @@ func (c *cluster) NewPass(keys [][]uint64) (engine.Pass, error) {
 		t, keys := p.tables[s.number], keys[s.number]
 		op.Fill(t.index, noneByte, t.buckets*bucketBytes)
 		op.Fill(t.leaders, noneByte, len(keys)*4)
-		op.Upload(t.rows, engine.Bytes(keys)) // the rows come later, so the keys borrow their space
+		op.Upload(t.rows, mem.Bytes(keys)) // the rows come later, so the keys borrow their space
 		op.Launch("build_index", s.grid(len(keys), 1), t.index, uint64(t.buckets), t.rows, uint64(len(keys)))
 	})
 	if err != nil {
@@ -79,11 +80,11 @@ func (s *shard) alloc(bytes int, what string) (memory driver.Pointer, err error)
 func (s *shard) name() string { return fmt.Sprintf("CUDA device %d", s.Ordinal) }
 
 func (p *pass) Write(shard, first int, rows []float32) error {
-	return p.shards[shard].Do(func(op *driver.Op) { op.Upload(p.row(shard, first), engine.Bytes(rows)) })
+	return p.shards[shard].Do(func(op *driver.Op) { op.Upload(p.row(shard, first), mem.Bytes(rows)) })
 }
 
 func (p *pass) Read(shard, first int, rows []float32) error {
-	return p.shards[shard].Do(func(op *driver.Op) { op.Download(engine.Bytes(rows), p.row(shard, first)) })
+	return p.shards[shard].Do(func(op *driver.Op) { op.Download(mem.Bytes(rows), p.row(shard, first)) })
 }
 
 func (p *pass) row(shard, row int) driver.Pointer {

@@ -1,4 +1,5 @@
-// Package mem provides page-aligned memory for direct I/O, and fast bulk copies.
+// Package mem provides page-aligned memory for direct I/O, fast bulk copies, and
+// the module's only casts between slices of numbers and their bytes.
 package mem
 
 import (

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/jobtest"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -67,7 +68,7 @@ func BenchmarkLoopbackPull(b *testing.B) {
 				for turn := range turns {
 					pulling += timeTurn(turn, func(keys []uint64) error { return table.Pull(ctx, keys, values) })
 					echoing += timeTurn(turn, func(keys []uint64) error {
-						_, err := wire.NewTablesClient(conn).PullSparse(ctx, &wire.TableRequest{Keys: wire.Bytes(keys)})
+						_, err := wire.NewTablesClient(conn).PullSparse(ctx, &wire.TableRequest{Keys: mem.Bytes(keys)})
 						return err
 					})
 				}

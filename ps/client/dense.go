@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
@@ -78,7 +79,7 @@ func (d *Dense) Set(ctx context.Context, weights []float32) error {
 
 // SetRateScale sets the multiplier of the learning rate.
 func (d *Dense) SetRateScale(ctx context.Context, scale float32) error {
-	req := &wire.TableRequest{Table: d.name, Values: wire.Bytes([]float32{scale})}
+	req := &wire.TableRequest{Table: d.name, Values: mem.Bytes([]float32{scale})}
 	_, err := d.client.broadcast(ctx, wire.Tables_SetRateScale_FullMethodName, req)
 	return err
 }
@@ -92,7 +93,7 @@ func (d *Dense) Clear(ctx context.Context) error {
 func (d *Dense) send(method string, values []float32) func(context.Context, *change) error {
 	return func(ctx context.Context, ch *change) error {
 		return ch.eachServer(ctx, func(ctx context.Context, server int) error {
-			_, err := ch.sendTable(ctx, server, method, &wire.TableRequest{Table: d.name, Values: wire.Bytes(d.share(values, server))})
+			_, err := ch.sendTable(ctx, server, method, &wire.TableRequest{Table: d.name, Values: mem.Bytes(d.share(values, server))})
 			return err
 		})
 	}

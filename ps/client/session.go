@@ -13,6 +13,7 @@ import (
 	"github.com/google/uuid"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -264,7 +265,7 @@ func (c *Client) broadcast(ctx context.Context, method string, req *wire.TableRe
 
 // pull reads one reply straight into values.
 func (s *session) pull(ctx context.Context, server int, method, table string, keys []uint64, values []float32) error {
-	req := &wire.TableRequest{Call: s.callTo(server), Table: table, Keys: wire.Bytes(keys)}
+	req := &wire.TableRequest{Call: s.callTo(server), Table: table, Keys: mem.Bytes(keys)}
 	return s.retry(ctx, server, func() error { return s.conns[server].Invoke(ctx, method, req, wire.Into(values)) })
 }
 

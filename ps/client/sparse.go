@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
@@ -173,9 +174,9 @@ func (t *Sparse) send(method string, r *routing, width int, values, fetched []fl
 		defer r.release()
 		return ch.eachServer(ctx, func(ctx context.Context, server int) error {
 			for from, to := range r.chunks(server, limit) {
-				req := &wire.TableRequest{Table: t.name, Keys: wire.Bytes(r.keys[from:to]), Values: wire.Bytes(values[from*width : to*width])}
+				req := &wire.TableRequest{Table: t.name, Keys: mem.Bytes(r.keys[from:to]), Values: mem.Bytes(values[from*width : to*width])}
 				if fetched != nil {
-					req.Fetched = wire.Bytes(fetched[from*width : to*width])
+					req.Fetched = mem.Bytes(fetched[from*width : to*width])
 				}
 				if _, err := ch.sendTable(ctx, server, method, req); err != nil {
 					return err

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
-	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -93,7 +93,7 @@ func (l *leader) Describe(context.Context, *wire.Empty) (*wire.Description, erro
 
 func (l *leader) check(req *wire.JoinRequest) error {
 	if !bytes.Equal(req.Job, l.self.job) {
-		return fmt.Errorf("%w: the servers or tables have changed since this client connected", checkpoint.ErrIncompatible)
+		return incompatible.Errorf("the servers or tables have changed since this client connected")
 	}
 	return checkTrainer(req.Trainer, l.self.opts)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -118,7 +119,7 @@ func (m *member) Interrupt(context.Context, *wire.Empty) (*wire.Empty, error) {
 
 func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Checkpoint, error) {
 	if int(req.Server) != m.opts.Index || !bytes.Equal(req.Job, m.job) {
-		return nil, fmt.Errorf("%w: its index, tables or job size differ from what server 0 expects", checkpoint.ErrIncompatible)
+		return nil, incompatible.Errorf("its index, tables or job size differ from what server 0 expects")
 	}
 	if m.leaving.Err() != nil {
 		return nil, errLeaving

@@ -14,6 +14,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/internal/jobtest"
@@ -102,7 +103,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 	request := func(table string, keys []uint64, values ...float32) *wire.TableRequest {
 		sequence++
 		call := &wire.Call{Session: session.Id, Client: "raw", Sequence: sequence}
-		return &wire.TableRequest{Call: call, Table: table, Keys: wire.Bytes(keys), Values: wire.Bytes(values)}
+		return &wire.TableRequest{Call: call, Table: table, Keys: mem.Bytes(keys), Values: mem.Bytes(values)}
 	}
 	refusal := func(_ any, err error) codes.Code { return status.Code(err) }
 	nan, oversized := float32(math.NaN()), make([]uint64, 5000)
@@ -144,7 +145,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 	require.NoError(t, pushOnes(t, c))
 	reply, err := tables.PullDense(ctx, request("dense", nil))
 	require.NoError(t, err)
-	require.Equal(t, wire.Bytes(six(1)), reply.Values)
+	require.Equal(t, mem.Bytes(six(1)), reply.Values)
 }
 
 func TestPushesThatWaitForABarrierAreBounded(t *testing.T) {

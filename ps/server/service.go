@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
@@ -143,7 +144,7 @@ func (t tablesService) WriteBack(ctx context.Context, req *wire.TableRequest) (*
 func (t tablesService) PullGeo(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
 	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, result *wire.Result) error {
 		keys, values, err := sparse.PullGeo(b.trainer)
-		result.Keys, result.Values = wire.Bytes(keys), wire.Bytes(values)
+		result.Keys, result.Values = mem.Bytes(keys), mem.Bytes(values)
 		return err
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -165,7 +166,7 @@ func (b Batch) Blank() [][]float32 {
 // Contents returns every key, as two floats of the same bits, and its row.
 func Contents(t testing.TB, table *ps.SparseTable) (contents []float32) {
 	require.NoError(t, table.Scan(func(key uint64, row []float32) error {
-		halves, _ := engine.Carve[float32](engine.Bytes([]uint64{key}), 2)
+		halves, _ := engine.Carve[float32](mem.Bytes([]uint64{key}), 2)
 		contents = append(append(contents, halves...), row...)
 		return nil
 	}))

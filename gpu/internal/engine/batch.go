@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // Unit is 1.0 in the fixed point in which duplicates are summed. Unlike float
@@ -72,4 +74,11 @@ func Total(counts []int) int {
 		total += count
 	}
 	return total
+}
+
+// Carve returns the start of memory, which must be aligned for T, as count
+// values, and the remainder.
+func Carve[T any](memory []byte, count int) (values []T, rest []byte) {
+	size := count * mem.SizeOf[T]()
+	return mem.Values[T](memory[:size]), memory[size:]
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
@@ -23,7 +24,7 @@ func (b *batch) resize(keys int) {
 func (b *batch) holds(keys [][]uint64) bool {
 	rest := b.keys
 	for _, slot := range keys {
-		if len(slot) > len(rest) || !bytes.Equal(engine.Bytes(slot), engine.Bytes(rest[:len(slot)])) {
+		if len(slot) > len(rest) || !bytes.Equal(mem.Bytes(slot), mem.Bytes(rest[:len(slot)])) {
 			return false
 		}
 		rest = rest[len(slot):]

@@ -17,13 +17,6 @@ func (r Record) Row() []float32 { return r[KeyWidth:] }
 
 func (r Record) key() *uint64 { return (*uint64)(unsafe.Pointer((*[KeyWidth]float32)(r))) }
 
-// Bytes returns the memory of values, which is little-endian on every
-// supported processor.
-func Bytes[T float32 | uint64](values []T) []byte {
-	var value T
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*int(unsafe.Sizeof(value)))
-}
-
 // A slab is an array of records that grows a page at a time, without moving.
 type slab struct {
 	arena   *arena

@@ -7,6 +7,8 @@ import (
 	"math/bits"
 	"runtime"
 	"sync/atomic"
+
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // Shards is the number of equal ranges that a server's hashes are split into.
@@ -140,4 +142,4 @@ func (s *Store) Sweep(fn func(key uint64, row []float32) (keep bool)) {
 }
 
 // SameBits reports whether a and b are equal bit for bit.
-func SameBits(a, b []float32) bool { return bytes.Equal(Bytes(a), Bytes(b)) }
+func SameBits(a, b []float32) bool { return bytes.Equal(mem.Bytes(a), mem.Bytes(b)) }

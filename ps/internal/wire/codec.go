@@ -3,9 +3,11 @@ package wire
 import (
 	"fmt"
 
-	"google.golang.org/grpc/mem"
+	grpcmem "google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // Codec puts the same bytes on the wire as gRPC's protobuf codec. It works in
@@ -27,28 +29,28 @@ func NewValues(n int) (*Values, []float32) {
 type Into []float32
 
 // Marshal encodes a message.
-func (Codec) Marshal(v any) (mem.BufferSlice, error) {
+func (Codec) Marshal(v any) (grpcmem.BufferSlice, error) {
 	if reply, ok := v.(*Values); ok {
 		b := reply.Values
-		return mem.BufferSlice{mem.SliceBuffer(valuesHeader(len(b))), mem.NewBuffer(&b, Buffers)}, nil
+		return grpcmem.BufferSlice{grpcmem.SliceBuffer(valuesHeader(len(b))), grpcmem.NewBuffer(&b, Buffers)}, nil
 	}
 	message := v.(proto.Message)
 	b := Buffers.Get(proto.Size(message))
 	if _, err := (proto.MarshalOptions{UseCachedSize: true}).MarshalAppend((*b)[:0], message); err != nil {
 		return nil, err
 	}
-	return mem.BufferSlice{mem.NewBuffer(b, Buffers)}, nil
+	return grpcmem.BufferSlice{grpcmem.NewBuffer(b, Buffers)}, nil
 }
 
 // Unmarshal decodes data into a message or an Into.
-func (Codec) Unmarshal(data mem.BufferSlice, v any) error {
+func (Codec) Unmarshal(data grpcmem.BufferSlice, v any) error {
 	into, ok := v.(Into)
 	if !ok {
 		whole := data.MaterializeToBuffer(Buffers)
 		defer whole.Free()
 		return proto.Unmarshal(whole.ReadOnlyData(), v.(proto.Message))
 	}
-	to := Bytes(into)
+	to := mem.Bytes(into)
 	skip := len(valuesHeader(len(to)))
 	if data.Len() != skip+len(to) {
 		return fmt.Errorf("a reply of %d bytes does not hold %d values", data.Len(), len(into))

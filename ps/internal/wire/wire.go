@@ -6,8 +6,8 @@ package wire
 
 import (
 	"fmt"
-	"unsafe"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -27,19 +27,10 @@ type Job struct {
 // memory already has the layout of the wire.
 type Word interface{ uint64 | float32 }
 
-// Bytes views words as bytes, without a copy.
-func Bytes[T Word](words []T) []byte {
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(words))), len(words)*int(unsafe.Sizeof(T(0))))
-}
-
 // Words views bytes as words, without a copy.
 func Words[T Word](b []byte) ([]T, error) {
-	size := int(unsafe.Sizeof(T(0)))
-	if len(b)%size != 0 {
+	if len(b)%mem.SizeOf[T]() != 0 {
 		return nil, Refuse(fmt.Errorf("%d bytes are not a whole number of %T values", len(b), T(0)))
 	}
-	if len(b) == 0 {
-		return nil, nil // its memory may be too small to point a *T at
-	}
-	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), len(b)/size), nil
+	return mem.Values[T](b), nil
 }
