@@ -43,11 +43,22 @@ type heat struct {
 
 func main() {
 	dir := flag.String("dir", ".", "a `folder` on the disk to measure")
-	out := flag.String("out", "docs", "`folder` for race.md and race.svg")
+	out := flag.String("out", "docs/reference", "the `folder` of performance.md, whose tables are replaced, and of race.svg")
 	rounds := flag.Int("rounds", 3, "rounds of each workload")
 	torch := flag.String("torch", "python", "a `Python` with PyTorch and safetensors 0.8")
 	orbax := flag.String("orbax", "python", "a `Python` with Orbax")
 	flag.Parse()
+
+	// Read the page first, so that a wrong -out does not cost a whole race.
+	pageFile := filepath.Join(*out, "performance.md")
+	page, err := os.ReadFile(pageFile)
+	if err != nil {
+		log.Fatal(err)
+	}
+	before, after, err := splitPage(string(page))
+	if err != nil {
+		log.Fatalf("%s: %v", pageFile, err)
+	}
 
 	big := map[string][]string{*torch: {"safetensors", "dcp", "dcp-tuned", "torch"}}
 	big[*orbax] = append(big[*orbax], "orbax", "orbax-raw")
@@ -68,8 +79,8 @@ func main() {
 	}
 	report := tables(heats, *rounds)
 	fmt.Print(report)
-	err := errors.Join(
-		os.WriteFile(filepath.Join(*out, "race.md"), []byte(report), 0o666),
+	err = errors.Join(
+		os.WriteFile(pageFile, []byte(before+report+after), 0o666),
 		os.WriteFile(filepath.Join(*out, "race.svg"), []byte(chart(heats[0])), 0o666))
 	if err != nil {
 		log.Fatal(err)

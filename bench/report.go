@@ -4,20 +4,33 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"runtime"
 	"strings"
 )
 
+// The tables replace whatever lies between these two lines of the performance page.
+const (
+	tablesStart = "<!-- scripts/race.sh writes from here -->\n"
+	tablesEnd   = "<!-- scripts/race.sh writes up to here -->\n"
+)
+
 var timings = []struct{ metric, title string }{{save, "Durable save"}, {cold, "Cold load"}, {warm, "Warm load"}, {stall, "Async stall"}}
+
+// splitPage returns the parts of the performance page that stay around the tables.
+func splitPage(page string) (before, after string, err error) {
+	before, rest, _ := strings.Cut(page, tablesStart)
+	_, after, found := strings.Cut(rest, tablesEnd)
+	if !found {
+		return "", "", fmt.Errorf("the page needs the lines %q and %q", tablesStart, tablesEnd)
+	}
+	return before + tablesStart + "\n", "\n" + tablesEnd + after, nil
+}
 
 func tables(heats []*heat, rounds int) string {
 	var out strings.Builder
-	fmt.Fprintf(&out, "# ckpt beside its peers\n\n`scripts/race.sh` writes this page. [performance.md](performance.md) gives the method and the machine.\n")
-	fmt.Fprintf(&out, "Figures are medians of %d interleaved rounds on %d cores, in seconds.\n\n![Times for 1 GiB](race.svg)\n", rounds, runtime.NumCPU())
-	goals(&out, heats[0], heats[1])
+	fmt.Fprintf(&out, "Times are in seconds. Each figure is the median of %d interleaved rounds on %d cores.\n", rounds, runtime.NumCPU())
 	for _, h := range heats {
-		fmt.Fprintf(&out, "\n## %s\n\n| | Durable save | Cold load | Warm load | Async stall | Extra MiB, save | Extra MiB, load |\n|---|--:|--:|--:|--:|--:|--:|\n", h.title)
+		fmt.Fprintf(&out, "\n### %s\n\n| | Durable save | Cold load | Warm load | Async stall | Extra MiB, save | Extra MiB, load |\n|---|--:|--:|--:|--:|--:|--:|\n", h.title)
 		for _, name := range h.names {
 			fmt.Fprintf(&out, "| %s |", strings.TrimSpace(name+" "+h.versions[name]))
 			for i, metric := range []string{save, cold, warm, stall, saveMemory, loadMemory} {
@@ -33,51 +46,6 @@ func tables(heats []*heat, rounds int) string {
 		}
 	}
 	return out.String()
-}
-
-func goals(out *strings.Builder, big, small *heat) {
-	out.WriteString("\n## Goals\n\nEach ratio is the other's time over ours, so more is better. A miss is in bold.\n\n")
-	out.WriteString("| Work | Against | Goal | ckpt | ckpt, staged load |\n|---|---|--:|--:|--:|\n")
-	peers := []string{"safetensors", "safetensors-pread", "dcp", "dcp-tuned", "orbax", "orbax-raw", "torch"}
-	for _, goal := range []struct {
-		work   string
-		heat   *heat
-		metric string
-		rivals []string
-		ratio  float64
-	}{
-		{"Save, 1 GiB", big, save, peers[:6], 1.5},
-		{"Save, 1 GiB", big, save, []string{"torch"}, 3.5},
-		{"Save, 1 GiB", big, save, []string{raw}, 0.9},
-		{"Cold load", big, cold, peers, 1.25},
-		{"Cold load", big, cold, []string{raw}, 0.9},
-		{"Warm load", big, warm, []string{"dcp", "dcp-tuned"}, 1.8},
-		{"Warm load", big, warm, []string{"safetensors"}, 0.65},
-		{"Async stall", big, stall, []string{"dcp-tuned"}, 1},
-		{"Async stall", big, stall, []string{raw}, 0.87},
-		{"Save, small tensors", small, save, peers, 8},
-		{"Cold load, small tensors", small, cold, peers, 3},
-		{"Warm load, small tensors", small, warm, peers, 3},
-	} {
-		fastest, best := "", math.Inf(1)
-		for _, rival := range goal.rivals {
-			if time := goal.heat.median(rival, goal.metric); time > 0 && time < best {
-				fastest, best = rival, time
-			}
-		}
-		fmt.Fprintf(out, "| %s | %s | %g |", goal.work, fastest, goal.ratio)
-		for _, name := range []string{ours, oursStaged} {
-			switch time := goal.heat.median(name, goal.metric); {
-			case time == 0:
-				out.WriteString(" |")
-			case best/time < goal.ratio:
-				fmt.Fprintf(out, " **%.2f** |", best/time)
-			default:
-				fmt.Fprintf(out, " %.2f |", best/time)
-			}
-		}
-		out.WriteString("\n")
-	}
 }
 
 // chart draws one panel of bars for each timing.

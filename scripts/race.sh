@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Times ckpt beside torch.save, safetensors, DCP and Orbax, and rewrites docs/race.md
-# and docs/race.svg. Needs Linux, micromamba, 16 GiB of memory and 25 GiB of disk.
+# Times ckpt beside torch.save, safetensors, DCP and Orbax, and rewrites the chart and
+# the local-disk tables of docs/reference/performance.md. Needs Linux, micromamba, 16 GiB
+# of memory and 25 GiB of disk.
 #
 #   race.sh [-dir FOLDER] [-rounds N]
 set -euo pipefail

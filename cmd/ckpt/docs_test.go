@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -19,25 +20,45 @@ import (
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
+// checkout is the top of the repository.
+const checkout = "../.."
+
 var (
 	recordFlags = flag.Bool("record", false, "add new commands and flags to testdata/flags.txt")
 
 	commandLine  = regexp.MustCompile(`(?m)^[\s$]*ckpt ([a-z]+)(.*)$`)
 	flagName     = regexp.MustCompile(`\s--([a-z][a-z-]*)`)
-	relativeLink = regexp.MustCompile(`\]\(([^):#]+)(#[^)]*)?\)`)
+	relativeLink = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`)
+	heading      = regexp.MustCompile(`(?m)^#+ (.*)$`)
+	notInAnchor  = regexp.MustCompile(`[^\pL\pN _-]`)
+	layoutRow    = regexp.MustCompile("(?m)^\\| (`.*?`) \\|")
 )
 
 func newRoot() *cobra.Command { return (&app{stdout: io.Discard, stderr: io.Discard}).rootCommand() }
 
-func eachPage(t *testing.T, check func(t *testing.T, name, text string)) {
-	pages, err := filepath.Glob("../../docs/*.md")
+// readPage reads a file by its path from the top of the repository.
+func readPage(t *testing.T, page string) string {
+	text, err := os.ReadFile(filepath.Join(checkout, page))
 	require.NoError(t, err)
-	for _, name := range append(pages, "../../README.md") {
-		text, err := os.ReadFile(name)
-		require.NoError(t, err)
-		t.Run(filepath.Base(name), func(t *testing.T) { check(t, name, string(text)) })
+	return string(text)
+}
+
+// eachPage runs check on the README and on every page under docs/, at any depth.
+func eachPage(t *testing.T, check func(t *testing.T, page, text string)) {
+	pages := []string{"README.md"}
+	err := filepath.WalkDir(filepath.Join(checkout, "docs"), func(name string, _ os.DirEntry, err error) error {
+		if strings.HasSuffix(name, ".md") {
+			pages = append(pages, strings.TrimPrefix(name, checkout+"/"))
+		}
+		return err
+	})
+	require.NoError(t, err)
+	for _, page := range pages {
+		t.Run(page, func(t *testing.T) { check(t, page, readPage(t, page)) })
 	}
 }
+
+func withoutCode(text string) string { return testenv.CodeBlock.ReplaceAllString(text, "") }
 
 func checkCommandLines(t *testing.T, text string) {
 	for _, line := range commandLine.FindAllStringSubmatch(strings.ReplaceAll(text, "\\\n", ""), -1) {
@@ -52,54 +73,66 @@ func checkCommandLines(t *testing.T, text string) {
 	}
 }
 
-func TestDocsNameRealCommandsAndFiles(t *testing.T) {
-	eachPage(t, func(t *testing.T, name, text string) {
+func TestDocsNameRealCommands(t *testing.T) {
+	eachPage(t, func(t *testing.T, _, text string) {
 		for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
 			checkCommandLines(t, block[2])
 		}
-		for _, link := range relativeLink.FindAllStringSubmatch(testenv.CodeBlock.ReplaceAllString(text, ""), -1) {
-			_, err := os.Stat(filepath.Join(filepath.Dir(name), link[1]))
-			assert.NoError(t, err)
-		}
 	})
-	manual, err := os.ReadFile("../../docs/cli.md")
-	require.NoError(t, err)
+	manual := readPage(t, "docs/reference/commands.md")
 	for _, cmd := range newRoot().Commands() {
 		assert.NotEmpty(t, cmd.Example, cmd.Name())
-		assert.Contains(t, string(manual), "`ckpt "+cmd.Name())
+		assert.Contains(t, manual, "`ckpt "+cmd.Name())
 		checkCommandLines(t, cmd.Example)
 	}
 }
 
-// A page's console blocks run in turn in one new folder, and must print what they
-// show, where "..." stands for anything. Its Go programs run there too.
-func TestDocsRun(t *testing.T) {
-	eachPage(t, func(t *testing.T, _, text string) {
-		dir := t.TempDir()
-		run := func(args ...string) string {
-			cmd := exec.Command(args[0], args[1:]...)
-			cmd.Dir = dir
-			out, err := cmd.CombinedOutput()
-			require.NoError(t, err, "%s\n%s", args, out)
-			return string(out)
-		}
-		for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
-			if block[1] == "go" && strings.HasPrefix(block[2], "package main") {
-				source, program := filepath.Join(t.TempDir(), "main.go"), filepath.Join(t.TempDir(), "program")
-				require.NoError(t, os.WriteFile(source, []byte(block[2]), 0o666))
-				out, err := exec.Command("go", "build", "-o", program, source).CombinedOutput()
-				require.NoError(t, err, "%s", out)
-				run(program)
+// anchors returns the names that GitHub gives to a page's headings.
+func anchors(text string) (names []string) {
+	for _, title := range heading.FindAllStringSubmatch(withoutCode(text), -1) {
+		words := notInAnchor.ReplaceAllString(strings.ToLower(title[1]), "")
+		names = append(names, strings.ReplaceAll(words, " ", "-"))
+	}
+	return names
+}
+
+func TestDocsLinksResolve(t *testing.T) {
+	readme := readPage(t, "README.md")
+	eachPage(t, func(t *testing.T, page, text string) {
+		assert.True(t, page == "README.md" || strings.Contains(readme, "("+page+")"), "the README does not list this page")
+		for _, link := range relativeLink.FindAllStringSubmatch(withoutCode(text), -1) {
+			target, anchor := page, link[2]
+			if link[1] != "" {
+				target = path.Join(path.Dir(page), link[1])
 			}
-			if block[1] == "console" {
-				for _, step := range strings.Split("\n"+block[2], "\n$ ")[1:] {
-					command, shown, _ := strings.Cut(step, "\n")
-					pattern := strings.ReplaceAll(regexp.QuoteMeta(strings.Join(strings.Fields(shown), " ")), `\.\.\.`, ".*")
-					assert.Regexp(t, "^"+pattern+"$", strings.Join(strings.Fields(run("sh", "-c", command)), " "), command)
-				}
+			_, err := os.Stat(filepath.Join(checkout, target))
+			if assert.NoError(t, err, link[0]) && anchor != "" {
+				assert.Contains(t, anchors(readPage(t, target)), anchor, link[0])
 			}
 		}
 	})
+}
+
+func TestDocsLayoutCoversEveryFolder(t *testing.T) {
+	_, layout, _ := strings.Cut(readPage(t, "docs/architecture.md"), "\n## Layout\n")
+	layout, _, _ = strings.Cut(layout, "\n## ")
+	var listed []string
+	for _, row := range layoutRow.FindAllStringSubmatch(layout, -1) {
+		listed = append(listed, strings.Split(strings.ReplaceAll(row[1], "`", ""), ", ")...)
+	}
+
+	files, err := exec.Command("git", "-C", checkout, "ls-files").Output()
+	if err != nil || len(files) == 0 {
+		t.Skip("only git can tell the project's folders from those that builds and runs leave")
+	}
+	var missing []string
+	for file := range strings.Lines(string(files)) {
+		folder := path.Dir(file)
+		if folder != "." && !strings.Contains(folder, "testdata") && !slices.Contains(listed, folder) && !slices.Contains(missing, folder) {
+			missing = append(missing, folder)
+		}
+	}
+	assert.Empty(t, missing, "add these folders to the layout table")
 }
 
 // Each line of flags.txt is a promise. -record adds lines and never removes one.

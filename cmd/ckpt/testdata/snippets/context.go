@@ -12,7 +12,6 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/blob"
 	"github.com/ckpt/ckpt/fs/fstest"
-	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/fs/hdfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda"
@@ -27,23 +26,12 @@ var (
 	saver, serving *checkpoint.Saver
 	status         trainstatus.Status
 	rank, trainer  int
-	steps          int64
 	servers        []string
 	users          *ps.SparseTable
 	table          *client.Sparse
 
-	keys                      []uint64
-	values, gradients         []float32
-	slotValues, slotGradients [][]float32
-	passes                    []struct {
-		Keys    [][]uint64
-		Batches []struct {
-			Keys [][]uint64
-			Size int
-		}
-	}
+	keys              []uint64
+	values, gradients []float32
 
-	openEmptyStore     func(*testing.T) fs.FS
-	trainOneBatch      func(context.Context, *client.Sparse, *trainstatus.Status) error
-	forwardAndBackward func(values, gradients [][]float32)
+	openEmptyStore func(*testing.T) fs.FS
 )
