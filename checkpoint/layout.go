@@ -14,7 +14,7 @@ import (
 	"github.com/zeebo/xxh3"
 )
 
-// docs/format.md describes what lies under each of these names.
+// docs/reference/format.md describes what lies under each of these names.
 const (
 	checkpointPrefix = "ckpt-"
 	manifestFile     = "manifest.json"

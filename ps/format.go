@@ -18,7 +18,7 @@ const (
 	SparseKind = "sparse-table"
 )
 
-// docs/tables.md specifies the format.
+// docs/reference/format.md specifies the format.
 const (
 	formatVersion = 1
 

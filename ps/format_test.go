@@ -60,7 +60,7 @@ func TestTrainingGivesTheSameBitsEverywhere(t *testing.T) {
 	}, got)
 }
 
-// This reader follows docs/tables.md and shares no code with the package.
+// This reader follows docs/reference/format.md and shares no code with the package.
 func TestStoredFormatIsAsDocumented(t *testing.T) {
 	table, r := newServers(t, ps.SparseConfig{Dim: 2}, 3), newRoot(t)
 	table.train(t, 0, firstKeys(300)...)

@@ -1,5 +1,5 @@
 // Ckpt lists, checks, prunes, copies and converts training checkpoints, supervises
-// trainers and serves parameter tables. Run "ckpt help", or see docs/cli.md.
+// trainers and serves parameter tables. Run "ckpt help", or see docs/reference/commands.md.
 package main
 
 import (

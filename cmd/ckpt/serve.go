@@ -25,7 +25,7 @@ newest checkpoint before it listens, and saves on SIGTERM. The smallest file is:
   sparse:
     embeddings: {dim: 8}
 
-docs/parameter-server.md lists every key. Flags override the file.`,
+docs/reference/settings.md lists every key. Flags override the file.`,
 		Example: `  ckpt serve --config serve.yaml
   ckpt serve --config serve.yaml --rank 1 --metrics-listen 127.0.0.1:9091`,
 		Args: operands,

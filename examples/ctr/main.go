@@ -7,7 +7,7 @@
 //	go run ./examples/ctr -root runs/ctr -servers 2 -trainers 2
 //
 // With Paddle's role variables set, it is one server, trainer or pipeline stage.
-// See docs/parameter-server.md.
+// See docs/guides/parameter-server.md.
 package main
 
 import (

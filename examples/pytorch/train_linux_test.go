@@ -150,7 +150,7 @@ func TestDistributedCheckpointThroughS3(t *testing.T) {
 
 func TestSnippetsInDocsRun(t *testing.T) {
 	script := filepath.Join(setUp(t), "testdata/snippets.py")
-	p := newPython(t, nil, append([]string{script}, testenv.Snippets(t, "../../docs/python.md", "python")...)...)
+	p := newPython(t, nil, append([]string{script}, testenv.Snippets(t, "../../docs/reference/library.md", "python")...)...)
 	require.NoError(t, p.Start())
 	require.Equal(t, "ok", p.output(t))
 }

@@ -5,7 +5,7 @@
 // compressor gains nothing on them. Their exponents take few values. The codec
 // therefore looks for fixed-width records, splits them into one plane per byte
 // position, and entropy-codes the planes that are not noise. Anything else goes
-// to zstd. docs/compression-format.md specifies the encoding.
+// to zstd. docs/reference/format.md specifies the encoding.
 package codec
 
 import (

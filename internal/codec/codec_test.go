@@ -158,7 +158,7 @@ func TestPlanesHoldOneByteOfEveryRecord(t *testing.T) {
 	}
 }
 
-// The example in docs/compression-format.md.
+// The example in docs/reference/format.md.
 func TestDecodesDocumentedExample(t *testing.T) {
 	src, err := hex.DecodeString("020a" + "02" + "0003010203" + "04013f" + "ff")
 	require.NoError(t, err)

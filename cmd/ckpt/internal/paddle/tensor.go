@@ -3,7 +3,7 @@
 //
 // Every reader takes untrusted input. None executes anything, none allocates on
 // the word of a length field, and the binary ones locate tensor data without
-// loading it. docs/convert.md states their limits.
+// loading it. docs/reference/guarantees.md states their limits.
 package paddle
 
 import (

@@ -20,7 +20,7 @@ import (
 	"github.com/ckpt/ckpt/ps/server"
 )
 
-// A Config is the configuration file. docs/parameter-server.md describes each key.
+// A Config is the configuration file. docs/reference/settings.md describes each key.
 type Config struct {
 	Root    string                     `yaml:"root"`
 	Exports string                     `yaml:"exports"`

@@ -226,7 +226,7 @@ func TestTheStatefulSetsFileIsValid(t *testing.T) {
 }
 
 func TestTheManualsFileIsValid(t *testing.T) {
-	text := testenv.Snippets(t, "../../../../docs/parameter-server.md", "yaml")[0]
+	text := testenv.Snippets(t, "../../../../docs/reference/settings.md", "yaml")[0]
 	_, err := start(t, t.TempDir(), text+"listen: 127.0.0.1:0\n", environment(nil))
 	require.NoError(t, err)
 }
