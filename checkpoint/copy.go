@@ -6,9 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path"
 	"slices"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
 
@@ -29,70 +30,71 @@ type Copied struct {
 //
 // Damaged checkpoints are passed over, and reported as ErrCorrupt at the end.
 func (s Store) CopyTo(ctx context.Context, destination fs.FS, numbers ...int64) ([]Copied, error) {
-	to := Store{FS: destination, Logger: s.Logger}
-	present, err := to.List(ctx)
-	if err != nil {
+	c := &copier{from: s, to: Store{FS: destination, Logger: s.Logger}}
+	if err := c.listDestination(ctx); err != nil {
 		return nil, err
 	}
-	there, placed := map[string]Info{}, map[string]int64{}
-	for _, info := range present {
-		if info.UUID != "" {
-			there[info.UUID], placed[info.UUID] = info, info.Number
-		}
-	}
-	wanted, err := s.selectForCopy(ctx, numbers, placed)
+	wanted, err := c.selectCheckpoints(ctx, numbers)
 	if err != nil {
 		return nil, err
 	}
 	var copied []Copied
 	var damage []error
 	for _, info := range wanted {
-		if existing, ok := there[info.UUID]; ok {
-			if err := cmp.Or(existing.Problem, to.checkFiles(ctx, existing.Number)); errors.Is(err, ErrCorrupt) {
-				damage = append(damage, fmt.Errorf("the copy in %s is bad; remove its folder and copy again: %w", destination, err))
-			} else if err != nil && !errors.Is(err, ErrNoCheckpoint) {
-				return copied, err
-			} else if err == nil {
-				copied = append(copied, Copied{info, existing, true})
-			}
-			continue
-		}
-		made, err := s.copyOne(ctx, to, info, placed)
-		if errors.Is(err, ErrCorrupt) {
-			// It is not damage if a prune took it meanwhile.
-			if _, _, err := s.find(ctx, info.Number); errors.Is(err, ErrNoCheckpoint) {
-				continue
-			}
-			damage = append(damage, fmt.Errorf("copy checkpoint %d: %w", info.Number, err))
-		} else if err == nil {
-			copied, placed[info.UUID] = append(copied, Copied{info, made, false}), made.Number
-		} else if !errors.Is(err, ErrNoCheckpoint) {
-			return copied, fmt.Errorf("copy checkpoint %d: %w", info.Number, err)
+		result, err := c.copyOrCheck(ctx, info)
+		switch {
+		case err == nil:
+			copied = append(copied, result)
+		case errors.Is(err, ErrCorrupt):
+			damage = append(damage, err)
+		case !errors.Is(err, ErrNoCheckpoint): // which means that a prune took it meanwhile
+			return copied, err
 		}
 	}
 	return copied, errors.Join(damage...)
 }
 
-// selectForCopy returns the checkpoints to copy or to report as present, oldest first.
-func (s Store) selectForCopy(ctx context.Context, numbers []int64, placed map[string]int64) ([]Info, error) {
-	infos, err := s.List(ctx)
+// A copier is one call of CopyTo.
+type copier struct {
+	from, to Store
+	// existing is what the destination held at the start, by UUID.
+	existing map[string]Info
+	// placed is the number that each UUID has in the destination by now.
+	placed map[string]int64
+}
+
+func (c *copier) listDestination(ctx context.Context) error {
+	infos, err := c.to.List(ctx)
+	c.existing, c.placed = map[string]Info{}, map[string]int64{}
+	for _, info := range infos {
+		if info.UUID != "" {
+			c.existing[info.UUID], c.placed[info.UUID] = info, info.Number
+		}
+	}
+	return err
+}
+
+// selectCheckpoints returns the checkpoints to copy or to report as present, oldest first.
+func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info, error) {
+	infos, err := c.from.List(ctx)
 	if err != nil {
 		return nil, err
 	} else if len(infos) == 0 {
-		return nil, s.errNone()
+		return nil, c.from.errEmpty()
 	}
 	wanted := map[int64]bool{}
 	for _, n := range numbers {
-		if n, _, err = s.find(ctx, n); err != nil {
+		slot, err := c.from.readNumberOrNewest(ctx, n)
+		if err != nil {
 			return nil, err
 		}
-		wanted[n] = true
+		wanted[slot.Number] = true
 	}
 	// Older ones that the destination lacks were pruned there. Copied again, they
 	// would pass for its newest.
 	passedShared := false
 	for _, info := range slices.Backward(infos) {
-		shared := placed[info.UUID] != 0
+		shared := c.placed[info.UUID] != 0
 		passedShared = passedShared || shared
 		if len(numbers) == 0 && (shared || !passedShared) {
 			wanted[info.Number] = true
@@ -109,109 +111,68 @@ func (s Store) selectForCopy(ctx context.Context, numbers []int64, placed map[st
 	return slices.DeleteFunc(infos, func(info Info) bool { return !wanted[info.Number] }), nil
 }
 
-func (s Store) copyOne(ctx context.Context, to Store, info Info, placed map[string]int64) (Info, error) {
-	_, found, err := s.find(ctx, info.Number)
-	if err != nil || found.unreadable != nil {
-		return Info{}, errors.Join(err, found.unreadable)
+func (c *copier) copyOrCheck(ctx context.Context, info Info) (Copied, error) {
+	if existing, ok := c.existing[info.UUID]; ok {
+		err := cmp.Or(existing.Problem, c.to.ledger().CheckNumberPresent(ctx, existing.Number))
+		if errors.Is(err, ErrCorrupt) {
+			err = fmt.Errorf("the copy in %s is bad; remove its folder and copy again: %w", c.to.FS, err)
+		}
+		return Copied{From: info, To: existing, Existed: true}, err
 	}
-	m, err := renumber(found.manifest, 0, placed)
+	made, err := c.copyCheckpoint(ctx, info)
+	if errors.Is(err, ErrCorrupt) {
+		// It is not damage if a prune took it meanwhile.
+		if _, gone := c.from.ledger().ReadCheckpoint(ctx, info.Number); errors.Is(gone, ErrNoCheckpoint) {
+			return Copied{}, gone
+		}
+	}
+	if err != nil {
+		return Copied{}, fmt.Errorf("copy checkpoint %d: %w", info.Number, err)
+	}
+	c.placed[info.UUID] = made.Number
+	return Copied{From: info, To: made}, nil
+}
+
+// copyCheckpoint is a save whose files come from another store: claim, write and commit.
+func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
+	slot, err := c.from.ledger().ReadCheckpoint(ctx, info.Number)
+	if err != nil || slot.Unreadable != nil {
+		return Info{}, errors.Join(err, slot.Unreadable)
+	}
+	m, err := slot.Manifest.Renumber(0, c.placed)
 	if err != nil {
 		return Info{}, err
 	}
-	if m.Number, err = to.claimForCopy(ctx, found.manifest); err != nil {
+	owner, err := c.to.ledger().OpenForCopy(ctx, slot.Manifest)
+	if err != nil {
 		return Info{}, err
 	}
-	r := s.newReader()
-	r.progress.expect(info.StoredBytes)
-	err = copyObjects(ctx, r, checkpointDir(info.Number), m, func(ctx context.Context, name string, file *StoredFile) error {
-		return to.createWhole(ctx, m.Number, path.Join(to.dataDir(m), name), file)
-	})
-	if err != nil {
+	m.Number = owner.Opened
+	if err := c.copyFiles(ctx, info, m); err != nil {
 		return Info{}, err
 	}
 	// An ancestor that was not the newest here may have been pruned meanwhile.
 	for _, a := range m.Ancestors {
-		if _, _, err := to.find(ctx, a.Number); err != nil {
+		if _, err := c.to.ledger().ReadCheckpoint(ctx, a.Number); err != nil {
 			return Info{}, fmt.Errorf("its base is gone from the destination; copy again: %v", err) //nolint:errorlint // the source does have the checkpoint
 		}
 	}
-	if err := to.commit(ctx, m); err != nil {
+	if err := c.to.ledger().Commit(ctx, m); err != nil {
 		return Info{}, err
 	}
-	made := to.describe(m.Number, slot{manifest: m})
-	if made.Pinned = info.Pinned; info.Pinned {
-		err = to.Pin(ctx, m.Number)
+	made := c.to.describe(m)
+	if !info.Pinned {
+		return made, nil
 	}
-	return made, err
+	made.Pinned = true
+	return made, c.to.Pin(ctx, m.Number)
 }
 
-// claimForCopy claims under the checkpoint's own UUID, so that a later try finds the
-// claim again along with the files written under it.
-func (s Store) claimForCopy(ctx context.Context, m *manifest) (int64, error) {
-	v, err := s.survey(ctx)
-	if err != nil {
-		return 0, err
-	}
-	n := max(m.Number, v.highest()+1)
-	if owner, err := s.highestOwner(ctx); ignoreMissing(err) != nil {
-		return 0, err
-	} else if owner.Writer == m.UUID && owner.Opened == v.highest() {
-		n = owner.Opened
-	}
-	if err := s.claim(ctx, n, claimRecord{Writer: m.UUID, Opened: n}); err != nil {
-		return 0, err
-	}
-	return n, s.takeOver(ctx, n)
-}
-
-// createWhole copies file to name unless it is there. A name never holds part of a
-// file, so two copies of one checkpoint can share a stage.
-func (s Store) createWhole(ctx context.Context, n int64, name string, file *StoredFile) error {
-	if exists, err := fs.Exists(ctx, s.FS, name); exists || err != nil {
-		return err
-	}
-	dirFS, ok := s.FS.(fs.DirFS)
-	if !ok {
-		if err := s.FS.Create(ctx, name, file.Size(), file.writer(ctx)); !errors.Is(err, fs.ErrExist) {
-			return err
-		}
-		return nil
-	}
-	scratch := scratchDir(n)
-	if err := s.createPrivate(ctx, scratch, file.Size(), file.writer(ctx)); err != nil {
-		return err
-	}
-	err := dirFS.Rename(ctx, scratch, name)
-	if errors.Is(err, fs.ErrNotExist) { // perhaps a retry of a rename that had worked
-		_, err = s.FS.Stat(ctx, name)
-	}
-	return err
-}
-
-// copyObjects hands put each stored object of m, which lies under dir in r's store.
-// Packed files stay packed.
-func copyObjects(ctx context.Context, r *reader, dir string, m *manifest, put func(ctx context.Context, name string, file *StoredFile) error) error {
-	c := &Checkpoint{manifest: m, dir: dir, reader: r}
-	files := m.files()
-	return inParallel(ctx, parallelWrites, len(files), func(ctx context.Context, i int) error {
-		object := *files[i]
-		object.Packed = nil
-		return put(ctx, object.Path, &StoredFile{checkpoint: c, record: &object})
+func (c *copier) copyFiles(ctx context.Context, source Info, m *format.Manifest) error {
+	meter := c.from.newMeter()
+	meter.Expect(source.StoredBytes)
+	from := chunk.Folder{FS: c.from.FS, Dir: format.CheckpointDir(source.Number)}
+	return chunk.NewReader(meter).CopyObjects(ctx, m, from, func(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
+		return c.to.ledger().CreateOnce(ctx, m, name, size, write)
 	})
-}
-
-func (f *StoredFile) writer(ctx context.Context) func(io.Writer) error {
-	return func(w io.Writer) error { return f.copyTo(ctx, w) }
-}
-
-// renumber returns m as checkpoint n of a store where its ancestors are placed.
-func renumber(m *manifest, n int64, placed map[string]int64) (*manifest, error) {
-	moved := *m
-	moved.Number, moved.Ancestors = n, slices.Clone(m.Ancestors)
-	for i, a := range m.Ancestors {
-		if moved.Ancestors[i].Number = placed[a.UUID]; placed[a.UUID] == 0 {
-			return &moved, corruptf("%s, which it builds on, is missing or damaged", checkpointDir(a.Number))
-		}
-	}
-	return &moved, nil
 }

@@ -11,3 +11,7 @@
 //
 // The writer that opened a root last owns it: earlier ones get [ErrFenced].
 package checkpoint
+
+// Each operation is told from top to bottom in one file: open.go, save.go, load.go,
+// prune.go and copy.go. Retention rules are in policy.go. The machinery that they
+// call lies in internal/, where ledger is the commit protocol.

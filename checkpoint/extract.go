@@ -6,6 +6,11 @@ import (
 	"fmt"
 	"path"
 	"slices"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/localdir"
 )
 
 // ExtractOptions configure [Store.Extract].
@@ -29,34 +34,32 @@ func (s Store) Extract(ctx context.Context, dir string, options ExtractOptions) 
 	if options.Merge && options.Rank != nil {
 		return Info{}, errors.New("pick one rank's files or merge all, not both")
 	}
-	stage := func(ctx context.Context, c *Checkpoint) ([]*Staged, error) {
-		t, others, err := options.layOut(c)
+	stage := func(ctx context.Context, c *Checkpoint) (stagedParts, error) {
+		tree, others, err := options.layOut(c)
 		if err != nil {
 			return nil, err
 		}
-		for _, file := range t.files {
-			c.progress.expect(file.Size())
-		}
-		if damage, err := c.verify(ctx, others); err != nil {
+		c.meter.Expect(tree.Size())
+		if damage, err := chunk.Verify(ctx, others); err != nil {
 			return nil, err
 		} else if len(damage) > 0 {
 			return nil, errors.Join(damage...)
 		}
-		staged, err := t.stage(ctx, dir)
+		staged, err := stageTree(ctx, tree, dir)
 		if err != nil {
 			return nil, err
 		}
-		return []*Staged{staged}, nil
+		return stagedParts{staged}, nil
 	}
-	return loader{store: s, rounds: alone().begin(), stage: stage}.load(ctx, options.Number)
+	return loader{store: s, op: collective.Alone(), stage: stage}.load(ctx, options.Number)
 }
 
 // layOut returns the files to write, and those to verify only.
-func (o ExtractOptions) layOut(c *Checkpoint) (t *tree, others []*StoredFile, err error) {
+func (o ExtractOptions) layOut(c *Checkpoint) (tree *localdir.Tree, others []*chunk.File, err error) {
 	if o.Rank != nil && (*o.Rank < 0 || *o.Rank >= c.Info.WorldSize) {
 		return nil, nil, fmt.Errorf("it has no rank %d; its world size is %d", *o.Rank, c.Info.WorldSize)
 	}
-	t = newTree()
+	tree = localdir.NewTree()
 	parts := c.Parts()
 	for _, part := range parts {
 		shares := c.Source(part).Shares
@@ -67,16 +70,16 @@ func (o ExtractOptions) layOut(c *Checkpoint) (t *tree, others []*StoredFile, er
 		for _, share := range shares {
 			dir := partDir
 			if c.Info.WorldSize > 1 && o.Rank == nil && !o.Merge {
-				dir = path.Join(dir, rankDir(share.Rank))
+				dir = path.Join(dir, format.RankDir(share.Rank))
 			}
 			for ; share != nil; share, dir = share.Base, path.Join(dir, "base") {
 				if o.Rank != nil && share.Rank != *o.Rank {
-					others = append(others, share.Files...)
-				} else if err := t.add(dir, share); err != nil {
+					others = append(others, share.chunkFiles()...)
+				} else if err := addToTree(tree, dir, share); err != nil {
 					return nil, nil, err
 				}
 			}
 		}
 	}
-	return t, others, nil
+	return tree, others, nil
 }

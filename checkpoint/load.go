@@ -1,11 +1,43 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
+
+// LoadCheckpoint restores the parts from the newest checkpoint that verifies, and
+// reports the damaged ones it passed in Info.Skipped. On a first run it returns
+// ErrNoCheckpoint. Otherwise it is like [Store.Load].
+func (s *Saver) LoadCheckpoint(ctx context.Context, parts ...Part) (Info, error) {
+	return s.LoadNumber(ctx, Newest, parts...)
+}
+
+// LoadNumber is LoadCheckpoint for one checkpoint, with no fallback.
+func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (Info, error) {
+	s.turn.Lock()
+	defer s.turn.Unlock()
+	if s.closed {
+		return Info{}, errClosed
+	}
+	op := s.commits.Begin() // whatever happens, to stay in step with other ranks
+	s.previous, s.mayAdopt = nil, false
+	if err := s.waitUntilRunning(ctx, 0); err != nil {
+		return Info{}, err
+	}
+	if err := checkParts(parts); err != nil {
+		return Info{}, collective.Agree(ctx, op, err)
+	}
+	stage := stageParts(parts, s.group.Rank, s.group.WorldSize)
+	return loader{store: s.store, op: op, stage: stage, cache: s.cache, marksDamage: true}.load(ctx, number)
+}
 
 // Load restores the given parts, which need not be all that were saved, from one
 // checkpoint, without writing to the store. For Newest it falls back past damaged
@@ -15,169 +47,143 @@ func (s Store) Load(ctx context.Context, number int64, parts ...Part) (Info, err
 	if err := checkParts(parts); err != nil {
 		return Info{}, err
 	}
-	return loader{store: s, rounds: alone().begin(), stage: stageParts(parts, 0, 1)}.load(ctx, number)
-}
-
-func checkParts(parts []Part) error {
-	seen := map[string]bool{}
-	for _, part := range parts {
-		switch folded := strings.ToLower(part.Name); {
-		case !isPartName(part.Name):
-			return fmt.Errorf("invalid part name %q: use up to 100 letters, digits, '_', '-' and '.', with no '.' first", part.Name)
-		case seen[folded]:
-			return fmt.Errorf("two parts are named %q", part.Name)
-		case part.State == nil:
-			return fmt.Errorf("part %q has no state", part.Name)
-		default:
-			seen[folded] = true
-		}
-	}
-	return nil
-}
-
-// A stager stages what is wanted of a checkpoint. It returns what it has staged
-// even when it fails.
-type stager func(ctx context.Context, c *Checkpoint) ([]*Staged, error)
-
-func stageParts(parts []Part, rank, worldSize int) stager {
-	return func(ctx context.Context, c *Checkpoint) (staged []*Staged, err error) {
-		for _, part := range parts {
-			if c.Source(part.Name) == nil {
-				return nil, incompatiblef("it has no part %q, only %q", part.Name, c.Parts())
-			}
-		}
-		c.progress.expect(c.Info.Bytes / int64(worldSize))
-		for _, part := range parts {
-			one, err := part.State.Restore(ctx, &Source{c.Source(part.Name).Shares, rank, worldSize})
-			if err != nil {
-				return staged, fmt.Errorf("part %q: %w", part.Name, err)
-			}
-			if one != nil {
-				staged = append(staged, one)
-			}
-		}
-		return staged, nil
-	}
+	return loader{store: s, op: collective.Alone(), stage: stageParts(parts, 0, 1)}.load(ctx, number)
 }
 
 // A loader is one rank's side of a load.
 type loader struct {
-	store  Store
-	rounds *rounds
-	stage  stager
-	cache  *cache
+	store Store
+	op    *collective.Operation
+	stage stager
+	cache *tier.Cache
 	// marksDamage is set for writers, whose prunes must not count on a bad checkpoint.
 	marksDamage bool
 }
 
+// A failedLoad is a checkpoint that turned out to have missing or wrong bytes.
+type failedLoad struct {
+	number int64
+	err    error
+}
+
+// load tries one candidate after another, until one loads or fails for another
+// reason than damage.
 func (l loader) load(ctx context.Context, number int64) (Info, error) {
-	var damaged []int64
-	var damage []error
-	var lastTried int64
-	var lastErr error
+	var damaged []failedLoad
+	var last failedLoad
 	for {
-		// Rank 0 says what became of the last candidate, and names the next.
-		type verdict struct {
-			Next        int64
-			LastDamaged bool
-		}
-		var found slot
-		v, err := decide(ctx, l.rounds, struct{}{}, nil, func([]struct{}) (v verdict, err error) {
-			if lastErr != nil {
-				// Files also go missing when a checkpoint is pruned under its reader.
-				again, err := l.store.look(ctx, lastTried)
-				if v.LastDamaged = again.isCheckpoint(); err != nil {
-					return v, err
-				}
-			}
-			skip := damaged
-			if v.LastDamaged {
-				skip = append(skip, lastTried)
-				if l.marksDamage {
-					l.store.markDamaged(ctx, lastTried)
-				}
-			}
-			if number == Newest {
-				v.Next, found, err = l.store.newest(ctx, skip)
-			} else if !v.LastDamaged {
-				v.Next, found, err = l.store.find(ctx, number)
-			}
-			return v, err
+		next, err := collective.Decide(ctx, l.op, struct{}{}, nil, func([]struct{}) (candidate, error) {
+			return l.pickCandidate(ctx, number, last, damaged)
 		})
 		if err != nil {
 			return Info{}, err
 		}
-		if v.LastDamaged {
-			damaged, damage = append(damaged, lastTried), append(damage, lastErr)
+		if next.LastDamaged {
+			damaged = append(damaged, last)
 		}
-		if v.Next == 0 && len(damage) > 0 {
-			return Info{}, errors.Join(damage...)
-		} else if v.Next == 0 {
-			return Info{}, l.store.errNone()
+		if next.Number == 0 {
+			return Info{}, cmp.Or(errors.Join(damageAbove(0, damaged)...), l.store.errEmpty())
 		}
-		if v.LastDamaged {
-			l.store.warn("skipping a damaged checkpoint", "number", lastTried, "error", lastErr)
+		if next.LastDamaged {
+			l.store.logger().Warn("skipping a damaged checkpoint", "number", last.number, "error", last.err)
 		}
 
-		info, err := l.try(ctx, v.Next, found)
+		info, err := l.loadCandidate(ctx, next)
 		if err == nil {
-			for i, n := range damaged {
-				if n > info.Number { // or else a newer one has been committed meanwhile
-					info.Skipped = append(info.Skipped, damage[i])
-				}
-			}
+			info.Skipped = damageAbove(info.Number, damaged) // a newer one may have been committed meanwhile
 			return info, nil
 		}
-		lastTried, lastErr = v.Next, fmt.Errorf("load checkpoint %d: %w", v.Next, err)
+		last = failedLoad{next.Number, fmt.Errorf("load checkpoint %d: %w", next.Number, err)}
 		if !errors.Is(err, ErrCorrupt) {
 			// An older checkpoint would only hide this failure.
-			return Info{}, lastErr
+			return Info{}, last.err
 		}
 	}
 }
 
-// try loads checkpoint n on all ranks or on none. Only rank 0 has read its slot.
-func (l loader) try(ctx context.Context, n int64, found slot) (info Info, err error) {
-	var staged []*Staged
-	c, err := l.open(ctx, n, found)
+func damageAbove(n int64, damaged []failedLoad) (damage []error) {
+	for _, failed := range damaged {
+		if failed.number > n {
+			damage = append(damage, failed.err)
+		}
+	}
+	return damage
+}
+
+// A candidate is the checkpoint that rank 0 tells all ranks to try next.
+type candidate struct {
+	// Number is 0 if there is none left.
+	Number int64 `json:"Next"`
+	// LastDamaged says that the previous candidate failed by damage, not by a prune.
+	LastDamaged bool
+
+	slot ledger.Slot // only rank 0 has read it
+}
+
+func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad, damaged []failedLoad) (next candidate, err error) {
+	var skip []int64
+	for _, failed := range damaged {
+		skip = append(skip, failed.number)
+	}
+	if last.err != nil {
+		// Files also go missing when a checkpoint is pruned under its reader.
+		again, err := l.store.ledger().ReadSlot(ctx, last.number)
+		if err != nil {
+			return next, err
+		}
+		next.LastDamaged = again.IsCheckpoint()
+	}
+	if next.LastDamaged {
+		skip = append(skip, last.number)
+		if l.marksDamage {
+			l.store.markDamaged(ctx, last.number)
+		}
+	}
+	if number == Newest {
+		next.slot, err = l.store.ledger().ReadNewest(ctx, skip)
+	} else if !next.LastDamaged {
+		next.slot, err = l.store.ledger().ReadCheckpoint(ctx, number)
+	}
+	next.Number = next.slot.Number
+	return next, err
+}
+
+// loadCandidate makes a checkpoint live on all ranks or on none.
+func (l loader) loadCandidate(ctx context.Context, next candidate) (Info, error) {
+	var staged stagedParts
+	c, err := l.openCandidate(ctx, next)
 	if err == nil {
 		staged, err = l.stage(ctx, c)
 	}
-	if err = agree(ctx, l.rounds, err); err == nil {
-		for _, one := range staged {
-			if err == nil && one.Overwrite != nil {
-				err = one.Overwrite(ctx)
-			}
-		}
-		err = agree(ctx, l.rounds, err)
-	}
-	for _, one := range staged {
-		if err == nil && one.Apply != nil {
-			one.Apply()
-		} else if err != nil && one.Discard != nil {
-			one.Discard()
-		}
+	err = collective.Agree(ctx, l.op, err)
+	if err == nil {
+		err = collective.Agree(ctx, l.op, staged.overwrite(ctx))
 	}
 	if err != nil {
+		staged.discard()
 		return Info{}, err
 	}
+	staged.apply()
 	return c.Info, nil
 }
 
-func (l loader) open(ctx context.Context, n int64, found slot) (c *Checkpoint, err error) {
-	if !found.isCheckpoint() {
-		if found, err = l.store.look(ctx, n); err != nil {
+func (l loader) openCandidate(ctx context.Context, next candidate) (c *Checkpoint, err error) {
+	slot := next.slot
+	if !slot.IsCheckpoint() {
+		slot, err = l.store.ledger().ReadSlot(ctx, next.Number)
+		if err != nil {
 			return nil, err
-		} else if !found.isCheckpoint() {
-			return nil, corruptf("%s is missing", checkpointDir(n))
 		}
 	}
-	r := l.store.newReader()
+	if !slot.IsCheckpoint() {
+		return nil, format.Corruptf("%s is missing", format.CheckpointDir(next.Number))
+	}
+	var copies map[string]chunk.Folder
 	if l.cache != nil {
-		r.cache = l.cache.disk
-		if r.cached, err = l.cache.folders(ctx); err != nil {
+		copies, err = l.cache.Folders(ctx)
+		if err != nil {
 			return nil, err
 		}
 	}
-	return r.open(ctx, n, found)
+	return l.store.openSlot(ctx, slot, copies)
 }

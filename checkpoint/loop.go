@@ -8,10 +8,12 @@ import (
 	"iter"
 	"os"
 	"os/signal"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -94,7 +96,7 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 	return func(yield func(int64) bool) {
 		outermost := !l.running
 		if outermost {
-			defer l.enter()()
+			defer l.catchSIGTERM()()
 		}
 		for l.err == nil && *counter < total {
 			if !yield(*counter) || l.err != nil {
@@ -111,8 +113,8 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 	}
 }
 
-// enter catches SIGTERM until the returned function is called.
-func (l *Loop) enter() (leave func()) {
+// catchSIGTERM watches for the signal until the returned function is called.
+func (l *Loop) catchSIGTERM() (stop func()) {
 	outer := l.ctx
 	ctx, cancel := context.WithCancelCause(outer)
 	l.ctx, l.running, l.lastMeeting = ctx, true, time.Now()
@@ -143,7 +145,7 @@ func (l *Loop) afterIteration(isStep bool) error {
 	if err := context.Cause(l.ctx); err != nil {
 		return err
 	}
-	agreed, err := l.meet()
+	agreed, err := l.meetOtherRanks()
 	switch {
 	case err != nil:
 		return err
@@ -160,29 +162,34 @@ type agreement struct {
 	Stride     int64
 }
 
-// meet asks the other ranks only at iterations that were agreed beforehand. A rank
+// meetOtherRanks asks the other ranks only at iterations that were agreed beforehand. A rank
 // that waited at any other could block a peer in the trainer's own collectives.
-func (l *Loop) meet() (agreement, error) {
-	if l.untilMeeting--; l.untilMeeting > 0 {
+func (l *Loop) meetOtherRanks() (agreement, error) {
+	l.untilMeeting--
+	if l.untilMeeting > 0 {
 		return agreement{}, nil
 	}
 	worked := time.Since(l.lastMeeting)
-	agreed, err := decide(l.ctx, l.saver.steps.begin(), l.signalled.Load(), nil, func(signalled []bool) (a agreement, _ error) {
-		for _, s := range signalled {
-			a.Stop = a.Stop || s
-		}
-		a.Save = l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
-		a.Stride = 1
-		if len(signalled) > 1 {
-			interval := min(l.options.Grace/5, cmp.Or(l.options.Every/2, time.Hour))
-			// Grow with care: the first iterations may not be typical.
-			growth := min(4, float64(interval)/float64(worked+1))
-			a.Stride = max(1, int64(float64(l.stride)*growth))
-		}
-		return a, nil
+	agreed, err := collective.Decide(l.ctx, l.saver.steps.Begin(), l.signalled.Load(), nil, func(signalled []bool) (agreement, error) {
+		return agreement{
+			Stop:   slices.Contains(signalled, true),
+			Save:   l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every,
+			Stride: l.nextStride(worked),
+		}, nil
 	})
 	l.stride, l.untilMeeting, l.lastMeeting = agreed.Stride, agreed.Stride, time.Now()
 	return agreed, err
+}
+
+// nextStride aims at five meetings in a grace period, given how long the last stride took.
+func (l *Loop) nextStride(worked time.Duration) int64 {
+	if l.saver.group.WorldSize == 1 {
+		return 1
+	}
+	interval := min(l.options.Grace/5, cmp.Or(l.options.Every/2, time.Hour))
+	// Grow with care: the first iterations may not be typical.
+	growth := min(4, float64(interval)/float64(worked+1))
+	return max(1, int64(float64(l.stride)*growth))
 }
 
 func (l *Loop) save(async bool) (err error) {

@@ -1,69 +1,22 @@
 package checkpoint
 
 import (
-	"bytes"
-	"strings"
+	"fmt"
+	"os"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"github.com/zeebo/xxh3"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
-const (
-	sum     = `"AAAAAAAAAAAAAAAAAAAAAA=="`
-	baseID  = `"00000000-0000-0000-0000-000000000001"`
-	allUsed = `"version":1,"number":2,"uuid":"00000000-0000-0000-0000-000000000002","world_size":1,
-"ancestors":[{"number":1,"uuid":` + baseID + `}],
-"shares":[{"part":"p","rank":0,"base":` + baseID + `,"files":[
-{"name":"a","path":"p/a","chunk_size":4096,"size":9,"checksums":` + sum + `},
-{"name":"b","path":"p/b","chunk_size":4096,"size":0,"packed":{"size":5,"checksums":` + sum + `,
-"sources":[{"uuid":` + baseID + `,"path":"p/old"}],"pieces":["1 0 5"]}}]}]}`
-)
-
-func withChecksum(rest string) []byte { return append(checksumLine([]byte(rest)), rest...) }
-
-func TestMalformedManifestsAreRefused(t *testing.T) {
-	_, err := decodeManifest(2, withChecksum(allUsed))
-	require.NoError(t, err)
-	for _, edit := range [][2]string{
-		{`"name":"a"`, `"name":"../a"`},
-		{`"name":"a"`, `"name":"%2E%2E/a"`},
-		{`"name":"a"`, `"name":"/a"`},
-		{`"name":"a"`, `"name":"b"`},
-		{`"name":"a"`, `"name":"b/c"`},
-		{`"p/a"`, `"../ckpt-00000001/p/a"`},
-		{`"p/a"`, `"manifest.json"`},
-		{`"p/old"`, `"../../etc/passwd"`},
-		{`"part":"p"`, `"part":".."`},
-		{`"size":9`, `"size":9223372036854775807`},
-		{`"size":9`, `"size":-1`},
-		{`"chunk_size":4096`, `"chunk_size":0`},
-		{`"chunk_size":4096`, `"chunk_size":1099511627776`},
-		{`"1 0 5"`, `"2 0 5"`},
-		{`"1 0 5"`, `"1 -1 5"`},
-		{`"1 0 5"`, `"1 0 6"`},
-		{`"number":1`, `"number":2`},
-		{`"number":2`, `"number":3`},
-		{`"rank":0`, `"rank":1`},
-		{`"world_size":1`, `"world_size":99999999999`},
-		{`"shares":[`, `"shares":[` + strings.Repeat("{},", maxManifestValues)},
-	} {
-		_, err := decodeManifest(2, withChecksum(strings.Replace(allUsed, edit[0], edit[1], 1)))
-		require.ErrorIs(t, err, ErrCorrupt, "%.50s", edit[1])
-	}
-}
-
-func TestEveryBitOfAManifestIsCovered(t *testing.T) {
-	data := withChecksum(allUsed)
-	for bit := range len(data) * 8 {
-		flipped := bytes.Clone(data)
-		flipped[bit/8] ^= 1 << (bit % 8)
-		_, err := decodeManifest(2, flipped)
-		require.ErrorIs(t, err, ErrCorrupt, "bit %d", bit)
-	}
+// withChecksum makes a manifest of everything after its first line, as the format's page says.
+func withChecksum(rest string) []byte {
+	return fmt.Appendf(nil, "{\n  \"checksum\": \"%x\",%s", xxh3.HashString128(rest).Bytes(), rest)
 }
 
 func TestNewerFormatIsRefusedAndNeverPruned(t *testing.T) {
@@ -89,8 +42,10 @@ func TestNewerFormatIsRefusedAndNeverPruned(t *testing.T) {
 
 // The fuzzer gets a valid checksum for free, so that it reaches the parser.
 func FuzzManifest(f *testing.F) {
-	f.Add(allUsed)
-	f.Add(strings.Replace(allUsed, `"base":`+baseID+",", "", 1))
+	seed, err := os.ReadFile("internal/format/testdata/all-fields.txt")
+	require.NoError(f, err)
+	f.Add(string(seed))
+	f.Add(regexp.MustCompile(`"base":".*?",`).ReplaceAllString(string(seed), ""))
 	f.Fuzz(func(t *testing.T, rest string) {
 		disk := fstest.NewDisk()
 		require.NoError(t, fs.WriteFile(t.Context(), disk, "ckpt-00000002/manifest.json", withChecksum(rest)))

@@ -80,6 +80,11 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 	return verdicts
 }
 
+// competitiveRules returns the rules under which one checkpoint takes another's place.
+func (p Policy) competitiveRules() Policy {
+	return Policy{Last: max(1, p.Last), Best: p.Best, BestBy: p.BestBy, Maximize: p.Maximize}
+}
+
 func (p Policy) keepsAll() bool { return p.Last <= 0 && p.Best <= 0 && p.Every <= 0 && p.Within <= 0 }
 
 func (v *Verdict) keepIf(condition bool, reason string) {

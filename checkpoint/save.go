@@ -2,18 +2,26 @@ package checkpoint
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"reflect"
-	"slices"
-	"sync/atomic"
+	"io"
+	"path"
 	"time"
 
 	"github.com/google/uuid"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/internal/wait"
 	"github.com/ckpt/ckpt/trainstatus"
 )
+
+// A save captures the parts, claims the next number, writes the files, publishes the
+// manifest and prunes. With a cache the files go to local disk first, and the same
+// commit then copies them from there. This file tells those steps in order.
 
 // SaveCheckpoint writes the parts as the next checkpoint, and then applies
 // retention. When it returns nil the checkpoint is durable: in the store or, with a
@@ -24,7 +32,7 @@ import (
 func (s *Saver) SaveCheckpoint(ctx context.Context, status trainstatus.Status, parts ...Part) (Info, error) {
 	s.turn.Lock()
 	defer s.turn.Unlock()
-	p, err := s.start(ctx, status, parts, false)
+	p, err := s.startSave(ctx, status, parts, false)
 	if err != nil {
 		return Info{}, err
 	}
@@ -42,97 +50,30 @@ func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Stat
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	var earlier error
-	if n := len(s.pending); n > 0 && await(ctx, s.pending[n-1].written) == nil {
-		earlier = s.unseenFailures()
+	if n := len(s.pending); n > 0 && wait.For(ctx, s.pending[n-1].written) == nil {
+		earlier = s.takeUnseenFailures()
 	}
-	p, err := s.start(ctx, status, parts, true)
+	p, err := s.startSave(ctx, status, parts, true)
 	return p, errors.Join(earlier, err)
 }
 
-// A Pending is a save whose state is frozen.
-type Pending struct {
-	// written is closed when the snapshots are no longer needed, and done when the
-	// commit has ended. Without a cache they are one channel.
-	written, done chan struct{}
-	cached, info  Info
-	cacheErr, err error
-	seen          atomic.Bool
-
-	own    *manifest // this rank's shares
-	parts  []Part
-	rounds *rounds
-	chain  *chain
-}
-
-// A chain is a full checkpoint and those that build on it.
-type chain struct{ broken atomic.Bool }
-
-// Wait returns once the checkpoint is committed to the store, or has failed.
-func (p *Pending) Wait(ctx context.Context) (Info, error) {
-	if err := await(ctx, p.done); err != nil {
-		return Info{}, err
-	}
-	p.seen.Store(true)
-	return p.info, p.err
-}
-
-// WaitLocal returns once this rank's files are durable in the cache. Without a
-// cache it is Wait.
-func (p *Pending) WaitLocal(ctx context.Context) (Info, error) {
-	if p.written == p.done {
-		return p.Wait(ctx)
-	}
-	if err := await(ctx, p.written); err != nil {
-		return Info{}, err
-	}
-	if p.cacheErr != nil {
-		p.seen.Store(true)
-	}
-	return p.cached, p.cacheErr
-}
-
-// waitUntilRunning waits until at most limit saves are unfinished. They end in order.
-func (s *Saver) waitUntilRunning(ctx context.Context, limit int) error {
-	if i := len(s.pending) - 1 - limit; i >= 0 {
-		if err := await(ctx, s.pending[i].done); err != nil {
-			return err
-		}
-	}
-	s.pending = slices.DeleteFunc(s.pending, func(p *Pending) bool { return isClosed(p.done) && (p.err == nil || p.seen.Load()) })
-	// A long outage must not fill memory with failures that all say the same.
-	const maxUnseen = 16
-	if len(s.pending) > maxUnseen+limit {
-		s.pending = slices.Delete(s.pending, 1, 2)
-	}
-	return nil
-}
-
-func (s *Saver) unseenFailures() error {
-	var failures []error
-	for _, p := range s.pending {
-		if isClosed(p.done) && p.err != nil && !p.seen.Swap(true) {
-			failures = append(failures, p.err)
-		}
-	}
-	return errors.Join(failures...)
-}
-
-func (s *Saver) start(ctx context.Context, status trainstatus.Status, parts []Part, async bool) (*Pending, error) {
+// startSave captures the parts, and leaves the rest to a goroutine.
+func (s *Saver) startSave(ctx context.Context, status trainstatus.Status, parts []Part, async bool) (*Pending, error) {
 	if s.closed {
 		return nil, errClosed
 	}
 	if s.fenced.Load() {
 		return nil, ErrFenced
 	}
-	p := &Pending{done: make(chan struct{}), own: s.draft(status), chain: new(chain), rounds: s.commits.begin()}
+	p := &Pending{done: make(chan struct{}), receipt: s.draftReceipt(status), chain: new(chain), op: s.commits.Begin()}
 	before, waitErr := s.waitForRoom(ctx)
 	c, captureErr := new(capture), errors.Join(waitErr, checkParts(parts), status.Validate())
 	if captureErr == nil {
-		c, captureErr = s.capture(ctx, p, parts, async)
+		c, captureErr = s.captureParts(ctx, p, parts, async)
 	}
 	// With ranks a save takes its number whatever happens, to stay in step with the
 	// others, and goes on to tell them of a failed capture.
-	hasRanks := s.options.Ranks.WorldSize > 1
+	hasRanks := s.group.WorldSize > 1
 	if captureErr == nil || hasRanks {
 		s.next++
 	}
@@ -144,145 +85,169 @@ func (s *Saver) start(ctx context.Context, status trainstatus.Status, parts []Pa
 	if async {
 		ctx = s.background
 	}
-	write := func(store Store, dir string) error {
-		defer c.release()
-		if captureErr != nil {
-			return captureErr
-		}
-		return c.write(ctx, store, dir, p.own)
-	}
-	if p.written = p.done; s.cache != nil {
-		p.written = make(chan struct{})
-		go s.saveThroughCache(ctx, p, before, c, write)
+	if s.cache == nil {
+		p.written = p.done
+		go s.saveToStore(ctx, p, c, captureErr)
 	} else {
-		go func() {
-			info, err := s.commit(ctx, p.rounds, p.own, captureErr, func(dir string) error { return write(s.store, dir) })
-			c.release()
-			p.finish(info, err)
-		}()
+		p.written = make(chan struct{})
+		go s.saveThroughCache(ctx, p, before, c, captureErr)
 	}
 	return p, nil
 }
 
-// waitForRoom returns the last save, if any, once it is written and the cache can
-// take another.
-func (s *Saver) waitForRoom(ctx context.Context) (before *Pending, err error) {
-	if n := len(s.pending); n > 0 {
-		before = s.pending[n-1]
-		if err := await(ctx, before.written); err != nil {
-			return nil, err
-		}
-	}
-	return before, s.waitUntilRunning(ctx, s.options.CacheSize-1)
-}
-
-func (p *Pending) finish(info Info, err error) {
-	if p.info = info; err != nil {
-		p.err = fmt.Errorf("save checkpoint %d: %w", p.own.Number, err)
-		p.chain.broken.Store(true)
-	}
-	close(p.done)
-}
-
-// draft starts the next manifest. All ranks derive the same UUID for it.
-func (s *Saver) draft(status trainstatus.Status) *manifest {
-	return &manifest{
-		Version:   formatVersion,
+// draftReceipt starts the next manifest. All ranks derive the same UUID for it.
+func (s *Saver) draftReceipt(status trainstatus.Status) *format.Manifest {
+	return &format.Manifest{
+		Version:   format.Version,
 		Number:    s.next,
 		UUID:      uuid.NewSHA1(uuid.Nil, fmt.Append(nil, s.owner.Writer, s.next)).String(),
 		Writer:    s.owner.Writer,
 		Time:      time.Now().UTC(),
 		Status:    status.Clone(),
-		WorldSize: s.options.Ranks.WorldSize,
+		WorldSize: s.group.WorldSize,
 	}
 }
 
-func (s *Saver) capture(ctx context.Context, p *Pending, parts []Part, async bool) (c *capture, err error) {
-	ranks := s.options.Ranks
-	c = &capture{rank: ranks.Rank, parts: slices.Clone(parts), compress: s.options.Compress, reuse: s.options.Incremental}
-	if c.base, p.chain, err = s.chooseBase(ctx); err != nil {
-		return c, err
+func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, captureErr error) {
+	info, err := s.commit(ctx, p.op, p.receipt, captureErr, func(folder chunk.Folder) error {
+		defer c.release()
+		return c.write(ctx, folder, p.receipt)
+	})
+	c.release()
+	p.finish(info, err)
+}
+
+func (s *Saver) saveThroughCache(ctx context.Context, p, before *Pending, c *capture, captureErr error) {
+	entry := tier.Entry{Opened: s.owner.Opened, Follows: s.follows, Receipt: p.receipt}
+	err := s.cache.Add(ctx, entry, func(folder chunk.Folder) error {
+		defer c.release()
+		if captureErr != nil {
+			return captureErr
+		}
+		return c.write(ctx, folder, p.receipt)
+	})
+	if err == nil {
+		p.cached = s.store.describe(p.receipt)
+		p.cached.Uploading = true
+	} else {
+		p.cacheErr = fmt.Errorf("save checkpoint %d: %w", p.receipt.Number, err)
+		p.chain.broken.Store(true)
 	}
-	p.parts = c.parts
-	for _, part := range parts {
-		request := CaptureRequest{Async: async, Writer: s.owner.Writer, Rank: ranks.Rank, WorldSize: ranks.WorldSize}
-		request.Delta = s.options.Deltas && c.base != nil && s.previous != nil && slices.ContainsFunc(s.previous.parts, part.isSame)
-		snapshot, err := part.State.Capture(ctx, request)
-		if err == nil && snapshot != nil {
-			c.snapshots = append(c.snapshots, snapshot)
+	close(p.written)
+
+	if before != nil {
+		<-before.done
+		if err == nil && before.err != nil && before.chain == p.chain {
+			err = errors.New("the checkpoint that it builds on was not uploaded")
 		}
-		if err == nil {
-			err = checkSnapshot(snapshot, request)
+	}
+	info, err := s.upload(s.background, p.op, entry, p.receipt, err)
+	if err != nil && p.cacheErr == nil {
+		s.store.logger().Warn("a checkpoint is in the cache, but its upload failed", "number", p.receipt.Number, "error", err)
+	}
+	p.finish(info, err)
+}
+
+// upload commits a cached save under the number in receipt.
+func (s *Saver) upload(ctx context.Context, op *collective.Operation, e tier.Entry, receipt *format.Manifest, failed error) (Info, error) {
+	info, err := s.commit(ctx, op, receipt, failed, func(to chunk.Folder) error {
+		put := func(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
+			return ledger.CreatePrivate(ctx, to.FS, path.Join(to.Dir, name), size, write)
 		}
+		return chunk.NewReader(nil).CopyObjects(ctx, receipt, s.cache.Folder(e), put)
+	})
+	if err == nil {
+		s.cache.MarkUploaded(ctx, e)
+	}
+	return info, err
+}
+
+// commit is one rank's side of putting a checkpoint in the store. A rank that has
+// failed already passes that on to the others instead.
+func (s *Saver) commit(ctx context.Context, op *collective.Operation, receipt *format.Manifest, failed error, write func(chunk.Folder) error) (info Info, err error) {
+	if s.fenced.Load() {
+		return Info{}, ErrFenced
+	}
+	err = s.agreeAndClaim(ctx, op, receipt, failed)
+	if err == nil {
+		writeErr := write(chunk.Folder{FS: s.store.FS, Dir: s.store.ledger().DataDir(receipt)})
+		info, err = s.publishReceipts(ctx, op, receipt, writeErr)
+	}
+	if errors.Is(err, ErrFenced) {
+		s.fenced.Store(true)
+	}
+	if err == nil && s.group.Rank == 0 {
+		s.applyRetention(ctx, receipt.Number)
+	}
+	return info, err
+}
+
+// agreeAndClaim is the first round: rank 0 checks that all ranks are saving the same
+// step, and claims its number.
+func (s *Saver) agreeAndClaim(ctx context.Context, op *collective.Operation, receipt *format.Manifest, failed error) error {
+	type intent struct{ Number, Step int64 }
+	_, err := collective.Decide(ctx, op, intent{receipt.Number, receipt.Status.Step}, failed, func(intents []intent) (struct{}, error) {
+		for rank, theirs := range intents {
+			if theirs != intents[0] {
+				return struct{}{}, fmt.Errorf("rank %d is saving step %d as checkpoint %d, and rank 0 step %d as checkpoint %d",
+					rank, theirs.Step, theirs.Number, intents[0].Step, intents[0].Number)
+			}
+		}
+		return struct{}{}, s.claimThrough(ctx, receipt.Number)
+	})
+	return err
+}
+
+// claimThrough skips no number: one of them may be a newer writer's, whom this
+// writer must not overtake.
+func (s *Saver) claimThrough(ctx context.Context, n int64) error {
+	for s.claimed < n {
+		if err := s.store.ledger().Claim(ctx, s.claimed+1, s.owner); err != nil {
+			return err
+		}
+		s.claimed++
+	}
+	return nil
+}
+
+// publishReceipts is the second round: rank 0 joins the ranks' receipts into the
+// manifest, and publishes that.
+func (s *Saver) publishReceipts(ctx context.Context, op *collective.Operation, receipt *format.Manifest, writeErr error) (Info, error) {
+	info, err := collective.Decide(ctx, op, receipt, writeErr, func(receipts []*format.Manifest) (Info, error) {
+		m, err := format.Merge(receipts)
 		if err != nil {
-			c.release()
-			return c, fmt.Errorf("capture part %q: %w", part.Name, err)
+			return Info{}, err
 		}
-	}
-	return c, nil
-}
-
-// isSame reports whether other is the same state under the same name. A delta of one
-// table on top of another would be no state at all.
-func (p Part) isSame(other Part) bool {
-	return p.Name == other.Name && reflect.ValueOf(p.State).Comparable() && p.State == other.State
-}
-
-func checkSnapshot(snapshot *Snapshot, request CaptureRequest) error {
+		return s.store.describe(m), s.store.ledger().Commit(ctx, m)
+	})
 	switch {
-	case snapshot == nil:
-		return errors.New("it returned no snapshot")
-	case snapshot.Delta && !request.Delta:
-		return errors.New("it returned a delta where a full snapshot was asked for")
-	case len(snapshot.Meta) > 0 && !json.Valid(snapshot.Meta):
-		return errors.New("its Meta is not JSON")
+	case err == nil:
+		return info, nil
+	case collective.IsUnanswered(err) && writeErr == nil:
+		return Info{}, fmt.Errorf("%w: %w", ErrUnknownOutcome, err)
+	case s.group.Rank == 0 && !errors.Is(err, ErrUnknownOutcome):
+		return Info{}, s.abandon(ctx, receipt, err)
 	}
-	names := make([]string, len(snapshot.Files))
-	for i, file := range snapshot.Files {
-		names[i] = file.Name
-	}
-	return checkFileNames(names)
+	return Info{}, err
 }
 
-// chooseBase returns what the next save may refer to, or nil for a full save. That
-// is always the newest checkpoint, which no prune deletes.
-func (s *Saver) chooseBase(ctx context.Context) (base *manifest, c *chain, err error) {
-	c = new(chain)
-	if p := s.previous; p != nil && !p.chain.broken.Load() && (s.options.Incremental || s.options.Deltas) {
-		base, c = p.own, p.chain
-	} else if s.adopt {
-		base, err = s.store.newestSound(ctx, s.options.Ranks.Rank)
+// abandon frees the files of a save that failed with cause, and returns its error.
+func (s *Saver) abandon(ctx context.Context, receipt *format.Manifest, cause error) error {
+	ctx, cancel := wait.Linger(ctx)
+	defer cancel()
+	if err := s.store.ledger().Abandon(ctx, receipt); err != nil {
+		s.store.logger().Warn("could not remove a failed save; the next prune will", "number", receipt.Number, "error", err)
 	}
-	s.adopt = false
-	// Going by numbers makes all ranks end a chain together, whatever each has seen.
-	period := int64(s.options.MaxChain) + 1
-	if base == nil || (base.Number-1)/period != (s.next-1)/period {
-		return nil, new(chain), err
+	// A newer writer's prune makes files vanish under this one.
+	if !errors.Is(cause, ErrFenced) && s.store.ledger().IsFenced(ctx, s.owner) {
+		return fmt.Errorf("%w: %w", ErrFenced, cause)
 	}
-	return base, c, nil
+	return cause
 }
 
-// newestSound returns one rank's shares of the newest checkpoint, or nil if there
-// is none or they are damaged. It reads them whole: a job that fell back past them
-// is likely to save the very same chunks again.
-func (s Store) newestSound(ctx context.Context, rank int) (*manifest, error) {
-	c, err := s.Inspect(ctx, Newest)
-	if err == nil && c.Info.Problem == nil {
-		own := *c.manifest
-		own.Shares = slices.DeleteFunc(slices.Clone(own.Shares), func(share shareRecord) bool { return share.Rank != rank })
-		var damage []error
-		var files []*StoredFile
-		for _, share := range own.Shares {
-			files = append(files, c.Source(share.Part).shareOf(rank).Files...)
-		}
-		if damage, err = c.verify(ctx, files); len(damage) > 0 {
-			s.markDamaged(ctx, own.Number)
-		} else if err == nil {
-			return &own, nil
-		}
+func (s *Saver) applyRetention(ctx context.Context, committed int64) {
+	p := &pruner{store: s.store, policy: s.options.Keep, known: s.known}
+	if _, err := p.prune(ctx); err != nil {
+		s.store.logger().Warn("the checkpoint is saved, but pruning failed", "number", committed, "error", err)
 	}
-	if errors.Is(err, ErrNoCheckpoint) || errors.Is(err, ErrCorrupt) || errors.Is(err, ErrIncompatible) {
-		return nil, nil
-	}
-	return nil, err
 }

@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"io"
 	"reflect"
+
+	"github.com/ckpt/ckpt/internal/incompatible"
 )
 
 // JSON makes a part of the value that v points to. A load replaces the whole value.
@@ -64,7 +66,7 @@ func (v value) Restore(ctx context.Context, src *Source) (*Staged, error) {
 		share = src.Shares[0]
 	}
 	if share.Kind != v.kind || len(share.Files) != 1 {
-		return nil, incompatiblef("it holds %q, not %q", share.Kind, v.kind)
+		return nil, incompatible.Errorf("it holds %q, not %q", share.Kind, v.kind)
 	}
 	data, err := share.Files[0].ReadAll(ctx)
 	if err != nil {
@@ -72,7 +74,7 @@ func (v value) Restore(ctx context.Context, src *Source) (*Staged, error) {
 	}
 	apply, err := v.decode(data)
 	if err != nil {
-		return nil, incompatiblef("%v", err)
+		return nil, incompatible.Errorf("%v", err)
 	}
 	return &Staged{Apply: apply}, nil
 }

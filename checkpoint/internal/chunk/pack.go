@@ -1,29 +1,31 @@
-package checkpoint
+package chunk
 
 import (
 	"io"
 	"slices"
 	"sync"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/internal/codec"
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
-// A chunkIndex finds a stored chunk by its checksum.
-type chunkIndex map[[checksumSize]byte]storedChunk
+// An Index finds a stored chunk by its checksum.
+type Index map[format.Checksum]storedChunk
 
 type storedChunk struct {
-	object objectRef
-	piece  piece
+	object format.Object
+	piece  format.Piece
 }
 
-func indexChunks(m *manifest) chunkIndex {
-	index := chunkIndex{}
-	for _, file := range m.files() {
-		content := file.content()
-		for chunk := range int64(len(content.Checksums) / checksumSize) {
-			object, piece := file.locate(m.UUID, chunk)
-			index[content.checksum(chunk)] = storedChunk{object, piece}
+// NewIndex lists the chunks of m's files.
+func NewIndex(m *format.Manifest) Index {
+	index := Index{}
+	for _, file := range m.Files() {
+		content := file.Content()
+		for chunk := range content.Chunks() {
+			object, piece := file.Locate(m.UUID, chunk)
+			index[content.Checksum(chunk)] = storedChunk{object, piece}
 		}
 	}
 	return index
@@ -34,14 +36,14 @@ func indexChunks(m *manifest) chunkIndex {
 type packer struct {
 	out      *digester
 	compress bool
-	known    chunkIndex
+	known    Index
 	gathered []byte
 	scratch  []byte
-	packing  packing
+	packing  format.Packing
 }
 
 // pack sends what write produces to out, and returns how to get it back.
-func pack(out *digester, compress bool, known chunkIndex, write func(io.Writer) error) (*packing, error) {
+func pack(out *digester, compress bool, known Index, write func(io.Writer) error) (*format.Packing, error) {
 	p := &packer{out: out, compress: compress, known: known, gathered: mem.GetBlock()[:0], scratch: mem.GetBlock()}
 	defer mem.PutBlock(p.gathered)
 	defer mem.PutBlock(p.scratch)
@@ -59,7 +61,8 @@ func (p *packer) Write(data []byte) (int, error) {
 		block := rest[:n]
 		rest = rest[n:]
 		if n < mem.BlockSize {
-			if p.gathered = append(p.gathered, block...); len(p.gathered) < mem.BlockSize {
+			p.gathered = append(p.gathered, block...)
+			if len(p.gathered) < mem.BlockSize {
 				break
 			}
 			block, p.gathered = p.gathered, p.gathered[:0]
@@ -71,14 +74,15 @@ func (p *packer) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-func (p *packer) packBlock(block []byte) error {
+// encodeBlock returns a block's chunks as they would be stored, and their checksums.
+func (p *packer) encodeBlock(block []byte) (chunks [][]byte, sums []format.Checksum) {
 	chunkSize := int(p.out.chunkSize)
-	chunks := slices.Collect(slices.Chunk(block, chunkSize))
-	sums := make([][checksumSize]byte, len(chunks))
+	chunks = slices.Collect(slices.Chunk(block, chunkSize))
+	sums = make([]format.Checksum, len(chunks))
 	var workers sync.WaitGroup
 	for i, chunk := range chunks {
 		workers.Go(func() {
-			sums[i] = checksumOf(chunk)
+			sums[i] = format.ChecksumOf(chunk)
 			if _, found := p.known[sums[i]]; found || !p.compress {
 				return
 			}
@@ -88,15 +92,19 @@ func (p *packer) packBlock(block []byte) error {
 		})
 	}
 	workers.Wait()
+	return chunks, sums
+}
 
+func (p *packer) packBlock(block []byte) error {
+	chunks, sums := p.encodeBlock(block)
 	p.packing.Size += int64(len(block))
 	for i, chunk := range chunks {
 		p.packing.Checksums = append(p.packing.Checksums, sums[i][:]...)
 		if stored, found := p.known[sums[i]]; found {
-			p.packing.Pieces = append(p.packing.Pieces, piece{p.sourceIndex(stored.object), stored.piece.offset, stored.piece.length})
+			p.packing.Pieces = append(p.packing.Pieces, format.Piece{Source: p.sourceIndex(stored.object), Offset: stored.piece.Offset, Length: stored.piece.Length})
 			continue
 		}
-		p.packing.Pieces = append(p.packing.Pieces, piece{0, p.out.digest.Size, int64(len(chunk))})
+		p.packing.Pieces = append(p.packing.Pieces, format.Piece{Offset: p.out.digest.Size, Length: int64(len(chunk))})
 		if _, err := p.out.Write(chunk); err != nil {
 			return err
 		}
@@ -104,7 +112,7 @@ func (p *packer) packBlock(block []byte) error {
 	return nil
 }
 
-func (p *packer) sourceIndex(object objectRef) int {
+func (p *packer) sourceIndex(object format.Object) int {
 	if !slices.Contains(p.packing.Sources, object) {
 		p.packing.Sources = append(p.packing.Sources, object)
 	}

@@ -1,4 +1,4 @@
-package checkpoint
+package chunk
 
 import (
 	"context"
@@ -12,21 +12,22 @@ const readAhead = 3
 // Open streams length bytes from offset, or the rest if length is negative. It
 // reads a few blocks ahead. Any error, a range outside the file included, comes
 // from Read.
-func (f *StoredFile) Open(ctx context.Context, offset, length int64) io.ReadCloser {
+func (f *File) Open(ctx context.Context, offset, length int64) io.ReadCloser {
 	if length < 0 {
 		length = f.Size() - offset
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	s := &stream{ctx: ctx, cancel: cancel, file: f, next: offset, end: offset + length}
 	if offset < 0 || length < 0 || length > f.Size()-offset {
-		s.err = incompatiblef("%q has %d bytes, too few to read %d at offset %d", f.Name(), f.Size(), length, offset)
+		s.err = f.errOutOfRange(offset, length)
 	} else {
 		s.fetch()
 	}
 	return s
 }
 
-func (f *StoredFile) copyTo(ctx context.Context, w io.Writer) error {
+// CopyTo writes the whole file to w.
+func (f *File) CopyTo(ctx context.Context, w io.Writer) error {
 	r := f.Open(ctx, 0, -1)
 	defer r.Close()
 	_, err := io.Copy(w, r)
@@ -36,7 +37,7 @@ func (f *StoredFile) copyTo(ctx context.Context, w io.Writer) error {
 type stream struct {
 	ctx       context.Context
 	cancel    context.CancelFunc
-	file      *StoredFile
+	file      *File
 	next, end int64
 	windows   []*window // in file order; the first is being consumed
 	err       error
@@ -72,7 +73,8 @@ func (s *stream) front() (*window, error) {
 		}
 		w := s.windows[0]
 		<-w.done
-		if s.err = w.err; s.err == nil && len(w.unread) > 0 {
+		s.err = w.err
+		if s.err == nil && len(w.unread) > 0 {
 			return w, nil
 		}
 		mem.PutBlock(w.block)

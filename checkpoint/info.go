@@ -1,0 +1,68 @@
+package checkpoint
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+// Info describes a checkpoint.
+type Info struct {
+	// Number is its place in the order of commits, and unrelated to Status.Step.
+	Number    int64
+	UUID      string
+	Time      time.Time
+	Status    trainstatus.Status
+	WorldSize int
+	// Bytes is the size of its files as written. StoredBytes is the room that they
+	// take in its own folder, after compression and reuse.
+	Bytes, StoredBytes int64
+	// Path is its folder's path or URL.
+	Path string
+	// Ancestors are the older checkpoints that it reads from.
+	Ancestors []int64
+	Pinned    bool
+	// Problem, if known, is why it cannot be loaded: an error that matches
+	// ErrCorrupt or ErrIncompatible. If its manifest is unreadable, UUID is empty
+	// and only Number, Path and Pinned are known.
+	Problem error
+	// Skipped holds the damage that a load met in newer checkpoints.
+	Skipped []error
+	// Uploading means that a save is durable in the cache but not yet in the store.
+	Uploading bool
+}
+
+func (s Store) describeSlot(slot ledger.Slot) Info {
+	if slot.Manifest == nil {
+		return Info{Number: slot.Number, Path: s.pathOf(slot.Number), Problem: slot.Unreadable}
+	}
+	return s.describe(slot.Manifest)
+}
+
+func (s Store) describe(m *format.Manifest) Info {
+	info := Info{Number: m.Number, UUID: m.UUID, Time: m.Time, Status: m.Status.Clone(), WorldSize: m.WorldSize, Path: s.pathOf(m.Number)}
+	for _, file := range m.Files() {
+		info.Bytes += file.Content().Size
+		info.StoredBytes += file.Size
+	}
+	for _, a := range m.Ancestors {
+		info.Ancestors = append(info.Ancestors, a.Number)
+	}
+	slices.Sort(info.Ancestors)
+	return info
+}
+
+func (s Store) pathOf(n int64) string {
+	return strings.TrimSuffix(s.FS.String(), "/") + "/" + format.CheckpointDir(n)
+}
+
+func (info *Info) applyMarks(marks ledger.Marks) {
+	info.Pinned = marks.IsPinned(info.Number)
+	if info.Problem == nil && marks.IsDamaged(info.Number) {
+		info.Problem = format.Corruptf("%s failed an earlier check", format.CheckpointDir(info.Number))
+	}
+}

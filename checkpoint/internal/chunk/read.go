@@ -1,0 +1,159 @@
+package chunk
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"path"
+	"slices"
+	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/internal/parallel"
+)
+
+const parallelSpans = 12
+
+// A Reader bounds and meters the reads of one operation, over all its files.
+type Reader struct {
+	requests *semaphore.Weighted
+	meter    *Meter
+}
+
+// NewReader returns a Reader that reports to meter, which may be nil.
+func NewReader(meter *Meter) *Reader {
+	return &Reader{semaphore.NewWeighted(parallelSpans), meter}
+}
+
+// A Folder holds the objects of one checkpoint.
+type Folder struct {
+	FS  fs.FS
+	Dir string
+}
+
+// A Home says where a checkpoint's objects are, and those of its ancestors.
+type Home struct {
+	// UUID is the checkpoint's own.
+	UUID string
+	// Locate returns the folder of the checkpoint with a UUID.
+	Locate func(id string) Folder
+	// Copies holds nearer folders to try first, by UUID.
+	Copies map[string]Folder
+}
+
+// A File is a stored file, open for reading. It is safe for concurrent use.
+type File struct {
+	reader      *Reader
+	home        *Home
+	record      *format.File
+	sizeChecked atomic.Bool
+}
+
+// File returns the file that record describes. It does no I/O.
+func (r *Reader) File(home *Home, record *format.File) *File {
+	return &File{reader: r, home: home, record: record}
+}
+
+// Name returns the name that the file was saved under.
+func (f *File) Name() string { return string(f.record.Name) }
+
+// Size returns the file's length as it was written.
+func (f *File) Size() int64 { return f.record.Content().Size }
+
+// HasSameContent reports whether two files hold the same bytes, reading neither.
+func (f *File) HasSameContent(other *File) bool {
+	return bytes.Equal(f.record.Content().Checksums, other.record.Content().Checksums)
+}
+
+// A Range is a part of a file and the memory to read it into.
+type Range struct {
+	Offset int64
+	Data   []byte
+}
+
+func (r Range) end() int64 { return r.Offset + int64(len(r.Data)) }
+
+// Read fills the ranges in parallel, fetching only the chunks that they touch, each once.
+func (f *File) Read(ctx context.Context, ranges ...Range) error {
+	for _, r := range ranges {
+		if r.Offset < 0 || r.Offset > f.Size()-int64(len(r.Data)) {
+			return f.errOutOfRange(r.Offset, int64(len(r.Data)))
+		}
+	}
+	spans := f.planSpans(ranges)
+	return parallel.Each(ctx, parallelSpans, len(spans), func(ctx context.Context, i int) error {
+		return f.readNearest(ctx, spans[i])
+	})
+}
+
+func (f *File) errOutOfRange(offset, length int64) error {
+	return incompatible.Errorf("%q has %d bytes, too few to read %d at offset %d", f.Name(), f.Size(), length, offset)
+}
+
+func (f *File) readNearest(ctx context.Context, s span) error {
+	if err := f.reader.requests.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer f.reader.requests.Release(1)
+	// The manifest's checksums vouch for a copy, and the store makes up for a bad one.
+	if folder, ok := f.home.Copies[s.object.UUID]; ok {
+		if err := f.readSpan(ctx, folder, s); err == nil {
+			return nil
+		}
+	}
+	if err := f.checkSize(ctx); err != nil {
+		return err
+	}
+	return f.readSpan(ctx, f.home.Locate(s.object.UUID), s)
+}
+
+// checkSize notices what checksums cannot: a missing empty file, or added bytes.
+func (f *File) checkSize(ctx context.Context) error {
+	if f.sizeChecked.Load() {
+		return nil
+	}
+	folder := f.home.Locate(f.home.UUID)
+	name := path.Join(folder.Dir, f.record.Path)
+	entry, err := folder.FS.Stat(ctx, name)
+	err = format.CheckStat(name, f.record.Size, entry, err)
+	f.sizeChecked.Store(err == nil)
+	return err
+}
+
+// Verify reads the files whole, and returns one error for each that is damaged. err
+// is for whatever kept it from finding out.
+func Verify(ctx context.Context, files []*File) (damage []error, err error) {
+	for _, file := range files {
+		file.reader.meter.Expect(file.Size())
+	}
+	damage = make([]error, len(files))
+	err = parallel.Each(ctx, ParallelFiles, len(files), func(ctx context.Context, i int) error {
+		err := files[i].CopyTo(ctx, io.Discard)
+		if errors.Is(err, format.ErrCorrupt) {
+			damage[i], err = err, nil
+		}
+		return err
+	})
+	return slices.DeleteFunc(damage, func(err error) bool { return err == nil }), err
+}
+
+// A Put stores one object under name. write may be called more than once.
+type Put func(ctx context.Context, name string, size int64, write func(io.Writer) error) error
+
+// CopyObjects verifies the objects of m, which lie in from, while it hands them to
+// put. Packed files stay packed.
+func (r *Reader) CopyObjects(ctx context.Context, m *format.Manifest, from Folder, put Put) error {
+	home := &Home{UUID: m.UUID, Locate: func(string) Folder { return from }}
+	records := m.Files()
+	return parallel.Each(ctx, ParallelFiles, len(records), func(ctx context.Context, i int) error {
+		object := *records[i]
+		object.Packed = nil
+		file := r.File(home, &object)
+		return put(ctx, object.Path, object.Size, func(w io.Writer) error { return file.CopyTo(ctx, w) })
+	})
+}

@@ -1,0 +1,165 @@
+package chunk
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+	"slices"
+	"syscall"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/codec"
+	"github.com/ckpt/ckpt/internal/mem"
+)
+
+// A span is read in one request. It is long enough to hide the round trips.
+const maxSpanBytes = 16 << 20
+
+// A span is chunks that lie side by side in one stored object.
+type span struct {
+	object         format.Object
+	offset, length int64
+	chunks         []wantedChunk
+}
+
+type wantedChunk struct {
+	index        int64
+	storedLength int64
+	ranges       []Range // the parts of it that are wanted
+}
+
+func (f *File) planSpans(ranges []Range) []span {
+	chunkSize, own := f.record.ChunkSize, f.home.UUID
+	cut := cutAtChunks(ranges, chunkSize)
+	if len(cut) == 0 {
+		return []span{{object: format.Object{UUID: own, Path: f.record.Path}}} // even an empty file must be there
+	}
+
+	var spans []span
+	for len(cut) > 0 {
+		index, count := cut[0].Offset/chunkSize, 1
+		for count < len(cut) && cut[count].Offset < (index+1)*chunkSize {
+			count++
+		}
+		object, piece := f.record.Locate(own, index)
+		if n := len(spans) - 1; n < 0 || spans[n].object != object ||
+			spans[n].offset+spans[n].length != piece.Offset || spans[n].length >= maxSpanBytes {
+			spans = append(spans, span{object: object, offset: piece.Offset})
+		}
+		s := &spans[len(spans)-1]
+		s.length += piece.Length
+		s.chunks = append(s.chunks, wantedChunk{index, piece.Length, cut[:count]})
+		cut = cut[count:]
+	}
+	return spans
+}
+
+// cutAtChunks returns the ranges in file order, cut so that none crosses into another chunk.
+func cutAtChunks(ranges []Range, chunkSize int64) []Range {
+	cut := make([]Range, 0, len(ranges))
+	for _, r := range ranges {
+		for len(r.Data) > 0 {
+			n := min(int64(len(r.Data)), chunkSize-r.Offset%chunkSize)
+			cut = append(cut, Range{r.Offset, r.Data[:n]})
+			r = Range{r.Offset + n, r.Data[n:]}
+		}
+	}
+	slices.SortFunc(cut, func(a, b Range) int { return cmp.Compare(a.Offset, b.Offset) })
+	return cut
+}
+
+func (f *File) readSpan(ctx context.Context, folder Folder, s span) error {
+	if len(s.chunks) == 0 {
+		return nil
+	}
+	name := path.Join(folder.Dir, s.object.Path)
+	r, err := folder.FS.Open(ctx, name, s.offset, s.length)
+	if err == nil {
+		defer r.Close()
+		var blocks lazyBlocks
+		defer blocks.release()
+		for i := 0; i < len(s.chunks) && err == nil; i++ {
+			err = f.readChunk(r, s.chunks[i], &blocks)
+		}
+	}
+	var wrong wrongBytes
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, fs.ErrNotExist):
+		return format.Corruptf("%s is missing", name)
+	case errors.As(err, &wrong):
+		return format.Corruptf("%s: %v", name, wrong)
+	case errors.Is(err, syscall.EBADMSG):
+		return format.Corruptf("%s: %v", name, err)
+	}
+	return fmt.Errorf("read %s: %w", name, err)
+}
+
+// wrongBytes is damage found in bytes that arrived without trouble.
+type wrongBytes string
+
+func (w wrongBytes) Error() string { return string(w) }
+
+func (f *File) readChunk(r io.Reader, c wantedChunk, blocks *lazyBlocks) error {
+	start, length := c.index*f.record.ChunkSize, f.record.ChunkLength(c.index)
+	chunk, copies := c.ranges[0].Data, c.ranges[1:]
+	if int64(len(chunk)) != length {
+		chunk, copies = blocks.get(0)[:length], c.ranges
+	}
+	stored := chunk
+	if c.storedLength != length {
+		stored = blocks.get(1)[:c.storedLength]
+	}
+	// All of a piece is read before any is decoded, so a broken stream cannot
+	// pass for damage.
+	if err := readPiece(r, stored); err != nil {
+		return err
+	}
+	if c.storedLength != length && codec.Decode(chunk, stored) != nil || format.ChecksumOf(chunk) != f.record.Content().Checksum(c.index) {
+		return wrongBytes(fmt.Sprintf("checksum mismatch in bytes %d to %d", start, start+length))
+	}
+	for _, r := range copies {
+		copy(r.Data, chunk[r.Offset-start:r.end()-start])
+	}
+	f.reader.meter.advance(length)
+	return nil
+}
+
+// readPiece is io.ReadFull, except that it tells the file's end from a stream that
+// broke with io.ErrUnexpectedEOF.
+func readPiece(r io.Reader, piece []byte) error {
+	for len(piece) > 0 {
+		n, err := r.Read(piece)
+		piece = piece[n:]
+		if len(piece) > 0 && err == io.EOF {
+			return wrongBytes("it is cut short")
+		}
+		if len(piece) > 0 && err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// lazyBlocks borrows blocks only when a read cannot go straight to its place.
+type lazyBlocks [2][]byte
+
+func (b *lazyBlocks) get(i int) []byte {
+	if b[i] == nil {
+		b[i] = mem.GetBlock()
+	}
+	return b[i]
+}
+
+func (b *lazyBlocks) release() {
+	for _, block := range b {
+		if block != nil {
+			mem.PutBlock(block)
+		}
+	}
+}

@@ -1,0 +1,81 @@
+package format
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/ckpt/ckpt/internal/incompatible"
+)
+
+// Tombstone takes the place of the manifest under a number that was sealed.
+const Tombstone = `{"aborted":true}`
+
+// MaxManifestBytes is the size of the largest manifest.
+const MaxManifestBytes = 256 << 20
+
+const maxManifestValues = 8 << 20
+
+// Every format version starts a manifest with this line, which covers the rest
+// byte for byte. So damage can be told from a newer format.
+func checksumLine(rest []byte) []byte {
+	return fmt.Appendf(nil, "{\n  \"checksum\": \"%x\",", ChecksumOf(rest))
+}
+
+// Encode refuses whatever Decode would, so nothing unloadable is committed.
+func (m *Manifest) Encode() ([]byte, error) {
+	body, err := json.MarshalIndent(m, "", "  ")
+	if err != nil {
+		return nil, fmt.Errorf("encode manifest: %w", err)
+	}
+	rest := append(body[1:], '\n')
+	data := append(checksumLine(rest), rest...)
+	if err := errors.Join(checkManifestSize(data), m.Validate()); err != nil {
+		return nil, fmt.Errorf("encode manifest: %w", err)
+	}
+	return data, nil
+}
+
+func checkManifestSize(data []byte) error {
+	if len(data) > MaxManifestBytes || bytes.Count(data, []byte(",")) > maxManifestValues {
+		return fmt.Errorf("it exceeds the limit of %d MiB or %d values", MaxManifestBytes>>20, maxManifestValues)
+	}
+	return nil
+}
+
+// Decode parses the manifest of checkpoint number. Its error matches ErrCorrupt or,
+// for a newer format, ErrIncompatible.
+func Decode(number int64, data []byte) (*Manifest, error) {
+	name := ManifestPath(number)
+	if err := checkManifestSize(data); err != nil {
+		return nil, Corruptf("%s: %v", name, err)
+	}
+	lineLength := len(checksumLine(nil))
+	if len(data) < lineLength || !bytes.Equal(data[:lineLength], checksumLine(data[lineLength:])) {
+		return nil, Corruptf("%s: checksum mismatch", name)
+	}
+	m, err := parse(number, data)
+	if err == nil {
+		return m, nil
+	}
+	var header struct{ Version int }
+	if json.Unmarshal(data, &header) == nil && header.Version > Version {
+		return nil, incompatible.Errorf("%s has format %d, and this program reads up to %d; upgrade it", name, header.Version, Version)
+	}
+	return nil, Corruptf("%s: %v", name, err)
+}
+
+func parse(number int64, data []byte) (*Manifest, error) {
+	m := new(Manifest)
+	if err := json.Unmarshal(data, m); err != nil {
+		return nil, err
+	}
+	if err := m.Validate(); err != nil {
+		return nil, err
+	}
+	if m.Number != number {
+		return nil, fmt.Errorf("it belongs to checkpoint %d", m.Number)
+	}
+	return m, nil
+}

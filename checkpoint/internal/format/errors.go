@@ -1,0 +1,38 @@
+package format
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/incompatible"
+)
+
+// Package checkpoint exports and documents these.
+var (
+	ErrNoCheckpoint   = errors.New("no checkpoint")
+	ErrCorrupt        = errors.New("checkpoint is damaged")
+	ErrIncompatible   = incompatible.Err
+	ErrFenced         = errors.New("fenced by a newer writer")
+	ErrUnknownOutcome = errors.New("outcome of the commit is unknown")
+)
+
+// Corruptf returns an error that matches ErrCorrupt and says what is damaged.
+func Corruptf(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrCorrupt, fmt.Sprintf(format, args...))
+}
+
+// AnySize stands for a size that is not known.
+const AnySize = -1
+
+// CheckStat judges what Stat said of an object that a manifest lists. Absence and a
+// wrong size are damage; any other error is returned as it is.
+func CheckStat(name string, size int64, entry fs.Entry, statErr error) error {
+	switch {
+	case errors.Is(statErr, fs.ErrNotExist) || statErr == nil && entry.IsDir:
+		return Corruptf("%s is missing", name)
+	case statErr == nil && size != AnySize && entry.Size != size:
+		return Corruptf("%s has %d bytes instead of %d", name, entry.Size, size)
+	}
+	return statErr
+}

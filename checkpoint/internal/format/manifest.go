@@ -1,0 +1,118 @@
+package format
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+const (
+	// Version is the format that this program writes, and the newest that it reads.
+	Version = 1
+	// MaxWorldSize is the most ranks that can save one checkpoint.
+	MaxWorldSize = 1 << 20
+)
+
+// A Manifest is the commit record of a checkpoint. One that lists a single rank's
+// shares is that rank's receipt.
+type Manifest struct {
+	Version   int                `json:"version"`
+	Number    int64              `json:"number"`
+	UUID      string             `json:"uuid"`
+	Writer    string             `json:"writer"`
+	Time      time.Time          `json:"time"`
+	Status    trainstatus.Status `json:"status"`
+	WorldSize int                `json:"world_size"`
+	// Ancestors are the checkpoints that shares refer to. All references are by
+	// UUID, so only this list changes when a copy is numbered anew.
+	Ancestors []Ancestor `json:"ancestors,omitempty"`
+	Shares    []Share    `json:"shares"`
+}
+
+// An Ancestor is an older checkpoint that another reads from.
+type Ancestor struct {
+	Number int64  `json:"number"`
+	UUID   string `json:"uuid"`
+}
+
+// A Share is what one rank saved of one part.
+type Share struct {
+	Part   string          `json:"part"`
+	Rank   int             `json:"rank"`
+	Kind   string          `json:"kind"`
+	Meta   json.RawMessage `json:"meta,omitempty"`
+	Base   string          `json:"base,omitempty"` // of a delta
+	Shared string          `json:"shared,omitempty"`
+	Files  []File          `json:"files"`
+}
+
+// Files returns the files of all shares.
+func (m *Manifest) Files() []*File {
+	var files []*File
+	for _, share := range m.Shares {
+		for i := range share.Files {
+			files = append(files, &share.Files[i])
+		}
+	}
+	return files
+}
+
+// NumberOf returns the number of m or of one of its ancestors, or 0.
+func (m *Manifest) NumberOf(id string) int64 {
+	if id == m.UUID {
+		return m.Number
+	}
+	if i := slices.IndexFunc(m.Ancestors, func(a Ancestor) bool { return a.UUID == id }); i >= 0 {
+		return m.Ancestors[i].Number
+	}
+	return 0
+}
+
+// Renumber returns m as checkpoint n of a store where its ancestors have the given
+// numbers. If one has none, the result comes with ErrCorrupt.
+func (m *Manifest) Renumber(n int64, numbers map[string]int64) (*Manifest, error) {
+	moved := *m
+	moved.Number, moved.Ancestors = n, slices.Clone(m.Ancestors)
+	for i, a := range m.Ancestors {
+		if numbers[a.UUID] == 0 {
+			return &moved, Corruptf("%s, which it builds on, is missing or damaged", CheckpointDir(a.Number))
+		}
+		moved.Ancestors[i].Number = numbers[a.UUID]
+	}
+	return &moved, nil
+}
+
+// Merge joins the ranks' receipts into one manifest, with the status of the first.
+func Merge(receipts []*Manifest) (*Manifest, error) {
+	m := *receipts[0]
+	m.Shares, m.Ancestors = []Share{}, nil
+	for _, receipt := range receipts {
+		m.Shares = append(m.Shares, receipt.Shares...)
+		for _, a := range receipt.Ancestors {
+			if m.NumberOf(a.UUID) == 0 {
+				m.Ancestors = append(m.Ancestors, a)
+			}
+		}
+	}
+	return &m, m.checkSharedState()
+}
+
+// checkSharedState refuses a checkpoint of which each rank wrote only its part of
+// something that the others do not have.
+func (m *Manifest) checkSharedState() error {
+	holders := map[[2]string]int{}
+	for _, share := range m.Shares {
+		holders[[2]string{share.Part, share.Shared}]++
+	}
+	for _, share := range m.Shares {
+		count := holders[[2]string{share.Part, share.Shared}]
+		if share.Shared != "" && count != m.WorldSize {
+			return fmt.Errorf("part %q has state that all ranks must share, but only %d of %d have the same as rank %d; save what differs as shards",
+				share.Part, count, m.WorldSize, share.Rank)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,130 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
+)
+
+// DataDir is where the files of checkpoint m are written before it is committed.
+func (l Ledger) DataDir(m *format.Manifest) string {
+	if l.hasRename() {
+		return format.StageDir(m.Number, m.UUID)
+	}
+	return format.CheckpointDir(m.Number)
+}
+
+// CreateOnce makes a file in m's DataDir unless it is there. A name never holds part
+// of a file, so two copies of one checkpoint can share the folder.
+func (l Ledger) CreateOnce(ctx context.Context, m *format.Manifest, name string, size int64, write func(io.Writer) error) error {
+	name = path.Join(l.DataDir(m), name)
+	if exists, err := fs.Exists(ctx, l.FS, name); exists || err != nil {
+		return err
+	}
+	dirFS, ok := l.FS.(fs.DirFS)
+	if !ok {
+		if err := l.FS.Create(ctx, name, size, write); !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		return nil
+	}
+	scratch := format.NewStageDir(m.Number)
+	if err := CreatePrivate(ctx, l.FS, scratch, size, write); err != nil {
+		return err
+	}
+	err := dirFS.Rename(ctx, scratch, name)
+	if errors.Is(err, fs.ErrNotExist) { // perhaps a retry of a rename that had worked
+		_, err = l.FS.Stat(ctx, name)
+	}
+	return err
+}
+
+// Commit publishes m, whose number the caller has claimed and whose files are all
+// in its DataDir. Unless the error matches ErrUnknownOutcome, a failed commit has
+// not happened and never will.
+func (l Ledger) Commit(ctx context.Context, m *format.Manifest) error {
+	data, err := m.Encode()
+	if err != nil {
+		return err
+	}
+	err = l.publish(ctx, publication{
+		stage: l.DataDir(m), dir: format.CheckpointDir(m.Number), file: format.ManifestFile, data: data,
+		check: func(ctx context.Context) error { return l.checkStillHighest(ctx, m.Number) },
+	})
+	if errors.Is(err, ErrTaken) {
+		return format.ErrFenced
+	}
+	if err != nil || l.hasRename() {
+		return err
+	}
+	return l.checkLandedInTime(ctx, m)
+}
+
+// checkLandedInTime guards an object store against a request that stalled until its
+// number was sealed, swept and forgotten. That leaves a manifest without data,
+// which is no commit.
+func (l Ledger) checkLandedInTime(ctx context.Context, m *format.Manifest) error {
+	ctx, cancel := wait.Linger(ctx)
+	defer cancel()
+	if l.checkStillHighest(ctx, m.Number) == nil {
+		return nil
+	}
+	err := l.CheckPresent(ctx, m)
+	if errors.Is(err, format.ErrCorrupt) {
+		return unknownOutcome{format.ErrFenced}
+	}
+	if err != nil {
+		return unknownOutcome{err}
+	}
+	return nil
+}
+
+// Abandon frees the files of a checkpoint that will never be published.
+func (l Ledger) Abandon(ctx context.Context, m *format.Manifest) error {
+	if l.hasRename() {
+		return l.FS.Remove(ctx, l.DataDir(m))
+	}
+	return l.removeData(ctx, m.Number)
+}
+
+// removeData empties an object store's folder n of everything but its manifest.
+func (l Ledger) removeData(ctx context.Context, n int64) error {
+	dir := format.CheckpointDir(n)
+	entries, err := l.FS.List(ctx, dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if entry.Name == format.ManifestFile {
+			continue
+		}
+		if err := l.FS.Remove(ctx, path.Join(dir, entry.Name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sealUnlessCommitted publishes a tombstone for n, and returns what n then is for good.
+func (l Ledger) sealUnlessCommitted(ctx context.Context, n int64) (Slot, error) {
+	var failure error
+	for range attempts {
+		slot, err := l.ReadSlot(ctx, n)
+		if err != nil || slot.isFinal() {
+			return slot, err
+		}
+		failure = l.publishSmall(ctx, publication{
+			stage: format.NewStageDir(n), dir: format.CheckpointDir(n), file: format.ManifestFile, data: []byte(format.Tombstone),
+		})
+		if failure == nil {
+			return Slot{Number: n, sealed: true}, nil
+		}
+	}
+	return Slot{}, fmt.Errorf("seal checkpoint %d: %w", n, failure)
+}

@@ -1,0 +1,88 @@
+// Package ledger owns the commit protocol of docs/protocol.md: which writer holds a
+// number, whether that number is a checkpoint, and when it may be deleted. It reads
+// manifests and never a checkpoint's data.
+//
+// It guarantees that a number is committed or sealed at most once, that no writer
+// commits after a higher number has been claimed, and that a crash at any point
+// leaves each checkpoint whole or absent. None of that depends on a clock.
+//
+// The files follow the protocol's order:
+//
+//	publish.go   the one primitive: a record appears for exactly one of any rivals
+//	claim.go     taking a number, and fencing earlier writers
+//	commit.go    publishing a manifest, or a tombstone in its place
+//	read.go      what a number holds, and which checkpoint is the newest
+//	present.go   whether the objects that a manifest lists are there
+//	marks.go     pins, and marks of damage
+//	census.go    a prune's first steps: seal, list and delete
+//	sweep.go     a prune's last step: remove what failed saves left
+package ledger
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// parallelReads bounds the small requests in flight for one operation.
+const parallelReads = 12
+
+// A Ledger is the protocol's view of one root. It keeps no state of its own.
+type Ledger struct{ FS fs.FS }
+
+func (l Ledger) hasRename() bool {
+	_, ok := l.FS.(fs.DirFS)
+	return ok
+}
+
+// listNumbers returns the sorted numbers that folders in dir carry after prefix.
+func (l Ledger) listNumbers(ctx context.Context, dir, prefix string) ([]int64, error) {
+	entries, err := l.FS.List(ctx, dir)
+	if err != nil {
+		return nil, fmt.Errorf("list checkpoints in %s: %w", l.FS, err)
+	}
+	var numbers []int64
+	for _, entry := range entries {
+		text, hasPrefix := strings.CutPrefix(entry.Name, prefix)
+		if n, ok := format.ParseNumber(text); ok && hasPrefix && entry.IsDir {
+			numbers = append(numbers, n)
+		}
+	}
+	slices.Sort(numbers)
+	return numbers, nil
+}
+
+func (l Ledger) listClaims(ctx context.Context) ([]int64, error) {
+	return l.listNumbers(ctx, format.ClaimsDir, "")
+}
+
+func (l Ledger) listFolders(ctx context.Context) ([]int64, error) {
+	return l.listNumbers(ctx, ".", format.CheckpointPrefix)
+}
+
+// numbersInUse holds two lists in ascending order.
+type numbersInUse struct{ claims, folders []int64 }
+
+func (u numbersInUse) highest() int64 { return max(last(u.claims), last(u.folders)) }
+
+// listNumbersInUse lists claims first: a claim goes only after its folder has
+// appeared, so no number slips between the two lists.
+func (l Ledger) listNumbersInUse(ctx context.Context) (numbersInUse, error) {
+	claims, err := l.listClaims(ctx)
+	if err != nil {
+		return numbersInUse{}, err
+	}
+	folders, err := l.listFolders(ctx)
+	return numbersInUse{claims, folders}, err
+}
+
+func last(numbers []int64) int64 {
+	if len(numbers) == 0 {
+		return 0
+	}
+	return numbers[len(numbers)-1]
+}

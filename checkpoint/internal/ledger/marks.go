@@ -1,0 +1,101 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/google/uuid"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// A mark is an empty file that says something about a checkpoint.
+const (
+	pinMark     = "pin"
+	damagedMark = "damaged"
+	// A prune sets a doomed mark and then looks for a pin; Pin does the reverse.
+	// So at least one of them sees the other.
+	doomedMarkPrefix = "doomed-"
+)
+
+// Marks are the marks of all checkpoints.
+type Marks struct{ byNumber map[int64][]string }
+
+// IsPinned reports whether checkpoint n is exempt from pruning.
+func (m Marks) IsPinned(n int64) bool { return slices.Contains(m.byNumber[n], pinMark) }
+
+// IsDamaged reports whether checkpoint n has failed a check.
+func (m Marks) IsDamaged(n int64) bool { return slices.Contains(m.byNumber[n], damagedMark) }
+
+func (m Marks) isDoomed(n int64) bool {
+	return slices.ContainsFunc(m.byNumber[n], func(what string) bool { return strings.HasPrefix(what, doomedMarkPrefix) })
+}
+
+// ReadMarks lists the marks.
+func (l Ledger) ReadMarks(ctx context.Context) (Marks, error) {
+	entries, err := l.FS.List(ctx, format.MarksDir)
+	marks := Marks{map[int64][]string{}}
+	for _, entry := range entries {
+		if n, what, ok := format.CutNumber(entry.Name); ok {
+			marks.byNumber[n] = append(marks.byNumber[n], what)
+		}
+	}
+	return marks, err
+}
+
+// MarkDamaged keeps n from taking a good checkpoint's place in retention.
+func (l Ledger) MarkDamaged(ctx context.Context, n int64) error {
+	return fs.Touch(ctx, l.FS, format.MarkPath(n, damagedMark))
+}
+
+// MarkRepaired undoes MarkDamaged.
+func (l Ledger) MarkRepaired(ctx context.Context, n int64) error {
+	return l.FS.Remove(ctx, format.MarkPath(n, damagedMark))
+}
+
+// Pin exempts checkpoint n from pruning. Once it has returned nil, not even a prune
+// that is already running deletes n.
+func (l Ledger) Pin(ctx context.Context, n int64) error {
+	if err := fs.Touch(ctx, l.FS, format.MarkPath(n, pinMark)); err != nil {
+		return err
+	}
+	marks, err := l.ReadMarks(ctx)
+	if err != nil {
+		return err
+	}
+	if marks.isDoomed(n) {
+		return fmt.Errorf("checkpoint %d is pinned, but a prune had already begun to delete it; copy it elsewhere if it is still there", n)
+	}
+	_, err = l.ReadCheckpoint(ctx, n)
+	if errors.Is(err, format.ErrNoCheckpoint) {
+		return errors.Join(err, l.Unpin(ctx, n))
+	}
+	return err
+}
+
+// Unpin undoes Pin.
+func (l Ledger) Unpin(ctx context.Context, n int64) error {
+	return l.FS.Remove(ctx, format.MarkPath(n, pinMark))
+}
+
+// doomUnlessPinned is a prune's side of the race with Pin.
+func (l Ledger) doomUnlessPinned(ctx context.Context, n int64) (pinned bool, err error) {
+	doomed := format.MarkPath(n, doomedMarkPrefix+uuid.NewString())
+	if err := fs.Touch(ctx, l.FS, doomed); err != nil && !isDiskFull(err) {
+		return false, err
+	}
+	pinned, err = fs.Exists(ctx, l.FS, format.MarkPath(n, pinMark))
+	if pinned || err != nil {
+		return pinned, errors.Join(err, l.FS.Remove(ctx, doomed))
+	}
+	return false, nil
+}
+
+func isDiskFull(err error) bool {
+	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+}

@@ -1,0 +1,93 @@
+package ledger
+
+import (
+	"context"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+)
+
+// Sweep removes what failed saves and deleted checkpoints left behind, so that
+// bookkeeping does not grow with restarts.
+func (c *Census) Sweep(ctx context.Context) error {
+	c.sealWithFreedRoom(ctx)
+	fsys := c.ledger.FS
+	discard := func(ctx context.Context, dir string) error { return Discard(ctx, fsys, dir) }
+
+	// Stages go before tombstones: then a stale writer has nothing left to publish.
+	if err := c.sweepDir(ctx, format.StagesDir, c.isOfFinalNumber, discard); err != nil {
+		return err
+	}
+	if err := c.sweepDir(ctx, format.ClaimsDir, c.isOfFinalNumber, fsys.Remove); err != nil {
+		return err
+	}
+	if err := c.sweepTombstones(ctx); err != nil {
+		return err
+	}
+	if c.ledger.hasRename() {
+		if err := c.sweepDir(ctx, ".", isTrash, fsys.Remove); err != nil {
+			return err
+		}
+	}
+	return c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, fsys.Remove)
+}
+
+func (c *Census) sealWithFreedRoom(ctx context.Context) {
+	var stillUnsealed []int64
+	for _, n := range c.Unsealed {
+		if slot, _ := c.ledger.sealUnlessCommitted(ctx, n); slot.sealed {
+			c.sealed = append(c.sealed, n)
+		} else {
+			stillUnsealed = append(stillUnsealed, n)
+		}
+	}
+	c.Unsealed = stillUnsealed
+}
+
+func (c *Census) isOfFinalNumber(name string) bool {
+	n, _, ok := format.CutNumber(name)
+	return ok && n < c.highest && !slices.Contains(c.Unsealed, n)
+}
+
+func (c *Census) isOfGoneCheckpoint(name string) bool {
+	n, _, _ := format.CutNumber(name)
+	return c.isOfFinalNumber(name) && !slices.Contains(c.Checkpoints, n)
+}
+
+func isTrash(name string) bool { return strings.HasPrefix(name, format.TrashPrefix) }
+
+func (c *Census) sweepDir(ctx context.Context, dir string, isLitter func(name string) bool, remove func(context.Context, string) error) error {
+	entries, err := c.ledger.FS.List(ctx, dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if !isLitter(entry.Name) {
+			continue
+		}
+		if err := remove(ctx, path.Join(dir, entry.Name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Census) sweepTombstones(ctx context.Context) error {
+	l := c.ledger
+	for _, n := range c.sealed {
+		if !l.hasRename() {
+			if err := l.removeData(ctx, n); err != nil {
+				return err
+			}
+		}
+		// Above the newest checkpoint, a late commit would become the newest.
+		if n < last(c.Checkpoints) {
+			if err := Discard(ctx, l.FS, format.CheckpointDir(n)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,69 @@
+package checkpoint
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"time"
+)
+
+// Options configure a Saver. The zero value writes plain, full checkpoints from
+// one process, and deletes none.
+type Options struct {
+	// Keep is applied after every save.
+	Keep Policy
+	// Ranks is for jobs of several processes.
+	Ranks Ranks
+
+	// Compress stores files losslessly compressed, so that only this package can
+	// read them.
+	Compress bool
+	// Incremental leaves out chunks that the previous checkpoint already holds. Such
+	// files too can be read only by this package.
+	Incremental bool
+	// Deltas lets parts that track their changes, such as tables, write only those.
+	Deltas bool
+	// MaxChain is the most incremental or delta checkpoints between two full ones.
+	// The default is 16.
+	MaxChain int
+
+	// CacheDir, if set, is a local folder where each save becomes durable first,
+	// to be uploaded in the background. Open finishes uploads that a crash cut short.
+	CacheDir string
+	// CacheSize is how many checkpoints the cache keeps, besides one being written.
+	// A save waits while so many are still uploading. The default is 2.
+	CacheSize int
+
+	// Logger and Progress are as in Store.
+	Logger   *slog.Logger
+	Progress func(Progress)
+}
+
+// Ranks places a process among those that save together. The zero value is a lone
+// process. Package role reads these values from a launcher's environment.
+//
+// With several ranks, Open and every save and load are collective: all ranks make
+// the same calls in the same order. They meet in the store and need no other link.
+type Ranks struct {
+	Rank, WorldSize int
+	// Launch is the same on all ranks, and must be new for every Open.
+	Launch string
+	// Timeout bounds each wait for the other ranks, which includes the time they
+	// take to write or read. The default is 10 minutes.
+	Timeout time.Duration
+}
+
+func (o Options) withDefaults() Options {
+	o.Ranks.WorldSize = cmp.Or(o.Ranks.WorldSize, 1)
+	o.Ranks.Timeout = cmp.Or(o.Ranks.Timeout, 10*time.Minute)
+	o.MaxChain = cmp.Or(o.MaxChain, 16)
+	o.CacheSize = cmp.Or(o.CacheSize, 2)
+	return o
+}
+
+func (o Options) validate() error {
+	if o.MaxChain < 0 || o.CacheSize < 0 {
+		return errors.New("MaxChain and CacheSize must not be negative")
+	}
+	return o.Keep.Validate()
+}
