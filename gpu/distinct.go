@@ -20,7 +20,11 @@ func shardDistinct(keys []uint64, count int) [][]uint64 {
 		}
 		seen.prefetch(block)
 		for _, key := range block {
-			if key != 0 && seen.add(key) {
+			if key == 0 {
+				continue
+			}
+			isNew := seen.add(key)
+			if isNew {
 				shard := engine.ShardOf(key, count)
 				shards[shard] = append(shards[shard], key)
 				distinct++

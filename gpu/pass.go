@@ -79,7 +79,8 @@ func (c *Cache) newPass(ctx context.Context, keys [][]uint64, source rowSource) 
 		p.shards = append(p.shards, &shard{number: number, keys: keys[number]})
 	}
 	var err error
-	if p.rows, err = c.engine.NewPass(keys); err != nil {
+	p.rows, err = c.engine.NewPass(keys)
+	if err != nil {
 		return nil, err
 	}
 	err = p.eachShard(func(s *shard) error {

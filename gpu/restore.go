@@ -30,7 +30,8 @@ func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 	}
 	var staged *pass
 	if share != nil {
-		if staged, err = c.readPass(ctx, share); err != nil {
+		staged, err = c.readPass(ctx, share)
+		if err != nil {
 			return nil, err
 		}
 		staged.ending = meta.Ending

@@ -50,7 +50,8 @@ func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*ch
 	if p := c.pass; p != nil {
 		meta.InPass, meta.Ending = true, p.ending
 		snapshot.Delta = req.Delta && p.savedBy != "" && p.savedBy == req.Writer && !p.ending
-		if snapshot.Files, err = p.files(ctx, snapshot.Delta); err != nil {
+		snapshot.Files, err = p.files(ctx, snapshot.Delta)
+		if err != nil {
 			return nil, err
 		}
 		p.savedBy = req.Writer

@@ -132,7 +132,8 @@ func openLayer(share *checkpoint.Share) (*layer, error) {
 		l.rows = append(l.rows, file)
 	}
 	var err error
-	if l.deleted, err = sizedFile(share, deletedFile, sum(l.Deleted), keyBytes); err != nil {
+	l.deleted, err = sizedFile(share, deletedFile, sum(l.Deleted), keyBytes)
+	if err != nil {
 		return nil, err
 	}
 	return l, nil
@@ -176,7 +177,8 @@ func openChain(share *checkpoint.Share) ([]*layer, error) {
 		if l.Parent != parent || l.Place != chain[0].Place || l.RowWidth != chain[0].RowWidth {
 			return nil, fmt.Errorf("%w: a delta of rank %d does not build on the snapshot before it", checkpoint.ErrCorrupt, share.Rank)
 		}
-		if parent, records = l.ID, records+sum(l.Records); l.Rows < 0 || l.Rows > records {
+		parent, records = l.ID, records+sum(l.Records)
+		if l.Rows < 0 || l.Rows > records {
 			return nil, incompatible.Errorf("table of rank %d: %d rows in %d records", share.Rank, l.Rows, records)
 		}
 	}

@@ -35,7 +35,8 @@ func (t *SparseTable) pushGeo(keys []uint64, differences []float32) {
 			row[j] += difference
 		}
 		for trainer := range t.marked {
-			if setMark(row[dim:], trainer, true) {
+			newlyMarked := setMark(row[dim:], trainer, true)
+			if newlyMarked {
 				t.marked[trainer] = append(t.marked[trainer], keys[i])
 			}
 		}

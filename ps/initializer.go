@@ -73,7 +73,8 @@ func (in Initializer) parse() (func(i int) float32, error) {
 	var seed uint64
 	if len(fields) > 1 {
 		var err error
-		if seed, err = strconv.ParseUint(fields[0], 10, 64); err != nil {
+		seed, err = strconv.ParseUint(fields[0], 10, 64)
+		if err != nil {
 			return nil, fmt.Errorf("initializer %q: the seed must be a whole number that is not negative", in)
 		}
 		fields = fields[1:]

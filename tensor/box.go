@@ -71,7 +71,8 @@ func (b box) eachRun(from, to box, visit func(fromIndex, toIndex, length int64))
 	for range b.volume() / length {
 		visit(from.index(element), to.index(element), length)
 		for dim := outer - 1; dim >= 0; dim-- {
-			if element[dim]++; element[dim] < b.offset[dim]+b.shape[dim] {
+			element[dim]++
+			if element[dim] < b.offset[dim]+b.shape[dim] {
 				break
 			}
 			element[dim] = b.offset[dim]

@@ -64,7 +64,8 @@ func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*chec
 		}
 	}
 	if meta.Shards != nil {
-		if snapshot.Meta, err = json.Marshal(meta); err != nil {
+		snapshot.Meta, err = json.Marshal(meta)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -156,10 +157,12 @@ func splitIntoFiles(stem string, variables []*variable) ([]*file, error) {
 	for len(variables) > 0 {
 		count := 0
 		for size := 0; count < min(len(variables), maxTensorsPerFile) && size < target; count++ {
+			next := len(variables[count].value.data)
 			// A tensor that fills a file by itself gets its own.
-			if size += len(variables[count].value.data); count > 0 && len(variables[count].value.data) >= target {
+			if count > 0 && next >= target {
 				break
 			}
+			size += next
 		}
 		f, err := layOut(variables[:count])
 		if err != nil {
@@ -168,7 +171,8 @@ func splitIntoFiles(stem string, variables []*variable) ([]*file, error) {
 		files, variables = append(files, f), variables[count:]
 	}
 	for i, f := range files {
-		if f.name = stem + extension; len(files) > 1 {
+		f.name = stem + extension
+		if len(files) > 1 {
 			f.name = fmt.Sprintf("%s-%05d-of-%05d%s", stem, i+1, len(files), extension)
 		}
 	}

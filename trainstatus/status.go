@@ -71,7 +71,8 @@ type Metrics map[string]float64
 func (m Metrics) MarshalJSON() ([]byte, error) {
 	values := make(map[string]any, len(m))
 	for name, value := range m {
-		if values[name] = value; math.IsNaN(value) || math.IsInf(value, 0) {
+		values[name] = value
+		if math.IsNaN(value) || math.IsInf(value, 0) {
 			values[name] = fmt.Sprint(value)
 		}
 	}

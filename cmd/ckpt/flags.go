@@ -111,7 +111,8 @@ func addKeepFlags(flags *pflag.FlagSet, policy *checkpoint.Policy) {
 		if err != nil || within <= 0 || inDays && (within > 100_000*time.Hour || strings.ContainsAny(count, "hms")) {
 			return errors.New("write a positive duration, such as 90m, 12h or 7d")
 		}
-		if policy.Within = within; inDays {
+		policy.Within = within
+		if inDays {
 			policy.Within *= 24
 		}
 		return nil

@@ -52,7 +52,8 @@ func parseKeys(texts []string) ([]uint64, error) {
 			digits, base = hex, 16
 		}
 		var err error
-		if keys[i], err = strconv.ParseUint(digits, base, 64); err != nil {
+		keys[i], err = strconv.ParseUint(digits, base, 64)
+		if err != nil {
 			return nil, usagef("%q is not a key, which is an unsigned 64-bit integer", text)
 		}
 	}

@@ -61,7 +61,8 @@ func (a *app) execute(ctx context.Context, args []string) int {
 		err = errors.New("interrupted")
 	}
 	for line := range strings.Lines(err.Error()) {
-		if line = strings.TrimSpace(line); line != "" {
+		line = strings.TrimSpace(line)
+		if line != "" {
 			fmt.Fprintln(a.stderr, "ckpt:", printable(line))
 		}
 	}

@@ -31,7 +31,8 @@ func (a *app) roleCommand() *cobra.Command {
 				return usageError{err}
 			}
 			r := roleRecord{Kind: me.Kind, Rank: me.Rank, WorldSize: me.WorldSize, Launcher: me.Launcher}
-			if r.Launch, err = me.Launch(); err != nil {
+			r.Launch, err = me.Launch()
+			if err != nil {
 				r.LaunchError = err.Error()
 			}
 			return a.report(r, func(t *table) {

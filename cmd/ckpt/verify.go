@@ -34,7 +34,8 @@ func (a *app) verifyCommand() *cobra.Command {
 			}
 			infos := []checkpoint.Info{{Number: number}}
 			if number == checkpoint.Newest {
-				if infos, err = listSome(cmd.Context(), store); err != nil {
+				infos, err = listSome(cmd.Context(), store)
+				if err != nil {
 					return err
 				}
 			}
@@ -50,9 +51,12 @@ func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkp
 		damage, err := store.Verify(ctx, info.Number)
 		if errors.Is(err, checkpoint.ErrNoCheckpoint) && len(infos) > 1 {
 			continue // pruned since the listing
-		} else if failure = errors.Join(failure, err); errors.Is(err, checkpoint.ErrIncompatible) {
+		}
+		failure = errors.Join(failure, err)
+		if errors.Is(err, checkpoint.ErrIncompatible) {
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			break
 		}
 		records = append(records, verifyRecord{info.Number, len(damage) == 0, messages(damage)})

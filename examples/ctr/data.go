@@ -163,7 +163,8 @@ func generate(n int) []example {
 				logit += float64(e.keys[slot]%3) - 1
 			}
 		}
-		if random.Float64() < sigmoid(logit) {
+		draw := random.Float64()
+		if draw < sigmoid(logit) {
 			e.click = 1
 		}
 	}

@@ -119,8 +119,11 @@ func (j *job) readData() (err error) {
 	var examples []example
 	if j.data == "" {
 		examples = generate(j.rows)
-	} else if examples, err = readCriteo(j.data); err != nil {
-		return err
+	} else {
+		examples, err = readCriteo(j.data)
+		if err != nil {
+			return err
+		}
 	}
 	if len(examples) < 5 {
 		return fmt.Errorf("%d rows are too few to hold back a fifth for testing", len(examples))

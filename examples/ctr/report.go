@@ -39,10 +39,12 @@ func (j *job) report(ctx context.Context, number, resumedFrom int64) error {
 		return err
 	}
 	r := result{Step: info.Status.Step, ResumedFrom: resumedFrom}
-	if r.AUC, err = j.evaluate(embeddings, weights); err != nil {
+	r.AUC, err = j.evaluate(embeddings, weights)
+	if err != nil {
 		return err
 	}
-	if r.Digest, err = digest(embeddings, weights); err != nil {
+	r.Digest, err = digest(embeddings, weights)
+	if err != nil {
 		return err
 	}
 	return json.NewEncoder(os.Stdout).Encode(r)

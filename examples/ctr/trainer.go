@@ -65,11 +65,13 @@ func (j *job) work(ctx context.Context, servers []string, p place) error {
 }
 
 func (t *trainer) attempt(ctx context.Context) (err error) {
-	if t.weights, err = t.client.Dense(weightTable); err != nil {
+	t.weights, err = t.client.Dense(weightTable)
+	if err != nil {
 		return err
 	}
 	if t.embeds {
-		if t.embeddings, err = openEmbeddings(t.client, t.cache); err != nil {
+		t.embeddings, err = openEmbeddings(t.client, t.cache)
+		if err != nil {
 			return err
 		}
 		defer t.embeddings.close()
@@ -84,7 +86,8 @@ func (t *trainer) attempt(ctx context.Context) (err error) {
 		if err := t.pass(ctx, from, t.passEnd(from)); err != nil {
 			return err
 		}
-		if last.Number, err = t.client.Save(ctx, t.statusAt(t.passEnd(from))); err != nil {
+		last.Number, err = t.client.Save(ctx, t.statusAt(t.passEnd(from)))
+		if err != nil {
 			return err
 		}
 	}

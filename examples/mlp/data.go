@@ -39,7 +39,8 @@ func loadData(dir string) (train, test dataset, err error) {
 		all := generate(5000)
 		return all[:4000], all[4000:], nil
 	}
-	if train, err = readSet(filepath.Join(dir, "train")); err == nil {
+	train, err = readSet(filepath.Join(dir, "train"))
+	if err == nil {
 		test, err = readSet(filepath.Join(dir, "t10k"))
 	}
 	return train, test, err
@@ -52,7 +53,8 @@ func generate(count int) dataset {
 	for i := range set {
 		set[i] = example{make([]byte, pixels), byte(rng.IntN(classes))}
 		for j := range set[i].image {
-			if set[i].image[j] = byte(rng.IntN(64)); j%classes == int(set[i].label) {
+			set[i].image[j] = byte(rng.IntN(64))
+			if j%classes == int(set[i].label) {
 				set[i].image[j] += 16
 			}
 		}
@@ -94,7 +96,8 @@ func readIDX(name string, dimensions int) ([]byte, error) {
 	defer file.Close()
 	var r io.Reader = file
 	if strings.HasSuffix(name, ".gz") {
-		if r, err = gzip.NewReader(file); err != nil {
+		r, err = gzip.NewReader(file)
+		if err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		}
 	}

@@ -67,7 +67,8 @@ func run(ctx context.Context, root, dataDir string, steps, every int64) (err err
 		}
 		status.Metrics = trainstatus.Metrics{"loss": loss}
 		status.Examples += batchSize
-		if status.Position += batchSize; int(status.Position)+batchSize > len(train) {
+		status.Position += batchSize
+		if int(status.Position)+batchSize > len(train) {
 			status.Epoch, status.Position = status.Epoch+1, 0
 		}
 	}

@@ -81,7 +81,8 @@ func forward(batch dataset) []tensor.Op {
 			x, w, b, y := t[0], t[1], floats(t[2]), floats(t[3])
 			blas32.Gemm(blas.NoTrans, blas.NoTrans, 1, matrix(x), matrix(w), 0, matrix(t[3]))
 			for j := range y {
-				if y[j] += b[j%len(b)]; i < layers-1 {
+				y[j] += b[j%len(b)]
+				if i < layers-1 {
 					y[j] = float32(math.Tanh(float64(y[j])))
 				}
 			}

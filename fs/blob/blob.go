@@ -90,7 +90,8 @@ func New(ctx context.Context, bucket *cdk.Bucket, name string, opts Options) (*F
 	f := &FS{bucket: bucket, store: portableStore{bucket}, name: name}
 	if target, ok := findS3Target(ctx, bucket); ok {
 		var err error
-		if f.store, err = newS3Store(ctx, target, cmp.Or(opts.Timeout, time.Minute)); err != nil {
+		f.store, err = newS3Store(ctx, target, cmp.Or(opts.Timeout, time.Minute))
+		if err != nil {
 			return nil, errors.Join(f.fail(ctx, "open", ".", err), bucket.Close())
 		}
 	}

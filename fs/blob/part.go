@@ -70,8 +70,11 @@ func (b *part) fill(p []byte) (n int, err error) {
 			b.blocks = append(b.blocks, mem.GetBlock())
 		}
 		n = copy(b.blocks[len(b.blocks)-1][b.size%mem.BlockSize:], p)
-	} else if n, err = b.fillSpool(p); err != nil {
-		err = storeError{text: "buffer a large part: " + err.Error()}
+	} else {
+		n, err = b.fillSpool(p)
+		if err != nil {
+			err = storeError{text: "buffer a large part: " + err.Error()}
+		}
 	}
 	b.size += int64(n)
 	return n, err
@@ -79,7 +82,8 @@ func (b *part) fill(p []byte) (n int, err error) {
 
 func (b *part) fillSpool(p []byte) (n int, err error) {
 	if b.spool == nil {
-		if b.spool, err = os.CreateTemp("", "ckpt-part-"); err != nil {
+		b.spool, err = os.CreateTemp("", "ckpt-part-")
+		if err != nil {
 			return 0, err
 		}
 		// Without a name, the file goes away even if the process is killed.

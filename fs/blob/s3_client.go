@@ -41,7 +41,8 @@ type s3Target struct {
 // findS3Target reports whether s3blob drives a bucket. A bucket reveals its
 // settings only in a request, so this prepares one and stops it from being sent.
 func findS3Target(ctx context.Context, bucket *cdk.Bucket) (target s3Target, ok bool) {
-	if !bucket.As(&target.client) {
+	isS3 := bucket.As(&target.client)
+	if !isS3 {
 		return target, false
 	}
 	const key = "x"

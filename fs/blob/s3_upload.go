@@ -158,7 +158,8 @@ func (u *upload) begin() error {
 	if err != nil {
 		return err
 	}
-	if u.id = out.UploadId; u.id == nil {
+	u.id = out.UploadId
+	if u.id == nil {
 		return storeError{text: "the reply has no upload ID; check the endpoint"}
 	}
 	return nil

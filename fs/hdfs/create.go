@@ -141,8 +141,12 @@ func (w *writer) close() error {
 		// The client names the last block only in its first Close, which the NameNode
 		// ignores while the block before is unreported. A copy from before that Close
 		// names it again. It is refused, harmlessly, if the first one did count.
-		if again := unclosed; gohdfs.IsErrReplicating(err) && time.Since(start) > usualCloseTime && again.Close() == nil {
-			err = nil
+		if gohdfs.IsErrReplicating(err) && time.Since(start) > usualCloseTime {
+			again := unclosed
+			againErr := again.Close()
+			if againErr == nil {
+				err = nil
+			}
 		}
 		if err != nil && !gohdfs.IsErrReplicating(err) {
 			err = backoff.Permanent(err)

@@ -96,7 +96,8 @@ func (tr *trap) tap(message []byte) fate {
 		tr.mu.Unlock()
 		return delivered
 	}
-	if tr.skip--; tr.skip >= 0 {
+	tr.skip--
+	if tr.skip >= 0 {
 		tr.mu.Unlock()
 		return delivered
 	}

@@ -26,7 +26,11 @@ func (g *garbageLimit) wrote(n int) {
 	}
 	scanned := []metrics.Sample{{Name: "/gc/scan/total:bytes"}}
 	metrics.Read(scanned)
-	if uint64(written) >= scanned[0].Value.Uint64() && g.written.CompareAndSwap(written, 0) {
+	if uint64(written) < scanned[0].Value.Uint64() {
+		return
+	}
+	wonReset := g.written.CompareAndSwap(written, 0)
+	if wonReset {
 		runtime.GC()
 	}
 }

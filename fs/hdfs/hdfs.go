@@ -213,7 +213,8 @@ func (f *FS) do(ctx context.Context, op, name string, call func(s *session, targ
 
 // begin resolves name and borrows a session, which the caller must release.
 func (f *FS) begin(ctx context.Context, name string) (s *session, target string, err error) {
-	if target, err = f.resolve(name); err != nil {
+	target, err = f.resolve(name)
+	if err != nil {
 		return nil, "", err
 	}
 	s, err = f.sessions.borrow(ctx)

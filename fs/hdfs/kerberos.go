@@ -68,7 +68,8 @@ func (k *kerberos) login() (*krb.Client, error) {
 func (k *kerberos) fromKeytab(contents []byte, principal string) (*krb.Client, error) {
 	keys := keytab.New()
 	// The parser's errors quote the file, keys included.
-	if keys.Unmarshal(contents) != nil || len(keys.Entries) == 0 {
+	parseErr := keys.Unmarshal(contents)
+	if parseErr != nil || len(keys.Entries) == 0 {
 		return nil, errors.New("the file is not a keytab, or has no keys")
 	}
 	first := keys.Entries[0].Principal

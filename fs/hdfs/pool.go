@@ -61,7 +61,11 @@ func (p *pool) take() (*session, []string, error) {
 	}
 	p.lent++
 	for i, s := range slices.Backward(p.idle) {
-		if !s.spoiled.Load() && s.expiry.Stop() {
+		if s.spoiled.Load() {
+			continue
+		}
+		stoppedInTime := s.expiry.Stop()
+		if stoppedInTime {
 			p.idle = slices.Delete(p.idle, i, i+1)
 			return s, nil, nil
 		}

@@ -45,7 +45,8 @@ type reader struct {
 }
 
 func (r *reader) open(target string, offset, length int64) (err error) {
-	if r.file, err = r.session.client.Open(target); err != nil {
+	r.file, err = r.session.client.Open(target)
+	if err != nil {
 		return err
 	}
 	info := r.file.Stat()

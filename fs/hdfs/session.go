@@ -52,17 +52,20 @@ func (s *session) connect(namenodes []string) (err error) {
 	options.NamenodeDialFunc = s.dialNamenode
 	options.DatanodeDialFunc = s.dialDatanode
 	if kerberos := s.pool.settings.kerberos; kerberos != nil {
-		if options.KerberosClient, err = kerberos.login(); err != nil {
+		options.KerberosClient, err = kerberos.login()
+		if err != nil {
 			return loginError{err}
 		}
 	}
-	if s.client, err = gohdfs.NewClient(options); err != nil {
+	s.client, err = gohdfs.NewClient(options)
+	if err != nil {
 		return err
 	}
 	// The client passes over a standby by itself, but leaves a silent NameNode
 	// only on the next call.
 	for range namenodes {
-		if s.defaults, err = s.client.ServerDefaults(); err == nil {
+		s.defaults, err = s.client.ServerDefaults()
+		if err == nil {
 			s.spoiled.Store(false)
 			s.networkFailed.Store(false)
 			return nil
@@ -82,7 +85,8 @@ func (s *session) bind(ctx context.Context) {
 
 // release hands the session back to its pool.
 func (s *session) release() {
-	if !s.unbind() {
+	unboundInTime := s.unbind()
+	if !unboundInTime {
 		s.spoil()
 	}
 	s.caller = nil

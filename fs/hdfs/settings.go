@@ -46,7 +46,8 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 		return s, fmt.Errorf("the timeout %v is negative", opts.Timeout)
 	}
 	s.timeout = cmp.Or(opts.Timeout, defaultTimeout)
-	if s.dial = opts.dial; s.dial == nil {
+	s.dial = opts.dial
+	if s.dial == nil {
 		s.dial = (&net.Dialer{Timeout: s.timeout}).DialContext
 	}
 	conf, err := loadConf(cmp.Or(opts.ConfDir, os.Getenv("HADOOP_CONF_DIR")))
@@ -54,7 +55,8 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 		return s, fmt.Errorf("no valid Hadoop XML configuration: %w", err)
 	}
 	s.client = gohdfs.ClientOptionsFromConf(conf)
-	if s.client.Addresses, err = namenodes(conf, host); err != nil {
+	s.client.Addresses, err = namenodes(conf, host)
+	if err != nil {
 		return s, err
 	}
 	if err := s.setFileDefaults(conf); err != nil {
@@ -69,9 +71,12 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 func loadConf(dir string) (raw hadoopconf.HadoopConf, err error) {
 	if dir == "" {
 		raw, err = hadoopconf.LoadFromEnvironment()
-	} else if raw, err = hadoopconf.Load(dir); raw == nil && err == nil {
-		// Falling back to another folder could reach another cluster.
-		err = fmt.Errorf("%s has no core-site.xml or hdfs-site.xml with settings", dir)
+	} else {
+		raw, err = hadoopconf.Load(dir)
+		if raw == nil && err == nil {
+			// Falling back to another folder could reach another cluster.
+			err = fmt.Errorf("%s has no core-site.xml or hdfs-site.xml with settings", dir)
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -157,7 +162,8 @@ func (s *settings) setFileDefaults(conf hadoopconf.HadoopConf) error {
 	s.umask = defaultUmask
 	if value := conf["fs.permissions.umask-mode"]; value != "" {
 		var ok bool
-		if s.umask, ok = parseUmask(value); !ok {
+		s.umask, ok = parseUmask(value)
+		if !ok {
 			return fmt.Errorf("fs.permissions.umask-mode is %q, not a mask such as 027 or u=rwx,g=rx,o=", value)
 		}
 	}
@@ -192,7 +198,8 @@ func (s *settings) setIdentity(opts Options) (err error) {
 	case !secure && opts.Keytab != "":
 		return errors.New("a keytab is given, but hadoop.security.authentication in the Hadoop configuration is not kerberos")
 	case !secure:
-		if s.client.User = cmp.Or(opts.User, os.Getenv("HADOOP_USER_NAME")); s.client.User != "" {
+		s.client.User = cmp.Or(opts.User, os.Getenv("HADOOP_USER_NAME"))
+		if s.client.User != "" {
 			return nil
 		}
 		current, err := user.Current()

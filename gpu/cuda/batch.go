@@ -128,7 +128,8 @@ func (s *shard) reserve(keys, sumsWidth int) error {
 	}
 	capacity := keys + keys/8 // batches vary a little
 	sumsBytes := capacity * sumsWidth * 8
-	if s.sums, err = s.alloc(sumsBytes+2*capacity*4, fmt.Sprintf("a batch of %d keys", keys)); err != nil {
+	s.sums, err = s.alloc(sumsBytes+2*capacity*4, fmt.Sprintf("a batch of %d keys", keys))
+	if err != nil {
 		return err
 	}
 	s.widths = s.sums + uint64(sumsBytes)

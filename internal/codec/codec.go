@@ -73,7 +73,8 @@ func Decode(dst, src []byte) error {
 
 	for block := range slices.Chunk(dst, blockSize) {
 		var err error
-		if src, err = d.decodeBlock(block, src); err != nil {
+		src, err = d.decodeBlock(block, src)
+		if err != nil {
 			return fmt.Errorf("decompress: %w", err)
 		}
 	}
@@ -115,14 +116,16 @@ func (e *encoder) encodeBlock(block []byte) (method, []byte) {
 	how, best := methodRaw, block
 	layout := guessLayout(block)
 	if layout.width > 1 {
-		if planes := e.encodePlanes(block, layout.width); len(planes) < len(best) {
+		planes := e.encodePlanes(block, layout.width)
+		if len(planes) < len(best) {
 			how, best = methodPlanes, planes
 			if layout.noisy || !e.zstdMayBeat(block, len(planes)) {
 				return how, best
 			}
 		}
 	}
-	if frame := e.encodeZstd(block); len(frame) < len(best) {
+	frame := e.encodeZstd(block)
+	if len(frame) < len(best) {
 		return methodZstd, frame
 	}
 	return how, best

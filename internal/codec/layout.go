@@ -53,7 +53,8 @@ func guessLayout(block []byte) layout {
 				counts[i-width/2].add(&counts[i])
 			}
 		}
-		if least = min(least, mean); mean < least+minGain {
+		least = min(least, mean)
+		if mean < least+minGain {
 			guess = layout{width: width, noisy: highest > noiseBits}
 		}
 	}

@@ -51,7 +51,8 @@ func (d *decoder) decodePlanes(block, src []byte) error {
 		if err != nil {
 			return err
 		}
-		if planes[i], err = d.decodePlane(planes[i], how, payload); err != nil {
+		planes[i], err = d.decodePlane(planes[i], how, payload)
+		if err != nil {
 			return err
 		}
 		src = rest

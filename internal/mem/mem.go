@@ -64,7 +64,8 @@ func Copy(moves []Move) {
 		for at := 0; at < len(m.From); at += piece {
 			end := min(at+piece, len(m.From))
 			batch = append(batch, Move{m.To[at:end], m.From[at:end]})
-			if batchSize += end - at; batchSize >= piece {
+			batchSize += end - at
+			if batchSize >= piece {
 				batches, batch, batchSize = append(batches, batch), nil, 0
 			}
 		}

@@ -63,7 +63,8 @@ func SizeOf(dtype string, shape []int64) (int64, error) {
 	}
 	for _, extent := range shape {
 		var overflow uint64
-		if overflow, size = bits.Mul64(size, uint64(extent)); extent < 0 || overflow != 0 || size > 1<<56 {
+		overflow, size = bits.Mul64(size, uint64(extent))
+		if extent < 0 || overflow != 0 || size > 1<<56 {
 			return 0, fmt.Errorf("impossible shape %v", shape)
 		}
 	}
@@ -177,7 +178,8 @@ func ParseHeader(header []byte, fileSize int64) ([]Entry, error) {
 		return nil, invalid("the header is not JSON")
 	}
 	decoder := json.NewDecoder(bytes.NewReader(text))
-	if open, _ := decoder.Token(); open != json.Delim('{') {
+	open, _ := decoder.Token()
+	if open != json.Delim('{') {
 		return nil, invalid("the header is not a JSON object")
 	}
 	var entries []Entry

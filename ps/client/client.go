@@ -192,7 +192,8 @@ func (c *Client) eachServer(ctx context.Context, fn func(ctx context.Context, se
 	var all sync.WaitGroup
 	for server := range c.conns {
 		all.Go(func() {
-			if errs[server] = fn(ctx, server); errs[server] != nil && !errors.Is(errs[server], ErrRefused) {
+			errs[server] = fn(ctx, server)
+			if errs[server] != nil && !errors.Is(errs[server], ErrRefused) {
 				cancel(errs[server])
 			}
 		})

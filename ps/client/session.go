@@ -179,7 +179,8 @@ func (c *Client) Flush(ctx context.Context) error {
 	pending := slices.Collect(maps.Keys(s.pending))
 	s.mu.Unlock()
 	for _, p := range pending {
-		if _ = p.Wait(ctx); ctx.Err() != nil {
+		_ = p.Wait(ctx) // a failure is in s.firstErr
+		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 	}

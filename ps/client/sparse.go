@@ -241,7 +241,8 @@ func (t *Sparse) Export(ctx context.Context, kind ps.ExportKind) (number int64, 
 	var storageErr error
 	err = t.client.change(ctx, func(ctx context.Context, ch *change) error {
 		result, err := ch.sendTable(ctx, 0, wire.Leader_Export_FullMethodName, &wire.TableRequest{Table: t.name, ExportKind: string(kind)})
-		if number = result.Number; err != nil && ctx.Err() == nil && !wire.Unreachable(err) && !errors.Is(err, ErrInterrupted) {
+		number = result.Number
+		if err != nil && ctx.Err() == nil && !wire.Unreachable(err) && !errors.Is(err, ErrInterrupted) {
 			storageErr, err = err, nil // the tables are as they were, so training can go on
 		}
 		return err

@@ -119,7 +119,8 @@ func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Sessi
 	}
 	if started == nil {
 		var err error
-		if started, err = l.begin(ctx, 0); err != nil {
+		started, err = l.begin(ctx, 0)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -141,7 +142,8 @@ func (l *leader) Join(ctx context.Context, req *wire.JoinRequest) (*wire.Session
 	case <-time.After(l.self.opts.Timeout):
 		err = fmt.Errorf("no load within %v", l.self.opts.Timeout)
 	}
-	if missing := l.withdraw(g, req); missing != nil {
+	missing := l.withdraw(g, req)
+	if missing != nil {
 		return nil, fmt.Errorf("waiting for trainers %v: %w", missing, err)
 	}
 	select {
@@ -236,7 +238,8 @@ func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
 	// Earlier writers are fenced now, so the newest checkpoint stays the newest.
 	want := number
 	if want == 0 {
-		if want, err = l.self.newest(ctx); err != nil {
+		want, err = l.self.newest(ctx)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -253,10 +256,12 @@ func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
 	}
 
 	started := &start{number: held[0]}
-	if started.session, err = l.self.sessionNamed(id); err != nil {
+	started.session, err = l.self.sessionNamed(id)
+	if err != nil {
 		return nil, err
 	}
-	if started.statuses, err = l.self.loadedStatuses(ctx); err != nil {
+	started.statuses, err = l.self.loadedStatuses(ctx)
+	if err != nil {
 		return nil, err
 	}
 	started.session.barrier.resumeFrom(started.statuses)

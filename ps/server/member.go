@@ -104,7 +104,8 @@ func (m *member) useAlone(id string, fn func(*session) error) error {
 	if err != nil {
 		return err
 	}
-	if err = fn(s); s.storage.Err() != nil {
+	err = fn(s)
+	if s.storage.Err() != nil {
 		return s.err()
 	}
 	return err
@@ -137,11 +138,13 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 		})
 	})
 	var err error
-	if s.saver, err = checkpoint.Open(ctx, m.root, m.asRank(m.opts.Checkpoints, s.id)); err != nil {
+	s.saver, err = checkpoint.Open(ctx, m.root, m.asRank(m.opts.Checkpoints, s.id))
+	if err != nil {
 		s.cancel()
 		return nil, err
 	}
-	if overtaken := m.session.Swap(s); overtaken != nil {
+	overtaken := m.session.Swap(s)
+	if overtaken != nil {
 		overtaken.close()
 	}
 	if last := m.last.Load(); last.loaded && !m.unsaved() {

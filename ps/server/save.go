@@ -69,7 +69,8 @@ func (l *leader) saveOf(started *start, round int64) (*save, error) {
 		l.turn.Lock()
 		defer l.turn.Unlock()
 		// Waiting for the turn can outlast the session, or a trainer's patience.
-		if s.err = started.session.err(); s.err != nil {
+		s.err = started.session.err()
+		if s.err != nil {
 			return
 		}
 		s.number, s.err = l.commit(started.session, statuses, s.captured)

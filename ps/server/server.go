@@ -104,7 +104,8 @@ func (s *Server) connect(life context.Context) error {
 	}
 	members := make([]wire.MemberClient, len(s.opts.Servers))
 	for i := range members {
-		if conn, err = dial(i); err != nil {
+		conn, err = dial(i)
+		if err != nil {
 			return err
 		}
 		members[i] = wire.NewMemberClient(conn)

@@ -27,13 +27,16 @@ type batch struct {
 func withTable[T table](m *member, req *wire.TableRequest, fn func(*session, T, batch) error) error {
 	b := batch{trainer: int(req.GetCall().GetTrainer())}
 	var err error
-	if b.keys, err = wire.Words[uint64](req.Keys); err != nil {
+	b.keys, err = wire.Words[uint64](req.Keys)
+	if err != nil {
 		return err
 	}
-	if b.values, err = wire.Words[float32](req.Values); err != nil {
+	b.values, err = wire.Words[float32](req.Values)
+	if err != nil {
 		return err
 	}
-	if b.fetched, err = wire.Words[float32](req.Fetched); err != nil {
+	b.fetched, err = wire.Words[float32](req.Fetched)
+	if err != nil {
 		return err
 	}
 	s, err := m.sessionOf(req.Call)
@@ -85,7 +88,8 @@ func (t tablesService) PullSparse(_ context.Context, req *wire.TableRequest) (re
 
 func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
-		if reply, err = t.read(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) }); err == nil {
+		reply, err = t.read(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) })
+		if err == nil {
 			t.member.changes.Add(1)
 		}
 		return err

@@ -60,8 +60,11 @@ func (m *member) Restore(ctx context.Context, req *wire.RestoreRequest) (*wire.C
 		all := m.currentTables()
 		if req.Number != 0 {
 			info, err = s.saver.LoadNumber(ctx, req.Number, all.parts()...)
-		} else if info, err = s.saver.LoadCheckpoint(ctx, all.parts()...); errors.Is(err, checkpoint.ErrNoCheckpoint) {
-			all, err = newTables(m.opts)
+		} else {
+			info, err = s.saver.LoadCheckpoint(ctx, all.parts()...)
+			if errors.Is(err, checkpoint.ErrNoCheckpoint) {
+				all, err = newTables(m.opts)
+			}
 		}
 		if err != nil {
 			return err
@@ -96,7 +99,8 @@ func (m *member) loadedStatuses(ctx context.Context) ([][]byte, error) {
 			status = saved[i]
 		}
 		var err error
-		if statuses[i], err = json.Marshal(status); err != nil {
+		statuses[i], err = json.Marshal(status)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -110,7 +114,8 @@ func (m *member) Capture(_ context.Context, req *wire.CaptureRequest) (*wire.Emp
 	statuses := make([]trainstatus.Status, len(req.Statuses))
 	for i, encoded := range req.Statuses {
 		var err error
-		if statuses[i], err = decodeStatus(encoded); err != nil {
+		statuses[i], err = decodeStatus(encoded)
+		if err != nil {
 			return nil, wire.Refuse(err)
 		}
 	}

@@ -25,12 +25,14 @@ func newTables(opts Options) (tables, error) {
 	all := tables{}
 	var err error
 	for name, config := range opts.Dense {
-		if all[name], err = ps.NewDenseTable(config, place); err != nil {
+		all[name], err = ps.NewDenseTable(config, place)
+		if err != nil {
 			return nil, fmt.Errorf("table %q: %w", name, err)
 		}
 	}
 	for name, config := range opts.Sparse {
-		if all[name], err = ps.NewSparseTable(config, place); err != nil {
+		all[name], err = ps.NewSparseTable(config, place)
+		if err != nil {
 			return nil, fmt.Errorf("table %q: %w", name, err)
 		}
 	}

@@ -45,7 +45,8 @@ func TestResume(t *testing.T, fsys fs.FS, backends ...gpu.Backend) {
 	saver := OpenSaver(t, fsys, checkpoint.Options{Deltas: true})
 	var job *Job
 	for turn, backend := range backends {
-		if job = NewJob(t, Options(backend)); turn == 0 {
+		job = NewJob(t, Options(backend))
+		if turn == 0 {
 			job.Begin(batches...)
 		} else {
 			job.Load(saver)

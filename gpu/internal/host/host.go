@@ -70,7 +70,8 @@ func (e *Engine) NewPass(shards [][]uint64) (engine.Pass, error) {
 		return nil, engine.TooLarge(fmt.Sprintf("a pass of %d keys", len(keys)), "the host", int64(need), e.memoryLimit)
 	}
 	var err error
-	if p.memory, err = mem.Map(need); err != nil {
+	p.memory, err = mem.Map(need)
+	if err != nil {
 		return nil, fmt.Errorf("%w for a pass of %d keys: %w", engine.ErrTooLarge, len(keys), err)
 	}
 	p.words, _ = engine.Carve[uint32](p.memory, len(keys)*p.recordWords)

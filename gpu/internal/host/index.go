@@ -56,7 +56,8 @@ func (x index) start(probes []probe, keys []uint64) (sum uint32) {
 }
 
 func (x index) advance(p *probe) {
-	if p.at++; int(p.at) == len(x.buckets) {
+	p.at++
+	if int(p.at) == len(x.buckets) {
 		p.at = 0
 	}
 }

@@ -52,7 +52,8 @@ func (p *pass) lookUp(keys [][]uint64, found func(slot, first int, rows []uint32
 			first, end := count*thread/threads, count*(thread+1)/threads
 			for block := range slices.Chunk(keys[slot][first:end], blockKeys) {
 				rows := p.batch.rows[position+first:][:len(block)]
-				if known := p.translate(rows, block); known < len(block) {
+				known := p.translate(rows, block)
+				if known < len(block) {
 					return engine.UnknownKey + engine.Fault(position+first+known)
 				}
 				copy(p.batch.keys[position+first:], block)

@@ -79,7 +79,8 @@ func (m *merger) mergeBlock(slot engine.Slot, position int, gradients []float32,
 		m.updates[u].width = max(m.updates[u].width, int32(width))
 
 		gradient := gradients[i*width:][:width]
-		if accumulate(m.sums[u*m.stride:], gradient, scale) >= limit {
+		largest := accumulate(m.sums[u*m.stride:], gradient, scale)
+		if largest >= limit {
 			m.fault = min(m.fault, engine.BadValue+engine.Fault(position+i))
 		} else if gradient[engine.Show]*engine.Unit < 1 {
 			m.fault = min(m.fault, engine.BadShow+engine.Fault(position+i))

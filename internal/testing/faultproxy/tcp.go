@@ -159,13 +159,19 @@ func (p *TCP) forward(ctx context.Context, cut func(), from, to net.Conn, pace *
 		if err != nil {
 			return
 		}
-		if isReply && p.dropReply.CompareAndSwap(true, false) {
-			cut()
-			return
+		if isReply {
+			drop := p.dropReply.Swap(false)
+			if drop {
+				cut()
+				return
+			}
 		}
-		if p.CutPending() && p.cutAfter.Add(-int64(n)) <= 0 {
-			p.Cut()
-			return
+		if p.CutPending() {
+			bytesLeft := p.cutAfter.Add(-int64(n))
+			if bytesLeft <= 0 {
+				p.Cut()
+				return
+			}
 		}
 		if !isReply || !p.stall.Load() {
 			wire <- packet{buffer, n, pace.departure(n, p.link.BytesPerSecond).Add(p.link.RoundTrip / 2)}

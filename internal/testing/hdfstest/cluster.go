@@ -194,7 +194,8 @@ func WriteConf(t testing.TB, dir string, properties map[string]string) {
 // connections, so that it stays free until a server has started.
 func freeAddress(t testing.TB) string {
 	for range 100 {
-		if listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", 22000+rand.IntN(10000))); err == nil {
+		listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", 22000+rand.IntN(10000)))
+		if err == nil {
 			require.NoError(t, listener.Close())
 			return listener.Addr().String()
 		}

@@ -92,7 +92,9 @@ func (s *Server) Fsyncs(t testing.TB) int {
 
 func (s *Server) ask(t testing.TB, command string) string {
 	t.Helper()
-	if _, err := fmt.Fprintln(s.commands, command); err != nil || !s.replies.Scan() {
+	_, err := fmt.Fprintln(s.commands, command)
+	answered := err == nil && s.replies.Scan()
+	if !answered {
 		t.Fatalf("the server did not answer %q:\n%s", command, s.log())
 	}
 	return s.replies.Text()

@@ -53,7 +53,8 @@ func (a *arena) next() (page unsafe.Pointer, used bool) {
 
 func (a *arena) allocate() []byte {
 	if a.bytes >= heapBytes {
-		if mapping, err := mem.Map(mappingBytes); err == nil {
+		mapping, err := mem.Map(mappingBytes)
+		if err == nil {
 			a.mappings = append(a.mappings, mapping)
 			return mapping
 		}

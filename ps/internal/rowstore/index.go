@@ -33,7 +33,8 @@ func (x *index) at(slot uint32) *entry {
 func (x *index) home(tag uint32) uint32 { return uint32(uint64(tag) * uint64(x.slots) >> 32) }
 
 func (x *index) next(slot uint32) uint32 {
-	if slot++; slot == x.slots {
+	slot++
+	if slot == x.slots {
 		return 0
 	}
 	return slot

@@ -112,7 +112,8 @@ func (s *shard) indexAll(tags []uint32, sorted []entry) error {
 		slot, other := s.index.probe(s.index.home(e.tag()), e.tag())
 		if other != 0 { // rare, so most records are not read again
 			key := s.records.at(e.id()).Key()
-			if slot, other = s.find(key, e.tag()); other != 0 {
+			slot, other = s.find(key, e.tag())
+			if other != 0 {
 				return fmt.Errorf("key %d has two rows", key)
 			}
 		}

@@ -51,7 +51,8 @@ func New(width, servers int) *Store {
 // Release frees the store as soon as its views are closed, rather than when the
 // collector finds it. The store must not be used again.
 func (s *Store) Release() {
-	if s.users.Add(-1) == 0 {
+	usersLeft := s.users.Add(-1)
+	if usersLeft == 0 {
 		s.arena.free()
 	}
 }
@@ -131,7 +132,8 @@ func (s *Store) Sweep(fn func(key uint64, row []float32) (keep bool)) {
 			id--
 			record := sh.records.at(id)
 			copy(scratch, record.Row())
-			if !fn(record.Key(), scratch) {
+			keep := fn(record.Key(), scratch)
+			if !keep {
 				sh.remove(id)
 			} else if !SameBits(scratch, record.Row()) {
 				copy(sh.edit(id).Row(), scratch)

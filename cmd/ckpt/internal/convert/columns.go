@@ -76,7 +76,8 @@ func (l *dumpLayout) cut(values []float32) (row dumpRow, err error) {
 		row.slot, head = head[fixed-2], head[:fixed-2]
 		row.embeddingState, row.embedding = tail[:rest-n], tail[rest-n:]
 		stated := values[fixed-1]
-		if dim = int(stated); float32(dim) != stated || dim < 0 || n > 0 && n != dim {
+		dim = int(stated)
+		if float32(dim) != stated || dim < 0 || n > 0 && n != dim {
 			return row, fmt.Errorf("the row states a dim of %v and has %d embedding values", stated, n)
 		}
 	} else {
@@ -156,7 +157,8 @@ func (layouts *dumpLayouts) keepFitting(_ uint64, values []float32) error {
 				"see --accessor, --dim, --weight-rule and --embedding-rule", err, l.accessor, l.weight, l.embedding)
 		}
 	}
-	if *layouts = fitting; len(fitting) == 0 {
+	*layouts = fitting
+	if len(fitting) == 0 {
 		return complaint
 	}
 	return nil

@@ -91,7 +91,10 @@ func (c *TableChange) compareRow(key uint64, before, after []float32) {
 		same = same && !changed
 		if i < c.weightsStart || i >= c.weightsEnd {
 			c.Drift.countNew(x, y)
-		} else if c.Drift.add(x, y, changed) {
+			continue
+		}
+		isLargest := c.Drift.add(x, y, changed)
+		if isLargest {
 			c.LargestKey = new(key)
 		}
 	}

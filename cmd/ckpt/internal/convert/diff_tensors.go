@@ -85,7 +85,8 @@ type comparer struct {
 
 // typeOf returns how to decode an array, or how to step through its bytes.
 func typeOf(a array) (t numberType, decoded bool) {
-	if t, decoded = numberTypes[a.dtype]; !decoded {
+	t, decoded = numberTypes[a.dtype]
+	if !decoded {
 		t = numberTypes["U8"]
 	}
 	return t, decoded

@@ -18,7 +18,8 @@ func Lookup(ctx context.Context, c *checkpoint.Checkpoint, part string, keys []u
 	}
 	rows = make([][]float32, len(keys))
 	for i, key := range keys {
-		if rows[i], err = table.Lookup(ctx, key); err != nil {
+		rows[i], err = table.Lookup(ctx, key)
+		if err != nil {
 			return nil, nil, err
 		}
 	}

@@ -62,7 +62,7 @@ func ReadStatus(r io.Reader) (trainstatus.Status, error) {
 	status.Labels = map[string]string{}
 	for name, value := range fields {
 		label := new(string)
-		if json.Unmarshal(value, &label) != nil {
+		if err := json.Unmarshal(value, &label); err != nil {
 			label = new(string(value))
 		}
 		if label != nil {

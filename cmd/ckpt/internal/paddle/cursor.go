@@ -82,7 +82,8 @@ func (c *cursor) line() string {
 	}
 	line, err := c.buffer.ReadSlice('\n')
 	c.offset += int64(len(line))
-	if c.fail(err); err != nil {
+	c.fail(err)
+	if err != nil {
 		return ""
 	}
 	return string(line[:len(line)-1])

@@ -73,7 +73,8 @@ func ScanSparse(r io.Reader, row func(key uint64, values []float32) error) error
 		if err != nil {
 			return fmt.Errorf("the key %.40q is not an unsigned 64-bit integer", fields[0])
 		}
-		if values, err = parseValues(values[:0], fields[1:]); err != nil {
+		values, err = parseValues(values[:0], fields[1:])
+		if err != nil {
 			return err
 		}
 		if len(values) < minSparseValues {
@@ -87,7 +88,8 @@ func ScanSparse(r io.Reader, row func(key uint64, values []float32) error) error
 func ScanDense(r io.Reader, row func(values []float32) error) error {
 	var values []float32
 	return scanLines(r, func(fields [][]byte) (err error) {
-		if values, err = parseValues(values[:0], fields); err != nil {
+		values, err = parseValues(values[:0], fields)
+		if err != nil {
 			return err
 		}
 		return row(values)

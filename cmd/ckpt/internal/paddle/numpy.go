@@ -174,7 +174,8 @@ func (u *unpickler) buildArray(array *pyArray, shape, dtype, data any) {
 func (u *unpickler) tensorOf(e element, shape []int64, pieces []span) Tensor {
 	t, size, err := newTensor(e, shape)
 	u.fail(err)
-	if t.pieces = pieces; t.Size() != size {
+	t.pieces = pieces
+	if t.Size() != size {
 		u.failf("an array of shape %v needs %d bytes and has %d", shape, size, t.Size())
 	}
 	return t

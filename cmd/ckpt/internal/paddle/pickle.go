@@ -63,7 +63,8 @@ func newUnpickler(file io.ReaderAt, size int64) *unpickler {
 // load returns the one object in the file.
 func (u *unpickler) load() (any, error) {
 	const proto, stop = 0x80, '.'
-	if opcode, version := u.uint(1), u.uint(1); opcode != proto || version < 2 || version > 4 {
+	opcode, version := u.uint(1), u.uint(1)
+	if opcode != proto || version < 2 || version > 4 {
 		return nil, errors.New("not a pickle of protocol 2, 3 or 4")
 	}
 	for range maxInstructions {
@@ -87,7 +88,8 @@ func (u *unpickler) load() (any, error) {
 
 // execute runs one instruction. The comments give the names in Python's pickletools.
 func (u *unpickler) execute(opcode byte) {
-	if value, ok := u.literal(opcode); ok {
+	value, ok := u.literal(opcode)
+	if ok {
 		u.push(value)
 		return
 	}
@@ -253,7 +255,8 @@ func (u *unpickler) text(value any) string {
 	if s.stored > maxText {
 		u.failf("a string has %d bytes; the limit is %d", s.stored, maxText)
 	}
-	if u.spendText(s.stored); u.err != nil || s.stored == 0 {
+	u.spendText(s.stored)
+	if u.err != nil || s.stored == 0 {
 		return ""
 	}
 	buf := make([]byte, s.stored)
@@ -265,7 +268,8 @@ func (u *unpickler) text(value any) string {
 
 // spendText keeps a pickle from multiplying one string by referring to it often.
 func (u *unpickler) spendText(size int64) {
-	if u.textLeft -= size; u.textLeft < 0 {
+	u.textLeft -= size
+	if u.textLeft < 0 {
 		u.failf("names and strings add up to more than the limit of 64 MiB")
 	}
 }

@@ -54,7 +54,8 @@ func ReadRecords(file io.ReaderAt, size int64) ([]Record, error) {
 		if err != nil {
 			return nil, fmt.Errorf("LoDTensor record %d, at offset %d: %w", len(records), start, err)
 		}
-		if tensors += len(record); tensors > maxEntries {
+		tensors += len(record)
+		if tensors > maxEntries {
 			return nil, fmt.Errorf("the file holds more than the limit of %d tensors", maxEntries)
 		}
 		records = append(records, record)
@@ -72,7 +73,8 @@ func readRecord(c *cursor) (Record, error) {
 	}
 	c.err = nil
 	c.seek(start)
-	if record = readSelectedRows(c); c.err != nil {
+	record = readSelectedRows(c)
+	if c.err != nil {
 		return nil, err
 	}
 	return record, nil
@@ -110,7 +112,8 @@ func integers(suffix, dtype string, data span) Tensor {
 }
 
 func readVersion(c *cursor) {
-	if version := c.uint(4); version != 0 {
+	version := c.uint(4)
+	if version != 0 {
 		c.failf("unknown version %d", version)
 	}
 }
@@ -123,7 +126,8 @@ func readValues(c *cursor) Tensor {
 		return Tensor{}
 	}
 	description := make([]byte, length)
-	if c.read(description); c.err != nil {
+	c.read(description)
+	if c.err != nil {
 		return Tensor{}
 	}
 	t, size, err := parseDescription(description)
@@ -150,7 +154,8 @@ func parseDescription(message []byte) (t Tensor, size int64, err error) {
 		message = message[n+m:]
 		switch field {
 		case dtypeField:
-			if e = elements[value]; e.size == 0 {
+			e = elements[value]
+			if e.size == 0 {
 				return t, 0, fmt.Errorf("unknown element type %d", value)
 			}
 		case dimensionField:

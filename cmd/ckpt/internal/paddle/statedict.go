@@ -43,7 +43,8 @@ func ReadStateDict(file io.ReaderAt, size int64) (*StateDict, error) {
 		names:     map[string]bool{},
 		bytesLeft: maxSharing * size,
 	}
-	if f.visit("", root, 0); f.err != nil {
+	f.visit("", root, 0)
+	if f.err != nil {
 		return nil, f.err
 	}
 	return &f.dict, nil
@@ -106,7 +107,8 @@ type flattener struct {
 
 func (f *flattener) visit(name string, value any, depth int) {
 	f.spendText(int64(len(name)))
-	if f.visited++; f.visited > maxEntries {
+	f.visited++
+	if f.visited > maxEntries {
 		f.failf("the pickle holds more than the limit of %d objects", maxEntries)
 	}
 	if depth > maxNesting {
@@ -126,7 +128,8 @@ func (f *flattener) visit(name string, value any, depth int) {
 		entries := f.entries(value)
 		f.joinSplitArrays(entries)
 		for _, key := range slices.Sorted(maps.Keys(entries)) {
-			if child(key, entries[key]); f.err != nil {
+			child(key, entries[key])
+			if f.err != nil {
 				return
 			}
 		}
@@ -189,7 +192,8 @@ func (f *flattener) addTensor(name string, t Tensor) {
 	if t.pieces == nil {
 		f.failf("the array %.100q has no data", name)
 	}
-	if f.bytesLeft -= t.Size(); f.bytesLeft < 0 {
+	f.bytesLeft -= t.Size()
+	if f.bytesLeft < 0 {
 		f.failf("repeated arrays add up to more than the limit of %d times the file", maxSharing)
 	}
 	t.Name = name

@@ -109,13 +109,15 @@ func (c Config) options() (server.Options, error) {
 		if err != nil {
 			return opts, fmt.Errorf("token_file: %w", err)
 		}
-		if opts.Token = strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff")); opts.Token == "" {
+		opts.Token = strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff"))
+		if opts.Token == "" {
 			return opts, fmt.Errorf("token_file: %s is empty", c.TokenFile)
 		}
 	}
 	if c.TLS != nil {
 		var err error
-		if opts.TLS, opts.PeerTLS, err = c.TLS.load(); err != nil {
+		opts.TLS, opts.PeerTLS, err = c.TLS.load()
+		if err != nil {
 			return opts, fmt.Errorf("tls: %w", err)
 		}
 	}
@@ -141,7 +143,9 @@ func (f tlsFiles) load() (accept, call *tls.Config, err error) {
 		if err != nil {
 			return nil, nil, err
 		}
-		if authority = x509.NewCertPool(); !authority.AppendCertsFromPEM(pem) {
+		authority = x509.NewCertPool()
+		added := authority.AppendCertsFromPEM(pem)
+		if !added {
 			return nil, nil, fmt.Errorf("%s holds no PEM certificate", f.CA)
 		}
 	}

@@ -64,7 +64,8 @@ func Load(library string) (*Driver, error) {
 	}
 	d := &Driver{functions: map[string]uintptr{}}
 	for _, name := range symbols {
-		if d.functions[name], err = purego.Dlsym(handle, name); err != nil {
+		d.functions[name], err = purego.Dlsym(handle, name)
+		if err != nil {
 			return nil, err
 		}
 	}
