@@ -15,7 +15,7 @@ import (
 //
 // Any other key that is not in the pass is an [ErrBadBatch].
 func (c *Cache) PullSparse(keys [][]uint64, values [][]float32) error {
-	return c.train("pull", func(rows engine.Pass) error {
+	return c.withOpenPass("pull", func(rows engine.Pass) error {
 		if err := c.checkSlices(keys, values); err != nil {
 			return err
 		}
@@ -32,7 +32,7 @@ func (c *Cache) PullSparse(keys [][]uint64, values [][]float32) error {
 // applied once. Those of key 0 are ignored. A key outside the pass, a show that
 // is not positive or a value that is not finite is an [ErrBadBatch].
 func (c *Cache) PushSparseGrad(keys [][]uint64, gradients [][]float32, batchSize int) error {
-	return c.train("push", func(rows engine.Pass) error {
+	return c.withOpenPass("push", func(rows engine.Pass) error {
 		if err := cmp.Or(checkBatchSize(batchSize), c.checkSlices(keys, gradients)); err != nil {
 			return err
 		}
@@ -68,13 +68,13 @@ type devicePass interface {
 // PullSparseDevice is PullSparse for a batch that stays on the GPU. It returns
 // when the values are written, so any stream may then use them.
 func (c *Cache) PullSparseDevice(batch DeviceBatch) error {
-	return c.trainOnDevice("pull", batch, func(rows devicePass) error { return rows.PullDevice(batch) })
+	return c.withDevicePass("pull", batch, func(rows devicePass) error { return rows.PullDevice(batch) })
 }
 
 // PushSparseGradDevice is PushSparseGrad for a batch that stays on the GPU. It
 // returns when the rows are trained, so the batch may then be reused.
 func (c *Cache) PushSparseGradDevice(batch DeviceBatch, batchSize int) error {
-	return c.trainOnDevice("push", batch, func(rows devicePass) error {
+	return c.withDevicePass("push", batch, func(rows devicePass) error {
 		if err := checkBatchSize(batchSize); err != nil {
 			return err
 		}
@@ -82,20 +82,20 @@ func (c *Cache) PushSparseGradDevice(batch DeviceBatch, batchSize int) error {
 	})
 }
 
-func (c *Cache) train(operation string, work func(engine.Pass) error) error {
+func (c *Cache) withOpenPass(operation string, work func(engine.Pass) error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.inPass(); err != nil {
-		return wrap(operation, err)
+	if err := c.checkInPass(); err != nil {
+		return wrapError(operation, err)
 	}
 	if c.pass.ending {
-		return wrap(operation, errPassEnding)
+		return wrapError(operation, errPassEnding)
 	}
-	return wrap(operation, work(c.pass.rows))
+	return wrapError(operation, work(c.pass.rows))
 }
 
-func (c *Cache) trainOnDevice(operation string, batch DeviceBatch, work func(devicePass) error) error {
-	return c.train(operation, func(rows engine.Pass) error {
+func (c *Cache) withDevicePass(operation string, batch DeviceBatch, work func(devicePass) error) error {
+	return c.withOpenPass(operation, func(rows engine.Pass) error {
 		onDevice, ok := rows.(devicePass)
 		if !ok {
 			return errors.New("the host back end cannot use device pointers")

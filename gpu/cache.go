@@ -58,7 +58,7 @@ type Cache struct {
 // New returns a cache of table, whose weight and embedding must both use
 // [ps.AdaGradRule].
 func New(table Table, options Options) (*Cache, error) {
-	config, err := options.config(table.Config().WithDefaults())
+	config, err := options.engineConfig(table.Config().WithDefaults())
 	if err != nil {
 		return nil, fmt.Errorf("new cache: %w", err)
 	}
@@ -99,7 +99,7 @@ func (c *Cache) SetDate(ctx context.Context, year int, month time.Month, day int
 	if y, m, d := date.Date(); y != year || m != month || d != day || year < 1970 || year > 9999 {
 		return fmt.Errorf("set date: %04d-%02d-%02d is not a date between 1970 and 9999", year, month, day)
 	}
-	if err := c.betweenPasses(); err != nil {
+	if err := c.checkBetweenPasses(); err != nil {
 		return fmt.Errorf("set date: %w", err)
 	}
 	if err := c.table.SetDay(ctx, int(date.Unix()/(24*60*60))); err != nil {
@@ -130,7 +130,7 @@ func (c *Cache) isClosed() bool {
 	}
 }
 
-func (c *Cache) betweenPasses() error {
+func (c *Cache) checkBetweenPasses() error {
 	switch {
 	case c.isClosed():
 		return errClosed
@@ -140,7 +140,7 @@ func (c *Cache) betweenPasses() error {
 	return nil
 }
 
-func (c *Cache) inPass() error {
+func (c *Cache) checkInPass() error {
 	switch {
 	case c.isClosed():
 		return errClosed

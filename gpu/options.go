@@ -83,8 +83,8 @@ func (h Host) Open(config engine.Config) (engine.Engine, error) {
 	return host.New(config, cmp.Or(h.Threads, runtime.GOMAXPROCS(0)), h.MemoryLimit), nil
 }
 
-// config checks the options against the table that they are for.
-func (o Options) config(table ps.SparseConfig) (engine.Config, error) {
+// engineConfig checks the options against the table that they are for.
+func (o Options) engineConfig(table ps.SparseConfig) (engine.Config, error) {
 	switch {
 	case table.Mode == ps.Geo:
 		return engine.Config{}, errors.New("a geo table cannot be cached")

@@ -47,14 +47,14 @@ func (c *Cache) BeginPass(ctx context.Context) error {
 	if err == nil || errors.Is(err, ErrTooLarge) {
 		c.next = nil
 	}
-	return wrap("begin pass", err)
+	return wrapError("begin pass", err)
 }
 
 func (c *Cache) beginPass(ctx context.Context) error {
-	if err := c.betweenPasses(); err != nil {
+	if err := c.checkBetweenPasses(); err != nil {
 		return err
 	}
-	keys, err := c.awaitNext(ctx)
+	keys, err := c.awaitQueuedKeys(ctx)
 	if err != nil {
 		return err
 	}
@@ -107,19 +107,19 @@ func (c *Cache) newPass(ctx context.Context, keys [][]uint64, source rowSource) 
 func (c *Cache) EndPass(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.inPass(); err != nil {
-		return wrap("end pass", err)
+	if err := c.checkInPass(); err != nil {
+		return wrapError("end pass", err)
 	}
-	if err := c.pass.eachShard(func(s *shard) error { return c.writeBack(ctx, s) }); err != nil {
+	if err := c.pass.eachShard(func(s *shard) error { return c.writeBackShard(ctx, s) }); err != nil {
 		c.pass.ending = true
-		return wrap("end pass", err)
+		return wrapError("end pass", err)
 	}
-	return wrap("free ended pass", c.replacePass(nil))
+	return wrapError("free ended pass", c.replacePass(nil))
 }
 
-// writeBack returns a shard's changed rows. The shard then forgets those that
+// writeBackShard returns a shard's changed rows. The shard then forgets those that
 // the table has acknowledged, so that they are never added twice.
-func (c *Cache) writeBack(ctx context.Context, s *shard) error {
+func (c *Cache) writeBackShard(ctx context.Context, s *shard) error {
 	p, done := c.pass, 0
 	defer func() { s.first, s.keys, s.fetched = s.first+done, s.keys[done:], s.fetched[done*p.width:] }()
 
@@ -131,7 +131,7 @@ func (c *Cache) writeBack(ctx context.Context, s *shard) error {
 			keys, fetched = append(keys, s.keys[i]), append(fetched, p.row(s.fetched, i)...)
 		}
 		if len(keys) > 0 {
-			if err := c.send(ctx, keys, fetched, trained); err != nil {
+			if err := c.writeBackRows(ctx, keys, fetched, trained); err != nil {
 				return err
 			}
 		}
@@ -140,9 +140,9 @@ func (c *Cache) writeBack(ctx context.Context, s *shard) error {
 	})
 }
 
-// send writes rows back. When an earlier attempt may have arrived without its
+// writeBackRows writes rows back. When an earlier attempt may have arrived without its
 // reply, a row that already holds its trained value is sent as no change.
-func (c *Cache) send(ctx context.Context, keys []uint64, fetched, trained []float32) error {
+func (c *Cache) writeBackRows(ctx context.Context, keys []uint64, fetched, trained []float32) error {
 	if p := c.pass; p.ending {
 		stored := make([]float32, len(trained))
 		if err := c.table.Fetch(ctx, keys, stored); err != nil {
@@ -206,7 +206,7 @@ func (p *pass) row(rows []float32, i int) []float32 { return rows[i*p.width:][:p
 
 func sameBits(a, b []float32) bool { return bytes.Equal(mem.Bytes(a), mem.Bytes(b)) }
 
-func wrap(operation string, err error) error {
+func wrapError(operation string, err error) error {
 	if err == nil {
 		return nil
 	}

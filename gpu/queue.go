@@ -37,8 +37,8 @@ func (c *Cache) QueuePass(ctx context.Context, keys ...[]uint64) error {
 	return nil
 }
 
-// awaitNext returns the keys of the oldest queued pass, which stays c.next.
-func (c *Cache) awaitNext(ctx context.Context) ([][]uint64, error) {
+// awaitQueuedKeys returns the keys of the oldest queued pass, which stays c.next.
+func (c *Cache) awaitQueuedKeys(ctx context.Context) ([][]uint64, error) {
 	if c.next == nil {
 		select {
 		case c.next = <-c.queue:

@@ -30,7 +30,7 @@ func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 	}
 	var staged *pass
 	if share != nil {
-		staged, err = c.readPass(ctx, share)
+		staged, err = c.restorePass(ctx, share)
 		if err != nil {
 			return nil, err
 		}
@@ -55,7 +55,7 @@ func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 // An open pass holds training that no table has, so each must go to exactly one
 // cache.
 func (c *Cache) findOpenShare(src *checkpoint.Source) (own *checkpoint.Share, ownMeta snapshotMeta, err error) {
-	worker, workers := c.place(src.Rank, src.WorldSize)
+	worker, workers := c.workerPlace(src.Rank, src.WorldSize)
 	for _, share := range src.Shares {
 		var meta snapshotMeta
 		switch err := json.Unmarshal(share.Meta, &meta); {
@@ -77,8 +77,8 @@ func (c *Cache) findOpenShare(src *checkpoint.Source) (own *checkpoint.Share, ow
 	return own, ownMeta, nil
 }
 
-// readPass deals a saved pass out to this cache's shards.
-func (c *Cache) readPass(ctx context.Context, share *checkpoint.Share) (*pass, error) {
+// restorePass deals a saved pass out to this cache's shards.
+func (c *Cache) restorePass(ctx context.Context, share *checkpoint.Share) (*pass, error) {
 	saved, err := readSavedPass(ctx, share, c.config.Rule.RowWidth())
 	if err != nil {
 		return nil, err

@@ -45,12 +45,12 @@ func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*ch
 	}
 	snapshot := &checkpoint.Snapshot{Kind: snapshotKind}
 	meta := snapshotMeta{Version: snapshotVersion, Dim: c.config.Rule.Dim}
-	meta.Worker, meta.Workers = c.place(req.Rank, req.WorldSize)
+	meta.Worker, meta.Workers = c.workerPlace(req.Rank, req.WorldSize)
 	var err error
 	if p := c.pass; p != nil {
 		meta.InPass, meta.Ending = true, p.ending
 		snapshot.Delta = req.Delta && p.savedBy != "" && p.savedBy == req.Writer && !p.ending
-		snapshot.Files, err = p.files(ctx, snapshot.Delta)
+		snapshot.Files, err = p.snapshotFiles(ctx, snapshot.Delta)
 		if err != nil {
 			return nil, err
 		}
@@ -60,16 +60,16 @@ func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*ch
 	return snapshot, err
 }
 
-// place returns this cache's number among those that save or load together.
-func (c *Cache) place(rank, worldSize int) (worker, workers int) {
+// workerPlace returns this cache's number among those that save or load together.
+func (c *Cache) workerPlace(rank, worldSize int) (worker, workers int) {
 	if c.workers > 0 {
 		return c.worker, c.workers
 	}
 	return rank, max(worldSize, 1)
 }
 
-// files copies the changed rows out of the back end.
-func (p *pass) files(ctx context.Context, delta bool) ([]checkpoint.File, error) {
+// snapshotFiles copies the changed rows out of the back end.
+func (p *pass) snapshotFiles(ctx context.Context, delta bool) ([]checkpoint.File, error) {
 	keys, fetched := make([][]uint64, len(p.shards)), make([][]float32, len(p.shards))
 	changed, trained := make([][]uint64, len(p.shards)), make([][]float32, len(p.shards))
 	for i, s := range p.shards {

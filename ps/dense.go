@@ -69,19 +69,19 @@ func (t *DenseTable) Clear() {
 	for i := range t.len {
 		values[i] = t.initialWeight(t.start + i)
 	}
-	t.replace(values, denseScalars{RateScale: 1, Beta1Power: 1, Beta2Power: 1})
+	t.replaceState(values, denseScalars{RateScale: 1, Beta1Power: 1, Beta2Power: 1})
 }
 
-func (t *DenseTable) replace(values []float32, scalars denseScalars) {
+func (t *DenseTable) replaceState(values []float32, scalars denseScalars) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.state, t.scalars = &denseState{values: values}, scalars
 	t.held, t.pushes = map[int][]float32{}, 0
 }
 
-// writable returns the state, copying it first if a snapshot holds it. Every
+// writableState returns the state, copying it first if a snapshot holds it. Every
 // update changes every element, so copying less would save nothing.
-func (t *DenseTable) writable() []float32 {
+func (t *DenseTable) writableState() []float32 {
 	if t.state.snapshots.Load() > 0 {
 		t.state = &denseState{values: slices.Clone(t.state.values)}
 	}
@@ -116,7 +116,7 @@ func (t *DenseTable) Set(weights []float32) error {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	copy(t.writable(), weights)
+	copy(t.writableState(), weights)
 	return nil
 }
 
@@ -129,7 +129,7 @@ func (t *DenseTable) Push(trainer int, gradient []float32) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.config.Mode != Sync {
-		t.config.update(t.writable(), &t.scalars, gradient)
+		t.config.update(t.writableState(), &t.scalars, gradient)
 		return nil
 	}
 	if total, ok := t.held[trainer]; ok {
@@ -163,7 +163,7 @@ func (t *DenseTable) Step() {
 	for i := range mean {
 		mean[i] /= float32(t.pushes)
 	}
-	t.config.update(t.writable(), &t.scalars, mean)
+	t.config.update(t.writableState(), &t.scalars, mean)
 	clear(t.held)
 	t.pushes = 0
 }
@@ -193,7 +193,7 @@ func (t *DenseTable) SetState(state []float32) error {
 	if err := checkDense("set state", state, t.stateLen()); err != nil {
 		return err
 	}
-	t.replace(slices.Clone(state), denseScalars{RateScale: 1})
+	t.replaceState(slices.Clone(state), denseScalars{RateScale: 1})
 	return nil
 }
 
@@ -229,7 +229,7 @@ func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 	if err != nil {
 		return nil, err
 	}
-	if have, want := stored.shape(), t.config.shape(); have != want {
+	if have, want := stored.describeShape(), t.config.describeShape(); have != want {
 		return nil, incompatible.Errorf("stored as a %s, not a %s", have, want)
 	}
 	values := make([]float32, t.stateLen())
@@ -246,5 +246,5 @@ func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 			piece = p
 		}
 	}
-	return &checkpoint.Staged{Apply: func() { t.replace(values, piece.denseScalars) }}, nil
+	return &checkpoint.Staged{Apply: func() { t.replaceState(values, piece.denseScalars) }}, nil
 }

@@ -75,7 +75,7 @@ func (e *Export) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoin
 	if e.ended {
 		return nil, errors.New("the export is already committed or discarded")
 	}
-	snapshot, err := e.table.snapshot(e.view, sparseMeta{Export: e.kind, Day: e.day})
+	snapshot, err := e.table.snapshotOfView(e.view, sparseMeta{Export: e.kind, Day: e.day})
 	if err != nil {
 		return nil, err
 	}

@@ -30,7 +30,7 @@ func (t *SparseTable) pushGeo(keys []uint64, differences []float32) {
 	dim := t.format.Dim
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.edit(keys, func(i int, row []float32) {
+	t.editRows(keys, func(i int, row []float32) {
 		for j, difference := range nth(differences, i, dim) {
 			row[j] += difference
 		}

@@ -45,7 +45,7 @@ type Layout struct {
 }
 
 // Layout returns the layout of a table with this configuration.
-func (c SparseConfig) Layout() Layout { return c.format().Layout }
+func (c SparseConfig) Layout() Layout { return c.rowFormat().Layout }
 
 // Columns names each float of a whole row.
 func (l Layout) Columns() []string {
@@ -75,7 +75,7 @@ type rowFormat struct {
 	ctr       rowrule.CTR
 }
 
-func (c SparseConfig) format() rowFormat {
+func (c SparseConfig) rowFormat() rowFormat {
 	c = c.WithDefaults()
 	if c.Mode == Geo {
 		markWidth := (c.Trainers + marksPerFloat - 1) / marksPerFloat

@@ -82,8 +82,8 @@ func (c DenseConfig) Arrays() []string {
 	}
 }
 
-// shape describes what decides the meaning of the stored floats.
-func (c DenseConfig) shape() string {
+// describeShape describes what decides the meaning of the stored floats.
+func (c DenseConfig) describeShape() string {
 	return fmt.Sprintf("dense table of size %d (%s)", c.Size, c.Optimizer)
 }
 

@@ -26,14 +26,14 @@ type stream struct {
 	r    io.ReadCloser
 }
 
-func (l *layer) read(from, to int) *segmentReader {
+func (l *layer) newSegmentReader(from, to int) *segmentReader {
 	const bufferBytes = 256 << 10
 	records := min(slices.Max(l.Records), bufferBytes/l.recordBytes()+1)
 	return &segmentReader{layer: l, segment: from, end: to, buffer: make([]float32, int(records)*l.stride())}
 }
 
-// next passes on a segment's deleted keys, and then its records, a few at a time.
-func (r *segmentReader) next(ctx context.Context, remove func(keys []uint64), add func(records []float32) error) error {
+// readSegment passes on a segment's deleted keys, and then its records, a few at a time.
+func (r *segmentReader) readSegment(ctx context.Context, remove func(keys []uint64), add func(records []float32) error) error {
 	l, at := r.layer, r.segment
 	r.segment++
 	if l.Deleted[at] > 0 {

@@ -22,7 +22,7 @@ type SparseTable struct {
 	// between calls, to freeze it or to replace its rows.
 	cut       sync.RWMutex
 	store     *rowstore.Store
-	previous  capture // what the next delta would build on
+	previous  captureID // what the next delta would build on
 	exporting bool
 
 	mu     sync.Mutex // taken after cut
@@ -43,7 +43,7 @@ func NewSparseTable(config SparseConfig, place Place) (*SparseTable, error) {
 	if err := cmp.Or(t.config.Validate(), t.place.validate()); err != nil {
 		return nil, fmt.Errorf("sparse table: %w", err)
 	}
-	t.format = t.config.format()
+	t.format = t.config.rowFormat()
 	t.store, t.marked = t.newStore(), make([][]uint64, t.config.Trainers)
 	return t, nil
 }
@@ -143,13 +143,13 @@ func (t *SparseTable) Step() {
 }
 
 func (t *SparseTable) train(keys []uint64, gradients []float32) {
-	t.edit(keys, func(i int, row []float32) {
+	t.editRows(keys, func(i int, row []float32) {
 		t.format.ctr.Update(keys[i], row, nth(gradients, i, t.format.PushWidth))
 	})
 }
 
-// edit lets fn change the row of each keys[i], creating those that are missing.
-func (t *SparseTable) edit(keys []uint64, fn func(i int, row []float32)) {
+// editRows lets fn change the row of each keys[i], creating those that are missing.
+func (t *SparseTable) editRows(keys []uint64, fn func(i int, row []float32)) {
 	t.store.Upsert(keys, func(i int, row []float32, created bool) {
 		if created {
 			t.format.init(keys[i], row)
@@ -167,7 +167,7 @@ func (t *SparseTable) Set(keys []uint64, values []float32) error {
 	}
 	t.cut.RLock()
 	defer t.cut.RUnlock()
-	t.edit(keys, func(i int, row []float32) {
+	t.editRows(keys, func(i int, row []float32) {
 		if !f.geo {
 			if row[RowDim] == 0 {
 				f.ctr.CreateEmbedding(keys[i], row, f.Dim)
@@ -181,10 +181,10 @@ func (t *SparseTable) Set(keys []uint64, values []float32) error {
 
 // Clear deletes every row, drops held pushes and forgets the day.
 func (t *SparseTable) Clear() {
-	t.replace(t.newStore(), make([][]uint64, t.config.Trainers), nil)
+	t.replaceRows(t.newStore(), make([][]uint64, t.config.Trainers), nil)
 }
 
-func (t *SparseTable) replace(store *rowstore.Store, marked [][]uint64, day *int) {
+func (t *SparseTable) replaceRows(store *rowstore.Store, marked [][]uint64, day *int) {
 	t.cut.Lock()
 	old := t.store
 	t.store, t.held, t.marked, t.day = store, nil, marked, day

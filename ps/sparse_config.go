@@ -162,7 +162,7 @@ func (c SparseConfig) Validate() error {
 // CheckPush returns the error that a table would give for these gradients, so
 // that a client can refuse a batch before any server has applied a part of it.
 func (c SparseConfig) CheckPush(keys []uint64, gradients []float32) error {
-	format := c.format()
+	format := c.rowFormat()
 	return format.checkPush(keys, gradients)
 }
 

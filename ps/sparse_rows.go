@@ -27,7 +27,7 @@ func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 		}
 		copy(nth(rows, i, width), row)
 	})
-	t.edit(missing, func(i int, row []float32) { copy(nth(rows, positions[i], width), row) })
+	t.editRows(missing, func(i int, row []float32) { copy(nth(rows, positions[i], width), row) })
 	return nil
 }
 
@@ -85,7 +85,7 @@ func (t *SparseTable) Scan(fn func(key uint64, row []float32) error) error {
 	t.cut.Unlock()
 	defer view.Close()
 
-	merge, buffer := newMerger(t.format.RowWidth), view.Buffer()
+	merge, buffer := newLayerMerger(t.format.RowWidth), view.Buffer()
 	for shard := range rowstore.Shards {
 		if err := view.Read(shard, buffer, merge.add); err != nil {
 			return err
@@ -97,9 +97,9 @@ func (t *SparseTable) Scan(fn func(key uint64, row []float32) error) error {
 	return nil
 }
 
-// A merger sorts records and deletions into CompareKeys order. Of several for
+// A layerMerger sorts records and deletions into CompareKeys order. Of several for
 // one key, the last counts.
-type merger struct {
+type layerMerger struct {
 	stride  int
 	records []float32
 	events  []mergeEvent
@@ -111,9 +111,9 @@ type mergeEvent struct {
 	deleted bool
 }
 
-func newMerger(width int) *merger { return &merger{stride: rowstore.KeyWidth + width} }
+func newLayerMerger(width int) *layerMerger { return &layerMerger{stride: rowstore.KeyWidth + width} }
 
-func (m *merger) add(records []float32) error {
+func (m *layerMerger) add(records []float32) error {
 	for at := 0; at < len(records); at += m.stride {
 		key := rowstore.Record(records[at:]).Key()
 		m.events = append(m.events, mergeEvent{hash: rowrule.Mix(key), at: len(m.records) + at})
@@ -122,7 +122,7 @@ func (m *merger) add(records []float32) error {
 	return nil
 }
 
-func (m *merger) delete(keys []uint64) {
+func (m *layerMerger) delete(keys []uint64) {
 	for _, key := range keys {
 		// Just after the last record so far, and before the next.
 		m.events = append(m.events, mergeEvent{hash: rowrule.Mix(key), at: len(m.records) - 1, deleted: true})
@@ -130,7 +130,7 @@ func (m *merger) delete(keys []uint64) {
 }
 
 // drain calls fn with each row that is left, and empties the merger.
-func (m *merger) drain(fn func(key uint64, row []float32) error) error {
+func (m *layerMerger) drain(fn func(key uint64, row []float32) error) error {
 	slices.SortFunc(m.events, func(a, b mergeEvent) int {
 		return cmp.Or(cmp.Compare(a.hash, b.hash), cmp.Compare(a.at, b.at))
 	})

@@ -17,8 +17,8 @@ import (
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
 
-// A capture identifies one call of Capture, and the Saver that made it.
-type capture struct{ id, writer string }
+// A captureID identifies one call of Capture, and the Saver that made it.
+type captureID struct{ id, writer string }
 
 // Capture implements checkpoint.Snapshotter. It waits for the calls in progress
 // and copies nothing: until the snapshot is released, a row is copied when it
@@ -30,10 +30,10 @@ func (t *SparseTable) Capture(_ context.Context, req checkpoint.CaptureRequest) 
 	if delta {
 		meta.Parent = t.previous.id
 	}
-	meta.Day, t.previous = t.day, capture{meta.ID, req.Writer}
+	meta.Day, t.previous = t.day, captureID{meta.ID, req.Writer}
 	t.cut.Unlock()
 
-	snapshot, err := t.snapshot(view, meta)
+	snapshot, err := t.snapshotOfView(view, meta)
 	if err != nil {
 		view.Close()
 		return nil, err
@@ -42,8 +42,8 @@ func (t *SparseTable) Capture(_ context.Context, req checkpoint.CaptureRequest) 
 	return snapshot, nil
 }
 
-// snapshot completes meta, and describes the files of a view.
-func (t *SparseTable) snapshot(view *rowstore.View, meta sparseMeta) (*checkpoint.Snapshot, error) {
+// snapshotOfView completes meta, and describes the files of a view.
+func (t *SparseTable) snapshotOfView(view *rowstore.View, meta sparseMeta) (*checkpoint.Snapshot, error) {
 	meta.header = header{Version: formatVersion, Place: t.place}
 	meta.Config, meta.RowWidth, meta.Rows = t.config, t.format.RowWidth, view.Total()
 	delta := meta.Parent != ""
@@ -124,36 +124,36 @@ func (t *SparseTable) Restore(ctx context.Context, src *checkpoint.Source) (*che
 	if err != nil {
 		return nil, err
 	}
-	if have, want := stored.shape(), t.config.shape(); have != want {
+	if have, want := stored.describeShape(), t.config.describeShape(); have != want {
 		return nil, incompatible.Errorf("stored as a %s, not a %s", have, want)
 	}
 	store := t.newStore()
-	if err := t.load(ctx, store, stored); err != nil {
+	if err := t.loadRows(ctx, store, stored); err != nil {
 		store.Release()
 		return nil, err
 	}
 	staged := &checkpoint.Staged{Discard: store.Release}
 	if stored.Export == DeltaExport {
-		staged.Apply = func() { t.overlay(store) }
+		staged.Apply = func() { t.overlayRows(store) }
 	} else {
-		marked, day := t.markedKeys(store), stored.day()
-		staged.Apply = func() { t.replace(store, marked, day) }
+		marked, day := t.markedKeys(store), stored.latestDay()
+		staged.Apply = func() { t.replaceRows(store, marked, day) }
 	}
 	return staged, nil
 }
 
-// shape describes what decides the meaning of a row's floats.
-func (c SparseConfig) shape() string {
+// describeShape describes what decides the meaning of a row's floats.
+func (c SparseConfig) describeShape() string {
 	if c.Mode == Geo {
 		return fmt.Sprintf("geo table of dim %d", c.Dim)
 	}
 	return fmt.Sprintf("sparse table of dim %d (%s weight, %s embedding)", c.Dim, c.Weight.Kind, c.Embedding.Kind)
 }
 
-func (t *SparseTable) load(ctx context.Context, store *rowstore.Store, stored *Stored) error {
+func (t *SparseTable) loadRows(ctx context.Context, store *rowstore.Store, stored *Stored) error {
 	builder := store.Build(stored.Rows / int64(t.place.Servers))
-	err := t.eachRange(ctx, stored, func(ctx context.Context, chain []*layer, from, to int) error {
-		return t.readSegments(ctx, chain[0].read(from, to), nil, builder.Add)
+	err := t.eachSegmentRange(ctx, stored, func(ctx context.Context, chain []*layer, from, to int) error {
+		return t.readSegments(ctx, chain[0].newSegmentReader(from, to), nil, builder.Add)
 	})
 	if err != nil {
 		return err
@@ -161,9 +161,9 @@ func (t *SparseTable) load(ctx context.Context, store *rowstore.Store, stored *S
 	if err := builder.Finish(); err != nil {
 		return fmt.Errorf("%w: %w", checkpoint.ErrCorrupt, err)
 	}
-	return t.eachRange(ctx, stored, func(ctx context.Context, chain []*layer, from, to int) error {
+	return t.eachSegmentRange(ctx, stored, func(ctx context.Context, chain []*layer, from, to int) error {
 		for _, delta := range chain[1:] {
-			if err := t.readSegments(ctx, delta.read(from, to), store.Delete, store.Load); err != nil {
+			if err := t.readSegments(ctx, delta.newSegmentReader(from, to), store.Delete, store.Load); err != nil {
 				return err
 			}
 		}
@@ -171,9 +171,9 @@ func (t *SparseTable) load(ctx context.Context, store *rowstore.Store, stored *S
 	})
 }
 
-// eachRange calls fn, in parallel, for ranges of stored segments that together
+// eachSegmentRange calls fn, in parallel, for ranges of stored segments that together
 // cover this server's keys.
-func (t *SparseTable) eachRange(ctx context.Context, stored *Stored, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
+func (t *SparseTable) eachSegmentRange(ctx context.Context, stored *Stored, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
 	// Number the segments of all stored servers in turn. Each covers an equal
 	// range of hashes, as each loading server does.
 	segments, servers := stored.Servers*rowstore.Shards, t.place.Servers
@@ -199,7 +199,7 @@ func (t *SparseTable) eachRange(ctx context.Context, stored *Stored, fn func(ctx
 func (t *SparseTable) readSegments(ctx context.Context, r *segmentReader, remove func([]uint64), add func(records []float32, server int)) error {
 	defer r.close()
 	for r.segment < r.end {
-		err := r.next(ctx, remove, func(records []float32) error {
+		err := r.readSegment(ctx, remove, func(records []float32) error {
 			if t.format.geo && r.layer.Config.Trainers != t.config.Trainers {
 				records = t.markForAll(records, r.layer.stride())
 			}
@@ -213,8 +213,8 @@ func (t *SparseTable) readSegments(ctx context.Context, r *segmentReader, remove
 	return nil
 }
 
-// overlay copies staged rows over the table's, and releases them.
-func (t *SparseTable) overlay(staged *rowstore.Store) {
+// overlayRows copies staged rows over the table's, and releases them.
+func (t *SparseTable) overlayRows(staged *rowstore.Store) {
 	defer staged.Release()
 	view := staged.Freeze()
 	defer view.Close()

@@ -97,8 +97,8 @@ func (s *Stored) addDense(share *checkpoint.Share) error {
 	if s.Dense == nil {
 		s.Dense, s.Rows = new(p.Config), int64(p.Config.Size)
 	}
-	if p.Config.shape() != s.shape() {
-		return incompatible.Errorf("server 0 saved a %s and server %d a %s", s.shape(), p.Server, p.Config.shape())
+	if p.Config.describeShape() != s.describeShape() {
+		return incompatible.Errorf("server 0 saved a %s and server %d a %s", s.describeShape(), p.Server, p.Config.describeShape())
 	}
 	p.start, p.end = DenseRange(p.Config.Size, p.Place)
 	p.state, err = sizedFile(share, stateFile, int64((p.end-p.start)*len(p.Config.Arrays())), floatBytes)
@@ -115,22 +115,22 @@ func (s *Stored) addSparse(share *checkpoint.Share) error {
 	if s.Sparse == nil {
 		s.Sparse, s.Export = new(newest.Config.WithDefaults()), newest.Export
 	}
-	if newest.Config.shape() != s.shape() || newest.RowWidth != s.Sparse.Layout().RowWidth || newest.Export != s.Export {
-		return incompatible.Errorf("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.shape(), newest.Config.shape())
+	if newest.Config.describeShape() != s.describeShape() || newest.RowWidth != s.Sparse.Layout().RowWidth || newest.Export != s.Export {
+		return incompatible.Errorf("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.describeShape(), newest.Config.describeShape())
 	}
 	s.chains, s.Rows, s.Deltas = append(s.chains, chain), s.Rows+newest.Rows, max(s.Deltas, len(chain)-1)
 	return nil
 }
 
-func (s *Stored) shape() string {
+func (s *Stored) describeShape() string {
 	if s.Dense != nil {
-		return s.Dense.shape()
+		return s.Dense.describeShape()
 	}
-	return s.Sparse.shape()
+	return s.Sparse.describeShape()
 }
 
-// day returns the latest date that any server was told.
-func (s *Stored) day() (latest *int) {
+// latestDay returns the latest date that any server was told.
+func (s *Stored) latestDay() (latest *int) {
 	for _, chain := range s.chains {
 		if day := chain[len(chain)-1].Day; day != nil && (latest == nil || *day > *latest) {
 			latest = day
@@ -141,7 +141,7 @@ func (s *Stored) day() (latest *int) {
 
 // String describes the table in one line.
 func (s *Stored) String() string {
-	line := s.shape()
+	line := s.describeShape()
 	if s.Export != "" {
 		line = fmt.Sprintf("%s export of a %s", s.Export, line)
 	}
@@ -175,13 +175,13 @@ func (s *Stored) Scan(ctx context.Context, fn func(key uint64, row []float32) er
 func scanSegments(ctx context.Context, chain []*layer, from, to int, fn func(uint64, []float32) error) error {
 	readers := make([]*segmentReader, len(chain))
 	for i, l := range chain {
-		readers[i] = l.read(from, to)
+		readers[i] = l.newSegmentReader(from, to)
 		defer readers[i].close()
 	}
-	merge := newMerger(chain[0].RowWidth)
+	merge := newLayerMerger(chain[0].RowWidth)
 	for range to - from {
 		for _, r := range readers {
-			if err := r.next(ctx, merge.delete, merge.add); err != nil {
+			if err := r.readSegment(ctx, merge.delete, merge.add); err != nil {
 				return err
 			}
 		}

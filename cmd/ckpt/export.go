@@ -39,7 +39,7 @@ any of these forms; in it, * is any text and ? is any character.`,
 			if err != nil {
 				return err
 			}
-			c, err := a.inspect(ctx, args[0], number)
+			c, err := a.openCheckpoint(ctx, args[0], number)
 			if err != nil {
 				return err
 			}
@@ -67,7 +67,7 @@ any of these forms; in it, * is any text and ? is any character.`,
 	return cmd
 }
 
-func (a *app) inspect(ctx context.Context, root string, number int64) (*checkpoint.Checkpoint, error) {
+func (a *app) openCheckpoint(ctx context.Context, root string, number int64) (*checkpoint.Checkpoint, error) {
 	store, err := a.open(ctx, root)
 	if err != nil {
 		return nil, err

@@ -28,7 +28,7 @@ table lacks is shown as absent, and is not an error.`,
 			if err != nil {
 				return err
 			}
-			c, err := a.inspect(cmd.Context(), args[0], number)
+			c, err := a.openCheckpoint(cmd.Context(), args[0], number)
 			if err != nil {
 				return err
 			}

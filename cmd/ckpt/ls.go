@@ -23,7 +23,7 @@ func (a *app) lsCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			infos, err := listSome(cmd.Context(), store)
+			infos, err := listNonEmpty(cmd.Context(), store)
 			if err != nil && !errors.Is(err, checkpoint.ErrNoCheckpoint) {
 				return err
 			}
@@ -36,8 +36,8 @@ func (a *app) lsCommand() *cobra.Command {
 	}
 }
 
-// listSome is List, with ErrNoCheckpoint for an empty store.
-func listSome(ctx context.Context, store checkpoint.Store) ([]checkpoint.Info, error) {
+// listNonEmpty is List, with ErrNoCheckpoint for an empty store.
+func listNonEmpty(ctx context.Context, store checkpoint.Store) ([]checkpoint.Info, error) {
 	infos, err := store.List(ctx)
 	if err == nil && len(infos) == 0 {
 		err = fmt.Errorf("%w in %s", checkpoint.ErrNoCheckpoint, store.FS)

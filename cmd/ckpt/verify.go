@@ -34,7 +34,7 @@ func (a *app) verifyCommand() *cobra.Command {
 			}
 			infos := []checkpoint.Info{{Number: number}}
 			if number == checkpoint.Newest {
-				infos, err = listSome(cmd.Context(), store)
+				infos, err = listNonEmpty(cmd.Context(), store)
 				if err != nil {
 					return err
 				}

@@ -94,14 +94,14 @@ func connect(ctx context.Context, conns []grpc.ClientConnInterface, opts Options
 	opts.Timeout = cmp.Or(opts.Timeout, wire.DefaultTimeout)
 	c := &Client{opts: opts, conns: conns, leader: wire.NewLeaderClient(conns[0])}
 	c.life, c.close = context.WithCancelCause(context.Background())
-	if err := c.describe(ctx); err != nil {
+	if err := c.fetchJob(ctx); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil
 }
 
-func (c *Client) describe(ctx context.Context) error {
-	err := c.retry(ctx, 0, func() error {
+func (c *Client) fetchJob(ctx context.Context) error {
+	err := c.retryWhileDown(ctx, 0, func() error {
 		reply, err := c.leader.Describe(ctx, &wire.Empty{})
 		c.description = reply.GetJob()
 		return err
@@ -141,11 +141,11 @@ func closeAll(conns []grpc.ClientConnInterface) error {
 	return errors.Join(errs...)
 }
 
-// retry repeats a call to one server for as long as its connection is down, up to the timeout.
-func (c *Client) retry(ctx context.Context, server int, call func() error) error {
+// retryWhileDown repeats a call to one server for as long as its connection is down, up to the timeout.
+func (c *Client) retryWhileDown(ctx context.Context, server int, call func() error) error {
 	err := wire.DecodeError(call())
 	if isTransient(err) {
-		err = c.keepTrying(ctx, isTransient, func() error { return wire.DecodeError(call()) })
+		err = c.retryWhile(ctx, isTransient, func() error { return wire.DecodeError(call()) })
 	}
 	switch {
 	case err == nil:
@@ -164,7 +164,7 @@ func isTransient(err error) bool {
 	return wire.Unreachable(err) && !strings.Contains(err.Error(), "tls: ")
 }
 
-func (c *Client) keepTrying(ctx context.Context, again func(error) bool, call func() error) error {
+func (c *Client) retryWhile(ctx context.Context, again func(error) bool, call func() error) error {
 	pauses := &backoff.ExponentialBackOff{InitialInterval: 10 * time.Millisecond, RandomizationFactor: 0.2, Multiplier: 1.6, MaxInterval: time.Second}
 	deadline := time.Now().Add(c.opts.Timeout)
 	for {
@@ -217,7 +217,7 @@ func (c *Client) Stats(ctx context.Context) (map[string]TableStats, error) {
 	var mu sync.Mutex
 	totals := map[string]TableStats{}
 	err := c.eachServer(ctx, func(ctx context.Context, server int) error {
-		return c.retry(ctx, server, func() error {
+		return c.retryWhileDown(ctx, server, func() error {
 			reply, err := wire.NewTablesClient(c.conns[server]).Stats(ctx, &wire.Empty{})
 			mu.Lock()
 			defer mu.Unlock()

@@ -34,7 +34,7 @@ func (d *Dense) Pull(ctx context.Context, weights []float32) error {
 	if err := d.checkLength(weights); err != nil {
 		return err
 	}
-	return d.client.read(ctx, d.pull(weights))
+	return d.client.runUnordered(ctx, d.pullCall(weights))
 }
 
 // PullAsync starts a Pull. Leave weights alone until it has ended.
@@ -42,10 +42,10 @@ func (d *Dense) PullAsync(ctx context.Context, weights []float32) (*Pending, err
 	if err := d.checkLength(weights); err != nil {
 		return nil, err
 	}
-	return d.client.start(ctx, manner{async: true}, d.pull(weights))
+	return d.client.startCall(ctx, callOptions{async: true}, d.pullCall(weights))
 }
 
-func (d *Dense) pull(weights []float32) func(context.Context, *session) error {
+func (d *Dense) pullCall(weights []float32) func(context.Context, *session) error {
 	return func(ctx context.Context, s *session) error {
 		return s.eachServer(ctx, func(ctx context.Context, server int) error {
 			return s.pull(ctx, server, wire.Tables_PullDense_FullMethodName, d.name, nil, d.share(weights, server))
@@ -55,26 +55,26 @@ func (d *Dense) pull(weights []float32) func(context.Context, *session) error {
 
 // Push sends a gradient. A sync table holds it until the next barrier.
 func (d *Dense) Push(ctx context.Context, gradient []float32) error {
-	if err := d.check(gradient); err != nil {
+	if err := d.checkValues(gradient); err != nil {
 		return err
 	}
-	return d.client.change(ctx, d.send(wire.Tables_PushDense_FullMethodName, gradient))
+	return d.client.runChange(ctx, d.sendCall(wire.Tables_PushDense_FullMethodName, gradient))
 }
 
 // PushAsync starts a Push of a copy of gradient. Cancelling ctx cancels the push.
 func (d *Dense) PushAsync(ctx context.Context, gradient []float32) (*Pending, error) {
-	if err := d.check(gradient); err != nil {
+	if err := d.checkValues(gradient); err != nil {
 		return nil, err
 	}
-	return d.client.startChange(ctx, true, d.send(wire.Tables_PushDense_FullMethodName, slices.Clone(gradient)))
+	return d.client.startChange(ctx, true, d.sendCall(wire.Tables_PushDense_FullMethodName, slices.Clone(gradient)))
 }
 
 // Set overwrites the weights.
 func (d *Dense) Set(ctx context.Context, weights []float32) error {
-	if err := d.check(weights); err != nil {
+	if err := d.checkValues(weights); err != nil {
 		return err
 	}
-	return d.client.change(ctx, d.send(wire.Tables_SetDense_FullMethodName, weights))
+	return d.client.runChange(ctx, d.sendCall(wire.Tables_SetDense_FullMethodName, weights))
 }
 
 // SetRateScale sets the multiplier of the learning rate.
@@ -90,7 +90,7 @@ func (d *Dense) Clear(ctx context.Context) error {
 	return err
 }
 
-func (d *Dense) send(method string, values []float32) func(context.Context, *change) error {
+func (d *Dense) sendCall(method string, values []float32) func(context.Context, *change) error {
 	return func(ctx context.Context, ch *change) error {
 		return ch.eachServer(ctx, func(ctx context.Context, server int) error {
 			_, err := ch.sendTable(ctx, server, method, &wire.TableRequest{Table: d.name, Values: mem.Bytes(d.share(values, server))})
@@ -104,8 +104,8 @@ func (d *Dense) share(values []float32, server int) []float32 {
 	return values[start:end]
 }
 
-// check finds what any one server would refuse, before the others accept their shares.
-func (d *Dense) check(values []float32) error {
+// checkValues finds what any one server would refuse, before the others accept their shares.
+func (d *Dense) checkValues(values []float32) error {
 	if err := d.checkLength(values); err != nil {
 		return err
 	}

@@ -37,12 +37,12 @@ func (c *Client) load(ctx context.Context, number int64) (Checkpoint, error) {
 	// If the load fails, later calls must fail too, and not attach to whatever is there.
 	failed := c.newSession("")
 	failed.end(wire.Interrupted("Load has not succeeded"))
-	c.replace(failed)
+	c.replaceSession(failed)
 
 	req := &wire.JoinRequest{Job: c.description, Trainer: uint32(c.opts.Trainer), Number: number}
 	var reply *wire.Session
-	err := c.keepTrying(ctx, func(err error) bool { return errors.Is(err, ErrInterrupted) }, func() error {
-		return c.retry(ctx, 0, func() (err error) {
+	err := c.retryWhile(ctx, func(err error) bool { return errors.Is(err, ErrInterrupted) }, func() error {
+		return c.retryWhileDown(ctx, 0, func() (err error) {
 			reply, err = c.leader.Join(ctx, req)
 			return err
 		})
@@ -57,7 +57,7 @@ func (c *Client) load(ctx context.Context, number int64) (Checkpoint, error) {
 	if err := json.Unmarshal(reply.Checkpoint.GetStatus(), &loaded.Status); err != nil {
 		return Checkpoint{}, err
 	}
-	c.replace(c.newSession(reply.Id))
+	c.replaceSession(c.newSession(reply.Id))
 	return loaded, nil
 }
 
@@ -65,26 +65,26 @@ func (c *Client) load(ctx context.Context, number int64) (Checkpoint, error) {
 // then apply the pushes they hold, in trainer order. If the servers' timeout
 // passes first, it fails with [ErrInterrupted] and names the missing trainers.
 func (c *Client) Barrier(ctx context.Context) error {
-	_, err := c.meet(ctx, nil, false)
+	_, err := c.meetAtBarrier(ctx, nil, false)
 	return err
 }
 
 // EndStep is a [Client.Barrier] from which this trainer could resume with status.
 // Servers that are told to exit save at such a point.
 func (c *Client) EndStep(ctx context.Context, status trainstatus.Status) error {
-	_, err := c.meet(ctx, &status, false)
+	_, err := c.meetAtBarrier(ctx, &status, false)
 	return err
 }
 
 // Finish flushes, and takes this trainer out of all barriers and saves until the
 // next Load. They record status for it.
 func (c *Client) Finish(ctx context.Context, status trainstatus.Status) error {
-	_, err := c.meet(ctx, &status, true)
+	_, err := c.meetAtBarrier(ctx, &status, true)
 	return err
 }
 
-// meet returns the request that saves the round it ended.
-func (c *Client) meet(ctx context.Context, status *trainstatus.Status, finish bool) (*wire.SaveRequest, error) {
+// meetAtBarrier returns the request that saves the round it ended.
+func (c *Client) meetAtBarrier(ctx context.Context, status *trainstatus.Status, finish bool) (*wire.SaveRequest, error) {
 	var encoded []byte
 	if status != nil {
 		var err error
@@ -98,7 +98,7 @@ func (c *Client) meet(ctx context.Context, status *trainstatus.Status, finish bo
 		return nil, err
 	}
 	save := &wire.SaveRequest{}
-	return save, c.change(ctx, func(ctx context.Context, ch *change) error {
+	return save, c.runChange(ctx, func(ctx context.Context, ch *change) error {
 		return c.eachServer(ctx, func(ctx context.Context, server int) error {
 			result, err := ch.send(ctx, server, wire.Tables_Barrier_FullMethodName, func(call *wire.Call) any {
 				return &wire.BarrierRequest{Call: call, Status: encoded, Finish: finish}
@@ -122,32 +122,32 @@ func (c *Client) checkSize(what string, bytes int) error {
 // trainer's status as one checkpoint, and returns its number. All trainers call it
 // together. After a failure of storage alone, training can go on.
 func (c *Client) Save(ctx context.Context, status trainstatus.Status) (number int64, err error) {
-	req, err := c.meet(ctx, &status, false)
+	req, err := c.meetAtBarrier(ctx, &status, false)
 	if err != nil {
 		return 0, err
 	}
 	req.Commit = true
-	err = c.read(ctx, func(ctx context.Context, _ *session) error { return c.awaitSave(ctx, req, &number) })
+	err = c.runUnordered(ctx, func(ctx context.Context, _ *session) error { return c.awaitSave(ctx, req, &number) })
 	return number, err
 }
 
 // SaveAsync is like Save, but returns once the tables are captured. They are written
 // while training goes on. Only the result reports the commit: Flush does not wait for it.
 func (c *Client) SaveAsync(ctx context.Context, status trainstatus.Status) (*Pending, error) {
-	req, err := c.meet(ctx, &status, false)
+	req, err := c.meetAtBarrier(ctx, &status, false)
 	if err != nil {
 		return nil, err
 	}
 	await := func(ctx context.Context, _ *session) error { return c.awaitSave(ctx, req, new(int64)) }
-	if err := c.read(ctx, await); err != nil {
+	if err := c.runUnordered(ctx, await); err != nil {
 		return nil, err
 	}
 	req = &wire.SaveRequest{Session: req.Session, Round: req.Round, Commit: true}
-	return c.start(ctx, manner{}, await)
+	return c.startCall(ctx, callOptions{}, await)
 }
 
 func (c *Client) awaitSave(ctx context.Context, req *wire.SaveRequest, number *int64) error {
-	return c.retry(ctx, 0, func() error {
+	return c.retryWhileDown(ctx, 0, func() error {
 		reply, err := c.leader.Save(ctx, req)
 		*number = reply.GetNumber()
 		return err
@@ -159,7 +159,7 @@ func (c *Client) awaitSave(ctx context.Context, req *wire.SaveRequest, number *i
 func (c *Client) Stop(ctx context.Context) error {
 	flushErr := c.Flush(ctx)
 	req := &wire.DrainRequest{}
-	if s := c.current(); s != nil {
+	if s := c.currentSession(); s != nil {
 		req.Session = s.id
 	}
 	// Nothing is retried: a server that is down has nothing to save or to stop.
@@ -179,22 +179,22 @@ func (c *Client) Send(ctx context.Context, trainer int, message []byte) error {
 	if err := c.checkSize("message", len(message)); err != nil {
 		return err
 	}
-	_, err := c.post(ctx, wire.Tables_Send_FullMethodName, trainer, trainer, message)
+	_, err := c.callMailbox(ctx, wire.Tables_Send_FullMethodName, trainer, trainer, message)
 	return err
 }
 
 // Receive waits for the next message from a trainer, for up to the servers' timeout.
 // This client's later changes wait with it.
 func (c *Client) Receive(ctx context.Context, trainer int) ([]byte, error) {
-	return c.post(ctx, wire.Tables_Receive_FullMethodName, trainer, c.opts.Trainer, nil)
+	return c.callMailbox(ctx, wire.Tables_Receive_FullMethodName, trainer, c.opts.Trainer, nil)
 }
 
-// post calls the server that keeps the recipient's mail.
-func (c *Client) post(ctx context.Context, method string, peer, recipient int, data []byte) (received []byte, err error) {
+// callMailbox calls the server that keeps the recipient's mail.
+func (c *Client) callMailbox(ctx context.Context, method string, peer, recipient int, data []byte) (received []byte, err error) {
 	if peer < 0 || peer >= c.job.Trainers {
 		return nil, refusef("there is no trainer %d among %d", peer, c.job.Trainers)
 	}
-	err = c.change(ctx, func(ctx context.Context, ch *change) error {
+	err = c.runChange(ctx, func(ctx context.Context, ch *change) error {
 		result, err := ch.send(ctx, recipient%len(c.conns), method, func(call *wire.Call) any {
 			return &wire.Message{Call: call, Peer: uint32(peer), Data: data}
 		})

@@ -28,8 +28,8 @@ type session struct {
 	live context.Context
 	end  context.CancelCauseFunc
 
-	sequence atomic.Uint64
-	slots    chan struct{}
+	sequence     atomic.Uint64
+	asyncPermits chan struct{}
 
 	mu       sync.Mutex
 	tail     *Pending // the latest ordered call
@@ -38,19 +38,19 @@ type session struct {
 }
 
 func (c *Client) newSession(id string) *session {
-	s := &session{Client: c, id: id, clientID: uuid.NewString(), slots: make(chan struct{}, maxPending), pending: map[*Pending]bool{}}
+	s := &session{Client: c, id: id, clientID: uuid.NewString(), asyncPermits: make(chan struct{}, maxPending), pending: map[*Pending]bool{}}
 	s.live, s.end = context.WithCancelCause(c.life)
 	return s
 }
 
-// current returns the session, or nil if there has been none.
-func (c *Client) current() *session {
+// currentSession returns the session, or nil if there has been none.
+func (c *Client) currentSession() *session {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.session
 }
 
-func (c *Client) replace(s *session) {
+func (c *Client) replaceSession(s *session) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.session != nil {
@@ -59,25 +59,25 @@ func (c *Client) replace(s *session) {
 	c.session = s
 }
 
-// attach returns the session. A client that has never loaded takes the job as it finds it.
-func (c *Client) attach(ctx context.Context) (*session, error) {
-	if s := c.current(); s != nil {
+// attachSession returns the session. A client that has never loaded takes the job as it finds it.
+func (c *Client) attachSession(ctx context.Context) (*session, error) {
+	if s := c.currentSession(); s != nil {
 		return s, context.Cause(s.live)
 	}
 	c.attaching.Lock()
 	defer c.attaching.Unlock()
-	if c.current() == nil {
+	if c.currentSession() == nil {
 		var reply *wire.Session
-		err := c.retry(ctx, 0, func() (err error) {
+		err := c.retryWhileDown(ctx, 0, func() (err error) {
 			reply, err = c.leader.Attach(ctx, &wire.JoinRequest{Job: c.description, Trainer: uint32(c.opts.Trainer)})
 			return err
 		})
 		if err != nil {
 			return nil, err
 		}
-		c.replace(c.newSession(reply.Id))
+		c.replaceSession(c.newSession(reply.Id))
 	}
-	return c.current(), nil
+	return c.currentSession(), nil
 }
 
 // run calls fn with a context that also ends with the session, and ends the
@@ -96,9 +96,9 @@ func (s *session) run(ctx context.Context, fn func(context.Context, *session) er
 	return err
 }
 
-// read runs a call that needs no order.
-func (c *Client) read(ctx context.Context, fn func(context.Context, *session) error) error {
-	s, err := c.attach(ctx)
+// runUnordered runs a call that needs no order.
+func (c *Client) runUnordered(ctx context.Context, fn func(context.Context, *session) error) error {
+	s, err := c.attachSession(ctx)
 	if err != nil {
 		return err
 	}
@@ -122,20 +122,20 @@ func (p *Pending) Wait(ctx context.Context) error {
 }
 
 // The ways to start a call.
-type manner struct {
+type callOptions struct {
 	ordered bool // after the ordered calls before it
 	async   bool // Flush waits for it and reports its error
 }
 
-// start runs fn in the background.
-func (c *Client) start(ctx context.Context, how manner, fn func(context.Context, *session) error) (*Pending, error) {
-	s, err := c.attach(ctx)
+// startCall runs fn in the background.
+func (c *Client) startCall(ctx context.Context, how callOptions, fn func(context.Context, *session) error) (*Pending, error) {
+	s, err := c.attachSession(ctx)
 	if err != nil {
 		return nil, err
 	}
 	if how.async {
 		select {
-		case s.slots <- struct{}{}:
+		case s.asyncPermits <- struct{}{}:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
@@ -162,7 +162,7 @@ func (c *Client) start(ctx context.Context, how manner, fn func(context.Context,
 			defer s.mu.Unlock()
 			delete(s.pending, p)
 			s.firstErr = cmp.Or(s.firstErr, p.err)
-			<-s.slots
+			<-s.asyncPermits
 		}
 	}()
 	return p, nil
@@ -171,7 +171,7 @@ func (c *Client) start(ctx context.Context, how manner, fn func(context.Context,
 // Flush waits for this client's asynchronous calls, and returns the first error
 // among those that have ended since the previous Flush.
 func (c *Client) Flush(ctx context.Context) error {
-	s := c.current()
+	s := c.currentSession()
 	if s == nil {
 		return nil
 	}
@@ -200,7 +200,7 @@ type change struct {
 // startChange queues fn behind this client's earlier changes. If fn fails after it
 // may have changed anything, the session ends, so that the half cannot be saved.
 func (c *Client) startChange(ctx context.Context, async bool, fn func(context.Context, *change) error) (*Pending, error) {
-	return c.start(ctx, manner{ordered: true, async: async}, func(ctx context.Context, s *session) error {
+	return c.startCall(ctx, callOptions{ordered: true, async: async}, func(ctx context.Context, s *session) error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -217,9 +217,9 @@ func (c *Client) startChange(ctx context.Context, async bool, fn func(context.Co
 	})
 }
 
-// change runs fn behind this client's earlier changes. It returns only once fn
+// runChange runs fn behind this client's earlier changes. It returns only once fn
 // has, so fn may use the caller's memory.
-func (c *Client) change(ctx context.Context, fn func(context.Context, *change) error) error {
+func (c *Client) runChange(ctx context.Context, fn func(context.Context, *change) error) error {
 	p, err := c.startChange(ctx, false, fn)
 	if err != nil {
 		return err
@@ -228,16 +228,16 @@ func (c *Client) change(ctx context.Context, fn func(context.Context, *change) e
 	return p.err
 }
 
-func (s *session) callTo(server int) *wire.Call {
+func (s *session) callHeader(server int) *wire.Call {
 	return &wire.Call{Session: s.id, Server: uint32(server), Trainer: uint32(s.opts.Trainer), Client: s.clientID}
 }
 
 // send makes one numbered call. request must put the Call it is given in its message.
 func (ch *change) send(ctx context.Context, server int, method string, request func(*wire.Call) any) (*wire.Result, error) {
-	call := ch.callTo(server)
+	call := ch.callHeader(server)
 	call.Sequence = ch.sequence.Add(1)
 	message, result := request(call), &wire.Result{}
-	err := ch.retry(ctx, server, func() error { return ch.conns[server].Invoke(ctx, method, message, result) })
+	err := ch.retryWhileDown(ctx, server, func() error { return ch.conns[server].Invoke(ctx, method, message, result) })
 	if err == nil {
 		ch.applied.Store(true)
 	}
@@ -255,7 +255,7 @@ func (ch *change) sendTable(ctx context.Context, server int, method string, req 
 // broadcast makes the same change to a table on every server, and returns their results.
 func (c *Client) broadcast(ctx context.Context, method string, req *wire.TableRequest) ([]*wire.Result, error) {
 	results := make([]*wire.Result, len(c.conns))
-	err := c.change(ctx, func(ctx context.Context, ch *change) error {
+	err := c.runChange(ctx, func(ctx context.Context, ch *change) error {
 		return c.eachServer(ctx, func(ctx context.Context, server int) (err error) {
 			results[server], err = ch.sendTable(ctx, server, method, proto.CloneOf(req))
 			return err
@@ -266,8 +266,8 @@ func (c *Client) broadcast(ctx context.Context, method string, req *wire.TableRe
 
 // pull reads one reply straight into values.
 func (s *session) pull(ctx context.Context, server int, method, table string, keys []uint64, values []float32) error {
-	req := &wire.TableRequest{Call: s.callTo(server), Table: table, Keys: mem.Bytes(keys)}
-	return s.retry(ctx, server, func() error { return s.conns[server].Invoke(ctx, method, req, wire.Into(values)) })
+	req := &wire.TableRequest{Call: s.callHeader(server), Table: table, Keys: mem.Bytes(keys)}
+	return s.retryWhileDown(ctx, server, func() error { return s.conns[server].Invoke(ctx, method, req, wire.Into(values)) })
 }
 
 func refusef(format string, args ...any) error { return wire.Refuse(fmt.Errorf(format, args...)) }

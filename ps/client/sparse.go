@@ -49,7 +49,7 @@ func (t *Sparse) Pull(ctx context.Context, keys []uint64, values []float32) erro
 	if err := t.checkLength(keys, values, t.layout.PullWidth); err != nil {
 		return err
 	}
-	return t.client.read(ctx, t.pull(wire.Tables_PullSparse_FullMethodName, keys, values, t.layout.PullWidth))
+	return t.client.runUnordered(ctx, t.pullCall(wire.Tables_PullSparse_FullMethodName, keys, values, t.layout.PullWidth))
 }
 
 // PullAsync starts a Pull. Leave keys and values alone until it has ended.
@@ -57,7 +57,7 @@ func (t *Sparse) PullAsync(ctx context.Context, keys []uint64, values []float32)
 	if err := t.checkLength(keys, values, t.layout.PullWidth); err != nil {
 		return nil, err
 	}
-	return t.client.start(ctx, manner{async: true}, t.pull(wire.Tables_PullSparse_FullMethodName, keys, values, t.layout.PullWidth))
+	return t.client.startCall(ctx, callOptions{async: true}, t.pullCall(wire.Tables_PullSparse_FullMethodName, keys, values, t.layout.PullWidth))
 }
 
 // Fetch reads whole rows of RowWidth floats, creating those that are missing.
@@ -65,10 +65,10 @@ func (t *Sparse) Fetch(ctx context.Context, keys []uint64, rows []float32) error
 	if err := t.checkLength(keys, rows, t.layout.RowWidth); err != nil {
 		return err
 	}
-	return t.client.read(ctx, t.pull(wire.Tables_Fetch_FullMethodName, keys, rows, t.layout.RowWidth))
+	return t.client.runUnordered(ctx, t.pullCall(wire.Tables_Fetch_FullMethodName, keys, rows, t.layout.RowWidth))
 }
 
-func (t *Sparse) pull(method string, keys []uint64, values []float32, width int) func(context.Context, *session) error {
+func (t *Sparse) pullCall(method string, keys []uint64, values []float32, width int) func(context.Context, *session) error {
 	return func(ctx context.Context, s *session) error {
 		r := route(keys, len(s.conns))
 		defer r.release()
@@ -103,7 +103,7 @@ func (t *Sparse) Push(ctx context.Context, keys []uint64, gradients []float32) e
 	if err != nil {
 		return err
 	}
-	return t.client.change(ctx, send)
+	return t.client.runChange(ctx, send)
 }
 
 // PushAsync starts a Push of a copy of its arguments. Cancelling ctx cancels the push.
@@ -116,7 +116,7 @@ func (t *Sparse) PushAsync(ctx context.Context, keys []uint64, gradients []float
 }
 
 func (t *Sparse) preparePush(keys []uint64, gradients []float32) (func(context.Context, *change) error, error) {
-	if err := t.check(keys, gradients, t.layout.PushWidth); err != nil {
+	if err := t.checkValues(keys, gradients, t.layout.PushWidth); err != nil {
 		return nil, err
 	}
 	summedFrom := ps.PushShow
@@ -133,25 +133,25 @@ func (t *Sparse) preparePush(keys []uint64, gradients []float32) (func(context.C
 	if err := t.config.CheckPush(r.keys, merged); err != nil {
 		return nil, wire.Refuse(fmt.Errorf("table %q: %w", t.name, err))
 	}
-	return t.send(wire.Tables_PushSparse_FullMethodName, r, t.layout.PushWidth, merged, nil), nil
+	return t.sendCall(wire.Tables_PushSparse_FullMethodName, r, t.layout.PushWidth, merged, nil), nil
 }
 
 // Set overwrites PullWidth values for each key. The last row of a repeated key wins.
 func (t *Sparse) Set(ctx context.Context, keys []uint64, values []float32) error {
 	width := t.layout.PullWidth
-	if err := t.check(keys, values, width); err != nil {
+	if err := t.checkValues(keys, values, width); err != nil {
 		return err
 	}
 	r := route(keys, len(t.client.conns))
 	latest := r.gather(values, width, func(into, row []float32) { copy(into, row) })
-	return t.client.change(ctx, t.send(wire.Tables_SetSparse_FullMethodName, r, width, latest, nil))
+	return t.client.runChange(ctx, t.sendCall(wire.Tables_SetSparse_FullMethodName, r, width, latest, nil))
 }
 
 // WriteBack returns rows that were fetched and then trained elsewhere. See
 // [ps.SparseTable.WriteBack]. The keys must be distinct.
 func (t *Sparse) WriteBack(ctx context.Context, keys []uint64, fetched, trained []float32) error {
 	width := t.layout.RowWidth
-	if err := cmp.Or(t.check(keys, fetched, width), t.check(keys, trained, width)); err != nil {
+	if err := cmp.Or(t.checkValues(keys, fetched, width), t.checkValues(keys, trained, width)); err != nil {
 		return err
 	}
 	r := route(keys, len(t.client.conns))
@@ -161,11 +161,11 @@ func (t *Sparse) WriteBack(ctx context.Context, keys []uint64, fetched, trained 
 	if !r.isIdentity() {
 		fetched, trained = r.gather(fetched, width, nil), r.gather(trained, width, nil)
 	}
-	return t.client.change(ctx, t.send(wire.Tables_WriteBack_FullMethodName, r, width, trained, fetched))
+	return t.client.runChange(ctx, t.sendCall(wire.Tables_WriteBack_FullMethodName, r, width, trained, fetched))
 }
 
-// send takes over r. values and fetched are in its order, and fetched may be nil.
-func (t *Sparse) send(method string, r *routing, width int, values, fetched []float32) func(context.Context, *change) error {
+// sendCall takes over r. values and fetched are in its order, and fetched may be nil.
+func (t *Sparse) sendCall(method string, r *routing, width int, values, fetched []float32) func(context.Context, *change) error {
 	limit := t.keysPerMessage(width)
 	if fetched != nil {
 		limit = t.keysPerMessage(2 * width)
@@ -239,7 +239,7 @@ func (t *Sparse) Clear(ctx context.Context) error {
 // returns the number of that checkpoint. One trainer calls it.
 func (t *Sparse) Export(ctx context.Context, kind ps.ExportKind) (number int64, err error) {
 	var storageErr error
-	err = t.client.change(ctx, func(ctx context.Context, ch *change) error {
+	err = t.client.runChange(ctx, func(ctx context.Context, ch *change) error {
 		result, err := ch.sendTable(ctx, 0, wire.Leader_Export_FullMethodName, &wire.TableRequest{Table: t.name, ExportKind: string(kind)})
 		number = result.Number
 		if err != nil && ctx.Err() == nil && !wire.Unreachable(err) && !errors.Is(err, ErrInterrupted) {
@@ -250,7 +250,7 @@ func (t *Sparse) Export(ctx context.Context, kind ps.ExportKind) (number int64, 
 	return number, cmp.Or(err, storageErr)
 }
 
-func (t *Sparse) check(keys []uint64, values []float32, width int) error {
+func (t *Sparse) checkValues(keys []uint64, values []float32, width int) error {
 	if err := t.checkLength(keys, values, width); err != nil {
 		return err
 	}

@@ -43,12 +43,12 @@ func newBarrier(s *session, step func() error) *barrier {
 	}
 }
 
-// meet waits for the current round to end, and returns its number. A trainer
+// awaitRound waits for the current round to end, and returns its number. A trainer
 // that finishes does not wait.
-func (b *barrier) meet(trainer int, status []byte, finish bool) (int64, error) {
+func (b *barrier) awaitRound(trainer int, status []byte, finish bool) (int64, error) {
 	b.mu.Lock()
 	round, ended := b.round+1, b.ended
-	err := b.arrive(trainer, status, finish)
+	err := b.recordArrival(trainer, status, finish)
 	b.mu.Unlock()
 	if err != nil || finish {
 		return round, err
@@ -64,10 +64,10 @@ func (b *barrier) meet(trainer int, status []byte, finish bool) (int64, error) {
 	if b.round >= round {
 		return round, nil
 	}
-	return 0, b.session.giveUp("trainers %v did not reach the barrier", b.missing())
+	return 0, b.session.interruptForTimeout("trainers %v did not reach the barrier", b.missingTrainers())
 }
 
-func (b *barrier) arrive(trainer int, status []byte, finish bool) error {
+func (b *barrier) recordArrival(trainer int, status []byte, finish bool) error {
 	if _, ok := b.finished[trainer]; ok {
 		return wire.Refuse(fmt.Errorf("trainer %d has finished", trainer))
 	}
@@ -79,10 +79,10 @@ func (b *barrier) arrive(trainer int, status []byte, finish bool) error {
 	} else {
 		b.arrivals[trainer] = status
 	}
-	return b.advance()
+	return b.endRoundIfComplete()
 }
 
-func (b *barrier) missing() []int {
+func (b *barrier) missingTrainers() []int {
 	var missing []int
 	for trainer := range b.statuses {
 		_, arrived := b.arrivals[trainer]
@@ -93,8 +93,8 @@ func (b *barrier) missing() []int {
 	return missing
 }
 
-// advance ends the round if it can.
-func (b *barrier) advance() error {
+// endRoundIfComplete ends the round if it can.
+func (b *barrier) endRoundIfComplete() error {
 	if len(b.arrivals)+len(b.finished) < len(b.statuses) || b.atRest() {
 		return nil
 	}
@@ -120,22 +120,22 @@ func (b *barrier) advance() error {
 
 func (b *barrier) atRest() bool { return b.holdAt >= 0 && b.round >= b.holdAt && b.resumable }
 
-// hold stops at the next resumable round, which may be the last one to have
+// holdAtNextResumable stops at the next resumable round, which may be the last one to have
 // ended. It returns that last one.
-func (b *barrier) hold() int64 {
+func (b *barrier) holdAtNextResumable() int64 {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.holdAt = b.round
 	return b.round
 }
 
-// settle moves the hold up to round, and waits to come to rest.
-func (b *barrier) settle(ctx context.Context, round int64) error {
+// awaitRest moves the hold up to round, and waits to come to rest.
+func (b *barrier) awaitRest(ctx context.Context, round int64) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.holdAt = round
 	if len(b.finished) < len(b.statuses) || b.round < round {
-		if err := b.advance(); err != nil {
+		if err := b.endRoundIfComplete(); err != nil {
 			return err
 		}
 	}
@@ -155,8 +155,8 @@ func (b *barrier) settle(ctx context.Context, round int64) error {
 	return nil
 }
 
-// last returns the last round to have ended, and the trainers' statuses.
-func (b *barrier) last() (round int64, statuses [][]byte) {
+// lastRound returns the last round to have ended, and the trainers' statuses.
+func (b *barrier) lastRound() (round int64, statuses [][]byte) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.round, slices.Clone(b.statuses)

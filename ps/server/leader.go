@@ -29,28 +29,28 @@ type leader struct {
 	turn sync.Mutex
 
 	mu        sync.Mutex
-	started   *start     // the latest session to have begun on every server
-	gathering *gathering // trainers waiting for the next
+	started   *startedSession   // the latest session to have begun on every server
+	gathering *trainerGathering // trainers waiting for the next
 }
 
-// A start is a session as the leader knows it.
-type start struct {
+// A startedSession is a session as the leader knows it.
+type startedSession struct {
 	session  *session
 	number   int64
 	statuses [][]byte
-	saves    []*save // the latest few, under leader.mu
+	saves    []*roundSave // the latest few, under leader.mu
 }
 
-func (s *start) reply(trainer uint32) *wire.Session {
+func (s *startedSession) reply(trainer uint32) *wire.Session {
 	return &wire.Session{Id: s.session.id, Checkpoint: &wire.Checkpoint{Number: s.number, Status: s.statuses[trainer]}}
 }
 
-// A gathering collects the trainers for a new session.
-type gathering struct {
+// A trainerGathering collects the trainers for a new session.
+type trainerGathering struct {
 	waiting map[uint32]*wire.JoinRequest
 	full    chan struct{}
 	done    chan struct{}
-	start   *start
+	started *startedSession
 	err     error
 }
 
@@ -58,9 +58,9 @@ func newLeader(life context.Context, self *member, members []wire.MemberClient) 
 	return &leader{life: life, self: self, members: members}
 }
 
-// each calls fn for every server at once. The first failure cancels the rest,
+// eachServer calls fn for every server at once. The first failure cancels the rest,
 // which would otherwise wait for the failed rank until they time out.
-func (l *leader) each(ctx context.Context, fn func(ctx context.Context, i int, m wire.MemberClient) error) error {
+func (l *leader) eachServer(ctx context.Context, fn func(ctx context.Context, i int, m wire.MemberClient) error) error {
 	group, ctx := errgroup.WithContext(ctx)
 	for i, m := range l.members {
 		group.Go(func() error {
@@ -76,12 +76,12 @@ func (l *leader) each(ctx context.Context, fn func(ctx context.Context, i int, m
 	return group.Wait()
 }
 
-// interrupt wakes the trainers that wait on any server. A server that it cannot
+// interruptAll wakes the trainers that wait on any server. A server that it cannot
 // reach has no trainers either.
-func (l *leader) interrupt() {
+func (l *leader) interruptAll() {
 	ctx, cancel := context.WithTimeout(l.life, 5*time.Second)
 	defer cancel()
-	_ = l.each(ctx, func(ctx context.Context, _ int, m wire.MemberClient) error {
+	_ = l.eachServer(ctx, func(ctx context.Context, _ int, m wire.MemberClient) error {
 		_, _ = m.Interrupt(ctx, &wire.Empty{})
 		return nil
 	})
@@ -91,35 +91,35 @@ func (l *leader) Describe(context.Context, *wire.Empty) (*wire.Description, erro
 	return &wire.Description{Job: l.self.job}, nil
 }
 
-func (l *leader) check(req *wire.JoinRequest) error {
+func (l *leader) checkJoin(req *wire.JoinRequest) error {
 	if !bytes.Equal(req.Job, l.self.job) {
 		return incompatible.Errorf("the servers or tables have changed since this client connected")
 	}
 	return checkTrainer(req.Trainer, l.self.opts)
 }
 
-func (l *leader) state() (started *start, gathering bool) {
+func (l *leader) sessionState() (started *startedSession, gathering bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.started, l.gathering != nil
 }
 
 func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Session, error) {
-	if err := l.check(req); err != nil {
+	if err := l.checkJoin(req); err != nil {
 		return nil, err
 	}
-	started, gathering := l.state()
+	started, gathering := l.sessionState()
 	if started == nil {
 		l.turn.Lock()
 		defer l.turn.Unlock()
-		started, gathering = l.state()
+		started, gathering = l.sessionState()
 	}
 	if gathering {
 		return nil, wire.Interrupted("trainers are waiting to load")
 	}
 	if started == nil {
 		var err error
-		started, err = l.begin(ctx, 0)
+		started, err = l.beginSession(ctx, 0)
 		if err != nil {
 			return nil, err
 		}
@@ -128,10 +128,10 @@ func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Sessi
 }
 
 func (l *leader) Join(ctx context.Context, req *wire.JoinRequest) (*wire.Session, error) {
-	if err := l.check(req); err != nil {
+	if err := l.checkJoin(req); err != nil {
 		return nil, err
 	}
-	g := l.arrive(req)
+	g := l.joinGathering(req)
 	var err error
 	select {
 	case <-g.full:
@@ -142,7 +142,7 @@ func (l *leader) Join(ctx context.Context, req *wire.JoinRequest) (*wire.Session
 	case <-time.After(l.self.opts.Timeout):
 		err = fmt.Errorf("no load within %v", l.self.opts.Timeout)
 	}
-	missing := l.withdraw(g, req)
+	missing := l.leaveIfIncomplete(g, req)
 	if missing != nil {
 		return nil, fmt.Errorf("waiting for trainers %v: %w", missing, err)
 	}
@@ -154,15 +154,15 @@ func (l *leader) Join(ctx context.Context, req *wire.JoinRequest) (*wire.Session
 	if g.err != nil {
 		return nil, g.err
 	}
-	return g.start.reply(req.Trainer), nil
+	return g.started.reply(req.Trainer), nil
 }
 
-func (l *leader) arrive(req *wire.JoinRequest) *gathering {
+func (l *leader) joinGathering(req *wire.JoinRequest) *trainerGathering {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.gathering == nil {
-		l.gathering = &gathering{waiting: map[uint32]*wire.JoinRequest{}, full: make(chan struct{}), done: make(chan struct{})}
-		go l.gather(l.gathering)
+		l.gathering = &trainerGathering{waiting: map[uint32]*wire.JoinRequest{}, full: make(chan struct{}), done: make(chan struct{})}
+		go l.restartWhenGathered(l.gathering)
 	}
 	g := l.gathering
 	g.waiting[req.Trainer] = req
@@ -173,8 +173,8 @@ func (l *leader) arrive(req *wire.JoinRequest) *gathering {
 	return g
 }
 
-// withdraw takes req out of g if any trainers are missing, and returns those.
-func (l *leader) withdraw(g *gathering, req *wire.JoinRequest) (missing []uint32) {
+// leaveIfIncomplete takes req out of g if any trainers are missing, and returns those.
+func (l *leader) leaveIfIncomplete(g *trainerGathering, req *wire.JoinRequest) (missing []uint32) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for trainer := range uint32(l.self.opts.Trainers) {
@@ -188,11 +188,11 @@ func (l *leader) withdraw(g *gathering, req *wire.JoinRequest) (missing []uint32
 	return missing
 }
 
-// gather ends the running session, so that its trainers join too, and begins the next.
-func (l *leader) gather(g *gathering) {
+// restartWhenGathered ends the running session, so that its trainers join too, and begins the next.
+func (l *leader) restartWhenGathered(g *trainerGathering) {
 	defer close(g.done)
 	l.turn.Lock()
-	l.interrupt()
+	l.interruptAll()
 	l.turn.Unlock()
 	select {
 	case <-g.full:
@@ -209,16 +209,16 @@ func (l *leader) gather(g *gathering) {
 	}
 	l.turn.Lock()
 	defer l.turn.Unlock()
-	g.start, g.err = l.begin(l.life, number)
-	if _, another := l.state(); another {
+	g.started, g.err = l.beginSession(l.life, number)
+	if _, another := l.sessionState(); another {
 		// A trainer restarted meanwhile. Its own interruption may have come too early.
-		l.interrupt()
+		l.interruptAll()
 	}
 }
 
-// begin starts a session with every server at one checkpoint: number, or the
+// beginSession starts a session with every server at one checkpoint: number, or the
 // newest that verifies if number is 0.
-func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
+func (l *leader) beginSession(ctx context.Context, number int64) (*startedSession, error) {
 	if l.self.leaving.Err() != nil {
 		return nil, errLeaving
 	}
@@ -226,7 +226,7 @@ func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
 	held := make([]int64, len(l.members))
 	beginCtx, cancel := context.WithTimeout(ctx, l.self.opts.Timeout)
 	defer cancel()
-	err := l.each(beginCtx, func(ctx context.Context, i int, m wire.MemberClient) error {
+	err := l.eachServer(beginCtx, func(ctx context.Context, i int, m wire.MemberClient) error {
 		reply, err := m.Begin(ctx, &wire.BeginRequest{Session: id, Server: uint32(i), Job: l.self.job}, grpc.WaitForReady(true))
 		held[i] = reply.GetNumber()
 		return err
@@ -238,14 +238,14 @@ func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
 	// Earlier writers are fenced now, so the newest checkpoint stays the newest.
 	want := number
 	if want == 0 {
-		want, err = l.self.newest(ctx)
+		want, err = l.self.newestNumber(ctx)
 		if err != nil {
 			return nil, err
 		}
 	}
 	// Servers that have just started hold it already, and need not read it twice.
 	if slices.ContainsFunc(held, func(n int64) bool { return n != want }) {
-		err := l.each(ctx, func(ctx context.Context, i int, m wire.MemberClient) error {
+		err := l.eachServer(ctx, func(ctx context.Context, i int, m wire.MemberClient) error {
 			reply, err := m.Restore(ctx, &wire.RestoreRequest{Session: id, Number: number})
 			held[i] = reply.GetNumber()
 			return err
@@ -255,7 +255,7 @@ func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
 		}
 	}
 
-	started := &start{number: held[0]}
+	started := &startedSession{number: held[0]}
 	started.session, err = l.self.sessionNamed(id)
 	if err != nil {
 		return nil, err
@@ -272,9 +272,9 @@ func (l *leader) begin(ctx context.Context, number int64) (*start, error) {
 	return started, nil
 }
 
-// current returns the latest session, if that is the one named.
-func (l *leader) current(id string) (*start, error) {
-	started, _ := l.state()
+// startedSessionNamed returns the latest session, if that is the one named.
+func (l *leader) startedSessionNamed(id string) (*startedSession, error) {
+	started, _ := l.sessionState()
 	if started == nil || started.session.id != id {
 		return nil, wire.Interrupted("server 0 has restarted or rolled back")
 	}
@@ -283,9 +283,9 @@ func (l *leader) current(id string) (*start, error) {
 
 var errLeaving = wire.Interrupted("a server is shutting down")
 
-// interruptOn ends the session if err means that a server has left it.
-func (l *leader) interruptOn(err error) {
+// interruptAllIfLeft ends the session if err means that a server has left it.
+func (l *leader) interruptAllIfLeft(err error) {
 	if errors.Is(err, wire.ErrInterrupted) {
-		l.interrupt()
+		l.interruptAll()
 	}
 }

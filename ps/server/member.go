@@ -32,11 +32,11 @@ type member struct {
 	session atomic.Pointer[session]
 
 	changes atomic.Int64 // calls that changed a table
-	last    atomic.Pointer[landmark]
+	last    atomic.Pointer[lastCheckpoint]
 }
 
-// A landmark is the checkpoint last saved or loaded. Its number is 0 if there is none.
-type landmark struct {
+// A lastCheckpoint is the checkpoint last saved or loaded. Its number is 0 if there is none.
+type lastCheckpoint struct {
 	info    checkpoint.Info
 	changes int64 // member.changes at the time
 	loaded  bool
@@ -50,7 +50,7 @@ func newMember(life context.Context, root fs.FS, opts Options, job []byte) *memb
 
 func (m *member) currentTables() tables { return *m.tables.Load() }
 
-func (m *member) unsaved() bool { return m.changes.Load() != m.last.Load().changes }
+func (m *member) hasUnsavedChanges() bool { return m.changes.Load() != m.last.Load().changes }
 
 func (m *member) sessionNamed(id string) (*session, error) {
 	s := m.session.Load()
@@ -73,17 +73,17 @@ func (m *member) sessionOf(call *wire.Call) (*session, error) {
 	return m.sessionNamed(call.Session)
 }
 
-// once is session.once, in the session of call.
-func (m *member) once(ctx context.Context, call *wire.Call, fn func(*session) (*wire.Result, error)) (*wire.Result, error) {
+// runOnce is session.runOnce, in the session of call.
+func (m *member) runOnce(ctx context.Context, call *wire.Call, fn func(*session) (*wire.Result, error)) (*wire.Result, error) {
 	s, err := m.sessionOf(call)
 	if err != nil {
 		return nil, err
 	}
-	return s.once(ctx, call, fn)
+	return s.runOnce(ctx, call, fn)
 }
 
-// use runs fn on the tables for a trainer of s.
-func (m *member) use(s *session, fn func(tables) error) error {
+// withTables runs fn on the tables for a trainer of s.
+func (m *member) withTables(s *session, fn func(tables) error) error {
 	// The first check spares a stale caller the wait for a load.
 	if err := s.err(); err != nil {
 		return err
@@ -96,8 +96,8 @@ func (m *member) use(s *session, fn func(tables) error) error {
 	return fn(m.currentTables())
 }
 
-// useAlone runs fn for the leader of the named session, while no trainer's call runs.
-func (m *member) useAlone(id string, fn func(*session) error) error {
+// withTrainersExcluded runs fn for the leader of the named session, while no trainer's call runs.
+func (m *member) withTrainersExcluded(id string, fn func(*session) error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
 	s, err := m.sessionNamed(id)
@@ -131,14 +131,14 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 
 	s := newSession(m.life, req.Session, m.opts)
 	s.barrier = newBarrier(s, func() error {
-		return m.use(s, func(all tables) error {
+		return m.withTables(s, func(all tables) error {
 			all.step()
 			s.heldBytes.Store(0)
 			return nil
 		})
 	})
 	var err error
-	s.saver, err = checkpoint.Open(ctx, m.root, m.asRank(m.opts.Checkpoints, s.id))
+	s.saver, err = checkpoint.Open(ctx, m.root, m.rankOptions(m.opts.Checkpoints, s.id))
 	if err != nil {
 		s.cancel()
 		return nil, err
@@ -147,13 +147,13 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 	if overtaken != nil {
 		overtaken.close()
 	}
-	if last := m.last.Load(); last.loaded && !m.unsaved() {
+	if last := m.last.Load(); last.loaded && !m.hasUnsavedChanges() {
 		return &wire.Checkpoint{Number: last.info.Number}, nil
 	}
 	return &wire.Checkpoint{Number: -1}, nil
 }
 
-func (m *member) asRank(opts checkpoint.Options, launch string) checkpoint.Options {
+func (m *member) rankOptions(opts checkpoint.Options, launch string) checkpoint.Options {
 	opts.Ranks = checkpoint.Ranks{Rank: m.opts.Index, WorldSize: len(m.opts.Servers), Launch: launch, Timeout: m.opts.Timeout}
 	return opts
 }
@@ -174,12 +174,12 @@ func (m *member) Hold(_ context.Context, req *wire.HoldRequest) (*wire.HoldReply
 	if err != nil {
 		return nil, err
 	}
-	reply := &wire.HoldReply{Round: s.barrier.hold()}
+	reply := &wire.HoldReply{Round: s.barrier.holdAtNextResumable()}
 	if !m.currentTables().anySync() {
 		s.interrupt(errLeaving) // any moment will do, and no later push is acknowledged
 	}
-	return reply, m.useAlone(s.id, func(*session) error {
-		reply.Unsaved = m.unsaved()
+	return reply, m.withTrainersExcluded(s.id, func(*session) error {
+		reply.Unsaved = m.hasUnsavedChanges()
 		return nil
 	})
 }
@@ -192,7 +192,7 @@ func (m *member) Settle(ctx context.Context, req *wire.HoldRequest) (*wire.Empty
 	if m.currentTables().anySync() {
 		ctx, cancel := context.WithTimeout(ctx, min(settleTimeout, m.opts.Timeout))
 		defer cancel()
-		err = s.barrier.settle(ctx, req.Round)
+		err = s.barrier.awaitRest(ctx, req.Round)
 	}
 	s.interrupt(errLeaving)
 	return &wire.Empty{}, err

@@ -19,8 +19,8 @@ const (
 	settleTimeout = 10 * time.Second
 )
 
-// A save is one checkpoint that all trainers have asked for.
-type save struct {
+// A roundSave is one checkpoint that all trainers have asked for.
+type roundSave struct {
 	round    int64
 	captured chan struct{} // closed only on success
 	done     chan struct{}
@@ -29,11 +29,11 @@ type save struct {
 }
 
 func (l *leader) Save(ctx context.Context, req *wire.SaveRequest) (*wire.Checkpoint, error) {
-	started, err := l.current(req.Session)
+	started, err := l.startedSessionNamed(req.Session)
 	if err != nil {
 		return nil, err
 	}
-	s, err := l.saveOf(started, req.Round)
+	s, err := l.findOrStartSave(started, req.Round)
 	if err != nil {
 		return nil, err
 	}
@@ -51,18 +51,18 @@ func (l *leader) Save(ctx context.Context, req *wire.SaveRequest) (*wire.Checkpo
 	}
 }
 
-// saveOf finds the save of a round, or starts it.
-func (l *leader) saveOf(started *start, round int64) (*save, error) {
-	last, statuses := started.session.barrier.last()
+// findOrStartSave finds the save of a round, or starts it.
+func (l *leader) findOrStartSave(started *startedSession, round int64) (*roundSave, error) {
+	last, statuses := started.session.barrier.lastRound()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if i := slices.IndexFunc(started.saves, func(s *save) bool { return s.round == round }); i >= 0 {
+	if i := slices.IndexFunc(started.saves, func(s *roundSave) bool { return s.round == round }); i >= 0 {
 		return started.saves[i], nil
 	}
 	if round != last {
 		return nil, wire.Refuse(fmt.Errorf("round %d is over", round))
 	}
-	s := &save{round: round, captured: make(chan struct{}), done: make(chan struct{})}
+	s := &roundSave{round: round, captured: make(chan struct{}), done: make(chan struct{})}
 	started.saves = append(started.saves[max(len(started.saves)-rememberedSaves, 0):], s)
 	go func() {
 		defer close(s.done)
@@ -73,25 +73,25 @@ func (l *leader) saveOf(started *start, round int64) (*save, error) {
 		if s.err != nil {
 			return
 		}
-		s.number, s.err = l.commit(started.session, statuses, s.captured)
-		l.interruptOn(s.err)
+		s.number, s.err = l.captureAndCommit(started.session, statuses, s.captured)
+		l.interruptAllIfLeft(s.err)
 	}()
 	return s, nil
 }
 
-// commit saves the tables as they are now. It closes captured once they may change again.
-func (l *leader) commit(s *session, statuses [][]byte, captured chan<- struct{}) (number int64, err error) {
+// captureAndCommit saves the tables as they are now. It closes captured once they may change again.
+func (l *leader) captureAndCommit(s *session, statuses [][]byte, captured chan<- struct{}) (number int64, err error) {
 	req := &wire.CaptureRequest{Session: s.id, Statuses: statuses}
-	err = l.each(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
+	err = l.eachServer(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
 		_, err := m.Capture(ctx, req)
 		return err
 	})
 	if err != nil {
-		l.interrupt() // some ranks may have begun a save that others never will
+		l.interruptAll() // some ranks may have begun a save that others never will
 		return 0, err
 	}
 	close(captured)
-	err = l.each(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
+	err = l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
 		reply, err := m.Commit(ctx, &wire.CaptureRequest{Session: s.id})
 		if i == 0 {
 			number = reply.GetNumber()
@@ -105,21 +105,21 @@ func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, 
 	l.turn.Lock()
 	defer l.turn.Unlock()
 	if req.Session != "" {
-		if _, err := l.current(req.Session); err != nil {
+		if _, err := l.startedSessionNamed(req.Session); err != nil {
 			return nil, err
 		}
 	}
-	started, _ := l.state()
+	started, _ := l.sessionState()
 	if started == nil {
 		return &wire.Empty{}, nil
 	}
-	defer l.interrupt()
+	defer l.interruptAll()
 	s := started.session
 
 	// Servers are at most one round apart. All stop at the first round, from the
 	// furthest on, that trainers can resume from.
 	holds := make([]*wire.HoldReply, len(l.members))
-	err := l.each(s.storage, func(ctx context.Context, i int, m wire.MemberClient) (err error) {
+	err := l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) (err error) {
 		holds[i], err = m.Hold(ctx, &wire.HoldRequest{Session: s.id})
 		return err
 	})
@@ -130,33 +130,33 @@ func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, 
 	for _, hold := range holds {
 		settle.Round = max(settle.Round, hold.Round)
 	}
-	err = l.each(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
+	err = l.eachServer(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
 		_, err := m.Settle(ctx, settle)
 		return err
 	})
 	if err != nil {
 		return nil, err
 	}
-	_, statuses := s.barrier.last()
-	_, err = l.commit(s, statuses, make(chan struct{}))
+	_, statuses := s.barrier.lastRound()
+	_, err = l.captureAndCommit(s, statuses, make(chan struct{}))
 	return &wire.Empty{}, err
 }
 
 func (l *leader) Export(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return l.self.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
+	return l.self.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
 		l.turn.Lock()
 		defer l.turn.Unlock()
-		_, statuses := s.barrier.last()
+		_, statuses := s.barrier.lastRound()
 		share := &wire.ExportShareRequest{Session: s.id, Launch: uuid.NewString(), Table: req.Table, Kind: req.ExportKind, Status: statuses[0]}
 		result := &wire.Result{}
-		err := l.each(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
+		err := l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
 			reply, err := m.ExportShare(ctx, share)
 			if i == 0 {
 				result.Number = reply.GetNumber()
 			}
 			return err
 		})
-		l.interruptOn(err)
+		l.interruptAllIfLeft(err)
 		return result, err
 	})
 }

@@ -74,7 +74,7 @@ func Open(ctx context.Context, root fs.FS, opts Options) (*Server, error) {
 		return nil, err
 	}
 	s.register(s.direct)
-	if err := s.member.loadAlone(ctx); err != nil {
+	if err := s.member.loadAtStartup(ctx); err != nil {
 		s.release()
 		return nil, fmt.Errorf("restore from %s: %w", root, err)
 	}
@@ -184,7 +184,7 @@ func (s *Server) saveAndRelease() error {
 		return nil // nothing has changed, and the other servers cannot save without this one
 	}
 	_, err := s.toLeader.Drain(s.member.life, &wire.DrainRequest{Session: session.id})
-	if err != nil && s.member.unsaved() {
+	if err != nil && s.member.hasUnsavedChanges() {
 		return fmt.Errorf("save before exit: %w", wire.DecodeError(err))
 	}
 	return nil

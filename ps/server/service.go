@@ -43,8 +43,8 @@ func withTable[T table](m *member, req *wire.TableRequest, fn func(*session, T, 
 	if err != nil {
 		return err
 	}
-	return m.use(s, func(all tables) error {
-		t, err := find[T](all, req.Table)
+	return m.withTables(s, func(all tables) error {
+		t, err := findTable[T](all, req.Table)
 		if err != nil {
 			return err
 		}
@@ -52,9 +52,9 @@ func withTable[T table](m *member, req *wire.TableRequest, fn func(*session, T, 
 	})
 }
 
-// change runs fn once, however often req arrives.
-func change[T table](ctx context.Context, m *member, req *wire.TableRequest, fn func(*session, T, batch, *wire.Result) error) (*wire.Result, error) {
-	return m.once(ctx, req.Call, func(*session) (*wire.Result, error) {
+// changeTable runs fn once, however often req arrives.
+func changeTable[T table](ctx context.Context, m *member, req *wire.TableRequest, fn func(*session, T, batch, *wire.Result) error) (*wire.Result, error) {
+	return m.runOnce(ctx, req.Call, func(*session) (*wire.Result, error) {
 		result := &wire.Result{}
 		return result, withTable(m, req, func(s *session, t T, b batch) error {
 			err := fn(s, t, b, result)
@@ -72,7 +72,7 @@ func (t tablesService) Stats(context.Context, *wire.Empty) (*wire.StatsReply, er
 
 func (t tablesService) PullDense(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, dense *ps.DenseTable, _ batch) error {
-		reply, err = t.read(dense.Len(), dense.Pull)
+		reply, err = t.replyWithValues(dense.Len(), dense.Pull)
 		return err
 	})
 	return reply, err
@@ -80,7 +80,7 @@ func (t tablesService) PullDense(_ context.Context, req *wire.TableRequest) (rep
 
 func (t tablesService) PullSparse(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
-		reply, err = t.read(len(b.keys)*sparse.Layout().PullWidth, func(values []float32) error { return sparse.Pull(b.keys, values) })
+		reply, err = t.replyWithValues(len(b.keys)*sparse.Layout().PullWidth, func(values []float32) error { return sparse.Pull(b.keys, values) })
 		return err
 	})
 	return reply, err
@@ -88,7 +88,7 @@ func (t tablesService) PullSparse(_ context.Context, req *wire.TableRequest) (re
 
 func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
-		reply, err = t.read(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) })
+		reply, err = t.replyWithValues(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) })
 		if err == nil {
 			t.member.changes.Add(1)
 		}
@@ -97,8 +97,8 @@ func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *
 	return reply, err
 }
 
-// read has fill produce a reply of n floats.
-func (t tablesService) read(n int, fill func([]float32) error) (*wire.Values, error) {
+// replyWithValues has fill produce a reply of n floats.
+func (t tablesService) replyWithValues(n int, fill func([]float32) error) (*wire.Values, error) {
 	if limit := t.member.opts.MaxMessageBytes; 4*n > limit {
 		return nil, fmt.Errorf("a reply of %d bytes exceeds the message limit of %d", 4*n, limit)
 	}
@@ -107,19 +107,19 @@ func (t tablesService) read(n int, fill func([]float32) error) (*wire.Values, er
 }
 
 func (t tablesService) PushDense(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(s *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
-		return s.push(dense, len(req.Values), func() error { return dense.Push(b.trainer, b.values) })
+	return changeTable(ctx, t.member, req, func(s *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+		return s.pushWithinLimit(dense, len(req.Values), func() error { return dense.Push(b.trainer, b.values) })
 	})
 }
 
 func (t tablesService) SetDense(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
 		return dense.Set(b.values)
 	})
 }
 
 func (t tablesService) SetRateScale(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
 		if len(b.values) != 1 {
 			return fmt.Errorf("%d values for one scale", len(b.values))
 		}
@@ -128,25 +128,25 @@ func (t tablesService) SetRateScale(ctx context.Context, req *wire.TableRequest)
 }
 
 func (t tablesService) PushSparse(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(s *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
-		return s.push(sparse, len(req.Keys)+len(req.Values), func() error { return sparse.Push(b.trainer, b.keys, b.values) })
+	return changeTable(ctx, t.member, req, func(s *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+		return s.pushWithinLimit(sparse, len(req.Keys)+len(req.Values), func() error { return sparse.Push(b.trainer, b.keys, b.values) })
 	})
 }
 
 func (t tablesService) SetSparse(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
 		return sparse.Set(b.keys, b.values)
 	})
 }
 
 func (t tablesService) WriteBack(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
 		return sparse.WriteBack(b.keys, b.fetched, b.values)
 	})
 }
 
 func (t tablesService) PullGeo(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, result *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, result *wire.Result) error {
 		keys, values, err := sparse.PullGeo(b.trainer)
 		result.Keys, result.Values = mem.Bytes(keys), mem.Bytes(values)
 		return err
@@ -154,14 +154,14 @@ func (t tablesService) PullGeo(ctx context.Context, req *wire.TableRequest) (*wi
 }
 
 func (t tablesService) SetDay(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
 		sparse.SetDay(int(req.Days))
 		return nil
 	})
 }
 
 func (t tablesService) Age(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
 		if req.Days < 0 {
 			return fmt.Errorf("cannot age rows by %d days", req.Days)
 		}
@@ -171,38 +171,38 @@ func (t tablesService) Age(ctx context.Context, req *wire.TableRequest) (*wire.R
 }
 
 func (t tablesService) Shrink(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, result *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, result *wire.Result) error {
 		result.Number = sparse.Shrink()
 		return nil
 	})
 }
 
 func (t tablesService) Clear(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return change(ctx, t.member, req, func(_ *session, either table, _ batch, _ *wire.Result) error {
+	return changeTable(ctx, t.member, req, func(_ *session, either table, _ batch, _ *wire.Result) error {
 		either.Clear()
 		return nil
 	})
 }
 
 func (t tablesService) Barrier(ctx context.Context, req *wire.BarrierRequest) (*wire.Result, error) {
-	return t.member.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
+	return t.member.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
 		if _, err := decodeStatus(req.Status); err != nil {
 			return nil, wire.Refuse(err)
 		}
-		round, err := s.barrier.meet(int(req.Call.Trainer), req.Status, req.Finish)
+		round, err := s.barrier.awaitRound(int(req.Call.Trainer), req.Status, req.Finish)
 		return &wire.Result{Number: round}, err
 	})
 }
 
 func (t tablesService) Send(ctx context.Context, req *wire.Message) (*wire.Result, error) {
-	return t.member.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
-		return &wire.Result{}, s.send(route{from: req.Call.Trainer, to: req.Peer}, req.Data)
+	return t.member.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		return &wire.Result{}, s.send(mailRoute{from: req.Call.Trainer, to: req.Peer}, req.Data)
 	})
 }
 
 func (t tablesService) Receive(ctx context.Context, req *wire.Message) (*wire.Result, error) {
-	return t.member.once(ctx, req.Call, func(s *session) (*wire.Result, error) {
-		data, err := s.receive(route{from: req.Peer, to: req.Call.Trainer})
+	return t.member.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		data, err := s.receive(mailRoute{from: req.Peer, to: req.Call.Trainer})
 		return &wire.Result{Values: data}, err
 	})
 }

@@ -39,7 +39,7 @@ type session struct {
 
 	mu        sync.Mutex
 	lastCalls map[string]*numberedCall // by client
-	mailboxes map[route]chan []byte
+	mailboxes map[mailRoute]chan []byte
 }
 
 type pendingSave struct {
@@ -48,7 +48,7 @@ type pendingSave struct {
 }
 
 func newSession(life context.Context, id string, opts Options) *session {
-	s := &session{id: id, opts: opts, lastCalls: map[string]*numberedCall{}, mailboxes: map[route]chan []byte{}}
+	s := &session{id: id, opts: opts, lastCalls: map[string]*numberedCall{}, mailboxes: map[mailRoute]chan []byte{}}
 	s.storage, s.cancel = context.WithCancel(life)
 	s.training, s.interrupt = context.WithCancelCause(s.storage)
 	return s
@@ -78,9 +78,9 @@ type numberedCall struct {
 	err      error
 }
 
-// once runs fn unless it has run for this call, and returns its result. fn
+// runOnce runs fn unless it has run for this call, and returns its result. fn
 // outlives a broken connection, so that the retry finds a whole result.
-func (s *session) once(ctx context.Context, call *wire.Call, fn func(*session) (*wire.Result, error)) (*wire.Result, error) {
+func (s *session) runOnce(ctx context.Context, call *wire.Call, fn func(*session) (*wire.Result, error)) (*wire.Result, error) {
 	s.mu.Lock()
 	last := s.lastCalls[call.Client]
 	if last == nil || call.Sequence > last.sequence {
@@ -103,8 +103,8 @@ func (s *session) once(ctx context.Context, call *wire.Call, fn func(*session) (
 	}
 }
 
-// push runs apply, unless t would hold on to more bytes than the session allows.
-func (s *session) push(t table, bytes int, apply func() error) error {
+// pushWithinLimit runs apply, unless t would hold on to more bytes than the session allows.
+func (s *session) pushWithinLimit(t table, bytes int, apply func() error) error {
 	if !isSync(t) {
 		return apply()
 	}
@@ -119,10 +119,10 @@ func (s *session) push(t table, bytes int, apply func() error) error {
 	return err
 }
 
-// A route names the mailbox between two trainers.
-type route struct{ from, to uint32 }
+// A mailRoute names the mailbox between two trainers.
+type mailRoute struct{ from, to uint32 }
 
-func (s *session) mailbox(r route) (chan []byte, error) {
+func (s *session) mailbox(r mailRoute) (chan []byte, error) {
 	if err := checkTrainer(max(r.from, r.to), s.opts); err != nil {
 		return nil, err
 	}
@@ -134,7 +134,7 @@ func (s *session) mailbox(r route) (chan []byte, error) {
 	return s.mailboxes[r], nil
 }
 
-func (s *session) send(r route, data []byte) error {
+func (s *session) send(r mailRoute, data []byte) error {
 	mailbox, err := s.mailbox(r)
 	if err != nil {
 		return err
@@ -143,13 +143,13 @@ func (s *session) send(r route, data []byte) error {
 	case mailbox <- data:
 		return nil
 	case <-time.After(s.opts.Timeout):
-		return s.giveUp("trainer %d read no message", r.to)
+		return s.interruptForTimeout("trainer %d read no message", r.to)
 	case <-s.training.Done():
 		return s.err()
 	}
 }
 
-func (s *session) receive(r route) ([]byte, error) {
+func (s *session) receive(r mailRoute) ([]byte, error) {
 	mailbox, err := s.mailbox(r)
 	if err != nil {
 		return nil, err
@@ -158,15 +158,15 @@ func (s *session) receive(r route) ([]byte, error) {
 	case data := <-mailbox:
 		return data, nil
 	case <-time.After(s.opts.Timeout):
-		return nil, s.giveUp("trainer %d sent no message", r.from)
+		return nil, s.interruptForTimeout("trainer %d sent no message", r.from)
 	case <-s.training.Done():
 		return nil, s.err()
 	}
 }
 
-// giveUp interrupts the session because a wait has timed out. Going on is not
+// interruptForTimeout interrupts the session because a wait has timed out. Going on is not
 // safe: the same wait may have succeeded on another server.
-func (s *session) giveUp(format string, args ...any) error {
+func (s *session) interruptForTimeout(format string, args ...any) error {
 	s.interrupt(wire.Interrupted("%s within %v", fmt.Sprintf(format, args...), s.opts.Timeout))
 	return s.err()
 }

@@ -19,8 +19,8 @@ const statusPart = "trainer-statuses"
 
 func (m *member) store() checkpoint.Store { return checkpoint.Store{FS: m.root, Logger: m.opts.Logger} }
 
-// loadAlone reads this server's share without writing to the root.
-func (m *member) loadAlone(ctx context.Context) error {
+// loadAtStartup reads this server's share without writing to the root.
+func (m *member) loadAtStartup(ctx context.Context) error {
 	all, err := newTables(m.opts)
 	if err != nil {
 		return err
@@ -35,14 +35,14 @@ func (m *member) loadAlone(ctx context.Context) error {
 }
 
 func (m *member) markLoaded(info checkpoint.Info) {
-	m.last.Store(&landmark{info: info, changes: m.changes.Load(), loaded: true})
+	m.last.Store(&lastCheckpoint{info: info, changes: m.changes.Load(), loaded: true})
 	if info.Number > 0 {
 		m.opts.Logger.Info("restored", "checkpoint", info.Number, "step", info.Status.Step)
 	}
 }
 
-// newest returns the highest checkpoint number, or 0 if there is no checkpoint.
-func (m *member) newest(ctx context.Context) (int64, error) {
+// newestNumber returns the highest checkpoint number, or 0 if there is no checkpoint.
+func (m *member) newestNumber(ctx context.Context) (int64, error) {
 	infos, err := m.store().List(ctx)
 	if err != nil || len(infos) == 0 {
 		return 0, err
@@ -52,7 +52,7 @@ func (m *member) newest(ctx context.Context) (int64, error) {
 
 func (m *member) Restore(ctx context.Context, req *wire.RestoreRequest) (*wire.Checkpoint, error) {
 	var info checkpoint.Info
-	err := m.useAlone(req.Session, func(s *session) (err error) {
+	err := m.withTrainersExcluded(req.Session, func(s *session) (err error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(s.storage, cancel)()
@@ -119,7 +119,7 @@ func (m *member) Capture(_ context.Context, req *wire.CaptureRequest) (*wire.Emp
 			return nil, wire.Refuse(err)
 		}
 	}
-	return &wire.Empty{}, m.useAlone(req.Session, func(s *session) error {
+	return &wire.Empty{}, m.withTrainersExcluded(req.Session, func(s *session) error {
 		parts := m.currentTables().parts()
 		if m.opts.Index == 0 {
 			parts = append(parts, checkpoint.Part{Name: statusPart, State: checkpoint.JSON(&statuses)})
@@ -151,7 +151,7 @@ func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Ch
 		}
 		return nil, err
 	}
-	m.last.Store(&landmark{info: info, changes: save.changes})
+	m.last.Store(&lastCheckpoint{info: info, changes: save.changes})
 	m.opts.Logger.Info("saved", "checkpoint", info.Number, "step", info.Status.Step)
 	return &wire.Checkpoint{Number: info.Number}, nil
 }
@@ -169,8 +169,8 @@ func (m *member) ExportShare(ctx context.Context, req *wire.ExportShareRequest) 
 		return nil, err
 	}
 	var export *ps.Export
-	err = m.use(s, func(all tables) error {
-		sparse, err := find[*ps.SparseTable](all, req.Table)
+	err = m.withTables(s, func(all tables) error {
+		sparse, err := findTable[*ps.SparseTable](all, req.Table)
 		if err != nil {
 			return err
 		}
@@ -184,7 +184,7 @@ func (m *member) ExportShare(ctx context.Context, req *wire.ExportShareRequest) 
 
 	// Exports are never pruned here: a consumer may still need any of them.
 	opts := checkpoint.Options{Compress: m.opts.Checkpoints.Compress, Logger: m.opts.Logger}
-	saver, err := checkpoint.Open(ctx, m.opts.Exports, m.asRank(opts, req.Launch))
+	saver, err := checkpoint.Open(ctx, m.opts.Exports, m.rankOptions(opts, req.Launch))
 	if err != nil {
 		return nil, err
 	}
@@ -197,7 +197,7 @@ func (m *member) ExportShare(ctx context.Context, req *wire.ExportShareRequest) 
 		return nil, err
 	}
 	// After a rollback the delta scores belong to other state, and stay as they are.
-	return &wire.Checkpoint{Number: info.Number}, m.use(s, func(tables) error {
+	return &wire.Checkpoint{Number: info.Number}, m.withTables(s, func(tables) error {
 		export.Commit()
 		m.changes.Add(1)
 		return nil

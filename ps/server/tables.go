@@ -39,8 +39,8 @@ func newTables(opts Options) (tables, error) {
 	return all, nil
 }
 
-// find returns the named table if it is a T.
-func find[T table](all tables, name string) (T, error) {
+// findTable returns the named table if it is a T.
+func findTable[T table](all tables, name string) (T, error) {
 	t, ok := all[name].(T)
 	if !ok {
 		return t, wire.Refuse(fmt.Errorf("there is no table %.100q of that kind", name))

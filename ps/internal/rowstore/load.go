@@ -112,7 +112,7 @@ func (s *shard) indexAll(tags []uint32, sorted []entry) error {
 		slot, other := s.index.probe(s.index.home(e.tag()), e.tag())
 		if other != 0 { // rare, so most records are not read again
 			key := s.records.at(e.id()).Key()
-			slot, other = s.find(key, e.tag())
+			slot, other = s.findSlot(key, e.tag())
 			if other != 0 {
 				return fmt.Errorf("key %d has two rows", key)
 			}

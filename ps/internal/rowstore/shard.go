@@ -21,9 +21,9 @@ type shard struct {
 	deleted  []uint64
 }
 
-// find returns the slot of key, or the empty slot where it belongs. The index
+// findSlot returns the slot of key, or the empty slot where it belongs. The index
 // must have slots.
-func (s *shard) find(key uint64, tag uint32) (uint32, entry) {
+func (s *shard) findSlot(key uint64, tag uint32) (uint32, entry) {
 	slot, e := s.index.probe(s.index.home(tag), tag)
 	for e != 0 && s.records.at(e.id()).Key() != key {
 		slot, e = s.index.probe(s.index.next(slot), tag)
@@ -31,12 +31,12 @@ func (s *shard) find(key uint64, tag uint32) (uint32, entry) {
 	return slot, e
 }
 
-// lookup returns the number of key's record.
-func (s *shard) lookup(key uint64, tag uint32) (id uint32, found bool) {
+// findRecord returns the number of key's record.
+func (s *shard) findRecord(key uint64, tag uint32) (id uint32, found bool) {
 	if s.records.len == 0 {
 		return 0, false
 	}
-	_, e := s.find(key, tag)
+	_, e := s.findSlot(key, tag)
 	return e.id(), e != 0
 }
 
@@ -45,7 +45,7 @@ func (s *shard) upsert(key uint64, tag uint32) (record Record, created bool) {
 	if entries := int(s.records.len) + 1; !s.index.holds(entries) {
 		s.index.reserve(s.records.arena, entries)
 	}
-	slot, e := s.find(key, tag)
+	slot, e := s.findSlot(key, tag)
 	if e != 0 {
 		return s.edit(e.id()), false
 	}
@@ -92,7 +92,7 @@ func (s *shard) remove(id uint32) {
 }
 
 func (s *shard) slotOf(key uint64) uint32 {
-	slot, _ := s.find(key, uint32(rowrule.Mix(key)))
+	slot, _ := s.findSlot(key, uint32(rowrule.Mix(key)))
 	return slot
 }
 

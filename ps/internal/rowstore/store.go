@@ -79,7 +79,7 @@ func (s *Store) Read(keys []uint64, fn func(i int, row []float32)) {
 					continue
 				}
 			}
-			if id, found := sh.lookup(keys[r.i], r.tag); found {
+			if id, found := sh.findRecord(keys[r.i], r.tag); found {
 				fn(r.i, sh.records.at(id).Row())
 			} else {
 				fn(r.i, nil)
@@ -103,7 +103,7 @@ func (s *Store) Upsert(keys []uint64, fn func(i int, row []float32, created bool
 func (s *Store) Update(keys []uint64, fn func(i int, row []float32)) {
 	s.visit(keys, true, func(sh *shard, group []request) {
 		for _, r := range group {
-			if id, found := sh.lookup(keys[r.i], r.tag); found {
+			if id, found := sh.findRecord(keys[r.i], r.tag); found {
 				fn(r.i, sh.edit(id).Row())
 			}
 		}
@@ -114,7 +114,7 @@ func (s *Store) Update(keys []uint64, fn func(i int, row []float32)) {
 func (s *Store) Delete(keys []uint64) {
 	s.visit(keys, true, func(sh *shard, group []request) {
 		for _, r := range group {
-			if id, found := sh.lookup(keys[r.i], r.tag); found {
+			if id, found := sh.findRecord(keys[r.i], r.tag); found {
 				sh.remove(id)
 			}
 		}

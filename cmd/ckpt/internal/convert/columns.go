@@ -57,8 +57,8 @@ func plausibleState(rule ps.RuleKind, state []float32) bool {
 	return !slices.ContainsFunc(state, func(x float32) bool { return x < 0 })
 }
 
-// cut splits the values of a line, and widens l.dim to fit them.
-func (l *dumpLayout) cut(values []float32) (row dumpRow, err error) {
+// splitRow splits the values of a line, and widens l.dim to fit them.
+func (l *dumpLayout) splitRow(values []float32) (row dumpRow, err error) {
 	weightState := stateWidth(l.weight, 1)
 	fixed := 6 + weightState
 	if l.accessor == DymfAccessor {
@@ -104,7 +104,7 @@ func (l *dumpLayout) config() ps.SparseConfig {
 // convert turns the values of a line into a whole row of a table.
 func (l *dumpLayout) convert(dst []float32, offsets ps.Layout, values []float32) error {
 	l.dim, l.dimIsFixed = offsets.Dim, true // in case the file has changed since it was surveyed
-	row, err := l.cut(values)
+	row, err := l.splitRow(values)
 	if err != nil {
 		return err
 	}
@@ -149,7 +149,7 @@ func (layouts *dumpLayouts) keepFitting(_ uint64, values []float32) error {
 	var about Accessor // the commoner one, if there is a choice
 	fitting := (*layouts)[:0]
 	for _, l := range *layouts {
-		if _, err := l.cut(values); err == nil {
+		if _, err := l.splitRow(values); err == nil {
 			fitting = append(fitting, l)
 		} else if complaint == nil || about == DymfAccessor && l.accessor == CTRAccessor {
 			about = l.accessor

@@ -55,7 +55,7 @@ func (d *Diff) compareArrays(ctx context.Context, beforeList, afterList []array)
 		if paired[name] {
 			change.Drift, same, err = c.compare(before[name], after[name])
 		} else if change.Kind != Removed {
-			change.Drift, err = c.inspect(after[name])
+			change.Drift, err = c.countNonFinite(after[name])
 		}
 		switch {
 		case err != nil:
@@ -119,8 +119,8 @@ func (c *comparer) compare(a, b array) (drift *Drift, same bool, err error) {
 	return drift, same, nil
 }
 
-// inspect counts the NaNs and infinities of an array that has no counterpart.
-func (c *comparer) inspect(b array) (*Drift, error) {
+// countNonFinite counts the NaNs and infinities of an array that has no counterpart.
+func (c *comparer) countNonFinite(b array) (*Drift, error) {
 	t, decoded := typeOf(b)
 	drift := new(Drift)
 	for left := b.size; left > 0; left -= int64(len(c.y)) {

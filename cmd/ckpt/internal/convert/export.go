@@ -67,7 +67,7 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 			return nil, errNoPart(c, part)
 		}
 	}
-	matches, excluded := matcher(opts.Match...), matcher(opts.Exclude...)
+	matches, excluded := globMatcher(opts.Match...), globMatcher(opts.Exclude...)
 	var all []array
 	for _, part := range c.Parts() {
 		if len(opts.Parts) == 0 || slices.Contains(opts.Parts, part) {
@@ -84,7 +84,7 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 
 	// A mistyped pattern would otherwise leave out tensors without a word.
 	for _, pattern := range opts.Match {
-		if fits := matcher(pattern); !slices.ContainsFunc(all, func(a array) bool { return a.isNamed(fits) }) {
+		if fits := globMatcher(pattern); !slices.ContainsFunc(all, func(a array) bool { return a.isNamed(fits) }) {
 			return nil, fmt.Errorf("no tensor matches %q; names look like %q", pattern, all[0].names[nameWithPart])
 		}
 	}
@@ -101,8 +101,8 @@ func errNoPart(c *checkpoint.Checkpoint, part string) error {
 
 func (a array) isNamed(fits func(string) bool) bool { return slices.ContainsFunc(a.names[:], fits) }
 
-// matcher returns a test for whether a name fits any of the patterns.
-func matcher(patterns ...string) func(string) bool {
+// globMatcher returns a test for whether a name fits any of the patterns.
+func globMatcher(patterns ...string) func(string) bool {
 	wildcards := strings.NewReplacer(`\\`, `\\`, `\*`, ".*", `\?`, ".")
 	var choices []string
 	for _, pattern := range patterns {

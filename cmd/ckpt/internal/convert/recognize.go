@@ -49,9 +49,9 @@ var (
 	}
 )
 
-// recognize goes by a file's contents where it can. Going by the name as well
+// recognizeFormat goes by a file's contents where it can. Going by the name as well
 // makes a damaged file an error, not something to pass over.
-func recognize(path string) (format, error) {
+func recognizeFormat(path string) (format, error) {
 	name := strings.ToLower(filepath.Base(path))
 	_, isDump := paddle.ParseDumpName(name)
 	switch {
@@ -141,7 +141,7 @@ func (im *importer) addInput(ctx context.Context, at location) error {
 	if info.IsDir() {
 		return im.addDir(ctx, at, nil)
 	}
-	kind, err := recognize(at.path)
+	kind, err := recognizeFormat(at.path)
 	if err != nil {
 		return err
 	}
@@ -165,7 +165,7 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 	if slices.ContainsFunc(parents, func(parent os.FileInfo) bool { return os.SameFile(parent, self) }) {
 		return fmt.Errorf("%s: a link leads back to a directory that contains it", at.path)
 	}
-	dirs, files, err := im.list(ctx, at)
+	dirs, files, err := im.listDir(ctx, at)
 	if err != nil {
 		return err
 	}
@@ -174,7 +174,7 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 	}
 	// Paddle's separate format names files after variables, so beside one such
 	// file, any that is not recognized may be a damaged variable.
-	strict := slices.ContainsFunc(files, func(f entry) bool { return f.kind == recordsFormat })
+	strict := slices.ContainsFunc(files, func(f inputFile) bool { return f.kind == recordsFormat })
 	for _, file := range files {
 		if file.kind == unknownFormat && !strict {
 			im.notef("skipped %v", explainUnknown(file.path))
@@ -190,14 +190,14 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 	return nil
 }
 
-type entry struct {
+type inputFile struct {
 	location
 	kind format
 }
 
-// list returns the visible children of a directory. Of Paddle's checkpoint
+// listDir returns the visible children of a directory. Of Paddle's checkpoint
 // directories it returns only the newest that is complete.
-func (im *importer) list(ctx context.Context, at location) (dirs []location, files []entry, err error) {
+func (im *importer) listDir(ctx context.Context, at location) (dirs []location, files []inputFile, err error) {
 	children, err := os.ReadDir(at.path)
 	if err != nil {
 		return nil, nil, err
@@ -216,11 +216,11 @@ func (im *importer) list(ctx context.Context, at location) (dirs []location, fil
 		number, complete, isCheckpoint := paddle.CheckpointNumber(name)
 		switch {
 		case !info.IsDir():
-			kind, err := recognize(here.path)
+			kind, err := recognizeFormat(here.path)
 			if err != nil {
 				return nil, nil, err
 			}
-			files = append(files, entry{here, kind})
+			files = append(files, inputFile{here, kind})
 		case !isCheckpoint:
 			here.prefix += name + "/"
 			dirs = append(dirs, here)
@@ -236,9 +236,9 @@ func (im *importer) list(ctx context.Context, at location) (dirs []location, fil
 }
 
 // checkComplete refuses a directory whose file names show that some are missing.
-func checkComplete(dir string, files []entry) error {
+func checkComplete(dir string, files []inputFile) error {
 	has := func(kind format) bool {
-		return slices.ContainsFunc(files, func(f entry) bool { return f.kind == kind })
+		return slices.ContainsFunc(files, func(f inputFile) bool { return f.kind == kind })
 	}
 	if _, _, ok := paddle.CheckpointNumber(filepath.Base(dir)); ok && !has(statusFormat) {
 		return fmt.Errorf("%s: the checkpoint has no train status; to import its variables alone, name their file", dir)
