@@ -34,7 +34,9 @@ func paddleKind(e *env) Kind {
 	return Trainer
 }
 
-func paddle(e *env, given placement) placement {
+// paddleJob reads what the variables say of the whole job, and which kind of
+// process this is.
+func paddleJob(e *env) Role {
 	r := Role{
 		Kind:          paddleKind(e),
 		Launcher:      "paddle",
@@ -59,7 +61,14 @@ func paddle(e *env, given placement) placement {
 	if r.Trainers != nil && len(r.Trainers) != trainers.value {
 		e.failf("%v contradicts %s, which lists %d", trainers, trainersVar, len(r.Trainers))
 	}
+	return r
+}
 
+// paddle finds this process's rank among the servers, or among the trainers.
+func paddle(e *env, given placement) placement {
+	r := paddleJob(e)
+	who := "TRAINING_ROLE=" + string(r.Kind)
+	trainers := e.number(trainerCountVar)
 	position := func(name string, endpoints []string) number {
 		if given.rank.isSet() {
 			return number{}

@@ -39,18 +39,10 @@ func Run(ctx context.Context, config Config, place role.Options, logger *slog.Lo
 	if err := findPlace(&opts, place); err != nil {
 		return err
 	}
-	address := cmp.Or(config.Listen, defaultAddress)
-	if len(opts.Servers) > 0 {
-		address = cmp.Or(config.Listen, opts.Servers[opts.Index])
-	}
 	// A restore can take minutes, so a refusal comes first.
-	for _, address := range []string{address, cmp.Or(config.MetricsListen, address)} {
-		if _, _, err := net.SplitHostPort(address); err != nil {
-			return err
-		}
-		if err := opts.CheckAddress(address); err != nil {
-			return err
-		}
+	address, err := listenAddress(config, opts)
+	if err != nil {
+		return err
 	}
 
 	// The stores must outlast ctx, for the last save.
@@ -81,23 +73,50 @@ func Run(ctx context.Context, config Config, place role.Options, logger *slog.Lo
 	defer listener.Close()
 	report := Ready{Server: opts.Index, Servers: max(len(opts.Servers), 1), Address: listener.Addr().String()}
 	if config.MetricsListen != "" {
-		listener, err := net.Listen("tcp", config.MetricsListen)
+		metricsCtx, stop := context.WithCancel(lasting)
+		defer stop()
+		report.Metrics, err = startMetrics(metricsCtx, s, config.MetricsListen, logger)
 		if err != nil {
 			return err
 		}
-		report.Metrics = listener.Addr().String()
-		ctx, stop := context.WithCancel(lasting)
-		defer stop()
-		go func() {
-			if err := s.ServeMetrics(ctx, listener); err != nil {
-				logger.Error("metrics are no longer served", "error", err)
-			}
-		}()
 	}
 	if err := ready(report); err != nil {
 		return err
 	}
 	return s.Serve(ctx, listener)
+}
+
+// listenAddress returns where to serve, after checking that both that address and
+// the one for metrics are allowed.
+func listenAddress(config Config, opts server.Options) (string, error) {
+	address := cmp.Or(config.Listen, defaultAddress)
+	if len(opts.Servers) > 0 {
+		address = cmp.Or(config.Listen, opts.Servers[opts.Index])
+	}
+	for _, address := range []string{address, cmp.Or(config.MetricsListen, address)} {
+		if _, _, err := net.SplitHostPort(address); err != nil {
+			return "", err
+		}
+		if err := opts.CheckAddress(address); err != nil {
+			return "", err
+		}
+	}
+	return address, nil
+}
+
+// startMetrics serves metrics in the background until ctx is done, and returns the
+// address that it got.
+func startMetrics(ctx context.Context, s *server.Server, address string, logger *slog.Logger) (string, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return "", err
+	}
+	go func() {
+		if err := s.ServeMetrics(ctx, listener); err != nil {
+			logger.Error("metrics are no longer served", "error", err)
+		}
+	}()
+	return listener.Addr().String(), nil
 }
 
 // findPlace sets which server this is. Paddle's variables win over the file.
