@@ -1,14 +1,3 @@
-// Package gpu trains the embeddings of one pass over the data where they are
-// quickest to reach, and then returns them to a parameter server.
-//
-// A trainer announces a pass's keys with [Cache.QueuePass], usually while the
-// pass before it trains. [Cache.BeginPass] fetches their rows,
-// [Cache.PullSparse] and [Cache.PushSparseGrad] train them without touching the
-// table, and [Cache.EndPass] writes back those that changed.
-//
-// The rows live in main memory ([Host]) or on NVIDIA GPUs (package gpu/cuda).
-// Results are the same bits on either, with any number of threads or devices.
-// A Cache is a [checkpoint.Snapshotter] that can be saved in mid-pass.
 package gpu
 
 import (
@@ -158,4 +147,11 @@ func (c *Cache) replacePass(next *pass) error {
 		return nil
 	}
 	return old.rows.Free()
+}
+
+func wrapError(operation string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", operation, err)
 }

@@ -4,15 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
-	"math"
-	"runtime"
-	"slices"
-	"strings"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
-	"github.com/ckpt/ckpt/gpu/internal/host"
-	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -59,30 +52,6 @@ type Slot struct {
 	Dim int
 }
 
-// A Backend is where a pass lives: [Host], or the Backend of package gpu/cuda.
-type Backend interface {
-	// Open is called by [New].
-	Open(engine.Config) (engine.Engine, error)
-}
-
-// Host is the back end that keeps a pass in main memory.
-type Host struct {
-	// Threads is the most that work on one batch. The default is GOMAXPROCS.
-	// Results do not depend on it.
-	Threads int
-	// MemoryLimit is the most bytes that a pass's rows and index may take, or 0
-	// for no limit.
-	MemoryLimit int64
-}
-
-// Open implements [Backend].
-func (h Host) Open(config engine.Config) (engine.Engine, error) {
-	if h.Threads < 0 || h.MemoryLimit < 0 {
-		return nil, fmt.Errorf("host back end: Threads (%d) and MemoryLimit (%d) must not be negative", h.Threads, h.MemoryLimit)
-	}
-	return host.New(config, cmp.Or(h.Threads, runtime.GOMAXPROCS(0)), h.MemoryLimit), nil
-}
-
 // engineConfig checks the options against the table that they are for.
 func (o Options) engineConfig(table ps.SparseConfig) (engine.Config, error) {
 	switch {
@@ -123,48 +92,4 @@ func checkSlots(slots []Slot, tableDim int) ([]engine.Slot, error) {
 		checked[i] = engine.Slot{ID: slot.ID, Dim: cmp.Or(slot.Dim, tableDim)}
 	}
 	return checked, nil
-}
-
-func parseSettings(settings map[string]float32) (rowrule.CTR, error) {
-	adaGrad := rowrule.Rule{Kind: rowrule.AdaGrad, LearningRate: 0.05, InitialG2Sum: 3, MinBound: -10, MaxBound: 10}
-	rule := rowrule.CTR{Weight: adaGrad, Embedding: adaGrad, NonClickCoeff: 0.1, ClickCoeff: 1, EmbeddingThreshold: 10, ShowScale: true}
-	rule.Embedding.InitialRange = 1e-4
-
-	fields := map[string]*float32{
-		"nonclk_coeff":         &rule.NonClickCoeff,
-		"clk_coeff":            &rule.ClickCoeff,
-		"mf_create_thresholds": &rule.EmbeddingThreshold,
-	}
-	for prefix, r := range map[string]*rowrule.Rule{"": &rule.Weight, "mf_": &rule.Embedding} {
-		fields[prefix+"learning_rate"] = &r.LearningRate
-		fields[prefix+"initial_g2sum"] = &r.InitialG2Sum
-		fields[prefix+"initial_range"] = &r.InitialRange
-		fields[prefix+"min_bound"] = &r.MinBound
-		fields[prefix+"max_bound"] = &r.MaxBound
-	}
-	for _, name := range slices.Sorted(maps.Keys(settings)) {
-		value := settings[name]
-		if fields[name] == nil {
-			return rule, fmt.Errorf("unknown setting %q; the settings are %s", name, strings.Join(slices.Sorted(maps.Keys(fields)), ", "))
-		}
-		if math.IsNaN(float64(value)) || math.IsInf(float64(value), 0) {
-			return rule, fmt.Errorf("%s is %v, but must be finite", name, value)
-		}
-		*fields[name] = value
-	}
-	return rule, errors.Join(checkRule("", rule.Weight), checkRule("mf_", rule.Embedding))
-}
-
-func checkRule(prefix string, r rowrule.Rule) error {
-	switch {
-	case r.MinBound >= r.MaxBound:
-		return fmt.Errorf("%smin_bound (%v) must be below %smax_bound (%v)", prefix, r.MinBound, prefix, r.MaxBound)
-	case r.InitialG2Sum <= 0:
-		return fmt.Errorf("%sinitial_g2sum (%v) must be positive", prefix, r.InitialG2Sum)
-	case r.LearningRate < 0:
-		return fmt.Errorf("%slearning_rate (%v) must not be negative", prefix, r.LearningRate)
-	case r.InitialRange < 0:
-		return fmt.Errorf("%sinitial_range (%v) must not be negative", prefix, r.InitialRange)
-	}
-	return nil
 }

@@ -99,64 +99,6 @@ func (c *Cache) newPass(ctx context.Context, keys [][]uint64, source rowSource) 
 	return p, nil
 }
 
-// EndPass writes the changed rows back to the table and closes the pass. Where
-// another cache has changed a row meanwhile, the table adds the two changes.
-//
-// After an error the pass stays open, with every unwritten row, and only
-// EndPass and checkpoints are allowed on it until EndPass succeeds.
-func (c *Cache) EndPass(ctx context.Context) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err := c.checkInPass(); err != nil {
-		return wrapError("end pass", err)
-	}
-	if err := c.pass.eachShard(func(s *shard) error { return c.writeBackShard(ctx, s) }); err != nil {
-		c.pass.ending = true
-		return wrapError("end pass", err)
-	}
-	return wrapError("free ended pass", c.replacePass(nil))
-}
-
-// writeBackShard returns a shard's changed rows. The shard then forgets those that
-// the table has acknowledged, so that they are never added twice.
-func (c *Cache) writeBackShard(ctx context.Context, s *shard) error {
-	p, done := c.pass, 0
-	defer func() { s.first, s.keys, s.fetched = s.first+done, s.keys[done:], s.fetched[done*p.width:] }()
-
-	var keys []uint64
-	var fetched []float32
-	return p.eachChange(ctx, s, func(end int, changed []int, trained []float32) error {
-		keys, fetched = keys[:0], fetched[:0]
-		for _, i := range changed {
-			keys, fetched = append(keys, s.keys[i]), append(fetched, p.row(s.fetched, i)...)
-		}
-		if len(keys) > 0 {
-			if err := c.writeBackRows(ctx, keys, fetched, trained); err != nil {
-				return err
-			}
-		}
-		done = end
-		return nil
-	})
-}
-
-// writeBackRows writes rows back. When an earlier attempt may have arrived without its
-// reply, a row that already holds its trained value is sent as no change.
-func (c *Cache) writeBackRows(ctx context.Context, keys []uint64, fetched, trained []float32) error {
-	if p := c.pass; p.ending {
-		stored := make([]float32, len(trained))
-		if err := c.table.Fetch(ctx, keys, stored); err != nil {
-			return err
-		}
-		for i := range keys {
-			if sameBits(p.row(stored, i), p.row(trained, i)) {
-				copy(p.row(fetched, i), p.row(trained, i))
-			}
-		}
-	}
-	return c.table.WriteBack(ctx, keys, fetched, trained)
-}
-
 // eachChange reads a shard from the back end in chunks. For the chunk that ends
 // before s.keys[end], it gives visit the indexes and values of the rows that
 // differ from what was fetched. Both slices are reused.
@@ -205,10 +147,3 @@ func (p *pass) chunkRows() int { return max(1, chunkBytes/(4*p.width)) }
 func (p *pass) row(rows []float32, i int) []float32 { return rows[i*p.width:][:p.width] }
 
 func sameBits(a, b []float32) bool { return bytes.Equal(mem.Bytes(a), mem.Bytes(b)) }
-
-func wrapError(operation string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%s: %w", operation, err)
-}

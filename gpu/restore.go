@@ -58,7 +58,8 @@ func (c *Cache) findOpenShare(src *checkpoint.Source) (own *checkpoint.Share, ow
 	worker, workers := c.workerPlace(src.Rank, src.WorldSize)
 	for _, share := range src.Shares {
 		var meta snapshotMeta
-		switch err := json.Unmarshal(share.Meta, &meta); {
+		err := json.Unmarshal(share.Meta, &meta)
+		switch {
 		case share.Kind != snapshotKind:
 			return nil, meta, incompatible.Errorf("it holds %q, not a cache", share.Kind)
 		case err != nil || meta.Version != snapshotVersion:

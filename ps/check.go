@@ -70,6 +70,3 @@ func checkDecay(name string, value float32) error {
 	}
 	return fmt.Errorf("%s is %v, want at least 0 and less than 1", name, value)
 }
-
-// nth returns item i of a batch whose items have this width.
-func nth(batch []float32, i, width int) []float32 { return batch[i*width : (i+1)*width] }

@@ -2,18 +2,11 @@ package ps
 
 import (
 	"cmp"
-	"context"
-	"encoding/json"
 	"fmt"
-	"io"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
-
-	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/internal/incompatible"
-	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // A DenseTable holds one server's share of an array of weights, with its
@@ -195,56 +188,4 @@ func (t *DenseTable) SetState(state []float32) error {
 	}
 	t.replaceState(slices.Clone(state), denseScalars{RateScale: 1})
 	return nil
-}
-
-// Capture implements checkpoint.Snapshotter. It copies nothing: the first change
-// before the snapshot is released does. The snapshot is never a delta, and
-// pushes held in Sync mode are not part of it.
-func (t *DenseTable) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	meta, err := json.Marshal(denseMeta{header{formatVersion, t.place}, t.config, t.scalars})
-	if err != nil {
-		return nil, fmt.Errorf("describe dense table: %w", err)
-	}
-	state := t.state
-	state.snapshots.Add(1)
-	data := mem.Bytes(state.values)
-	return &checkpoint.Snapshot{
-		Kind: DenseKind,
-		Meta: meta,
-		Files: []checkpoint.File{{Name: stateFile, SizeHint: int64(len(data)), Write: func(_ context.Context, w io.Writer) error {
-			_, err := w.Write(data)
-			return err
-		}}},
-		Release: func() { state.snapshots.Add(-1) },
-	}, nil
-}
-
-// Restore implements checkpoint.Snapshotter. It reads only this server's range,
-// whatever number of servers saved the table. The size and the optimizer must be
-// as saved; other settings may differ.
-func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
-	stored, err := OpenStored(src)
-	if err != nil {
-		return nil, err
-	}
-	if have, want := stored.describeShape(), t.config.describeShape(); have != want {
-		return nil, incompatible.Errorf("stored as a %s, not a %s", have, want)
-	}
-	values := make([]float32, t.stateLen())
-	for i, name := range t.config.Arrays() {
-		if err := stored.ReadArray(ctx, name, t.start, nth(values, i, t.len)); err != nil {
-			return nil, err
-		}
-	}
-	// Servers in Async mode can be a few pushes apart. Follow the one that held
-	// this range's first element.
-	piece := stored.pieces[0]
-	for _, p := range stored.pieces {
-		if p.start <= t.start && t.start < p.end {
-			piece = p
-		}
-	}
-	return &checkpoint.Staged{Apply: func() { t.replaceState(values, piece.denseScalars) }}, nil
 }

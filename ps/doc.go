@@ -11,4 +11,8 @@
 // [OpenStored] reads one without loading it.
 //
 // This package has no networking. Its subpackages serve tables over gRPC.
+//
+// The files named dense and sparse hold the two live tables. Those named stored
+// hold their format in a checkpoint, and read it. A sparse row's arithmetic is in
+// internal/rowrule, and its memory in ps/internal/rowstore.
 package ps

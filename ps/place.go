@@ -49,17 +49,3 @@ func DenseRange(size int, p Place) (start, end int) {
 	each := size/p.withDefaults().Servers + 1
 	return min(p.Server*each, size), min((p.Server+1)*each, size)
 }
-
-// A Mode says when pushes take effect.
-type Mode string
-
-// The modes. The empty one is Async.
-const (
-	// Async applies a push before it returns.
-	Async Mode = "async"
-	// Sync holds pushes until Step, which applies them in trainer order.
-	Sync Mode = "sync"
-	// Geo, for sparse tables, adds pushed differences to plain rows and tells
-	// every trainer which rows changed.
-	Geo Mode = "geo"
-)

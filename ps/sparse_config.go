@@ -179,3 +179,11 @@ func (r Rule) arithmetic() rowrule.Rule {
 		Beta1: *r.Beta1, Beta2: *r.Beta2, Epsilon: r.Epsilon,
 	}
 }
+
+// describeShape describes what decides the meaning of a row's floats.
+func (c SparseConfig) describeShape() string {
+	if c.Mode == Geo {
+		return fmt.Sprintf("geo table of dim %d", c.Dim)
+	}
+	return fmt.Sprintf("sparse table of dim %d (%s weight, %s embedding)", c.Dim, c.Weight.Kind, c.Embedding.Kind)
+}

@@ -1,10 +1,3 @@
-// Package client is a trainer's connection to a job's parameter servers, over
-// gRPC or within one process. It routes keys and dense ranges to their servers,
-// merges duplicate keys, and retries broken connections without applying any
-// call twice.
-//
-// A trainer calls [Client.Load], trains from the status it returns, and starts
-// over when any call fails with [ErrInterrupted].
 package client
 
 import (
@@ -15,11 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -141,45 +132,6 @@ func closeAll(conns []grpc.ClientConnInterface) error {
 	return errors.Join(errs...)
 }
 
-// retryWhileDown repeats a call to one server for as long as its connection is down, up to the timeout.
-func (c *Client) retryWhileDown(ctx context.Context, server int, call func() error) error {
-	err := wire.DecodeError(call())
-	if isTransient(err) {
-		err = c.retryWhile(ctx, isTransient, func() error { return wire.DecodeError(call()) })
-	}
-	switch {
-	case err == nil:
-		return nil
-	case ctx.Err() != nil:
-		return context.Cause(ctx)
-	case wire.Unreachable(err):
-		return fmt.Errorf("server %d is unreachable: %w", server, err)
-	}
-	return err
-}
-
-// isTransient excepts a failed TLS handshake, which gRPC reports with the code of
-// a server that is down.
-func isTransient(err error) bool {
-	return wire.Unreachable(err) && !strings.Contains(err.Error(), "tls: ")
-}
-
-func (c *Client) retryWhile(ctx context.Context, again func(error) bool, call func() error) error {
-	pauses := &backoff.ExponentialBackOff{InitialInterval: 10 * time.Millisecond, RandomizationFactor: 0.2, Multiplier: 1.6, MaxInterval: time.Second}
-	deadline := time.Now().Add(c.opts.Timeout)
-	for {
-		err := call()
-		if !again(err) || time.Now().After(deadline) {
-			return err
-		}
-		select {
-		case <-time.After(pauses.NextBackOff()):
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
-}
-
 // eachServer runs fn for all servers at once. A failure cancels the others, unless
 // it is a refusal: then it matters whether they refused too.
 func (c *Client) eachServer(ctx context.Context, fn func(ctx context.Context, server int) error) error {
@@ -205,30 +157,11 @@ func (c *Client) eachServer(ctx context.Context, fn func(ctx context.Context, se
 	return nil
 }
 
-// TableStats is the size of a table, over all servers.
-type TableStats struct {
-	// Rows counts a sparse table's rows or a dense table's weights.
-	Rows  int64
-	Bytes int64
+func (c *Client) checkSize(what string, bytes int) error {
+	if bytes > c.job.MaxMessageBytes-wire.Envelope {
+		return refusef("%s: %d bytes do not fit the message limit of %d", what, bytes, c.job.MaxMessageBytes)
+	}
+	return nil
 }
 
-// Stats returns the size of every table. It works at any time and starts no session.
-func (c *Client) Stats(ctx context.Context) (map[string]TableStats, error) {
-	var mu sync.Mutex
-	totals := map[string]TableStats{}
-	err := c.eachServer(ctx, func(ctx context.Context, server int) error {
-		return c.retryWhileDown(ctx, server, func() error {
-			reply, err := wire.NewTablesClient(c.conns[server]).Stats(ctx, &wire.Empty{})
-			mu.Lock()
-			defer mu.Unlock()
-			for name, share := range reply.GetTables() {
-				totals[name] = TableStats{totals[name].Rows + share.Rows, totals[name].Bytes + share.Bytes}
-			}
-			return err
-		})
-	})
-	if err != nil {
-		return nil, err
-	}
-	return totals, nil
-}
+func refusef(format string, args ...any) error { return wire.Refuse(fmt.Errorf(format, args...)) }

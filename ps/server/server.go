@@ -1,36 +1,21 @@
-// Package server serves one share of a job's dense and sparse tables, and saves
-// and loads them together with the job's other servers. Trainers reach it
-// through package client.
-//
-// Training happens in a session, which begins with every server at one
-// checkpoint and is named in every call. A restarted server has no session, and
-// a restarted trainer ends the current one, so nobody can train on a mixture of
-// old and new state. Server 0 is the leader: it starts sessions and saves on all
-// servers at once. Each server is one rank of the checkpoint.
 package server
 
 import (
-	"cmp"
 	"context"
-	"crypto/subtle"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"strings"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -132,6 +117,24 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	if err := s.opts.CheckAddress(listener.Addr().String()); err != nil {
 		return errors.Join(err, listener.Close(), s.Close())
 	}
+	rpc := s.newGRPCServer()
+	failed := make(chan error, 1)
+	go func() { failed <- rpc.Serve(listener) }()
+	var err error
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+	case <-s.member.leaving.Done():
+	}
+	// The last save needs the other servers' calls, so serving outlasts it.
+	err = errors.Join(err, s.Close())
+	// Replies on their way get a moment. A health watch would never end by itself.
+	defer time.AfterFunc(2*time.Second, rpc.Stop).Stop()
+	rpc.GracefulStop()
+	return err
+}
+
+func (s *Server) newGRPCServer() *grpc.Server {
 	options := []grpc.ServerOption{
 		grpc.ChainUnaryInterceptor(s.authorize, s.observe),
 		grpc.ForceServerCodecV2(wire.Codec{}),
@@ -149,21 +152,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	rpc := grpc.NewServer(options...)
 	s.register(rpc)
 	grpc_health_v1.RegisterHealthServer(rpc, s.health)
-
-	failed := make(chan error, 1)
-	go func() { failed <- rpc.Serve(listener) }()
-	var err error
-	select {
-	case err = <-failed:
-	case <-ctx.Done():
-	case <-s.member.leaving.Done():
-	}
-	// The last save needs the other servers' calls, so serving outlasts it.
-	err = errors.Join(err, s.Close())
-	// Replies on their way get a moment. A health watch would never end by itself.
-	defer time.AfterFunc(2*time.Second, rpc.Stop).Stop()
-	rpc.GracefulStop()
-	return err
+	return rpc
 }
 
 // Close ends the session, and has all servers commit one last checkpoint if any
@@ -196,29 +185,4 @@ func (s *Server) release() {
 	for _, peer := range s.peers {
 		peer.Close()
 	}
-}
-
-func (s *Server) authorize(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	isHealth := strings.HasPrefix(info.FullMethod, "/grpc.health.")
-	if !isHealth && !s.hasToken(metadata.ValueFromIncomingContext(ctx, "authorization")) {
-		return nil, status.Error(codes.Unauthenticated, "the token is missing or wrong")
-	}
-	return handler(ctx, req)
-}
-
-func (s *Server) hasToken(header []string) bool {
-	return s.opts.Token == "" ||
-		subtle.ConstantTimeCompare([]byte(cmp.Or(header...)), []byte(wire.Authorization(s.opts.Token))) == 1
-}
-
-// observe counts a call and gives its error a status code.
-func (s *Server) observe(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if strings.HasPrefix(info.FullMethod, "/grpc.health.") {
-		return handler(ctx, req)
-	}
-	start := time.Now()
-	reply, err := handler(ctx, req)
-	err = wire.EncodeError(err)
-	s.metrics.record(info.FullMethod, status.Code(err), time.Since(start))
-	return reply, err
 }

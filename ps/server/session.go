@@ -6,19 +6,14 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
-const (
-	// heldMessages bounds the pushes that wait for a barrier, in full-size
-	// messages for each trainer.
-	heldMessages = 16
-	// mailboxSize bounds the unread messages from one trainer to another.
-	mailboxSize = 16
-)
+// heldMessages bounds the pushes that wait for a barrier, in full-size messages
+// for each trainer.
+const heldMessages = 16
 
 // A session is one server's part in one stretch of training between rollbacks.
 type session struct {
@@ -40,11 +35,6 @@ type session struct {
 	mu        sync.Mutex
 	lastCalls map[string]*numberedCall // by client
 	mailboxes map[mailRoute]chan []byte
-}
-
-type pendingSave struct {
-	*checkpoint.Pending
-	changes int64 // member.changes at the capture
 }
 
 func newSession(life context.Context, id string, opts Options) *session {
@@ -117,51 +107,6 @@ func (s *session) pushWithinLimit(t table, bytes int, apply func() error) error 
 		s.heldBytes.Add(int64(bytes))
 	}
 	return err
-}
-
-// A mailRoute names the mailbox between two trainers.
-type mailRoute struct{ from, to uint32 }
-
-func (s *session) mailbox(r mailRoute) (chan []byte, error) {
-	if err := checkTrainer(max(r.from, r.to), s.opts); err != nil {
-		return nil, err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.mailboxes[r] == nil {
-		s.mailboxes[r] = make(chan []byte, mailboxSize)
-	}
-	return s.mailboxes[r], nil
-}
-
-func (s *session) send(r mailRoute, data []byte) error {
-	mailbox, err := s.mailbox(r)
-	if err != nil {
-		return err
-	}
-	select {
-	case mailbox <- data:
-		return nil
-	case <-time.After(s.opts.Timeout):
-		return s.interruptForTimeout("trainer %d read no message", r.to)
-	case <-s.training.Done():
-		return s.err()
-	}
-}
-
-func (s *session) receive(r mailRoute) ([]byte, error) {
-	mailbox, err := s.mailbox(r)
-	if err != nil {
-		return nil, err
-	}
-	select {
-	case data := <-mailbox:
-		return data, nil
-	case <-time.After(s.opts.Timeout):
-		return nil, s.interruptForTimeout("trainer %d sent no message", r.from)
-	case <-s.training.Done():
-		return nil, s.err()
-	}
 }
 
 // interruptForTimeout interrupts the session because a wait has timed out. Going on is not

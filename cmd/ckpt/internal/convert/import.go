@@ -1,5 +1,3 @@
-// Package convert moves state into and out of checkpoints, and compares them:
-// import from safetensors and Paddle, export to safetensors, diff and key lookup.
 package convert
 
 import (

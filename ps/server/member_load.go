@@ -4,12 +4,9 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -105,103 +102,6 @@ func (m *member) loadedStatuses(ctx context.Context) ([][]byte, error) {
 		}
 	}
 	return statuses, nil
-}
-
-func (m *member) Capture(_ context.Context, req *wire.CaptureRequest) (*wire.Empty, error) {
-	if len(req.Statuses) != m.opts.Trainers {
-		return nil, wire.Refuse(fmt.Errorf("%d statuses for %d trainers", len(req.Statuses), m.opts.Trainers))
-	}
-	statuses := make([]trainstatus.Status, len(req.Statuses))
-	for i, encoded := range req.Statuses {
-		var err error
-		statuses[i], err = decodeStatus(encoded)
-		if err != nil {
-			return nil, wire.Refuse(err)
-		}
-	}
-	return &wire.Empty{}, m.withTrainersExcluded(req.Session, func(s *session) error {
-		parts := m.currentTables().parts()
-		if m.opts.Index == 0 {
-			parts = append(parts, checkpoint.Part{Name: statusPart, State: checkpoint.JSON(&statuses)})
-		}
-		pending, err := s.saver.SaveCheckpointAsync(s.storage, statuses[0], parts...)
-		if pending == nil {
-			return err
-		}
-		// Any error beside it is an earlier save's, which failed for its trainers too.
-		s.save.Store(&pendingSave{pending, m.changes.Load()})
-		return nil
-	})
-}
-
-func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Checkpoint, error) {
-	s, err := m.sessionNamed(req.Session)
-	if err != nil {
-		return nil, err
-	}
-	save := s.save.Load()
-	if save == nil {
-		return nil, wire.Refuse(errors.New("nothing was captured"))
-	}
-	info, err := save.Wait(ctx)
-	if err != nil {
-		m.opts.Logger.Error("save failed", "error", err)
-		if s.storage.Err() != nil {
-			err = s.err()
-		}
-		return nil, err
-	}
-	m.last.Store(&lastCheckpoint{info: info, changes: save.changes})
-	m.opts.Logger.Info("saved", "checkpoint", info.Number, "step", info.Status.Step)
-	return &wire.Checkpoint{Number: info.Number}, nil
-}
-
-func (m *member) ExportShare(ctx context.Context, req *wire.ExportShareRequest) (*wire.Checkpoint, error) {
-	if m.opts.Exports == nil {
-		return nil, wire.Refuse(errors.New("no root for exports is configured"))
-	}
-	status, err := decodeStatus(req.Status)
-	if err != nil {
-		return nil, wire.Refuse(err)
-	}
-	s, err := m.sessionNamed(req.Session)
-	if err != nil {
-		return nil, err
-	}
-	var export *ps.Export
-	err = m.withTables(s, func(all tables) error {
-		sparse, err := findTable[*ps.SparseTable](all, req.Table)
-		if err != nil {
-			return err
-		}
-		export, err = sparse.Export(ps.ExportKind(req.Kind))
-		return wire.Refuse(err)
-	})
-	if err != nil {
-		return nil, err
-	}
-	defer export.Discard()
-
-	// Exports are never pruned here: a consumer may still need any of them.
-	opts := checkpoint.Options{Compress: m.opts.Checkpoints.Compress, Logger: m.opts.Logger}
-	saver, err := checkpoint.Open(ctx, m.opts.Exports, m.rankOptions(opts, req.Launch))
-	if err != nil {
-		return nil, err
-	}
-	defer saver.Close()
-	labels := map[string]string{"export": req.Kind}
-	maps.Copy(labels, status.Labels)
-	status.Labels = labels
-	info, err := saver.SaveCheckpoint(ctx, status, checkpoint.Part{Name: req.Table, State: export})
-	if err != nil {
-		return nil, err
-	}
-	// After a rollback the delta scores belong to other state, and stay as they are.
-	return &wire.Checkpoint{Number: info.Number}, m.withTables(s, func(tables) error {
-		export.Commit()
-		m.changes.Add(1)
-		return nil
-	})
 }
 
 // decodeStatus reads a status from the wire, where none is empty.

@@ -142,3 +142,6 @@ func (f *rowFormat) checkRows(what string, keys []uint64, rows []float32) error 
 	}
 	return nil
 }
+
+// nth returns item i of a batch whose items have this width.
+func nth(batch []float32, i, width int) []float32 { return batch[i*width : (i+1)*width] }

@@ -4,20 +4,12 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
-
-	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
-const (
-	// rememberedSaves is how many results stay available to a slow or retrying trainer.
-	rememberedSaves = 8
-	// settleTimeout is how long a last save waits for trainers to end a step.
-	// Schedulers commonly allow 30 seconds between SIGTERM and SIGKILL.
-	settleTimeout = 10 * time.Second
-)
+// rememberedSaves is how many results stay available to a slow or retrying trainer.
+const rememberedSaves = 8
 
 // A roundSave is one checkpoint that all trainers have asked for.
 type roundSave struct {
@@ -99,64 +91,4 @@ func (l *leader) captureAndCommit(s *session, statuses [][]byte, captured chan<-
 		return err
 	})
 	return number, err
-}
-
-func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, error) {
-	l.turn.Lock()
-	defer l.turn.Unlock()
-	if req.Session != "" {
-		if _, err := l.startedSessionNamed(req.Session); err != nil {
-			return nil, err
-		}
-	}
-	started, _ := l.sessionState()
-	if started == nil {
-		return &wire.Empty{}, nil
-	}
-	defer l.interruptAll()
-	s := started.session
-
-	// Servers are at most one round apart. All stop at the first round, from the
-	// furthest on, that trainers can resume from.
-	holds := make([]*wire.HoldReply, len(l.members))
-	err := l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) (err error) {
-		holds[i], err = m.Hold(ctx, &wire.HoldRequest{Session: s.id})
-		return err
-	})
-	if err != nil || !slices.ContainsFunc(holds, (*wire.HoldReply).GetUnsaved) {
-		return &wire.Empty{}, err
-	}
-	settle := &wire.HoldRequest{Session: s.id}
-	for _, hold := range holds {
-		settle.Round = max(settle.Round, hold.Round)
-	}
-	err = l.eachServer(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
-		_, err := m.Settle(ctx, settle)
-		return err
-	})
-	if err != nil {
-		return nil, err
-	}
-	_, statuses := s.barrier.lastRound()
-	_, err = l.captureAndCommit(s, statuses, make(chan struct{}))
-	return &wire.Empty{}, err
-}
-
-func (l *leader) Export(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return l.self.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
-		l.turn.Lock()
-		defer l.turn.Unlock()
-		_, statuses := s.barrier.lastRound()
-		share := &wire.ExportShareRequest{Session: s.id, Launch: uuid.NewString(), Table: req.Table, Kind: req.ExportKind, Status: statuses[0]}
-		result := &wire.Result{}
-		err := l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
-			reply, err := m.ExportShare(ctx, share)
-			if i == 0 {
-				result.Number = reply.GetNumber()
-			}
-			return err
-		})
-		l.interruptAllIfLeft(err)
-		return result, err
-	})
 }

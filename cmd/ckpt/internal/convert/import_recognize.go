@@ -1,0 +1,129 @@
+package convert
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
+)
+
+// A format is a kind of input file.
+type format int
+
+const (
+	unknownFormat   format = iota
+	companionFormat        // lies beside weights and holds none
+	safetensorsFormat
+	indexFormat
+	recordsFormat
+	pickleFormat
+	statusFormat
+	dumpFormat
+	pointerFormat // named like weights, but only Git LFS's pointer to them
+)
+
+const (
+	indexSuffix = ".safetensors.index.json"
+	lfsPointer  = "version https://git-lfs"
+)
+
+var (
+	extensions = map[string]format{
+		".safetensors": safetensorsFormat,
+		".pdiparams":   recordsFormat,
+		".pdparams":    pickleFormat,
+		".pdopt":       pickleFormat,
+	}
+	// companionSuffixes end the names of model programs, markers and documents.
+	companionSuffixes = []string{
+		"__model__", ".pdmodel", ".prototxt", ".flag", "_success", ".crc",
+		".json", ".yaml", ".yml", ".txt", ".md", ".py", "license",
+	}
+)
+
+// recognizeFormat goes by a file's contents where it can. Going by the name as well
+// makes a damaged file an error, not something to pass over.
+func recognizeFormat(path string) (format, error) {
+	name := strings.ToLower(filepath.Base(path))
+	_, isDump := paddle.ParseDumpName(name)
+	switch {
+	case isDump:
+		return dumpFormat, nil
+	case paddle.IsStatusFile(name):
+		return statusFormat, nil
+	case strings.HasSuffix(name, indexSuffix):
+		return indexFormat, nil
+	case strings.HasSuffix(name, infoSuffix):
+		return companionFormat, nil
+	}
+
+	head, err := readHead(path)
+	switch {
+	case err != nil:
+		return unknownFormat, err
+	case len(head) > 8 && head[8] == '{' && bytes.Equal(head[4:8], []byte{0, 0, 0, 0}) && !paddle.LooksLikeRecords(head):
+		return safetensorsFormat, nil // a length below 4 GiB, then JSON
+	case paddle.LooksLikePickle(head):
+		return pickleFormat, nil
+	case paddle.LooksLikeRecords(head) || name == paddle.FleetParams:
+		return recordsFormat, nil
+	case slices.ContainsFunc(companionSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) }):
+		return companionFormat, nil
+	case bytes.HasPrefix(head, []byte(lfsPointer)) && extensions[filepath.Ext(name)] != unknownFormat:
+		return pointerFormat, nil
+	}
+	return extensions[filepath.Ext(name)], nil
+}
+
+func readHead(path string) (head []byte, err error) {
+	err = withFile(path, func(f *os.File, _ os.FileInfo) error {
+		head, err = io.ReadAll(io.LimitReader(f, 64))
+		return err
+	})
+	return head, err
+}
+
+// withFile opens a regular file for read, and names the file in any error.
+func withFile(path string, read func(*os.File, os.FileInfo) error) error {
+	// Opening a pipe would wait for its writer.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s: not a regular file", path)
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err == nil {
+		err = read(f, info)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+// explainUnknown says why a file is in no known format.
+func explainUnknown(path string) error {
+	head, err := readHead(path)
+	switch {
+	case err != nil:
+		return err
+	case len(head) == 0:
+		err = errors.New("the file is empty")
+	case bytes.HasPrefix(head, []byte(lfsPointer)):
+		err = errors.New("a Git LFS pointer, not the file itself; fetch it with git lfs pull")
+	case bytes.HasPrefix(head, []byte("PK\x03\x04")):
+		err = errors.New("a zip archive, as torch.save writes; convert it to safetensors, or store it as it is with ckpt commit")
+	default:
+		err = errors.New("not safetensors, a LoDTensor file, a pickle of protocol 2 to 4 or a table dump")
+	}
+	return fmt.Errorf("%s: %w", path, err)
+}

@@ -1,0 +1,41 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"crypto/subtle"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/ckpt/ckpt/ps/internal/wire"
+)
+
+func (s *Server) authorize(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	isHealth := strings.HasPrefix(info.FullMethod, "/grpc.health.")
+	if !isHealth && !s.hasToken(metadata.ValueFromIncomingContext(ctx, "authorization")) {
+		return nil, status.Error(codes.Unauthenticated, "the token is missing or wrong")
+	}
+	return handler(ctx, req)
+}
+
+func (s *Server) hasToken(header []string) bool {
+	return s.opts.Token == "" ||
+		subtle.ConstantTimeCompare([]byte(cmp.Or(header...)), []byte(wire.Authorization(s.opts.Token))) == 1
+}
+
+// observe counts a call and gives its error a status code.
+func (s *Server) observe(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	if strings.HasPrefix(info.FullMethod, "/grpc.health.") {
+		return handler(ctx, req)
+	}
+	start := time.Now()
+	reply, err := handler(ctx, req)
+	err = wire.EncodeError(err)
+	s.metrics.record(info.FullMethod, status.Code(err), time.Since(start))
+	return reply, err
+}

@@ -1,0 +1,28 @@
+package server
+
+import (
+	"context"
+
+	"github.com/google/uuid"
+
+	"github.com/ckpt/ckpt/ps/internal/wire"
+)
+
+func (l *leader) Export(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
+	return l.self.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		l.turn.Lock()
+		defer l.turn.Unlock()
+		_, statuses := s.barrier.lastRound()
+		share := &wire.ExportShareRequest{Session: s.id, Launch: uuid.NewString(), Table: req.Table, Kind: req.ExportKind, Status: statuses[0]}
+		result := &wire.Result{}
+		err := l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
+			reply, err := m.ExportShare(ctx, share)
+			if i == 0 {
+				result.Number = reply.GetNumber()
+			}
+			return err
+		})
+		l.interruptAllIfLeft(err)
+		return result, err
+	})
+}

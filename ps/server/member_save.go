@@ -1,0 +1,65 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/internal/wire"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+func (m *member) Capture(_ context.Context, req *wire.CaptureRequest) (*wire.Empty, error) {
+	if len(req.Statuses) != m.opts.Trainers {
+		return nil, wire.Refuse(fmt.Errorf("%d statuses for %d trainers", len(req.Statuses), m.opts.Trainers))
+	}
+	statuses := make([]trainstatus.Status, len(req.Statuses))
+	for i, encoded := range req.Statuses {
+		var err error
+		statuses[i], err = decodeStatus(encoded)
+		if err != nil {
+			return nil, wire.Refuse(err)
+		}
+	}
+	return &wire.Empty{}, m.withTrainersExcluded(req.Session, func(s *session) error {
+		parts := m.currentTables().parts()
+		if m.opts.Index == 0 {
+			parts = append(parts, checkpoint.Part{Name: statusPart, State: checkpoint.JSON(&statuses)})
+		}
+		pending, err := s.saver.SaveCheckpointAsync(s.storage, statuses[0], parts...)
+		if pending == nil {
+			return err
+		}
+		// Any error beside it is an earlier save's, which failed for its trainers too.
+		s.save.Store(&pendingSave{pending, m.changes.Load()})
+		return nil
+	})
+}
+
+func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Checkpoint, error) {
+	s, err := m.sessionNamed(req.Session)
+	if err != nil {
+		return nil, err
+	}
+	save := s.save.Load()
+	if save == nil {
+		return nil, wire.Refuse(errors.New("nothing was captured"))
+	}
+	info, err := save.Wait(ctx)
+	if err != nil {
+		m.opts.Logger.Error("save failed", "error", err)
+		if s.storage.Err() != nil {
+			err = s.err()
+		}
+		return nil, err
+	}
+	m.last.Store(&lastCheckpoint{info: info, changes: save.changes})
+	m.opts.Logger.Info("saved", "checkpoint", info.Number, "step", info.Status.Step)
+	return &wire.Checkpoint{Number: info.Number}, nil
+}
+
+type pendingSave struct {
+	*checkpoint.Pending
+	changes int64 // member.changes at the capture
+}
