@@ -12,16 +12,29 @@ import (
 
 // A LocalFS is a folder on a mounted disk. Large transfers use direct I/O where
 // the filesystem takes it; elsewhere only sequential writes are needed.
+//
+// If the root is, or lies below, a broken symbolic link, every method fails with
+// an error that names the link and does not match [ErrNotExist]. NFS's ESTALE
+// matches ErrNotExist once the name is found to be gone.
 type LocalFS struct {
 	root string
-	sync func(*os.File) error
+
+	// Tests replace these, to see the order of syncs and to answer as NFS does.
+	sync     func(*os.File) error
+	openFile func(string, int, os.FileMode) (*os.File, error)
+	readAt   func(*os.File, []byte, int64) (int, error)
+	stat     func(string) (os.FileInfo, error)
+	readDir  func(string) ([]os.DirEntry, error)
 }
 
 var _ DirFS = (*LocalFS)(nil)
 
 // Local returns the folder at root, which the first write creates.
 func Local(root string) *LocalFS {
-	return &LocalFS{root: filepath.Clean(root), sync: (*os.File).Sync}
+	return &LocalFS{
+		root: filepath.Clean(root),
+		sync: (*os.File).Sync, openFile: os.OpenFile, readAt: (*os.File).ReadAt, stat: os.Stat, readDir: os.ReadDir,
+	}
 }
 
 // String returns the root's path.
@@ -45,7 +58,7 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 	}
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
-		return err
+		return l.explainAbsence(err)
 	}
 	w := &localWriter{ctx: ctx, file: file, sizeHint: sizeHint}
 	err = w.finish(write(w))
@@ -60,7 +73,8 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 	return l.syncDir(filepath.Dir(path))
 }
 
-// Open implements [FS].
+// Open implements [FS]. A named pipe, socket or device fails at once, with an error
+// that matches syscall.EBADMSG.
 func (l *LocalFS) Open(ctx context.Context, name string, offset, length int64) (io.ReadCloser, error) {
 	path, err := l.resolve(ctx, name)
 	if err != nil {
@@ -69,22 +83,14 @@ func (l *LocalFS) Open(ctx context.Context, name string, offset, length int64) (
 	if offset < 0 {
 		return nil, &os.PathError{Op: "open at negative offset", Path: path, Err: ErrInvalid}
 	}
-	file, err := os.Open(path)
+	file, end, err := l.openRegular(path)
 	if err != nil {
 		return nil, err
 	}
-	info, err := file.Stat()
-	if err == nil && info.IsDir() {
-		err = &os.PathError{Op: "open", Path: path, Err: syscall.EISDIR}
-	}
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	end := info.Size()
 	if length >= 0 && length < end-offset {
 		end = offset + length
 	}
-	return newLocalReader(ctx, file, offset, end), nil
+	return newLocalReader(ctx, l, file, offset, end), nil
 }
 
 // Stat implements [FS]. It follows symbolic links.
@@ -93,7 +99,11 @@ func (l *LocalFS) Stat(ctx context.Context, name string) (Entry, error) {
 	if err != nil {
 		return Entry{}, err
 	}
-	info, err := os.Stat(path)
+	var info os.FileInfo
+	err = l.lookUp(func() error {
+		info, err = l.stat(path)
+		return err
+	})
 	if err != nil {
 		return Entry{}, err
 	}
@@ -110,7 +120,11 @@ func (l *LocalFS) List(ctx context.Context, dir string) ([]Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	children, err := os.ReadDir(path)
+	var children []os.DirEntry
+	err = l.lookUp(func() error {
+		children, err = l.readDir(path)
+		return err
+	})
 	if errors.Is(err, ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
@@ -136,16 +150,39 @@ func (l *LocalFS) List(ctx context.Context, dir string) ([]Entry, error) {
 	return entries, nil
 }
 
-// Remove implements [FS].
+// removePasses bounds a Remove's race with a writer that never stops.
+const removePasses = 100
+
+// Remove implements [FS]. It also removes what appears in the tree meanwhile.
 func (l *LocalFS) Remove(ctx context.Context, name string) error {
 	path, err := l.resolve(ctx, name)
 	if err != nil {
 		return err
 	}
-	if err := os.RemoveAll(path); err != nil {
+	if err := l.checkRootLinks(); err != nil {
+		return err
+	}
+	if err := removeTree(ctx, path); err != nil {
 		return err
 	}
 	return l.syncDirIfPresent(filepath.Dir(path))
+}
+
+func removeTree(ctx context.Context, path string) error {
+	// os.RemoveAll would open the parent, and wait for ever if that is a named pipe.
+	if _, err := os.Lstat(path); errors.Is(err, syscall.ENOTDIR) {
+		return err
+	}
+	for pass := 1; ; pass++ {
+		err := os.RemoveAll(path)
+		raced := errors.Is(err, ErrExist) || errors.Is(err, syscall.ESTALE) // ENOTEMPTY matches ErrExist
+		if !raced || pass == removePasses {
+			return err
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+	}
 }
 
 // Mkdir implements [DirFS].
@@ -175,7 +212,7 @@ func (l *LocalFS) Rename(ctx context.Context, from, to string) error {
 	}
 	// os.Rename looks before it leaps; the system call alone is atomic.
 	if err := syscall.Rename(source, target); err != nil {
-		return &os.LinkError{Op: "rename", Old: source, New: target, Err: err}
+		return l.explainAbsence(&os.LinkError{Op: "rename", Old: source, New: target, Err: err})
 	}
 	if err := l.syncDir(filepath.Dir(target)); err != nil {
 		return err
@@ -201,14 +238,22 @@ func (l *LocalFS) mkdirAll(path string) error {
 	if err := l.mkdirAll(filepath.Dir(path)); err != nil {
 		return err
 	}
-	if err := os.Mkdir(path, 0o777); err != nil && !errors.Is(err, ErrExist) {
-		return err
+	err = os.Mkdir(path, 0o777)
+	if errors.Is(err, ErrExist) {
+		err = l.checkRootLinks() // a rival's folder will do, but not a broken link
+	}
+	if err != nil {
+		return l.explainAbsence(err)
 	}
 	return l.syncDir(filepath.Dir(path))
 }
 
 func (l *LocalFS) syncDir(path string) error {
-	dir, err := os.Open(path)
+	var dir *os.File
+	err := l.lookUp(func() (err error) {
+		dir, err = os.OpenFile(path, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+		return err
+	})
 	if err != nil {
 		return fmt.Errorf("sync folder: %w", err)
 	}

@@ -14,6 +14,7 @@ import (
 // already there, and otherwise straight from the disk.
 type localReader struct {
 	ctx         context.Context
+	disk        *LocalFS
 	file        *os.File
 	offset, end int64
 	direct      bool
@@ -21,9 +22,9 @@ type localReader struct {
 	unread      []byte // the part of block that starts at offset
 }
 
-func newLocalReader(ctx context.Context, file *os.File, offset, end int64) *localReader {
+func newLocalReader(ctx context.Context, disk *LocalFS, file *os.File, offset, end int64) *localReader {
 	direct := end-offset >= minDirect && !isCached(file, offset, minDirect) && setDirect(file, true)
-	return &localReader{ctx: ctx, file: file, offset: offset, end: end, direct: direct}
+	return &localReader{ctx: ctx, disk: disk, file: file, offset: offset, end: end, direct: direct}
 }
 
 func (r *localReader) Read(p []byte) (int, error) {
@@ -44,6 +45,8 @@ func (r *localReader) Read(p []byte) (int, error) {
 	r.offset += int64(n)
 	if errors.Is(err, io.EOF) {
 		err = io.ErrUnexpectedEOF // the file shrank after Open
+	} else if errors.Is(err, syscall.ESTALE) {
+		err = r.disk.explainStaleRead(r.file.Name(), err)
 	}
 	return n, err
 }
@@ -51,10 +54,10 @@ func (r *localReader) Read(p []byte) (int, error) {
 func (r *localReader) readAtOffset(p []byte) (int, error) {
 	if len(r.unread) == 0 {
 		if !r.direct {
-			return r.file.ReadAt(p, r.offset)
+			return r.disk.readAt(r.file, p, r.offset)
 		}
 		if len(p) >= minDirect && mem.IsAligned(p) && r.offset%mem.PageSize == 0 {
-			return r.file.ReadAt(p[:len(p)&^(mem.PageSize-1)], r.offset)
+			return r.disk.readAt(r.file, p[:len(p)&^(mem.PageSize-1)], r.offset)
 		}
 		if err := r.fillBlock(); err != nil {
 			return 0, err
@@ -73,7 +76,7 @@ func (r *localReader) fillBlock() error {
 	skip := r.offset % mem.PageSize
 	start := r.offset - skip
 	want := min(mem.BlockSize, r.end-start)
-	n, err := r.file.ReadAt(r.block[:(want+mem.PageSize-1)&^(mem.PageSize-1)], start)
+	n, err := r.disk.readAt(r.file, r.block[:(want+mem.PageSize-1)&^(mem.PageSize-1)], start)
 	if int64(n) < want {
 		return err
 	}
