@@ -38,14 +38,37 @@ type RetryOptions struct {
 	// so a long transfer does not use it up. Zero means two minutes, which outlasts
 	// a NameNode failover. A negative value means no retries.
 	Timeout time.Duration
-	// Logger, if set, gets a warning for every retry.
+	// Logger, if set, gets a warning for every retry, in place of the logger that
+	// [WithLogger] gave the call.
 	Logger *slog.Logger
+}
+
+type loggerKey struct{}
+
+// WithLogger returns a context under which [Retry] and [RetryOptions.Do] warn
+// logger of the first retry of each call, and of a later one every 15 seconds.
+// With a nil logger it returns ctx.
+func WithLogger(ctx context.Context, logger *slog.Logger) context.Context {
+	if logger == nil {
+		return ctx
+	}
+	return context.WithValue(ctx, loggerKey{}, logger)
+}
+
+// loggerFor returns who hears of a call's retries, if anyone, and how often.
+func (o RetryOptions) loggerFor(ctx context.Context) (logger *slog.Logger, interval time.Duration) {
+	if o.Logger != nil {
+		return o.Logger, 0
+	}
+	logger, _ = ctx.Value(loggerKey{}).(*slog.Logger)
+	return logger, retryLogInterval
 }
 
 const (
 	defaultRetryTimeout = 2 * time.Minute
 	firstRetryPause     = 50 * time.Millisecond
 	longestRetryPause   = 5 * time.Second
+	retryLogInterval    = 15 * time.Second
 )
 
 // Retry returns an FS that repeats calls failing with a [Transient] error, after
@@ -65,7 +88,8 @@ func Retry(fsys FS, opts RetryOptions) FS {
 }
 
 // Do calls attempt until it succeeds, fails with an error that is not transient,
-// or runs out of time. It is for work outside an FS, such as connecting to one.
+// or runs out of time; then the error is still transient. It is for work outside an
+// FS, such as connecting to one.
 func (o RetryOptions) Do(ctx context.Context, attempt func() error) error {
 	err := attempt()
 	if !IsTransient(err) {
@@ -74,14 +98,17 @@ func (o RetryOptions) Do(ctx context.Context, attempt func() error) error {
 	deadline := time.Now().Add(cmp.Or(o.Timeout, defaultRetryTimeout))
 	pauses := backoff.NewExponentialBackOff()
 	pauses.InitialInterval, pauses.MaxInterval, pauses.Multiplier = firstRetryPause, longestRetryPause, 2
+	logger, logInterval := o.loggerFor(ctx)
+	var logged time.Time
 	for attempts := 1; IsTransient(err); attempts++ {
 		left := time.Until(deadline)
 		if left <= 0 {
 			return fmt.Errorf("%w (gave up after attempt %d)", err, attempts)
 		}
 		pause := min(pauses.NextBackOff(), left)
-		if o.Logger != nil {
-			o.Logger.WarnContext(ctx, "retrying", "in", pause.Round(time.Millisecond), "error", err)
+		if logger != nil && time.Since(logged) >= logInterval {
+			logger.WarnContext(ctx, "retrying", "in", pause.Round(time.Millisecond), "error", err, "left", left.Round(time.Second))
+			logged = time.Now()
 		}
 		select {
 		case <-ctx.Done():

@@ -127,10 +127,29 @@ func TestRetryGivesUpAtTheTimeout(t *testing.T) {
 			start := time.Now()
 			_, err := fs.Retry(store, fs.RetryOptions{Timeout: timeout}).List(t.Context(), ".")
 			require.ErrorIs(t, err, errBlip)
+			require.True(t, fs.IsTransient(err), "a saver tells an outage by this")
 			require.Equal(t, want, time.Since(start))
 			require.Less(t, store.calls, 60, "pauses must grow")
 		})
 	}
+}
+
+func TestRetryWarnsTheContextsLoggerNowAndThen(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log bytes.Buffer
+		ctx := fs.WithLogger(t.Context(), slog.New(slog.NewTextHandler(&log, nil)))
+		ctx = fs.WithLogger(ctx, nil)
+		warnings := func(failures int, opts fs.RetryOptions) int {
+			log.Reset()
+			_ = fs.Retry(&shakyFS{failures: failures, err: errBlip}, opts).Remove(ctx, "a")
+			return strings.Count(log.String(), "connection reset")
+		}
+		require.Equal(t, 0, warnings(0, fs.RetryOptions{}))
+		require.Equal(t, 1, warnings(1, fs.RetryOptions{}))
+		require.Equal(t, 1, warnings(5, fs.RetryOptions{}))
+		require.InDelta(t, 7, warnings(1000, fs.RetryOptions{}), 1)
+		require.Equal(t, 0, warnings(5, fs.RetryOptions{Logger: slog.New(slog.DiscardHandler)}))
+	})
 }
 
 func TestRetryPausesAreRandom(t *testing.T) {
