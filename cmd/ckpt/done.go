@@ -23,7 +23,7 @@ it has. The folder may then be changed or deleted.`,
 		Example: "  ckpt done out/ --step 1000 --metric loss=0.31",
 		Args:    operands,
 		RunE: func(_ *cobra.Command, args []string) error {
-			// A request to stop reaches the trainer's whole group. The trainer must
+			// A request to stop reaches the commands of a shell too. The trainer must
 			// still learn when its folder is free.
 			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 			run := os.Getenv(supervisor.RunVar)

@@ -16,7 +16,10 @@ import (
 )
 
 func (a *app) runCommand() *cobra.Command {
-	var saving checkpoint.Options
+	var (
+		saving  checkpoint.Options
+		watched string
+	)
 	options := supervisor.Options{
 		Stdout:   os.Stdout,
 		Stderr:   os.Stderr,
@@ -29,20 +32,25 @@ func (a *app) runCommand() *cobra.Command {
 naming its folder (empty on a first run) and CKPT_STEP its step. COMMAND saves by
 running 'ckpt done DIR --step N'.
 
-Signals go to COMMAND's process group. After SIGTERM, SIGINT or SIGHUP it has the
-grace period to save, and is not restarted. The exit code is COMMAND's, unless
-storage fails or a newer writer fences this one.
+Signals go to the trainer, also below a shell or torchrun, and not to its data
+loader's workers. After SIGTERM, SIGINT or SIGHUP it has the grace period to save,
+and is not restarted. Nothing that COMMAND starts outlives it. The exit code is
+COMMAND's, unless storage fails or a newer writer fences this one.
 
 Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 		Example: `  ckpt run runs/exp1 --keep-last 3 --max-restarts 5 -- python train.py
   srun ckpt run s3://bucket/exp1 --merge --grace 10m -- python train.py`,
 		Args: func(cmd *cobra.Command, args []string) error {
-			if cmd.ArgsLenAtDash() != 1 || len(args) < 2 {
+			if watched == "" && (cmd.ArgsLenAtDash() != 1 || len(args) < 2) {
 				return errors.New("the form is: ckpt " + cmd.Use)
 			}
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if watched != "" {
+				supervisor.Watch(os.Stdin, watched)
+				return nil
+			}
 			saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks)
 			if err != nil {
 				return err
@@ -57,7 +65,10 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 	flags := cmd.Flags()
 	addCountFlag(flags, &options.MaxRestarts, "max-restarts", 0, "restart a failed COMMAND up to `N` times")
 	flags.DurationVar(&options.Backoff, "backoff", time.Second, "the first pause before a restart; it doubles")
-	flags.DurationVar(&options.Grace, "grace", 5*time.Minute, "how long COMMAND has to stop before it is killed")
+	flags.DurationVar(&options.Grace, "grace", 5*time.Minute, "how long COMMAND, commits and uploads have after a stop signal")
+	flags.BoolVar(&options.SignalGroup, "signal-group", false, "send signals to COMMAND's whole process group, workers included")
+	flags.StringVar(&watched, "watchdog", "", "be the watchdog of the attempt with this "+supervisor.RunVar)
+	flags.Lookup("watchdog").Hidden = true
 	flags.StringVar(&options.Scratch, "scratch", ".", "the `FOLDER` to restore into")
 	flags.BoolVar(&options.Merge, "merge", false, "restore the files of all ranks, not only this one's")
 	flags.StringVar(&saving.CacheDir, "cache-dir", "", "commit to this local `FOLDER` first, and upload in the background")
@@ -73,7 +84,12 @@ func (a *app) supervise(ctx context.Context, root string, saving checkpoint.Opti
 		return err
 	}
 	store.Progress = nil // the terminal is the child's
-	options.Env, err = childEnv(root)
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	options.Watchdog = []string{self, "run", "--watchdog"}
+	options.Env, err = childEnv(self, root)
 	if err != nil {
 		return err
 	}
@@ -102,9 +118,8 @@ func checkRun(saving checkpoint.Options, options supervisor.Options) error {
 }
 
 // childEnv names the store and this program, wherever the child may chdir to.
-func childEnv(root string) ([]string, error) {
-	self, err := os.Executable()
-	if err == nil && !strings.Contains(root, "://") {
+func childEnv(self, root string) (env []string, err error) {
+	if !strings.Contains(root, "://") {
 		root, err = filepath.Abs(root)
 	}
 	return []string{"CKPT_BIN=" + self, "CKPT_ROOT=" + root}, err

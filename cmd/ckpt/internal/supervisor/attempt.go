@@ -51,7 +51,7 @@ func (a *attempt) restore() error {
 	return nil
 }
 
-// run returns the child's exit code once its group has gone and its last commit
+// run returns the child's exit code once its family has gone and its last commit
 // has ended.
 func (a *attempt) run() (int, error) {
 	// A socket for each attempt, so that a straggler cannot commit into the next.
@@ -79,10 +79,16 @@ func (a *attempt) run() (int, error) {
 	if err := a.writeFacts(folder.path); err != nil {
 		return 0, err
 	}
-	child, err := startGroup(a.childCommand(folder.path))
+	watchdog, err := startWatchdog(a.Watchdog, folder.path)
+	if err != nil {
+		a.Logger.Warn("no watchdog: if ckpt run is killed, the child's descendants will go on running", "error", err)
+	}
+	defer watchdog.dismiss()
+	child, err := startFamily(a.childCommand(folder.path), a.SignalGroup)
 	if err != nil {
 		return 0, err
 	}
+	watchdog.watchGroup(child.group)
 	return a.superviseChild(child, fenced.Done()), nil
 }
 
@@ -114,7 +120,11 @@ func (a *attempt) finishUploads(code int) error {
 		return a.lastErr
 	}
 	if a.saved != nil {
-		if _, err := a.saved.Wait(a.aborting); err != nil {
+		_, err := a.saved.Wait(a.aborting)
+		if errors.Is(err, context.Canceled) && a.aborting.Err() != nil {
+			err = context.Cause(a.aborting)
+		}
+		if err != nil {
 			return fmt.Errorf("finish the last upload: %w", err)
 		}
 	}
@@ -153,18 +163,25 @@ func (a *attempt) childCommand(run string) *exec.Cmd {
 	return cmd
 }
 
-// superviseChild forwards signals until the whole group has gone. The child may
+// superviseChild forwards signals until the whole family has gone. The child may
 // exit first, as a shell does on SIGTERM, while the trainer below it still saves.
-func (a *attempt) superviseChild(child *group, fenced <-chan struct{}) int {
+func (a *attempt) superviseChild(child *family, fenced <-chan struct{}) int {
 	var (
-		code        int
-		grace, poll <-chan time.Time
-		aborted     = a.aborting.Done()
+		code            int
+		exited, killing bool
+		grace, poll     <-chan time.Time
+		aborted         = a.aborting.Done()
 	)
 	stop := func(sig syscall.Signal) {
 		if grace == nil {
-			grace = time.After(a.Grace)
-			child.signal(sig)
+			grace, poll = time.After(a.Grace), time.After(shortestPoll)
+			child.stop(sig)
+		}
+	}
+	kill := func(reason error) {
+		if !killing {
+			a.Logger.Warn("killing the child", "reason", reason)
+			killing, poll = true, time.After(0)
 		}
 	}
 	for {
@@ -179,18 +196,30 @@ func (a *attempt) superviseChild(child *group, fenced <-chan struct{}) int {
 			fenced = nil
 			stop(syscall.SIGTERM)
 		case <-grace:
-			a.Logger.Warn("the grace period is over; killing the child", "grace", a.Grace)
-			child.signal(syscall.SIGKILL)
+			kill(errGraceOver)
 		case <-aborted:
 			aborted = nil
-			child.signal(syscall.SIGKILL)
+			kill(context.Cause(a.aborting))
 		case code = <-child.exited:
-			poll = time.Tick(emptyPoll)
+			exited, poll = true, time.After(shortestPoll)
 		case <-poll:
-			if child.empty() {
+			start := time.Now()
+			tree := readProcessTree()
+			// On a host with thousands of processes, leave the time to the last save.
+			poll = time.After(min(max(shortestPoll, 20*time.Since(start)), longestPoll))
+			switch {
+			case exited && child.reap(tree):
 				return code
+			case killing:
+				child.kill(tree)
+			case grace == nil:
+				stop(syscall.SIGTERM) // what the child left behind must not overlap the next
+			default:
+				child.continueStop(tree)
 			}
-			stop(syscall.SIGTERM) // what the child left behind must not overlap the next
 		}
 	}
 }
+
+// No event reports that a process was orphaned, or that a family has gone.
+const shortestPoll, longestPoll = 10 * time.Millisecond, 250 * time.Millisecond

@@ -5,10 +5,12 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,6 +18,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -38,12 +41,29 @@ type process struct {
 	cmd *exec.Cmd
 }
 
+func newJob(t *testing.T, ckpt string) *job {
+	dir := t.TempDir()
+	return &job{T: t, ckpt: ckpt, dir: dir, root: filepath.Join(dir, "root")}
+}
+
+func buildCkpt(t *testing.T) string {
+	return testenv.Build(t, "github.com/ckpt/ckpt/cmd/ckpt")
+}
+
+// start runs a shell script under ckpt run.
 func (j *job) start(script string, flags ...string) *process {
+	return j.startCommand([]string{"sh", "-c", prelude + script}, flags...)
+}
+
+func (j *job) startCommand(command []string, flags ...string) *process {
+	return j.startProgram(j.ckpt, slices.Concat([]string{"run", j.root}, flags, []string{"--"}, command)...)
+}
+
+func (j *job) startProgram(program string, args ...string) *process {
 	log, err := os.OpenFile(j.path("log"), os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o600)
 	require.NoError(j, err)
 	defer log.Close()
-	args := append(append([]string{"run", j.root}, flags...), "--", "sh", "-c", prelude+script)
-	cmd := exec.CommandContext(j.Context(), j.ckpt, args...)
+	cmd := exec.CommandContext(j.Context(), program, args...)
 	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = j.dir, append(os.Environ(), j.env...), log, log
 	require.NoError(j, cmd.Start())
 	return &process{j, cmd}
@@ -91,15 +111,11 @@ func (j *job) glob(pattern string) []string {
 }
 
 func TestRun(t *testing.T) {
-	ckpt := testenv.Build(t, "github.com/ckpt/ckpt/cmd/ckpt")
-	newJob := func(t *testing.T) *job {
-		t.Parallel()
-		dir := t.TempDir()
-		return &job{T: t, ckpt: ckpt, dir: dir, root: filepath.Join(dir, "root")}
-	}
+	ckpt := buildCkpt(t)
 	t.Run("restarts from the newest checkpoint", func(t *testing.T) {
 		testenv.Roots(t, func(t *testing.T, root string) {
-			j := newJob(t)
+			t.Parallel()
+			j := newJob(t, ckpt)
 			j.root = root
 			restartsFromNewest(j)
 		})
@@ -116,13 +132,18 @@ func TestRun(t *testing.T) {
 		"stops when fenced":                  stopsWhenFenced,
 		"survives SIGKILL in the last save":  survivesKillInLastSave,
 		"ends what the child left behind":    endsLeftovers,
+		"abandons a stuck commit":            abandonsStuckCommit,
+		"abandons a stuck upload":            abandonsStuckUpload,
 		"drains uploads":                     drainsUploads,
 		"starts nothing without storage":     startsNothingWithoutStorage,
 		"fences nobody for a mistyped child": fencesNobodyForTypo,
 		"reports a failed last commit":       reportsFailedLastCommit,
 		"saves with ranks":                   savesWithRanks,
 	} {
-		t.Run(name, func(t *testing.T) { test(newJob(t)) })
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(newJob(t, ckpt))
+		})
 	}
 }
 
@@ -263,6 +284,54 @@ func drainsUploads(j *job) {
 	p.signal(syscall.SIGTERM)
 	p.exits(75)
 	require.Equal(j, []int{1}, j.steps())
+}
+
+// startBeforeOutage runs a script on S3, and lets it go on once the server is silent.
+func (j *job) startBeforeOutage(script string, flags ...string) (p *process, stuck <-chan bool) {
+	root, err := url.Parse(testenv.Remote(j, "CKPT_TEST_S3"))
+	require.NoError(j, err)
+	query := root.Query()
+	proxy := faultproxy.NewHTTP(j, query.Get("endpoint"))
+	query.Set("endpoint", proxy.URL)
+	root.RawQuery = query.Encode()
+	j.root = root.String()
+
+	p = j.start(`touch ready; await outage;`+script, flags...)
+	j.await("ready")
+	asked := make(chan bool, 1)
+	proxy.Set(func(http.ResponseWriter, *http.Request, http.Handler) {
+		select {
+		case asked <- true:
+		default:
+		}
+		<-j.Context().Done()
+	})
+	j.touch("outage")
+	return p, asked
+}
+
+// exitsSoon allows for a busy machine. Storage calls would go on for minutes.
+func (p *process) exitsSoon(code int) {
+	p.Helper()
+	start := time.Now()
+	p.exits(code)
+	require.Less(p, time.Since(start), 20*time.Second)
+}
+
+func abandonsStuckCommit(j *job) {
+	p, stuck := j.startBeforeOutage(`trap '' TERM; save 1`, "--grace=200ms")
+	<-stuck
+	p.signal(syscall.SIGTERM)
+	p.exitsSoon(137)
+}
+
+func abandonsStuckUpload(j *job) {
+	p, stuck := j.startBeforeOutage(`trap '' TERM; save 1; touch saved`, "--grace=200ms", "--cache-dir=cache")
+	<-stuck
+	j.await("saved")
+	p.signal(syscall.SIGTERM)
+	p.exitsSoon(1)
+	require.Contains(j, j.read("log"), "finish the last upload: the grace period is over")
 }
 
 func startsNothingWithoutStorage(j *job) {

@@ -28,6 +28,12 @@ type Options struct {
 	Env []string
 	// Stdin, Stdout and Stderr are the child's. A nil Stdin reads as empty.
 	Stdin, Stdout, Stderr *os.File
+	// SignalGroup sends signals to the child's whole process group, and not only to
+	// the trainer and the wrappers above it.
+	SignalGroup bool
+	// Watchdog is a command that calls [Watch] with its standard input and one
+	// further argument.
+	Watchdog []string
 
 	// Open makes this process the store's writer. Run closes the Saver.
 	Open func(context.Context) (*checkpoint.Saver, error)
@@ -44,7 +50,8 @@ type Options struct {
 	// pause; it doubles until a child commits something.
 	MaxRestarts int
 	Backoff     time.Duration
-	// Grace is how long a child that was asked to stop has before SIGKILL.
+	// Grace is how long a child that was asked to stop has before SIGKILL. After a
+	// stop signal it bounds commits and uploads too.
 	Grace time.Duration
 
 	Logger *slog.Logger
@@ -63,13 +70,23 @@ type stopSignal struct{ syscall.Signal }
 
 func (s stopSignal) Error() string { return s.String() }
 
+// The causes of aborting.
+var (
+	errGraceOver       = errors.New("the grace period is over")
+	errSecondInterrupt = errors.New("interrupted twice")
+)
+
+// abortTime is how long Run waits for killed processes and cancelled storage calls.
+const abortTime = time.Second
+
 // Run supervises the command until it succeeds, runs out of restarts or is
 // stopped by a signal, and returns its last exit code. An error means that the
 // child could not be started, or that its last checkpoint is not in the store.
 //
 // Run takes over the process's signals, and from then on ignores the end of ctx.
-// The first of SIGTERM, SIGINT and SIGHUP starts the grace period; only a second
-// SIGINT abandons a commit.
+// The first of SIGTERM, SIGINT and SIGHUP starts the grace period. Its end, or a
+// second SIGINT, kills the child and abandons commits and uploads. Run then returns
+// within abortTime, and the process must exit: stuck work may be left running.
 func Run(ctx context.Context, opts Options) (int, error) {
 	// Check what can be checked first: opening the store fences its writer.
 	if _, err := exec.LookPath(opts.Command[0]); err != nil {
@@ -94,18 +111,58 @@ func Run(ctx context.Context, opts Options) (int, error) {
 		return 0, err
 	}
 
+	return s.runUnlessStuck()
+}
+
+type outcome struct {
+	code int
+	err  error
+}
+
+// runUnlessStuck gives up on work that does not heed aborting, such as a call to a
+// dead mount, or the wait for a killed process that is stuck in one.
+func (s *supervisor) runUnlessStuck() (int, error) {
+	outcomes := make(chan outcome, 1)
+	go s.openAndRun(outcomes)
+	stuck := make(chan struct{})
+	context.AfterFunc(s.aborting, func() {
+		time.AfterFunc(abortTime, func() { close(stuck) })
+	})
+
+	last := outcome{code: signalCode(syscall.SIGKILL)}
+	for {
+		select {
+		case o, more := <-outcomes:
+			if !more {
+				return last.code, last.err
+			}
+			last = o
+		case <-stuck:
+			s.Logger.Warn("leaving unfinished work behind; the last checkpoint may not be in the store", "reason", context.Cause(s.aborting))
+			return last.code, last.err
+		}
+	}
+}
+
+// openAndRun sends the outcome once it is known, and closes the channel once the
+// Saver is closed.
+func (s *supervisor) openAndRun(outcomes chan<- outcome) {
+	defer close(outcomes)
+	var o outcome
 	saver, err := s.Open(s.stopping)
 	if err != nil {
-		return s.startFailure(err)
+		o.code, o.err = s.startFailure(err)
+	} else {
+		context.AfterFunc(s.aborting, saver.Abort)
+		defer saver.Close() // each attempt has reported the failures that matter
+		o.code, o.err = s.restartUntilDone(saver)
 	}
-	context.AfterFunc(s.aborting, saver.Abort)
-	defer saver.Close() // each attempt has reported the failures that matter
-	return s.restartUntilDone(saver)
+	outcomes <- o
 }
 
 // watchSignals returns the function that ends the watch.
 func (s *supervisor) watchSignals(ctx context.Context) func() {
-	aborting, abort := context.WithCancel(context.WithoutCancel(ctx))
+	aborting, abort := context.WithCancelCause(context.WithoutCancel(ctx))
 	stopping, stop := context.WithCancelCause(aborting)
 	s.aborting, s.stopping = aborting, stopping
 
@@ -123,10 +180,11 @@ func (s *supervisor) watchSignals(ctx context.Context) func() {
 			}
 			// Schedulers may repeat SIGTERM. Only a person repeats SIGINT.
 			if sig == syscall.SIGINT && errors.Is(context.Cause(stopping), stopSignal{sig}) {
-				abort()
+				abort(errSecondInterrupt)
 			}
-			if isStop(sig) {
+			if isStop(sig) && stopping.Err() == nil {
 				stop(stopSignal{sig})
+				time.AfterFunc(s.Grace, func() { abort(errGraceOver) })
 			}
 		}
 	}()
@@ -134,7 +192,7 @@ func (s *supervisor) watchSignals(ctx context.Context) func() {
 		signal.Stop(signals)
 		close(signals)
 		stop(nil)
-		abort()
+		abort(nil)
 	}
 }
 
