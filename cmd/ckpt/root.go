@@ -67,6 +67,7 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		run := cmd.RunE
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			a.started = true
+			cmd.SetContext(fs.WithLogger(cmd.Context(), a.logger()))
 			return run(cmd, args)
 		}
 	}

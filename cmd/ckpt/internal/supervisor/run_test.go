@@ -336,13 +336,8 @@ func abandonsStuckUpload(j *job) {
 
 func startsNothingWithoutStorage(j *job) {
 	for _, status := range []int{http.StatusForbidden, http.StatusServiceUnavailable} {
-		asked := make(chan bool, 1)
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			w.WriteHeader(status)
-			select {
-			case asked <- true:
-			default:
-			}
 		}))
 		defer server.Close()
 		j.root = "s3://bucket/run?region=us-east-1&use_path_style=true&endpoint=" + server.URL
@@ -351,7 +346,7 @@ func startsNothingWithoutStorage(j *job) {
 		if status == http.StatusForbidden {
 			p.exits(1)
 		} else { // an outage is retried, until a signal ends the wait
-			<-asked
+			require.Eventually(j, func() bool { return strings.Contains(j.read("log"), "retrying") }, time.Minute, 5*time.Millisecond)
 			p.signal(syscall.SIGTERM)
 			p.exits(143)
 		}
