@@ -319,7 +319,7 @@ func (p *process) exitsSoon(code int) {
 }
 
 func abandonsStuckCommit(j *job) {
-	p, stuck := j.startBeforeOutage(`trap '' TERM; save 1`, "--grace=200ms")
+	p, stuck := j.startBeforeOutage(`trap '' TERM; save 1; await never`, "--grace=200ms")
 	<-stuck
 	p.signal(syscall.SIGTERM)
 	p.exitsSoon(137)
