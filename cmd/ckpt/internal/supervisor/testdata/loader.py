@@ -16,7 +16,9 @@ def main() -> None:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda received, _: signals.append(received))
-    loaders = [DataLoader(range(10**9), num_workers=2, multiprocessing_context=way) for way in ("fork", "spawn")]
+    loaders = [
+        DataLoader(range(10**9), num_workers=2, multiprocessing_context=way) for way in ("fork", "spawn")
+    ]
     batches = zip(*loaders, strict=True)
 
     def train() -> None:
