@@ -10,6 +10,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
@@ -20,25 +21,43 @@ import (
 // A capture is one rank's snapshots for one checkpoint, and how to store them.
 type capture struct {
 	rank      int
+	async     bool
 	parts     []Part
 	snapshots []*Snapshot
+	hasDelta  bool
 	writer    chunk.Writer
 	base      *format.Manifest // this rank's shares of the parent, or nil for a full save
 	reuse     bool             // whether chunks found in base are left out
 }
 
-// captureParts freezes the parts for p. After an error no snapshot is held.
-func (s *Saver) captureParts(ctx context.Context, p *Pending, parts []Part, async bool) (c *capture, err error) {
-	c = &capture{rank: s.group.Rank, parts: slices.Clone(parts), reuse: s.options.Incremental}
+// captureParts freezes the parts of p. After an error no snapshot is held.
+func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *capture, err error) {
+	c = &capture{rank: s.group.Rank, async: async, parts: p.parts, reuse: s.options.Incremental}
 	c.writer = chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
+	if err := errors.Join(checkParts(p.parts), p.receipt.Status.Validate()); err != nil {
+		return c, err
+	}
+	if s.uploader != nil {
+		if err := s.uploader.waitForRoom(ctx); err != nil {
+			return c, err
+		}
+	}
 	c.base, p.chain, err = s.chooseBase(ctx)
 	if err != nil {
 		return c, err
 	}
-	p.parts = c.parts
-	for _, part := range parts {
-		request := CaptureRequest{Async: async, Writer: s.owner.Writer, Rank: s.group.Rank, WorldSize: s.group.WorldSize}
-		request.Delta = s.options.Deltas && c.base != nil && s.previous != nil && slices.ContainsFunc(s.previous.parts, part.isSame)
+	var mayBeDeltas []Part
+	if s.options.Deltas && c.base != nil && s.previous != nil {
+		mayBeDeltas = s.previous.parts
+	}
+	return c, s.snapshotParts(ctx, c, mayBeDeltas)
+}
+
+func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Part) error {
+	c.hasDelta = false
+	for _, part := range c.parts {
+		request := CaptureRequest{Async: c.async, Writer: s.owner.Writer, Rank: s.group.Rank, WorldSize: s.group.WorldSize}
+		request.Delta = slices.ContainsFunc(mayBeDeltas, part.isSame)
 		snapshot, err := part.State.Capture(ctx, request)
 		if err == nil && snapshot != nil {
 			c.snapshots = append(c.snapshots, snapshot)
@@ -48,10 +67,19 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, parts []Part, asyn
 		}
 		if err != nil {
 			c.release()
-			return c, fmt.Errorf("capture part %q: %w", part.Name, err)
+			return fmt.Errorf("capture part %q: %w", part.Name, err)
 		}
+		c.hasDelta = c.hasDelta || snapshot.Delta
 	}
-	return c, nil
+	return nil
+}
+
+// baseNumber returns the checkpoint that c may refer to, or 0.
+func (c *capture) baseNumber() int64 {
+	if c.base == nil || !c.reuse && !c.hasDelta {
+		return 0
+	}
+	return c.base.Number
 }
 
 // isSame reports whether other is the same state under the same name. A delta of one
@@ -103,16 +131,19 @@ func (c *capture) release() {
 	c.snapshots = nil
 }
 
-// write stores the snapshots in folder, and fills in the receipt's shares and ancestors.
-func (c *capture) write(ctx context.Context, folder chunk.Folder, receipt *format.Manifest) error {
+// write stores the snapshots under dir, completes the receipt and releases them.
+func (c *capture) write(ctx context.Context, to ledger.Ledger, dir string, receipt *format.Manifest) error {
+	defer c.release()
 	if c.reuse && c.base != nil {
 		c.writer.Known = chunk.NewIndex(c.base)
 	}
 	files := c.listShares(receipt)
 	records := receipt.Files()
+	var describing sync.WaitGroup
+	describing.Go(func() { c.describeShards(receipt) })
 	err := parallel.Each(ctx, chunk.ParallelFiles, len(files), func(ctx context.Context, i int) error {
 		file, record := files[i], records[i]
-		err := ledger.CreatePrivate(ctx, folder.FS, path.Join(folder.Dir, record.Path), file.SizeHint, func(out io.Writer) error {
+		err := to.CreatePrivate(ctx, path.Join(dir, record.Path), file.SizeHint, func(out io.Writer) error {
 			return c.writer.Write(out, record, func(w io.Writer) error { return file.Write(ctx, w) })
 		})
 		if err != nil {
@@ -120,6 +151,7 @@ func (c *capture) write(ctx context.Context, folder chunk.Folder, receipt *forma
 		}
 		return nil
 	})
+	describing.Wait()
 	if err != nil {
 		return err
 	}
@@ -145,6 +177,20 @@ func (c *capture) listShares(receipt *format.Manifest) (files []File) {
 		files = append(files, snapshot.Files...)
 	}
 	return files
+}
+
+// describeShards gives rank 0 what it needs to check that the shards make wholes.
+func (c *capture) describeShards(receipt *format.Manifest) {
+	for i, snapshot := range c.snapshots {
+		for _, shard := range snapshot.Shards {
+			block := format.Block{Name: shard.Name, Type: shard.Type, Whole: shard.Whole, Offset: shard.Offset, Shape: shard.Shape}
+			if receipt.WorldSize > 1 {
+				sum := format.ChecksumOf(shard.Data)
+				block.Checksum = sum[:]
+			}
+			receipt.Shares[i].Blocks = append(receipt.Shares[i].Blocks, block)
+		}
+	}
 }
 
 func (c *capture) listAncestors(receipt *format.Manifest) {

@@ -3,24 +3,92 @@ package checkpoint
 import (
 	"context"
 	"errors"
+	"fmt"
+	"maps"
 	"slices"
-	"sync/atomic"
+	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 )
 
 // A chain is a full checkpoint and those that build on it.
-type chain struct{ broken atomic.Bool }
+type chain struct {
+	mu    sync.Mutex
+	ended bool
+	links map[int64]link // those that are committed, by number
+}
+
+type link struct {
+	storedBytes int64
+	ancestors   []int64
+}
+
+// A chain that holds less than this is not worth ending.
+const smallChainBytes = 64 << 10
+
+// end makes the next save full.
+func (c *chain) end() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ended = true
+}
+
+func (c *chain) hasEnded() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.ended
+}
+
+// add records a commit, and ends the chain once keeping its next checkpoint would take
+// more than twice the room of a full one. It goes by the sizes of whole checkpoints,
+// so that all ranks decide alike.
+func (c *chain) add(info Info, isDelta bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.links == nil {
+		c.links = map[int64]link{}
+	}
+	c.links[info.Number] = link{info.StoredBytes, info.Ancestors}
+	held, largest, known := c.measure(info.Number)
+	if isDelta {
+		held += info.StoredBytes // the next delta keeps this one, and may be as large
+	}
+	if known && held > max(2*largest, smallChainBytes) {
+		c.ended = true
+	}
+}
+
+// measure returns the bytes that keeping checkpoint n holds on to, and the most that
+// one link among those has. They are not known if the chain began with another writer.
+func (c *chain) measure(n int64) (held, largest int64, known bool) {
+	needed := map[int64]bool{n: true}
+	for _, number := range slices.Backward(slices.Sorted(maps.Keys(c.links))) {
+		if !needed[number] {
+			continue
+		}
+		delete(needed, number)
+		l := c.links[number]
+		held, largest = held+l.storedBytes, max(largest, l.storedBytes)
+		for _, ancestor := range l.ancestors {
+			needed[ancestor] = true
+		}
+	}
+	return held, largest, len(needed) == 0
+}
 
 // chooseBase returns what the next save may refer to, or nil for a full save. That
 // is always the newest checkpoint, which no prune deletes.
 func (s *Saver) chooseBase(ctx context.Context) (base *format.Manifest, c *chain, err error) {
 	c = new(chain)
-	if p := s.previous; p != nil && !p.chain.broken.Load() && (s.options.Incremental || s.options.Deltas) {
+	if p := s.previous; p != nil && !p.chain.hasEnded() && (s.options.Incremental || s.options.Deltas) {
 		base, c = p.receipt, p.chain
 	} else if s.mayAdopt {
-		base, err = s.store.adoptNewest(ctx, s.group.Rank)
+		base, err = s.adoptNewest(ctx)
+	}
+	if err != nil && s.uploader != nil && ctx.Err() == nil {
+		s.store.logger().Warn("saving in full, since the newest checkpoint cannot be read", "error", err)
+		err = nil // an outage must not stop a save to the cache
 	}
 	s.mayAdopt = false
 	// Going by numbers makes all ranks end a chain together, whatever each has seen.
@@ -31,11 +99,12 @@ func (s *Saver) chooseBase(ctx context.Context) (base *format.Manifest, c *chain
 	return base, c, nil
 }
 
-// adoptNewest returns one rank's shares of the newest checkpoint, or nil if there
+// adoptNewest returns this rank's shares of the newest checkpoint, or nil if there
 // is none or they are damaged. It reads them whole: a job that fell back past them
 // is likely to save the very same chunks again.
-func (s Store) adoptNewest(ctx context.Context, rank int) (*format.Manifest, error) {
-	c, err := s.Inspect(ctx, Newest)
+func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
+	rank := s.group.Rank
+	c, err := s.store.Inspect(ctx, Newest)
 	if errors.Is(err, ErrNoCheckpoint) || errors.Is(err, ErrCorrupt) || errors.Is(err, ErrIncompatible) {
 		return nil, nil
 	}
@@ -50,10 +119,46 @@ func (s Store) adoptNewest(ctx context.Context, rank int) (*format.Manifest, err
 	}
 	damage, err := chunk.Verify(ctx, files)
 	if len(damage) > 0 {
-		s.markDamaged(ctx, receipt.Number)
+		s.store.markDamaged(ctx, s.ledger, receipt.Number)
 	}
 	if len(damage) > 0 || err != nil {
 		return nil, err
 	}
 	return &receipt, nil
+}
+
+// checkBases runs on rank 0 before any data is written. It looks for the files of
+// the checkpoints that the ranks build on, and does not read them.
+func (s *Saver) checkBases(ctx context.Context, intents []intent) error {
+	checked := map[int64]bool{0: true}
+	for _, theirs := range intents {
+		if checked[theirs.Base] {
+			continue
+		}
+		checked[theirs.Base] = true
+		err := s.ledger.CheckBase(ctx, theirs.Base)
+		if errors.Is(err, ErrCorrupt) {
+			return fmt.Errorf("%w: %w", format.ErrBaseDamaged, err)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// makeFull frees a capture from a base that has turned out to be damaged. A delta has
+// to be captured again, which fails with cause once training has gone on.
+func (s *Saver) makeFull(ctx context.Context, p *Pending, c *capture, cause error) error {
+	p.chain.end()
+	c.base = nil
+	if c.hasDelta && c.async {
+		return cause
+	}
+	p.chain = new(chain)
+	if !c.hasDelta {
+		return nil
+	}
+	c.release()
+	return s.snapshotParts(ctx, c, nil)
 }

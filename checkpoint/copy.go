@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
 )
 
@@ -30,28 +31,46 @@ type Copied struct {
 //
 // Damaged checkpoints are passed over, and reported as ErrCorrupt at the end.
 func (s Store) CopyTo(ctx context.Context, destination fs.FS, numbers ...int64) ([]Copied, error) {
+	ctx, end := s.begin(ctx)
+	defer end()
 	c := &copier{from: s, to: Store{FS: destination, Logger: s.Logger}}
-	if err := c.listDestination(ctx); err != nil {
-		return nil, err
-	}
-	wanted, err := c.selectCheckpoints(ctx, numbers)
-	if err != nil {
-		return nil, err
-	}
-	var copied []Copied
-	var damage []error
-	for _, info := range wanted {
-		result, err := c.copyOrCheck(ctx, info)
-		switch {
-		case err == nil:
-			copied = append(copied, result)
-		case errors.Is(err, ErrCorrupt):
-			damage = append(damage, err)
-		case !errors.Is(err, ErrNoCheckpoint): // which means that a prune took it meanwhile
+	for {
+		copied, err := c.copyListed(ctx, numbers)
+		// The newest is pruned only in favour of a newer one, which is then wanted too.
+		if err != nil || !c.missedNewest {
 			return copied, err
 		}
 	}
-	return copied, errors.Join(damage...)
+}
+
+// copyListed copies what one listing of the source shows, and returns all that
+// the copier has dealt with so far.
+func (c *copier) copyListed(ctx context.Context, numbers []int64) ([]Copied, error) {
+	c.missedNewest = false
+	if err := c.listDestination(ctx); err != nil {
+		return c.copied, err
+	}
+	wanted, err := c.selectCheckpoints(ctx, numbers)
+	if err != nil {
+		return c.copied, err
+	}
+	var damage []error
+	for _, info := range wanted {
+		if slices.ContainsFunc(c.copied, func(done Copied) bool { return done.From.UUID == info.UUID }) {
+			continue
+		}
+		result, err := c.copyOrCheck(ctx, info)
+		c.missedNewest = errors.Is(err, ErrNoCheckpoint) // a prune took it meanwhile
+		switch {
+		case err == nil:
+			c.copied = append(c.copied, result)
+		case errors.Is(err, ErrCorrupt):
+			damage = append(damage, err)
+		case !c.missedNewest || slices.Contains(numbers, info.Number):
+			return c.copied, err
+		}
+	}
+	return c.copied, errors.Join(damage...)
 }
 
 // A copier is one call of CopyTo.
@@ -61,6 +80,9 @@ type copier struct {
 	existing map[string]Info
 	// placed is the number that each UUID has in the destination by now.
 	placed map[string]int64
+	copied []Copied
+	// missedNewest means that the last wanted checkpoint was pruned before it was copied.
+	missedNewest bool
 }
 
 func (c *copier) listDestination(ctx context.Context) error {
@@ -143,12 +165,16 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	owner, err := c.to.ledger().OpenForCopy(ctx, slot.Manifest)
+	root, err := c.to.ledger().Establish(ctx)
+	if err != nil {
+		return Info{}, err
+	}
+	owner, err := root.OpenForCopy(ctx, slot.Manifest)
 	if err != nil {
 		return Info{}, err
 	}
 	m.Number = owner.Opened
-	if err := c.copyFiles(ctx, info, m); err != nil {
+	if err := c.copyFiles(ctx, root, info, m); err != nil {
 		return Info{}, err
 	}
 	// An ancestor that was not the newest here may have been pruned meanwhile.
@@ -157,7 +183,7 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 			return Info{}, fmt.Errorf("its base is gone from the destination; copy again: %v", err) //nolint:errorlint // the source does have the checkpoint
 		}
 	}
-	if err := c.to.ledger().Commit(ctx, m); err != nil {
+	if err := root.Commit(ctx, owner, m); err != nil {
 		return Info{}, err
 	}
 	made := c.to.describe(m)
@@ -168,11 +194,11 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	return made, c.to.Pin(ctx, m.Number)
 }
 
-func (c *copier) copyFiles(ctx context.Context, source Info, m *format.Manifest) error {
+func (c *copier) copyFiles(ctx context.Context, to ledger.Ledger, source Info, m *format.Manifest) error {
 	meter := c.from.newMeter()
 	meter.Expect(source.StoredBytes)
 	from := chunk.Folder{FS: c.from.FS, Dir: format.CheckpointDir(source.Number)}
 	return chunk.NewReader(meter).CopyObjects(ctx, m, from, func(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
-		return c.to.ledger().CreateOnce(ctx, m, name, size, write)
+		return to.CreateOnce(ctx, m, name, size, write)
 	})
 }

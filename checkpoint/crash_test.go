@@ -56,7 +56,7 @@ func survives(t *testing.T, fsys fs.FS, options checkpoint.Options, n int64, str
 
 	// The next job cleans up all that the fault left.
 	mustOpen(t, after, keepLast(1)).mustSave(t, 400, 500)
-	require.Len(t, allFiles(t, after, "."), 5, "one claim, a manifest and three files")
+	require.Len(t, allFiles(t, after, "."), 6, "the root's identity, one claim, a manifest and three files")
 	return calls.Load() >= n
 }
 
@@ -171,6 +171,6 @@ func TestBookkeepingStaysSmall(t *testing.T) {
 		}
 		_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
 		require.NoError(t, err)
-		require.Len(t, allFiles(t, fsys, "."), 5, fmt.Sprint(allFiles(t, fsys, ".")))
+		require.Len(t, allFiles(t, fsys, "."), 6, fmt.Sprint(allFiles(t, fsys, ".")))
 	})
 }

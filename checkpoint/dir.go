@@ -66,6 +66,23 @@ func (d Dir) Restore(ctx context.Context, src *Source) (*Staged, error) {
 	return stageTree(ctx, tree, d.Path)
 }
 
+// checkLoadable refuses parts that no checkpoint could be loaded into.
+func (s Store) checkLoadable(parts []Part) error {
+	for _, part := range parts {
+		var err error
+		switch dir := part.State.(type) {
+		case Dir:
+			err = localdir.CheckOutsideRoot(dir.Path, s.FS.String())
+		case *Dir:
+			err = localdir.CheckOutsideRoot(dir.Path, s.FS.String())
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return checkParts(parts)
+}
+
 func addToTree(tree *localdir.Tree, dir string, share *Share) error {
 	err := tree.AddFiles(dir, share.chunkFiles())
 	if err != nil || share.Kind != dirKind || share.Meta == nil {

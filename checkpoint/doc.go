@@ -2,8 +2,9 @@
 //
 // A trainer opens a [Saver], calls [Saver.LoadCheckpoint] once and
 // [Saver.SaveCheckpoint] now and then, or lets a [Loop] make both calls. Its state
-// is a list of [Part] values, each a [Snapshotter]. Tools that only read or tidy
-// up use a [Store].
+// is a list of [Part] values, each a [Snapshotter]. A [Policy] says which checkpoints
+// to keep, and [Options] can add ranks and a local cache. Tools that only read or
+// tidy up a root use a [Store].
 //
 // A save that returns nil is durable. Whenever a save is cut short, a later load
 // finds either the previous checkpoint or the new one, whole. Every byte is
@@ -13,5 +14,6 @@
 package checkpoint
 
 // Each operation is told from top to bottom in one file: open.go, save.go, load.go,
-// prune.go and copy.go. Retention rules are in policy.go. The machinery that they
+// prune.go and copy.go. upload.go adds the cache to a save, and
+// retention rules are in policy.go. The machinery that they
 // call lies in internal/, where ledger is the commit protocol.

@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/localdir"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // ExtractOptions configure [Store.Extract].
@@ -34,6 +35,10 @@ func (s Store) Extract(ctx context.Context, dir string, options ExtractOptions) 
 	if options.Merge && options.Rank != nil {
 		return Info{}, errors.New("pick one rank's files or merge all, not both")
 	}
+	if err := localdir.CheckOutsideRoot(dir, s.FS.String()); err != nil {
+		return Info{}, err
+	}
+	ctx = fs.WithLogger(ctx, s.Logger)
 	stage := func(ctx context.Context, c *Checkpoint) (stagedParts, error) {
 		tree, others, err := options.layOut(c)
 		if err != nil {

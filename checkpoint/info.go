@@ -30,7 +30,8 @@ type Info struct {
 	// ErrCorrupt or ErrIncompatible. If its manifest is unreadable, UUID is empty
 	// and only Number, Path and Pinned are known.
 	Problem error
-	// Skipped holds the damage that a load met in newer checkpoints.
+	// Skipped holds the damage that a load met in newer checkpoints. A Saver's load
+	// adds the newer saves that were, or may have been, lost from a cache.
 	Skipped []error
 	// Uploading means that a save is durable in the cache but not yet in the store.
 	Uploading bool

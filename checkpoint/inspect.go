@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // A Checkpoint is a committed checkpoint, open for reading. It holds no lock: if it
@@ -21,19 +22,51 @@ type Checkpoint struct {
 	meter    *chunk.Meter
 }
 
-// Inspect opens a checkpoint by number, or the Newest, reading only manifests.
-func (s Store) Inspect(ctx context.Context, number int64) (*Checkpoint, error) {
-	slot, err := s.readNumberOrNewest(ctx, number)
-	if err != nil {
-		return nil, err
+// Inspect opens a checkpoint by number, or the Newest, reading only manifests. Beside
+// a writer that prunes, use [Store.Read] instead.
+func (s Store) Inspect(ctx context.Context, number int64) (c *Checkpoint, err error) {
+	err = s.Read(ctx, number, func(opened *Checkpoint) error {
+		c = opened
+		return nil
+	})
+	return c, err
+}
+
+// Read opens a checkpoint as Inspect does, and passes it to read. If that fails with
+// ErrCorrupt because the checkpoint was pruned meanwhile, Read starts again with the
+// one that is now the Newest, or returns ErrNoCheckpoint for a number.
+func (s Store) Read(ctx context.Context, number int64, read func(*Checkpoint) error) error {
+	ctx = fs.WithLogger(ctx, s.Logger)
+	for {
+		slot, err := s.readNumberOrNewest(ctx, number)
+		if err != nil {
+			return err
+		}
+		readErr := s.readSlot(ctx, slot, read)
+		if !errors.Is(readErr, ErrCorrupt) {
+			return readErr
+		}
+		again, err := s.ledger().ReadSlot(ctx, slot.Number)
+		if err != nil {
+			return err
+		}
+		if again.IsSameCheckpoint(slot) {
+			return readErr
+		}
 	}
+}
+
+func (s Store) readSlot(ctx context.Context, slot ledger.Slot, read func(*Checkpoint) error) error {
 	c, err := s.openSlot(ctx, slot, nil)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	marks, err := s.ledger().ReadMarks(ctx)
+	if err != nil {
+		return err
+	}
 	c.Info.applyMarks(marks)
-	return c, err
+	return read(c)
 }
 
 // openSlot opens a checkpoint whose reads try the folders in copies before the store.
@@ -41,9 +74,7 @@ func (s Store) openSlot(ctx context.Context, slot ledger.Slot, copies map[string
 	if slot.Manifest == nil {
 		return nil, slot.Unreadable
 	}
-	meter := s.newMeter()
-	o := &chainOpener{store: s, meter: meter, reader: chunk.NewReader(meter), copies: copies, bases: map[string]*Checkpoint{}}
-	return o.open(ctx, slot.Manifest)
+	return s.newChainOpener(copies).open(ctx, slot.Manifest)
 }
 
 // A chainOpener opens a checkpoint and, once each, the bases of its deltas.
@@ -52,12 +83,32 @@ type chainOpener struct {
 	meter  *chunk.Meter
 	reader *chunk.Reader
 	copies map[string]chunk.Folder
-	bases  map[string]*Checkpoint
+	// unstored holds the manifests of saves that are only among the copies.
+	unstored map[string]*format.Manifest
+	bases    map[string]*Checkpoint
+}
+
+func (s Store) newChainOpener(copies map[string]chunk.Folder) *chainOpener {
+	meter := s.newMeter()
+	return &chainOpener{
+		store: s, meter: meter, reader: chunk.NewReader(meter), copies: copies,
+		unstored: map[string]*format.Manifest{}, bases: map[string]*Checkpoint{},
+	}
+}
+
+func (o *chainOpener) readAncestor(ctx context.Context, child *format.Manifest, id string) (*format.Manifest, error) {
+	if m := o.unstored[id]; m != nil {
+		return m, nil
+	}
+	return o.store.ledger().ReadAncestor(ctx, child, id)
 }
 
 func (o *chainOpener) open(ctx context.Context, m *format.Manifest) (*Checkpoint, error) {
 	c := &Checkpoint{Info: o.store.describe(m), manifest: m, sources: map[string]*Source{}, meter: o.meter}
 	home := &chunk.Home{UUID: m.UUID, Copies: o.copies, Locate: func(id string) chunk.Folder {
+		if folder, ok := o.copies[id]; ok && o.unstored[id] != nil {
+			return folder
+		}
 		return chunk.Folder{FS: o.store.FS, Dir: format.CheckpointDir(m.NumberOf(id))}
 	}}
 	for _, record := range m.Shares {
@@ -86,7 +137,7 @@ func (o *chainOpener) openBase(ctx context.Context, child *format.Manifest, reco
 		return nil, nil
 	}
 	if o.bases[record.Base] == nil {
-		m, err := o.store.ledger().ReadAncestor(ctx, child, record.Base)
+		m, err := o.readAncestor(ctx, child, record.Base)
 		if err != nil {
 			return nil, err
 		}
@@ -143,20 +194,25 @@ func (c *Checkpoint) allFiles() []*chunk.File {
 // Verify reads every byte that a checkpoint needs, and returns one error for each
 // damaged file. err is for whatever kept it from finding out.
 func (s Store) Verify(ctx context.Context, number int64) (damage []error, err error) {
-	slot, err := s.readNumberOrNewest(ctx, number)
-	if err != nil {
-		return nil, err
-	}
-	c, err := s.openSlot(ctx, slot, nil)
-	if err == nil {
-		damage, err = chunk.Verify(ctx, c.allFiles())
-	} else if errors.Is(err, ErrCorrupt) {
-		damage, err = []error{err}, nil
-	}
-	if len(damage) > 0 {
-		if _, err := s.ledger().ReadCheckpoint(ctx, slot.Number); err != nil {
-			return nil, err // pruned meanwhile
+	ctx = fs.WithLogger(ctx, s.Logger)
+	err = s.Read(ctx, number, func(c *Checkpoint) error {
+		damage, err := chunk.Verify(ctx, c.allFiles())
+		if err != nil || len(damage) == 0 {
+			return err
 		}
+		return damagedFiles(damage)
+	})
+	if files, ok := errors.AsType[damagedFiles](err); ok {
+		return files, nil
 	}
-	return damage, err
+	if errors.Is(err, ErrCorrupt) {
+		return []error{err}, nil
+	}
+	return nil, err
 }
+
+// damagedFiles carries Verify's findings through Read.
+type damagedFiles []error
+
+func (d damagedFiles) Error() string   { return errors.Join(d...).Error() }
+func (d damagedFiles) Unwrap() []error { return d }

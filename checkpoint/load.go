@@ -10,7 +10,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // LoadCheckpoint restores the parts from the newest checkpoint that verifies, and
@@ -22,21 +22,35 @@ func (s *Saver) LoadCheckpoint(ctx context.Context, parts ...Part) (Info, error)
 
 // LoadNumber is LoadCheckpoint for one checkpoint, with no fallback.
 func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (Info, error) {
-	s.turn.Lock()
-	defer s.turn.Unlock()
+	release, err := s.takeTurn(ctx)
+	if err != nil {
+		return Info{}, err
+	}
+	defer release()
 	if s.closed {
 		return Info{}, errClosed
 	}
+	ctx, end := s.store.begin(ctx)
+	defer end()
 	op := s.commits.Begin() // whatever happens, to stay in step with other ranks
 	s.previous, s.mayAdopt = nil, false
-	if err := s.waitUntilRunning(ctx, 0); err != nil {
+	if err := s.waitUntilWritten(ctx); err != nil {
 		return Info{}, err
 	}
-	if err := checkParts(parts); err != nil {
+	if err := s.store.checkLoadable(parts); err != nil {
 		return Info{}, collective.Agree(ctx, op, err)
 	}
-	stage := stageParts(parts, s.group.Rank, s.group.WorldSize)
-	return loader{store: s.store, op: op, stage: stage, cache: s.cache, marksDamage: true}.load(ctx, number)
+	l := loader{store: s.store, op: op, stage: stageParts(parts, s.group.Rank, s.group.WorldSize), writer: &s.ledger}
+	var info Info
+	if s.uploader == nil {
+		info, err = l.load(ctx, number)
+	} else {
+		info, err = s.loadThroughCache(ctx, l, number)
+	}
+	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
+		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)
+	}
+	return info, err
 }
 
 // Load restores the given parts, which need not be all that were saved, from one
@@ -44,9 +58,10 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (In
 // checkpoints; a number never falls back. If it fails, live state is unchanged,
 // unless a part has opted to load in place.
 func (s Store) Load(ctx context.Context, number int64, parts ...Part) (Info, error) {
-	if err := checkParts(parts); err != nil {
+	if err := s.checkLoadable(parts); err != nil {
 		return Info{}, err
 	}
+	ctx = fs.WithLogger(ctx, s.Logger)
 	return loader{store: s, op: collective.Alone(), stage: stageParts(parts, 0, 1)}.load(ctx, number)
 }
 
@@ -55,15 +70,16 @@ type loader struct {
 	store Store
 	op    *collective.Operation
 	stage stager
-	cache *tier.Cache
-	// marksDamage is set for writers, whose prunes must not count on a bad checkpoint.
-	marksDamage bool
+	// copies are cached checkpoints to read before the store, by UUID.
+	copies map[string]chunk.Folder
+	// writer is set for a Saver, which marks damage so that its prunes do not count on it.
+	writer *ledger.Ledger
 }
 
 // A failedLoad is a checkpoint that turned out to have missing or wrong bytes.
 type failedLoad struct {
-	number int64
-	err    error
+	slot ledger.Slot // only rank 0 has more than its number
+	err  error
 }
 
 // load tries one candidate after another, until one loads or fails for another
@@ -85,7 +101,7 @@ func (l loader) load(ctx context.Context, number int64) (Info, error) {
 			return Info{}, cmp.Or(errors.Join(damageAbove(0, damaged)...), l.store.errEmpty())
 		}
 		if next.LastDamaged {
-			l.store.logger().Warn("skipping a damaged checkpoint", "number", last.number, "error", last.err)
+			l.store.logger().Warn("skipping a damaged checkpoint", "number", last.slot.Number, "error", last.err)
 		}
 
 		info, err := l.loadCandidate(ctx, next)
@@ -93,7 +109,8 @@ func (l loader) load(ctx context.Context, number int64) (Info, error) {
 			info.Skipped = damageAbove(info.Number, damaged) // a newer one may have been committed meanwhile
 			return info, nil
 		}
-		last = failedLoad{next.Number, fmt.Errorf("load checkpoint %d: %w", next.Number, err)}
+		next.slot.Number = next.Number
+		last = failedLoad{next.slot, fmt.Errorf("load checkpoint %d: %w", next.Number, err)}
 		if !errors.Is(err, ErrCorrupt) {
 			// An older checkpoint would only hide this failure.
 			return Info{}, last.err
@@ -103,7 +120,7 @@ func (l loader) load(ctx context.Context, number int64) (Info, error) {
 
 func damageAbove(n int64, damaged []failedLoad) (damage []error) {
 	for _, failed := range damaged {
-		if failed.number > n {
+		if failed.slot.Number > n {
 			damage = append(damage, failed.err)
 		}
 	}
@@ -123,20 +140,20 @@ type candidate struct {
 func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad, damaged []failedLoad) (next candidate, err error) {
 	var skip []int64
 	for _, failed := range damaged {
-		skip = append(skip, failed.number)
+		skip = append(skip, failed.slot.Number)
 	}
 	if last.err != nil {
 		// Files also go missing when a checkpoint is pruned under its reader.
-		again, err := l.store.ledger().ReadSlot(ctx, last.number)
+		again, err := l.store.ledger().ReadSlot(ctx, last.slot.Number)
 		if err != nil {
 			return next, err
 		}
-		next.LastDamaged = again.IsCheckpoint()
+		next.LastDamaged = again.IsSameCheckpoint(last.slot)
 	}
 	if next.LastDamaged {
-		skip = append(skip, last.number)
-		if l.marksDamage {
-			l.store.markDamaged(ctx, last.number)
+		skip = append(skip, last.slot.Number)
+		if l.writer != nil {
+			l.store.markDamaged(ctx, *l.writer, last.slot.Number)
 		}
 	}
 	if number == Newest {
@@ -150,8 +167,13 @@ func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad
 
 // loadCandidate makes a checkpoint live on all ranks or on none.
 func (l loader) loadCandidate(ctx context.Context, next candidate) (Info, error) {
-	var staged stagedParts
 	c, err := l.openCandidate(ctx, next)
+	return l.restore(ctx, c, err)
+}
+
+// restore stages c, unless it could not be opened, and applies it once all ranks have.
+func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, error) {
+	var staged stagedParts
 	if err == nil {
 		staged, err = l.stage(ctx, c)
 	}
@@ -178,12 +200,5 @@ func (l loader) openCandidate(ctx context.Context, next candidate) (c *Checkpoin
 	if !slot.IsCheckpoint() {
 		return nil, format.Corruptf("%s is missing", format.CheckpointDir(next.Number))
 	}
-	var copies map[string]chunk.Folder
-	if l.cache != nil {
-		copies, err = l.cache.Folders(ctx)
-		if err != nil {
-			return nil, err
-		}
-	}
-	return l.store.openSlot(ctx, slot, copies)
+	return l.store.openSlot(ctx, slot, l.copies)
 }

@@ -8,12 +8,10 @@ import (
 	"iter"
 	"os"
 	"os/signal"
-	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -28,6 +26,9 @@ type LoopOptions struct {
 	// Grace is how long after SIGTERM the last save may take before it is given up.
 	// The default is 25 seconds, which fits the 30 of Kubernetes and torchrun.
 	Grace time.Duration
+	// MaxFailedSaves is how many periodic saves in a row may fail, each with a
+	// warning, before the Loop ends. ErrFenced and a failed last save always end it.
+	MaxFailedSaves int
 }
 
 // A Loop is a training loop that resumes where it stopped. Range over Steps, or over
@@ -48,20 +49,20 @@ type Loop struct {
 	options LoopOptions
 	parts   []Part
 
-	err       error
-	running   bool
-	unsaved   bool
-	lastSave  time.Time
-	signalled atomic.Bool
-	// Ranks meet every stride iterations, to agree on what the clock and signals ask for.
-	stride, untilMeeting int64
-	lastMeeting          time.Time
+	err         error
+	running     bool
+	unsaved     bool // whether an iteration has completed since latest began
+	latest      *Pending
+	lastSave    time.Time
+	signalled   atomic.Bool
+	failedSaves int // in a row
+	meetings
 }
 
 // Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
 // on from it and saves the same parts. The Loop ends when ctx does.
 func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) (*Loop, error) {
-	if options.EverySteps < 0 || options.Every < 0 || options.Grace < 0 {
+	if options.EverySteps < 0 || options.Every < 0 || options.Grace < 0 || options.MaxFailedSaves < 0 {
 		return nil, errors.New("loop options must not be negative")
 	}
 	options.Grace = cmp.Or(options.Grace, 25*time.Second)
@@ -69,7 +70,7 @@ func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) 
 	if err != nil && !errors.Is(err, ErrNoCheckpoint) {
 		return nil, err
 	}
-	return &Loop{Status: info.Status.Clone(), Resumed: info, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now()}, nil
+	return &Loop{Status: info.Status.Clone(), Resumed: info, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now(), meetings: meetings{stride: 1}}, nil
 }
 
 // Err returns what ended the loop early, or nil if nothing has.
@@ -145,76 +146,81 @@ func (l *Loop) afterIteration(isStep bool) error {
 	if err := context.Cause(l.ctx); err != nil {
 		return err
 	}
+	isDue := isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0
 	agreed, err := l.meetOtherRanks()
 	switch {
-	case err != nil:
+	case err != nil && (l.signalled.Load() || !l.mayGoOnAfter(err)):
 		return err
 	case agreed.Stop:
 		return cmp.Or(l.saveAndFlush(), ErrStopped)
-	case agreed.Save || isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0:
-		return l.save(l.options.Async)
+	case agreed.Save || isDue:
+		return l.countFailure(l.save(l.options.Async))
+	case err != nil && l.isTimeToSave():
+		// Without a meeting the ranks cannot agree on a step for it.
+		l.lastSave = time.Now()
+		return l.countFailure(err)
+	case err != nil:
+		l.saver.store.logger().Warn("could not reach the other ranks; training goes on", "error", err)
 	}
 	return nil
 }
 
-type agreement struct {
-	Stop, Save bool
-	Stride     int64
+func (l *Loop) isTimeToSave() bool {
+	return l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
 }
 
-// meetOtherRanks asks the other ranks only at iterations that were agreed beforehand. A rank
-// that waited at any other could block a peer in the trainer's own collectives.
-func (l *Loop) meetOtherRanks() (agreement, error) {
-	l.untilMeeting--
-	if l.untilMeeting > 0 {
-		return agreement{}, nil
-	}
-	worked := time.Since(l.lastMeeting)
-	agreed, err := collective.Decide(l.ctx, l.saver.steps.Begin(), l.signalled.Load(), nil, func(signalled []bool) (agreement, error) {
-		return agreement{
-			Stop:   slices.Contains(signalled, true),
-			Save:   l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every,
-			Stride: l.nextStride(worked),
-		}, nil
-	})
-	l.stride, l.untilMeeting, l.lastMeeting = agreed.Stride, agreed.Stride, time.Now()
-	return agreed, err
+func (l *Loop) mayGoOnAfter(err error) bool {
+	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !errors.Is(err, ErrFenced) && !errors.Is(err, errClosed)
 }
 
-// nextStride aims at five meetings in a grace period, given how long the last stride took.
-func (l *Loop) nextStride(worked time.Duration) int64 {
-	if l.saver.group.WorldSize == 1 {
-		return 1
+// countFailure takes the result of a periodic save, and returns what ends the loop.
+func (l *Loop) countFailure(err error) error {
+	if err == nil {
+		l.failedSaves = 0
+		return nil
 	}
-	interval := min(l.options.Grace/5, cmp.Or(l.options.Every/2, time.Hour))
-	// Grow with care: the first iterations may not be typical.
-	growth := min(4, float64(interval)/float64(worked+1))
-	return max(1, int64(float64(l.stride)*growth))
+	l.failedSaves++
+	if !l.mayGoOnAfter(err) || l.failedSaves > l.options.MaxFailedSaves {
+		return err
+	}
+	l.saver.store.logger().Warn("a save failed; training goes on", "failures", l.failedSaves, "of", l.options.MaxFailedSaves, "error", err)
+	return nil
 }
 
 func (l *Loop) save(async bool) (err error) {
 	if async {
-		_, err = l.saver.SaveCheckpointAsync(l.ctx, l.Status, l.parts...)
+		l.latest, err = l.saver.SaveCheckpointAsync(l.ctx, l.Status, l.parts...)
 	} else {
-		_, err = l.saver.SaveCheckpoint(l.ctx, l.Status, l.parts...)
+		l.latest, _, err = l.saver.saveAndWait(l.ctx, l.Status, l.parts)
 	}
-	l.unsaved, l.lastSave = false, time.Now()
+	l.unsaved, l.lastSave = l.latest == nil, time.Now()
 	return err
 }
 
+// saveAndFlush returns once the state as it is now is in the store. Only that save
+// matters here; Close reports the failures before it.
 func (l *Loop) saveAndFlush() error {
-	if l.unsaved {
+	mustSave := l.unsaved
+	if l.options.MaxFailedSaves > 0 {
+		var err error
+		// The last periodic save may have failed, and not all ranks need know that.
+		mustSave, err = l.agreeToSave(l.unsaved || l.waitForLatest() != nil)
+		if err != nil {
+			return err
+		}
+	}
+	if mustSave {
 		if err := l.save(false); err != nil {
 			return err
 		}
 	}
-	// Only the last save matters here. Close reports the failures before it.
-	l.saver.turn.Lock()
-	latest := l.saver.previous
-	l.saver.turn.Unlock()
-	if latest == nil {
+	return l.waitForLatest()
+}
+
+func (l *Loop) waitForLatest() error {
+	if l.latest == nil {
 		return nil
 	}
-	_, err := latest.Wait(l.ctx)
+	_, err := l.latest.Wait(l.ctx)
 	return err
 }

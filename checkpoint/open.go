@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -28,21 +30,35 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 	if err := cmp.Or(s.group.Validate(), options.validate()); err != nil {
 		return nil, err
 	}
-	var cached []tier.Entry
+	ctx, end := s.store.begin(ctx)
+	defer end()
+
+	hasCache := options.CacheDir != ""
 	var cacheErr error
-	if s.cache != nil {
-		cached, cacheErr = s.cache.Entries(ctx)
+	if hasCache {
+		cacheErr = s.cacheOptions().Check(ctx)
 	}
-	opening, err := collective.Join(ctx, s.group, tier.Offer(cached), cacheErr, func(offers [][]string) (opening, error) {
-		return s.takeOverRoot(ctx, cached, offers)
+	opening, err := collective.Join(ctx, s.group, hasCache, cacheErr, func(haveCaches []bool) (opening, error) {
+		if i := slices.Index(haveCaches, !hasCache); i >= 0 {
+			return opening{}, fmt.Errorf("either all ranks need a cache or none, but ranks 0 and %d differ", i)
+		}
+		return s.takeOverRoot(ctx)
 	})
 	if err != nil {
 		return nil, err
 	}
-	s.owner, s.next, s.claimed = opening.Owner, opening.Owner.Opened, opening.Owner.Opened
-	s.commits, s.steps = s.group.NewLane(s.owner, "commits"), s.group.NewLane(s.owner, "steps")
-	if s.cache != nil {
-		return s, s.recoverCache(ctx, opening.Recovery, cached)
+	s.become(opening)
+	losses := opening.Value
+	if hasCache {
+		losses, err = s.openCache(ctx)
+		if err != nil {
+			return nil, err
+		}
+	}
+	s.first = s.next
+	for _, loss := range losses {
+		s.store.logger().Warn(loss)
+		s.inherited = append(s.inherited, errors.New(loss))
 	}
 	return s, nil
 }
@@ -50,59 +66,40 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 func newSaver(ctx context.Context, fsys fs.FS, options Options) *Saver {
 	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress}
 	ranks := options.Ranks
-	s := &Saver{store: store, options: options, mayAdopt: options.Incremental, known: map[int64]Info{}}
+	s := &Saver{store: store, options: options, turn: semaphore.NewWeighted(1), mayAdopt: options.Incremental, known: map[int64]Info{}}
 	s.group = collective.Group{
 		Rank: ranks.Rank, WorldSize: ranks.WorldSize, Launch: ranks.Launch, Timeout: ranks.Timeout,
 		Ledger: store.ledger(), Logger: store.logger(),
 	}
 	s.background, s.abort = context.WithCancel(context.WithoutCancel(ctx))
-	if options.CacheDir != "" {
-		s.cache = tier.New(options.CacheDir, fsys, ranks.Rank, options.CacheSize, store.logger())
-	}
 	return s
 }
 
-type opening = collective.Opening[tier.Recovery]
+// An opening's Value describes the cached saves of earlier writers that are lost.
+type opening = collective.Opening[[]string]
 
 // takeOverRoot runs on rank 0, once all ranks have joined.
-func (s *Saver) takeOverRoot(ctx context.Context, cached []tier.Entry, offers [][]string) (opening, error) {
-	owner, err := s.store.ledger().Open(ctx, s.group.Launch)
-	if err != nil || s.cache == nil {
-		return opening{Owner: owner}, err
+func (s *Saver) takeOverRoot(ctx context.Context) (opening, error) {
+	root, err := s.store.ledger().Establish(ctx)
+	if err != nil {
+		return opening{}, err
 	}
-	recovery, err := tier.PlanRecovery(ctx, s.store.ledger(), owner.Opened, cached, offers)
-	return opening{Owner: owner, Recovery: recovery}, err
+	owner, err := root.Open(ctx, s.group.Launch)
+	if err != nil || s.options.CacheDir != "" {
+		return opening{Owner: owner, Root: root.Root}, err
+	}
+	// Without a cache nothing can be recovered.
+	restart, err := tier.ReadRestart(ctx, root, owner, tier.Leftovers{}, nil)
+	if err != nil {
+		return opening{}, err
+	}
+	losses, err := recordVerdicts(ctx, root, restart.Judge(""))
+	return opening{Owner: owner, Root: root.Root, Value: losses}, root.BlameFence(ctx, owner, err)
 }
 
-// recoverCache uploads, under new numbers, the cached saves that the plan names.
-func (s *Saver) recoverCache(ctx context.Context, plan tier.Recovery, entries []tier.Entry) error {
-	s.follows = plan.Newest
-	numbers := map[string]int64{}
-	maps.Copy(numbers, plan.Numbers)
-	for _, e := range entries {
-		if e.Opened >= s.owner.Opened { // left by an emptied root
-			if err := s.cache.Remove(ctx, e); err != nil {
-				return err
-			}
-		}
-		step := e.Receipt.Status.Step
-		if !slices.Contains(plan.UUIDs, e.Receipt.UUID) {
-			if !e.Uploaded && e.Receipt.UUID != plan.Newest {
-				s.store.logger().Warn("not uploading a cached checkpoint: the store has moved on, or a rank lacks it", "step", step)
-			}
-			continue
-		}
-		receipt, err := e.Receipt.Renumber(s.next, numbers)
-		s.next++
-		_, err = s.upload(ctx, s.commits.Begin(), e, receipt, err)
-		if errors.Is(err, ErrCorrupt) {
-			s.store.logger().Warn("a cached checkpoint cannot be recovered", "step", step, "error", err)
-			continue
-		}
-		if err != nil {
-			return fmt.Errorf("upload the cached checkpoint of step %d: %w", step, err)
-		}
-		numbers[receipt.UUID], s.follows = receipt.Number, receipt.UUID
-	}
-	return nil
+func (s *Saver) become(o opening) {
+	s.ledger = ledger.Ledger{FS: s.store.FS, Root: o.Root}
+	s.group.Ledger = s.ledger
+	s.owner, s.next, s.claimed = o.Owner, o.Owner.Opened, o.Owner.Opened
+	s.commits, s.steps = s.group.NewLane(s.owner, "commits"), s.group.NewLane(s.owner, "steps")
 }

@@ -24,14 +24,20 @@ type Options struct {
 	// Deltas lets parts that track their changes, such as tables, write only those.
 	Deltas bool
 	// MaxChain is the most incremental or delta checkpoints between two full ones.
-	// The default is 16.
+	// The default is 16. A chain also ends once it holds twice the bytes of a full one.
 	MaxChain int
 
 	// CacheDir, if set, is a local folder where each save becomes durable first,
-	// to be uploaded in the background. Open finishes uploads that a crash cut short.
+	// to be uploaded in the background. An upload that fails is tried again until it
+	// lands or a newer save takes its place. Open finishes uploads that a crash cut short.
 	CacheDir string
 	// CacheSize is how many checkpoints the cache keeps, besides one being written.
-	// A save waits while so many are still uploading. The default is 2.
+	// A save waits while so many are still uploading, unless uploads are failing.
+	// The default is 2.
+	//
+	// In an outage a lone writer's newer saves replace its older ones. Ranks cannot
+	// then agree on which to drop, so each keeps up to four times CacheSize, and
+	// further saves fail.
 	CacheSize int
 
 	// Logger and Progress are as in Store.

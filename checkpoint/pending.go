@@ -14,88 +14,111 @@ import (
 
 // A Pending is a save whose state is frozen.
 type Pending struct {
-	// written is closed when the snapshots are no longer needed, and done when the
-	// commit has ended. Without a cache they are one channel.
-	written, done chan struct{}
-	cached, info  Info
-	cacheErr, err error
-	seen          atomic.Bool
+	// written is closed when the snapshots are no longer needed and the save is durable
+	// somewhere or has failed. Without a cache, that is the end of the save.
+	written  chan struct{}
+	local    Info
+	localErr error
+	// seen means that no later call needs to report the save's failure.
+	seen atomic.Bool
 
 	receipt *format.Manifest // this rank's shares
 	parts   []Part
 	op      *collective.Operation
 	chain   *chain
+	// upload is set, before written is closed, if the save is in the cache.
+	upload *upload
 }
 
-// Wait returns once the checkpoint is committed to the store, or has failed.
+// Wait returns once the checkpoint is committed to the store, or has failed. After a
+// failed upload it waits for another try, and the Saver goes on trying afterwards.
 func (p *Pending) Wait(ctx context.Context) (Info, error) {
-	if err := wait.For(ctx, p.done); err != nil {
+	info, err := p.WaitLocal(ctx)
+	if err != nil || p.upload == nil {
+		return info, err
+	}
+	if err := p.upload.awaitTry(ctx); err != nil {
 		return Info{}, err
 	}
 	p.seen.Store(true)
-	return p.info, p.err
+	return p.upload.outcome()
 }
 
 // WaitLocal returns once this rank's files are durable in the cache. Without a
 // cache it is Wait.
 func (p *Pending) WaitLocal(ctx context.Context) (Info, error) {
-	if p.written == p.done {
-		return p.Wait(ctx)
-	}
 	if err := wait.For(ctx, p.written); err != nil {
 		return Info{}, err
 	}
-	if p.cacheErr != nil {
+	if p.localErr != nil {
 		p.seen.Store(true)
 	}
-	return p.cached, p.cacheErr
+	return p.local, p.localErr
 }
 
-// waitUntilRunning waits until at most limit saves are unfinished. They end in order.
-func (s *Saver) waitUntilRunning(ctx context.Context, limit int) error {
-	if i := len(s.pending) - 1 - limit; i >= 0 {
-		if err := wait.For(ctx, s.pending[i].done); err != nil {
+func (p *Pending) finishWriting(info Info, err error) {
+	if err == nil {
+		p.local = info
+	} else {
+		p.localErr = p.fail(err)
+	}
+	close(p.written)
+}
+
+// fail keeps later saves from building on p, and returns err with p's number.
+func (p *Pending) fail(err error) error {
+	p.chain.end()
+	return fmt.Errorf("save checkpoint %d: %w", p.receipt.Number, err)
+}
+
+// state says whether p is over for good, and how it has failed so far.
+func (p *Pending) state() (isOver bool, failure error) {
+	if !wait.IsClosed(p.written) {
+		return false, nil
+	}
+	if p.upload == nil {
+		return true, p.localErr
+	}
+	return p.upload.state()
+}
+
+// waitUntilWritten waits for the last save to be written, and so for all.
+func (s *Saver) waitUntilWritten(ctx context.Context) error {
+	if n := len(s.pending); n > 0 {
+		if err := wait.For(ctx, s.pending[n-1].written); err != nil {
 			return err
 		}
 	}
-	s.pending = slices.DeleteFunc(s.pending, func(p *Pending) bool { return wait.IsClosed(p.done) && (p.err == nil || p.seen.Load()) })
-	// A long outage must not fill memory with failures that all say the same.
-	const maxUnseen = 16
-	if len(s.pending) > maxUnseen+limit {
-		s.pending = slices.Delete(s.pending, 1, 2)
-	}
+	s.forgetFinishedSaves()
 	return nil
+}
+
+func (s *Saver) forgetFinishedSaves() {
+	var failed []*Pending
+	s.pending = slices.DeleteFunc(s.pending, func(p *Pending) bool {
+		isOver, failure := p.state()
+		isUnseen := failure != nil && !p.seen.Load()
+		if isOver && isUnseen {
+			failed = append(failed, p)
+		}
+		return isOver && !isUnseen
+	})
+	// A long outage must not fill memory with failures that all say the same. The
+	// first and the latest stay.
+	const maxUnseen = 16
+	if excess := len(failed) - maxUnseen; excess > 0 {
+		s.pending = slices.DeleteFunc(s.pending, func(p *Pending) bool { return slices.Contains(failed[1:1+excess], p) })
+	}
 }
 
 // takeUnseenFailures returns the failures that no call has returned yet, once.
 func (s *Saver) takeUnseenFailures() error {
 	var failures []error
 	for _, p := range s.pending {
-		if wait.IsClosed(p.done) && p.err != nil && !p.seen.Load() {
+		if _, failure := p.state(); failure != nil && !p.seen.Load() {
 			p.seen.Store(true)
-			failures = append(failures, p.err)
+			failures = append(failures, failure)
 		}
 	}
 	return errors.Join(failures...)
-}
-
-// waitForRoom returns the last save, if any, once it is written and the cache can
-// take another.
-func (s *Saver) waitForRoom(ctx context.Context) (before *Pending, err error) {
-	if n := len(s.pending); n > 0 {
-		before = s.pending[n-1]
-		if err := wait.For(ctx, before.written); err != nil {
-			return nil, err
-		}
-	}
-	return before, s.waitUntilRunning(ctx, s.options.CacheSize-1)
-}
-
-func (p *Pending) finish(info Info, err error) {
-	p.info = info
-	if err != nil {
-		p.err = fmt.Errorf("save checkpoint %d: %w", p.receipt.Number, err)
-		p.chain.broken.Store(true)
-	}
-	close(p.done)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // PruneOptions configure [Store.Prune].
@@ -27,13 +28,22 @@ func (s Store) Prune(ctx context.Context, policy Policy, options PruneOptions) (
 	if err := policy.Validate(); err != nil {
 		return nil, err
 	}
-	p := &pruner{store: s, policy: policy, dryRun: options.DryRun, verify: !options.SkipVerify, known: map[int64]Info{}}
+	ctx, end := s.begin(ctx)
+	defer end()
+	root, err := s.ledger().Identify(ctx)
+	if err != nil {
+		return nil, err
+	}
+	p := &pruner{store: s, ledger: root, policy: policy, dryRun: options.DryRun, verify: !options.SkipVerify, known: map[int64]Info{}}
 	return p.prune(ctx)
 }
 
 // A pruner is one prune: take a census, plan, delete and sweep.
 type pruner struct {
-	store          Store
+	store  Store
+	ledger ledger.Ledger
+	// highest is the number that a Saver has claimed, or 0.
+	highest        int64
 	policy         Policy
 	dryRun, verify bool
 	// known holds the checkpoints whose files have been seen. A Saver keeps it from
@@ -56,16 +66,18 @@ func (p *pruner) prune(ctx context.Context) ([]Verdict, error) {
 	if err := p.deleteUnkept(ctx, verdicts); err != nil {
 		return nil, err
 	}
-	if err := p.census.Sweep(ctx); err != nil {
+	err = p.census.Sweep(ctx)
+	if fs.IsTransient(err) {
 		return verdicts, err
 	}
-	return verdicts, collective.Sweep(ctx, p.store.ledger())
+	return verdicts, errors.Join(err, collective.Sweep(ctx, p.ledger))
 }
 
 func (p *pruner) takeCensus(ctx context.Context) (err error) {
 	found := map[int64]Info{}
-	p.census, err = p.store.ledger().TakeCensus(ctx, ledger.CensusOptions{
+	p.census, err = p.ledger.TakeCensus(ctx, ledger.CensusOptions{
 		DryRun:  p.dryRun,
+		Highest: p.highest,
 		IsKnown: func(n int64) bool { return p.known[n].Number == n },
 		Visit:   func(slot ledger.Slot) { found[slot.Number] = p.store.describeSlot(slot) },
 	})
@@ -76,7 +88,7 @@ func (p *pruner) takeCensus(ctx context.Context) (err error) {
 		_, present := slices.BinarySearch(p.census.Checkpoints, n)
 		return !present
 	})
-	marks, err := p.store.ledger().ReadMarks(ctx)
+	marks, err := p.ledger.ReadMarks(ctx)
 	for _, n := range p.census.Checkpoints {
 		info, ok := found[n]
 		if !ok {
@@ -123,7 +135,7 @@ func (p *pruner) recheckMarked(ctx context.Context) error {
 		if err == nil && len(damage) == 0 {
 			p.infos[i].Problem = nil
 			if !p.dryRun {
-				err = p.store.ledger().MarkRepaired(ctx, v.Number)
+				err = p.ledger.MarkRepaired(ctx, v.Number)
 			}
 		}
 		if err != nil && !errors.Is(err, ErrNoCheckpoint) {
@@ -160,13 +172,16 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 			p.verified = v.Number
 			problem = p.verifyAndMark(ctx, v.Number)
 		case !checked[v.Number] && (!known || len(competing[i].Reasons) > 0):
-			problem = p.store.ledger().CheckNumberPresent(ctx, v.Number)
+			problem = p.ledger.CheckNumberPresent(ctx, v.Number)
 		}
 		checked[v.Number], mustVerify = true, false
 		switch {
 		case problem == nil:
 			p.known[v.Number] = v.Info
 		case errors.Is(problem, ErrCorrupt) || errors.Is(problem, ErrNoCheckpoint):
+			if errors.Is(problem, ErrCorrupt) {
+				p.store.logger().Warn("a damaged checkpoint counts toward no keep rule", "number", v.Number, "error", problem)
+			}
 			delete(p.known, v.Number)
 			p.infos[i].Problem = problem
 			return true, nil
@@ -183,7 +198,7 @@ func (p *pruner) verifyAndMark(ctx context.Context, n int64) error {
 		return err
 	}
 	if len(damage) > 0 && !p.dryRun {
-		p.store.markDamaged(ctx, n)
+		p.store.markDamaged(ctx, p.ledger, n)
 	}
 	return errors.Join(damage...)
 }

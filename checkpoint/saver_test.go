@@ -131,7 +131,7 @@ func TestCancelledSaveLeavesNoData(t *testing.T) {
 		}), checkpoint.Options{})
 		_, err := tr.save(ctx, 1)
 		require.ErrorIs(t, err, context.Canceled)
-		require.Equal(t, []string{".ckpt/claims/00000001/record.json"}, allFiles(t, fsys, "."))
+		require.Equal(t, []string{".ckpt/claims/00000001/record.json", ".ckpt/root/record.json"}, allFiles(t, fsys, "."))
 	})
 }
 

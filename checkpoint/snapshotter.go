@@ -16,7 +16,8 @@ type Part struct {
 // A Snapshotter is state that can be saved and loaded, each in two phases.
 type Snapshotter interface {
 	// Capture fixes what will be saved. Training pauses for it; the snapshot's
-	// files are written afterwards.
+	// files are written afterwards. A blocking save whose delta turns out to have
+	// a damaged base releases it, and captures again.
 	Capture(ctx context.Context, req CaptureRequest) (*Snapshot, error)
 
 	// Restore reads and checks src without changing live state. It returns read
@@ -52,11 +53,26 @@ type Snapshot struct {
 	// among them. It describes that state in a few bytes, and the save fails unless
 	// every rank has the part and gives the same description.
 	Shared string
+	// Shards lists the blocks of larger arrays that this rank holds. The save fails
+	// unless the ranks' shards cover each array, and overlap only as exact replicas.
+	Shards []Shard
 	// Files are written concurrently.
 	Files []File
 	// Release, if set, is called once when the files are no longer needed,
 	// whether or not the save succeeded.
 	Release func()
+}
+
+// A Shard is the block of a larger array that one rank saves.
+type Shard struct {
+	// Name and Type, which names its elements, are the array's, and Whole is its shape.
+	Name, Type string
+	Whole      []int64
+	// Offset and Shape place the block in the array.
+	Offset, Shape []int64
+	// Data is the block's bytes, by which replicas are compared. They must not
+	// change until Release.
+	Data []byte
 }
 
 // A File is one file of a Snapshot.

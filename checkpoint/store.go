@@ -10,6 +10,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // Newest stands for the newest checkpoint wherever a number is asked for.
@@ -33,6 +34,12 @@ func (s Store) ledger() ledger.Ledger { return ledger.Ledger{FS: s.FS} }
 
 func (s Store) logger() *slog.Logger { return cmp.Or(s.Logger, slog.New(slog.DiscardHandler)) }
 
+// begin returns the context for one call, under which retries are logged and a
+// commit that is under way may outlast ctx by a moment.
+func (s Store) begin(ctx context.Context) (_ context.Context, end func()) {
+	return wait.WithLinger(fs.WithLogger(ctx, s.Logger))
+}
+
 func (s Store) newMeter() *chunk.Meter {
 	if s.Progress == nil {
 		return nil
@@ -42,6 +49,7 @@ func (s Store) newMeter() *chunk.Meter {
 
 // List returns the committed checkpoints, oldest first. It reads only manifests.
 func (s Store) List(ctx context.Context) ([]Info, error) {
+	ctx = fs.WithLogger(ctx, s.Logger)
 	infos := []Info{}
 	err := s.ledger().ReadAll(ctx, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) })
 	if err != nil {
@@ -58,6 +66,7 @@ func (s Store) List(ctx context.Context) ([]Info, error) {
 // Pin exempts a checkpoint, and those it reads from, from pruning. Once it has
 // returned nil, not even a prune that is already running deletes them.
 func (s Store) Pin(ctx context.Context, number int64) error {
+	ctx = fs.WithLogger(ctx, s.Logger)
 	slot, err := s.readNumberOrNewest(ctx, number)
 	if err != nil {
 		return err
@@ -67,6 +76,7 @@ func (s Store) Pin(ctx context.Context, number int64) error {
 
 // Unpin undoes Pin. A checkpoint that is not pinned stays as it is.
 func (s Store) Unpin(ctx context.Context, number int64) error {
+	ctx = fs.WithLogger(ctx, s.Logger)
 	slot, err := s.readNumberOrNewest(ctx, number)
 	if err != nil {
 		return err
@@ -74,8 +84,8 @@ func (s Store) Unpin(ctx context.Context, number int64) error {
 	return s.ledger().Unpin(ctx, slot.Number)
 }
 
-func (s Store) markDamaged(ctx context.Context, n int64) {
-	if err := s.ledger().MarkDamaged(ctx, n); err != nil {
+func (s Store) markDamaged(ctx context.Context, root ledger.Ledger, n int64) {
+	if err := root.MarkDamaged(ctx, n); err != nil {
 		s.logger().Warn("could not mark a damaged checkpoint", "number", n, "error", err)
 	}
 }

@@ -245,7 +245,23 @@ func (l *LocalFS) mkdirAll(path string) error {
 	if err != nil {
 		return l.explainAbsence(err)
 	}
+	shareWithGroup(path)
 	return l.syncDir(filepath.Dir(path))
+}
+
+// shareWithGroup makes a new folder writable by its group if its parent is set up for
+// sharing: setgid and group-writable. Otherwise one member's umask would keep the
+// others from adding to the folder, or clearing it up.
+func shareWithGroup(dir string) {
+	const shared = os.ModeSetgid | 0o070
+	parent, err := os.Stat(filepath.Dir(dir))
+	if err != nil || parent.Mode()&shared != shared {
+		return
+	}
+	// A umask that hides the folder from the group is respected.
+	if info, err := os.Stat(dir); err == nil && info.Mode()&0o070 == 0o050 {
+		_ = os.Chmod(dir, info.Mode()|shared) // fails only for a rival's folder
+	}
 }
 
 func (l *LocalFS) syncDir(path string) error {

@@ -72,7 +72,22 @@ func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*chec
 	if req.Async {
 		snapshot.Release, err = s.freeze(files)
 	}
+	snapshot.Shards = listShards(files)
 	return snapshot, err
+}
+
+// listShards lets the Saver check that the ranks' shards make whole tensors.
+func listShards(files []*file) (shards []checkpoint.Shard) {
+	for _, f := range files {
+		for i, v := range f.variables {
+			if v.shard != nil {
+				shards = append(shards, checkpoint.Shard{
+					Name: v.name, Type: string(v.dtype), Whole: v.shard.Whole, Offset: v.shard.Offset, Shape: v.shape, Data: f.data[i],
+				})
+			}
+		}
+	}
+	return shards
 }
 
 // describeReplicated hashes all that dealTo goes by, once the variables are sorted.

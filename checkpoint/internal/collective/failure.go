@@ -16,10 +16,13 @@ type failure struct {
 	Matches []string `json:"matches,omitempty"`
 }
 
+// ErrMovedOn means that another rank has given up this operation for a later one.
+var ErrMovedOn = errors.New("another rank has given up on this call, and gone on to a later one")
+
 // relayedKinds are the errors that a failure still matches on the other ranks.
 var relayedKinds = []error{
 	format.ErrNoCheckpoint, format.ErrCorrupt, format.ErrIncompatible, format.ErrFenced, format.ErrUnknownOutcome,
-	context.DeadlineExceeded,
+	format.ErrUnfit, format.ErrBaseDamaged, ErrMovedOn, context.DeadlineExceeded,
 }
 
 func newFailure(rank int, err error) *failure {

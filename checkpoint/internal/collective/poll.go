@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
-
-	"github.com/ckpt/ckpt/checkpoint/internal/format"
 )
 
 var errWaitedTooLong = errors.New("waited too long")
@@ -49,19 +47,22 @@ func (r round) pollForDecision(ctx context.Context, read func() (done bool, err 
 
 // poll calls check, less and less often, until it is done or the timeout passes.
 func (r round) poll(ctx context.Context, check func() (done bool, err error)) error {
-	const fenceCheckEvery = 16
-	owner := r.operation.lane.owner
+	const firstCheck, checkEvery = 10, 16
 	deadline := time.Now().Add(r.Timeout)
 	pauses := backoff.ExponentialBackOff{InitialInterval: 2 * time.Millisecond, RandomizationFactor: 0.3, Multiplier: 1.4, MaxInterval: time.Second}
 	for polls := 1; ; polls++ {
 		late := !time.Now().Before(deadline)
-		fenced := owner != nil && (late || polls%fenceCheckEvery == 0) && r.Ledger.IsFenced(ctx, *owner)
+		// Asking first lets an answer that came in between still count.
+		var unwanted error
+		if late || polls%checkEvery == firstCheck {
+			unwanted = r.operation.checkWanted(ctx)
+		}
 		done, err := check()
 		switch {
 		case done || err != nil:
 			return err
-		case fenced:
-			return format.ErrFenced
+		case unwanted != nil:
+			return unwanted
 		case late:
 			return errWaitedTooLong
 		}

@@ -11,9 +11,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
-	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const (
@@ -77,11 +75,14 @@ func post[T any](ctx context.Context, r round, name string, value T, failed erro
 		m.Value = value
 	}
 	// A rank that is cancelled still tells the others, so they need not time out.
-	ctx, cancel := wait.Linger(ctx)
+	ctx, cancel := ledger.AfterFailure(ctx, failed)
 	defer cancel()
 	err := r.Ledger.PublishRecord(ctx, path.Join(r.dir, "stage-"+m.Nonce), path.Join(r.dir, name), m)
 	if errors.Is(err, ledger.ErrTaken) {
 		return fmt.Errorf("rank %d of launch %q has been here before: every restart needs a new launch ID, and every process its own rank", r.Rank, r.Launch)
+	}
+	if err != nil && failed != nil {
+		return fmt.Errorf("%w; and could not tell the other ranks: %v", failed, err) //nolint:errorlint // failed is the cause
 	}
 	if err != nil {
 		return fmt.Errorf("report to the other ranks: %w", err)
@@ -121,11 +122,7 @@ func gatherReports[T any](ctx context.Context, r round, myErr error) ([]T, error
 func awaitDecision[D any](ctx context.Context, r round, myErr error) (D, error) {
 	var m message[D]
 	err := r.pollForDecision(ctx, func() (bool, error) {
-		err := r.Ledger.ReadRecord(ctx, path.Join(r.dir, decisionName), &m)
-		if errors.Is(err, fs.ErrNotExist) {
-			return false, nil
-		}
-		return true, err
+		return r.Ledger.PollRecord(ctx, path.Join(r.dir, decisionName), &m)
 	})
 	switch {
 	case err != nil:

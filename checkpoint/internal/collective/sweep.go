@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"path"
-	"sync"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
@@ -19,17 +18,14 @@ const abandonedLaunchAge = 24 * time.Hour
 
 // Sweep removes what the ranks of fenced jobs wrote to each other.
 func Sweep(ctx context.Context, l ledger.Ledger) error {
-	s := &sweeper{ledger: l, currentOwner: sync.OnceValues(func() (ledger.Owner, error) { return l.CurrentOwner(ctx) })}
+	s := &sweeper{ledger: l}
 	if err := s.sweepDir(ctx, format.RoundsDir, s.isFencedJob); err != nil {
 		return err
 	}
 	return s.sweepDir(ctx, format.LaunchesDir, s.isDeadLaunch)
 }
 
-type sweeper struct {
-	ledger       ledger.Ledger
-	currentOwner func() (ledger.Owner, error)
-}
+type sweeper struct{ ledger ledger.Ledger }
 
 func (s *sweeper) sweepDir(ctx context.Context, dir string, isLitter func(ctx context.Context, name string) (bool, error)) error {
 	entries, err := s.ledger.FS.List(ctx, dir)
@@ -39,7 +35,7 @@ func (s *sweeper) sweepDir(ctx context.Context, dir string, isLitter func(ctx co
 	for _, entry := range entries {
 		litter, err := isLitter(ctx, entry.Name)
 		if litter {
-			err = s.ledger.FS.Remove(ctx, path.Join(dir, entry.Name))
+			err = s.ledger.Remove(ctx, path.Join(dir, entry.Name))
 		}
 		if err != nil {
 			return err
@@ -48,20 +44,24 @@ func (s *sweeper) sweepDir(ctx context.Context, dir string, isLitter func(ctx co
 	return nil
 }
 
-func (s *sweeper) isBeforeCurrentOwner(opened int64) (bool, error) {
-	current, err := s.currentOwner()
+// isFenced reads the current owner after the writer's name was seen, so that a
+// writer who has only just opened is not taken for an old one.
+func (s *sweeper) isFenced(ctx context.Context, opened int64, writer string) (bool, error) {
+	current, err := s.ledger.CurrentOwner(ctx)
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
 	}
-	return err == nil && opened < current.Opened, err
+	if writer == "" { // the first release named a job by its number alone
+		return err == nil && opened < current.Opened, err
+	}
+	return err == nil && writer != current.Writer, err
 }
 
-func (s *sweeper) isFencedJob(_ context.Context, name string) (bool, error) {
-	opened, ok := format.ParseNumber(name)
-	if !ok {
-		return false, nil
+func (s *sweeper) isFencedJob(ctx context.Context, name string) (bool, error) {
+	if opened, writer, ok := format.CutNumber(name); ok {
+		return s.isFenced(ctx, opened, writer)
 	}
-	return s.isBeforeCurrentOwner(opened)
+	return false, nil
 }
 
 func (s *sweeper) isDeadLaunch(ctx context.Context, name string) (bool, error) {
@@ -71,8 +71,8 @@ func (s *sweeper) isDeadLaunch(ctx context.Context, name string) (bool, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return false, err
 	}
-	if opened := decision.Value.Owner.Opened; opened > 0 {
-		return s.isBeforeCurrentOwner(opened)
+	if owner := decision.Value.Owner; owner.Opened > 0 {
+		return s.isFenced(ctx, owner.Opened, owner.Writer)
 	}
 	entries, err := s.ledger.FS.List(ctx, joinRound)
 	if err != nil || len(entries) == 0 {

@@ -32,7 +32,7 @@ func (m *Manifest) Encode() ([]byte, error) {
 	rest := append(body[1:], '\n')
 	data := append(checksumLine(rest), rest...)
 	if err := errors.Join(checkManifestSize(data), m.Validate()); err != nil {
-		return nil, fmt.Errorf("encode manifest: %w", err)
+		return nil, Unfit(fmt.Errorf("encode manifest: %w", err))
 	}
 	return data, nil
 }

@@ -22,6 +22,24 @@ func Corruptf(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", ErrCorrupt, fmt.Sprintf(format, args...))
 }
 
+// ErrUnfit means that a save can never be committed, however often that is tried.
+var ErrUnfit = errors.New("the save cannot be committed")
+
+// ErrBaseDamaged means that a save must be made in full instead.
+var ErrBaseDamaged = errors.New("the checkpoint that it builds on cannot be used")
+
+type unfit struct{ error }
+
+func (u unfit) Unwrap() []error { return []error{ErrUnfit, u.error} }
+
+// Unfit makes err match ErrUnfit, and keeps its text. Unfit(nil) is nil.
+func Unfit(err error) error {
+	if err == nil {
+		return nil
+	}
+	return unfit{err}
+}
+
 // AnySize stands for a size that is not known.
 const AnySize = -1
 

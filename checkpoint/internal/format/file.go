@@ -66,12 +66,6 @@ func (p Piece) MarshalText() ([]byte, error) {
 	return fmt.Appendf(nil, "%d %d %d", p.Source, p.Offset, p.Length), nil
 }
 
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (p *Piece) UnmarshalText(text []byte) error {
-	_, err := fmt.Sscanf(string(text), "%d %d %d", &p.Source, &p.Offset, &p.Length)
-	return err
-}
-
 // Content describes the file as it was written.
 func (f *File) Content() Digest {
 	if f.Packed != nil {

@@ -1,6 +1,7 @@
 package format
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"slices"
@@ -47,6 +48,8 @@ type Share struct {
 	Base   string          `json:"base,omitempty"` // of a delta
 	Shared string          `json:"shared,omitempty"`
 	Files  []File          `json:"files"`
+	// Blocks is only in receipts, for Merge to check.
+	Blocks []Block `json:"blocks,omitempty"`
 }
 
 // Files returns the files of all shares.
@@ -86,6 +89,7 @@ func (m *Manifest) Renumber(n int64, numbers map[string]int64) (*Manifest, error
 }
 
 // Merge joins the ranks' receipts into one manifest, with the status of the first.
+// If they do not make a whole checkpoint, the error matches ErrUnfit.
 func Merge(receipts []*Manifest) (*Manifest, error) {
 	m := *receipts[0]
 	m.Shares, m.Ancestors = []Share{}, nil
@@ -97,7 +101,11 @@ func Merge(receipts []*Manifest) (*Manifest, error) {
 			}
 		}
 	}
-	return &m, m.checkSharedState()
+	err := cmp.Or(m.checkSharedState(), m.checkBlocks())
+	for i := range m.Shares {
+		m.Shares[i].Blocks = nil
+	}
+	return &m, Unfit(err)
 }
 
 // checkSharedState refuses a checkpoint of which each rank wrote only its part of

@@ -14,6 +14,8 @@ const (
 	CheckpointPrefix = "ckpt-"
 	ManifestFile     = "manifest.json"
 	RecordFile       = "record.json"
+	IdentityDir      = ".ckpt/root"
+	CacheNotesDir    = ".ckpt/caches"
 	ClaimsDir        = ".ckpt/claims"
 	StagesDir        = ".ckpt/stages"
 	MarksDir         = ".ckpt/marks"
@@ -40,6 +42,14 @@ func CutNumber(name string) (n int64, rest string, ok bool) {
 	text, rest, _ := strings.Cut(name, ".")
 	n, ok = ParseNumber(text)
 	return n, rest, ok
+}
+
+// IsReserved reports whether ckpt itself uses this name in a root.
+func IsReserved(name string) bool {
+	name = strings.ToLower(name) // some disks ignore case
+	text, hasPrefix := strings.CutPrefix(name, CheckpointPrefix)
+	_, isNumber := ParseNumber(text)
+	return hasPrefix && isNumber || name == path.Dir(ClaimsDir) || strings.HasPrefix(name, TrashPrefix)
 }
 
 // CheckpointDir is the folder of checkpoint n.

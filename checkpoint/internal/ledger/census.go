@@ -3,10 +3,12 @@ package ledger
 import (
 	"context"
 	"errors"
+	"os"
 	"slices"
 	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
@@ -22,12 +24,17 @@ type Census struct {
 	ledger  Ledger
 	highest int64
 	sealed  []int64
+	// refusals are the removals that were not permitted.
+	refusals []error
 }
 
 // CensusOptions configure [Ledger.TakeCensus].
 type CensusOptions struct {
 	// DryRun seals nothing.
 	DryRun bool
+	// Highest, if set, is the writer's own number. With a higher one in use the census
+	// fails with ErrFenced, so that a writer never prunes its successor's checkpoints.
+	Highest int64
 	// IsKnown reports that an earlier census found n committed, which saves reading it.
 	IsKnown func(n int64) bool
 	// Visit is given each other checkpoint, one at a time and in no order.
@@ -37,9 +44,12 @@ type CensusOptions struct {
 // TakeCensus seals every number below the highest that has no manifest. A manifest
 // of a newer format fails it, since there is no telling what that needs.
 func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census, error) {
-	inUse, err := l.listNumbersInUse(ctx)
+	inUse, err := l.listNumbersHeld(ctx)
 	if err != nil {
 		return nil, err
+	}
+	if options.Highest > 0 && inUse.highest() > options.Highest {
+		return nil, format.ErrFenced
 	}
 	c := &Census{ledger: l, highest: inUse.highest()}
 	var unknown []int64
@@ -91,9 +101,16 @@ func (c *Census) Delete(ctx context.Context, n int64) (pinned bool, err error) {
 	}
 	c.Checkpoints = slices.DeleteFunc(c.Checkpoints, func(other int64) bool { return other == n })
 	if !l.hasRename() {
-		if err := l.FS.Remove(ctx, format.ManifestPath(n)); err != nil {
+		if err := l.Remove(ctx, format.ManifestPath(n)); err != nil {
 			return false, err
 		}
 	}
-	return false, Discard(ctx, l.FS, format.CheckpointDir(n))
+	err = l.Discard(ctx, format.CheckpointDir(n))
+	if errors.Is(err, os.ErrPermission) {
+		// Another user's files stay in the trash, where Sweep reports them.
+		if stillThere, statErr := fs.Exists(ctx, l.FS, format.CheckpointDir(n)); !stillThere {
+			return false, statErr
+		}
+	}
+	return false, err
 }

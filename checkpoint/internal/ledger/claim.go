@@ -4,12 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
-
-	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // An Owner is the record in a claim: the writer that holds the number.
@@ -19,63 +17,45 @@ type Owner struct {
 	Launch string `json:"launch,omitempty"`
 }
 
-// Open claims a number above all others for a new writer, and makes sure that no
-// earlier writer can commit any more.
-func (l Ledger) Open(ctx context.Context, launch string) (Owner, error) {
-	owner := Owner{Writer: uuid.NewString(), Launch: launch}
-	for {
-		free, err := l.firstFreeNumber(ctx)
-		if err != nil {
-			return Owner{}, err
-		}
-		owner.Opened = free
-		err = l.Claim(ctx, free, owner)
-		if errors.Is(err, format.ErrFenced) {
-			continue
-		}
-		if err != nil {
-			return Owner{}, err
-		}
-		return owner, l.fenceClaimsBelow(ctx, free)
-	}
-}
-
-// OpenForCopy is Open for a copy of m, which keeps its number if it can. It claims
-// under m's UUID, so that a later try finds the claim again along with the files
-// written under it.
-func (l Ledger) OpenForCopy(ctx context.Context, m *format.Manifest) (Owner, error) {
-	inUse, err := l.listNumbersInUse(ctx)
-	if err != nil {
-		return Owner{}, err
-	}
-	current, err := l.CurrentOwner(ctx)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return Owner{}, err
-	}
-	owner := Owner{Writer: m.UUID, Opened: max(m.Number, inUse.highest()+1)}
-	if current.Writer == m.UUID && current.Opened == inUse.highest() {
-		owner = current
-	}
-	if err := l.Claim(ctx, owner.Opened, owner); err != nil {
-		return Owner{}, err
-	}
-	return owner, l.fenceClaimsBelow(ctx, owner.Opened)
-}
-
-// Claim makes n private to a writer, or returns ErrFenced. It may be repeated.
+// Claim makes n private to a writer, or returns ErrFenced. It may be repeated. n is
+// the writer's first number, or one above the last that it claimed.
 func (l Ledger) Claim(ctx context.Context, n int64, owner Owner) error {
-	err := l.PublishRecord(ctx, format.NewStageDir(n), format.ClaimDir(n), owner)
+	err := l.publishRecordIf(ctx, format.NewStageDir(n), format.ClaimDir(n), owner, func(ctx context.Context) error {
+		if n == owner.Opened {
+			return l.checkSameRoot(ctx)
+		}
+		_, err := l.checkOwner(ctx, owner)
+		return err
+	})
 	if errors.Is(err, ErrTaken) {
 		return format.ErrFenced
 	}
-	inUse, listErr := l.listNumbersInUse(ctx)
-	switch {
-	case listErr == nil && inUse.highest() > n:
+	if err == nil {
+		return l.checkClaimWon(ctx, n, owner)
+	}
+	if errors.Is(err, format.ErrFenced) {
+		return err
+	}
+	// A rival's prune may have swept the stage.
+	ctx, cancel := AfterFailure(ctx, err)
+	defer cancel()
+	if held, listErr := l.listNumbersHeld(ctx); listErr == nil && held.highest() > n {
 		return format.ErrFenced
-	case err != nil:
-		return fmt.Errorf("claim checkpoint %d: %w", n, err)
-	case listErr != nil || last(inUse.folders) < n:
-		return listErr
+	}
+	return fmt.Errorf("claim checkpoint %d: %w", n, err)
+}
+
+// checkClaimWon looks for what a published claim does not rule out.
+func (l Ledger) checkClaimWon(ctx context.Context, n int64, owner Owner) error {
+	if err := l.withdrawIfEmptied(ctx, n, owner); err != nil {
+		return err
+	}
+	held, err := l.listNumbersHeld(ctx)
+	switch {
+	case err != nil || held.highest() <= n && last(held.folders) < n:
+		return err
+	case held.highest() > n:
+		return format.ErrFenced
 	}
 	// A checkpoint that was copied in has no claim to protect it.
 	slot, err := l.ReadSlot(ctx, n)
@@ -85,91 +65,72 @@ func (l Ledger) Claim(ctx context.Context, n int64, owner Owner) error {
 	return err
 }
 
-// firstFreeNumber also steps past another program's file that has a checkpoint's name.
-func (l Ledger) firstFreeNumber(ctx context.Context) (int64, error) {
-	inUse, err := l.listNumbersInUse(ctx)
-	if err != nil {
-		return 0, err
-	}
-	highest := inUse.highest()
-	_, files, err := fs.ListNames(ctx, l.FS, ".")
-	for _, name := range files {
-		text, hasPrefix := strings.CutPrefix(name, format.CheckpointPrefix)
-		if n, ok := format.ParseNumber(text); ok && hasPrefix {
-			highest = max(highest, n)
-		}
-	}
-	return highest + 1, err
-}
-
-// fenceClaimsBelow seals every claim below n that is not committed.
-func (l Ledger) fenceClaimsBelow(ctx context.Context, n int64) error {
-	if err := l.probeExclusiveCreate(ctx, n); err != nil {
-		return err
-	}
-	claims, err := l.listClaims(ctx)
-	if err != nil {
-		return err
-	}
-	for _, lower := range claims {
-		if lower >= n {
-			break
-		}
-		if _, err := l.sealUnlessCommitted(ctx, lower); err != nil {
-			return err
-		}
-		if err := l.FS.Remove(ctx, format.ClaimDir(lower)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// probeExclusiveCreate refuses an object store on which two writers could both win.
-func (l Ledger) probeExclusiveCreate(ctx context.Context, n int64) error {
+// withdrawIfEmptied takes back a claim that was on its way to an object store while
+// the root was emptied. With rename that cannot happen, as its stage went too.
+func (l Ledger) withdrawIfEmptied(ctx context.Context, n int64, owner Owner) error {
 	if l.hasRename() {
 		return nil
 	}
-	for range attempts { // a rival's prune may sweep the probe between the two creates
-		name := format.NewStageDir(n)
-		if err := fs.Touch(ctx, l.FS, name); err != nil {
-			return err
-		}
-		second := fs.WriteFile(ctx, l.FS, name, nil)
-		if second != nil && !errors.Is(second, fs.ErrExist) {
-			return second
-		}
-		if err := l.FS.Remove(ctx, name); err != nil || second != nil {
-			return err
-		}
+	err := l.checkSameRoot(ctx)
+	if !errors.Is(err, errEmptied) {
+		return err
 	}
-	return fmt.Errorf("%s ignores conditional creates (If-None-Match), so commits to it would not be safe", l.FS)
+	var claimant Owner
+	if readErr := l.ReadRecord(ctx, format.ClaimDir(n), &claimant); readErr != nil || claimant != owner {
+		return err
+	}
+	return errors.Join(err, l.FS.Remove(ctx, format.ClaimDir(n)))
 }
 
-// checkStillHighest returns ErrFenced once a number above n has been claimed.
-func (l Ledger) checkStillHighest(ctx context.Context, n int64) error {
+// checkOwner returns the highest claim, or ErrFenced unless that is owner's.
+func (l Ledger) checkOwner(ctx context.Context, owner Owner) (int64, error) {
+	n, current, err := l.readHighestClaim(ctx)
+	if err == nil && current.Writer == owner.Writer {
+		return n, nil
+	}
 	// A claim goes only after a higher one has come, but a listing that races
 	// with both may show neither. Not seeing our own is as bad as seeing theirs.
-	claims, err := l.listClaims(ctx)
-	if err == nil && last(claims) != n {
-		return format.ErrFenced
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return 0, err
 	}
-	return err
+	if err := l.checkSameRoot(ctx); errors.Is(err, errEmptied) {
+		return 0, err
+	}
+	return 0, format.ErrFenced
+}
+
+func (l Ledger) readHighestClaim(ctx context.Context) (n int64, owner Owner, err error) {
+	claims, err := l.listClaims(ctx)
+	if err != nil {
+		return 0, Owner{}, err
+	}
+	err = l.ReadRecord(ctx, format.ClaimDir(last(claims)), &owner)
+	return last(claims), owner, err
 }
 
 // CurrentOwner returns the owner of the highest claim, or ErrNotExist.
 func (l Ledger) CurrentOwner(ctx context.Context) (Owner, error) {
-	claims, err := l.listClaims(ctx)
-	if err != nil {
-		return Owner{}, err
-	}
-	var owner Owner
-	err = l.ReadRecord(ctx, format.ClaimDir(last(claims)), &owner)
+	_, owner, err := l.readHighestClaim(ctx)
 	return owner, err
 }
 
-// IsFenced reports whether the highest claim is known to be another writer's.
+// IsFenced reports whether the root is known not to be owner's any more. It may run
+// beside owner's own claims, which can make the highest one vanish under it.
 func (l Ledger) IsFenced(ctx context.Context, owner Owner) bool {
+	ctx, cancel := wait.Briefly(ctx)
+	defer cancel()
 	current, err := l.CurrentOwner(ctx)
+	if errors.Is(err, fs.ErrNotExist) {
+		return errors.Is(l.checkSameRoot(ctx), errEmptied)
+	}
 	return err == nil && current.Writer != owner.Writer
+}
+
+// BlameFence makes a failure match ErrFenced if owner is fenced, since a newer
+// writer's prune makes files vanish under an older one.
+func (l Ledger) BlameFence(ctx context.Context, owner Owner, failure error) error {
+	if failure == nil || errors.Is(failure, format.ErrFenced) || fs.IsTransient(failure) || !l.IsFenced(ctx, owner) {
+		return failure
+	}
+	return fmt.Errorf("%w: %w", format.ErrFenced, failure)
 }

@@ -35,7 +35,7 @@ func (l Ledger) CreateOnce(ctx context.Context, m *format.Manifest, name string,
 		return nil
 	}
 	scratch := format.NewStageDir(m.Number)
-	if err := CreatePrivate(ctx, l.FS, scratch, size, write); err != nil {
+	if err := l.CreatePrivate(ctx, scratch, size, write); err != nil {
 		return err
 	}
 	err := dirFS.Rename(ctx, scratch, name)
@@ -45,17 +45,17 @@ func (l Ledger) CreateOnce(ctx context.Context, m *format.Manifest, name string,
 	return err
 }
 
-// Commit publishes m, whose number the caller has claimed and whose files are all
+// Commit publishes m, whose number owner has claimed and whose files are all
 // in its DataDir. Unless the error matches ErrUnknownOutcome, a failed commit has
 // not happened and never will.
-func (l Ledger) Commit(ctx context.Context, m *format.Manifest) error {
+func (l Ledger) Commit(ctx context.Context, owner Owner, m *format.Manifest) error {
 	data, err := m.Encode()
 	if err != nil {
 		return err
 	}
 	err = l.publish(ctx, publication{
 		stage: l.DataDir(m), dir: format.CheckpointDir(m.Number), file: format.ManifestFile, data: data,
-		check: func(ctx context.Context) error { return l.checkStillHighest(ctx, m.Number) },
+		check: func(ctx context.Context) error { return l.checkStillHighest(ctx, owner, m.Number) },
 	})
 	if errors.Is(err, ErrTaken) {
 		return format.ErrFenced
@@ -63,19 +63,34 @@ func (l Ledger) Commit(ctx context.Context, m *format.Manifest) error {
 	if err != nil || l.hasRename() {
 		return err
 	}
-	return l.checkLandedInTime(ctx, m)
+	return l.checkLandedInTime(wait.Linger(ctx), owner, m)
+}
+
+func (l Ledger) checkStillHighest(ctx context.Context, owner Owner, n int64) error {
+	highest, err := l.checkOwner(ctx, owner)
+	if err == nil && highest != n {
+		return format.ErrFenced
+	}
+	return err
 }
 
 // checkLandedInTime guards an object store against a request that stalled until its
-// number was sealed, swept and forgotten. That leaves a manifest without data,
-// which is no commit.
-func (l Ledger) checkLandedInTime(ctx context.Context, m *format.Manifest) error {
-	ctx, cancel := wait.Linger(ctx)
-	defer cancel()
-	if l.checkStillHighest(ctx, m.Number) == nil {
+// number was sealed, swept and forgotten, or the root was emptied. That leaves a
+// manifest without data, which is no commit.
+func (l Ledger) checkLandedInTime(ctx context.Context, owner Owner, m *format.Manifest) error {
+	err := l.checkStillHighest(ctx, owner, m.Number)
+	if err == nil {
 		return nil
 	}
-	err := l.CheckPresent(ctx, m)
+	ctx, cancel := AfterFailure(ctx, err)
+	defer cancel()
+	err = l.checkSameRoot(ctx)
+	if errors.Is(err, errEmptied) {
+		return errors.Join(err, l.withdrawManifest(ctx, m))
+	}
+	if err == nil {
+		err = l.CheckPresent(ctx, m)
+	}
 	if errors.Is(err, format.ErrCorrupt) {
 		return unknownOutcome{format.ErrFenced}
 	}
@@ -83,6 +98,28 @@ func (l Ledger) checkLandedInTime(ctx context.Context, m *format.Manifest) error
 		return unknownOutcome{err}
 	}
 	return nil
+}
+
+// withdrawManifest removes m from a root that it was not meant for.
+func (l Ledger) withdrawManifest(ctx context.Context, m *format.Manifest) error {
+	slot, err := l.ReadSlot(ctx, m.Number)
+	if slot.Manifest == nil || slot.Manifest.UUID != m.UUID {
+		return err
+	}
+	return l.FS.Remove(ctx, format.ManifestPath(m.Number))
+}
+
+// ReadLastCommit returns the newest checkpoint if it is owner's, made durable, or else
+// nil. That is how a writer learns the outcome of a commit that was unknown.
+func (l Ledger) ReadLastCommit(ctx context.Context, owner Owner) (*format.Manifest, error) {
+	slot, err := l.ReadNewest(ctx, nil)
+	if slot.Manifest == nil || slot.Manifest.Writer != owner.Writer {
+		return nil, err
+	}
+	if err := l.syncParent(ctx, format.CheckpointDir(slot.Number)); err != nil {
+		return nil, err
+	}
+	return slot.Manifest, nil
 }
 
 // Abandon frees the files of a checkpoint that will never be published.
@@ -104,7 +141,7 @@ func (l Ledger) removeData(ctx context.Context, n int64) error {
 		if entry.Name == format.ManifestFile {
 			continue
 		}
-		if err := l.FS.Remove(ctx, path.Join(dir, entry.Name)); err != nil {
+		if err := l.Remove(ctx, path.Join(dir, entry.Name)); err != nil {
 			return err
 		}
 	}
@@ -121,9 +158,13 @@ func (l Ledger) sealUnlessCommitted(ctx context.Context, n int64) (Slot, error) 
 		}
 		failure = l.publishSmall(ctx, publication{
 			stage: format.NewStageDir(n), dir: format.CheckpointDir(n), file: format.ManifestFile, data: []byte(format.Tombstone),
+			check: l.checkSameRoot,
 		})
 		if failure == nil {
 			return Slot{Number: n, sealed: true}, nil
+		}
+		if fs.IsTransient(failure) || errors.Is(failure, errEmptied) {
+			break
 		}
 	}
 	return Slot{}, fmt.Errorf("seal checkpoint %d: %w", n, failure)

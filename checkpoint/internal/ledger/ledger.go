@@ -2,20 +2,22 @@
 // number, whether that number is a checkpoint, and when it may be deleted. It reads
 // manifests and never a checkpoint's data.
 //
-// It guarantees that a number is committed or sealed at most once, that no writer
-// commits after a higher number has been claimed, and that a crash at any point
+// It guarantees that a number is committed or sealed at most once, that no earlier
+// writer commits once [Ledger.Open] has returned, and that a crash at any point
 // leaves each checkpoint whole or absent. None of that depends on a clock.
 //
-// The files follow the protocol's order:
-//
-//	publish.go   the one primitive: a record appears for exactly one of any rivals
-//	claim.go     taking a number, and fencing earlier writers
-//	commit.go    publishing a manifest, or a tombstone in its place
-//	read.go      what a number holds, and which checkpoint is the newest
-//	present.go   whether the objects that a manifest lists are there
-//	marks.go     pins, and marks of damage
-//	census.go    a prune's first steps: seal, list and delete
-//	sweep.go     a prune's last step: remove what failed saves left
+//	publish.go    the one primitive: a record appears for exactly one of any rivals
+//	identity.go   telling a root from the same place after it was emptied
+//	open.go       becoming the writer, and fencing earlier ones
+//	probe.go      refusing a store on which two rivals could both win
+//	claim.go      taking a number, and who owns the root
+//	commit.go     publishing a manifest, or sealing its number with a tombstone
+//	read.go       what a number holds, and which checkpoint is the newest
+//	present.go    whether the objects that a manifest lists are there
+//	marks.go      pins, and marks of damage
+//	notes.go      which writers may have left saves in a cache
+//	census.go     a prune's first steps: seal, list and delete
+//	sweep.go      a prune's last step: remove what failed saves left
 package ledger
 
 import (
@@ -31,8 +33,13 @@ import (
 // parallelReads bounds the small requests in flight for one operation.
 const parallelReads = 12
 
-// A Ledger is the protocol's view of one root. It keeps no state of its own.
-type Ledger struct{ FS fs.FS }
+// A Ledger is the protocol's view of one root.
+type Ledger struct {
+	FS fs.FS
+	// Root, if set, is the root's identity. Once the root has another, or none, calls
+	// that would publish or remove something return ErrFenced.
+	Root string
+}
 
 func (l Ledger) hasRename() bool {
 	_, ok := l.FS.(fs.DirFS)
@@ -78,6 +85,21 @@ func (l Ledger) listNumbersInUse(ctx context.Context) (numbersInUse, error) {
 	}
 	folders, err := l.listFolders(ctx)
 	return numbersInUse{claims, folders}, err
+}
+
+// listNumbersHeld leaves out a folder above the highest claim that holds only data.
+// The writer of a root that has since been emptied leaves such folders in an object
+// store, and they must not fence this root's writer.
+func (l Ledger) listNumbersHeld(ctx context.Context) (numbersInUse, error) {
+	inUse, err := l.listNumbersInUse(ctx)
+	for err == nil && !l.hasRename() && len(inUse.claims) > 0 && last(inUse.folders) > last(inUse.claims) {
+		slot, err := l.ReadSlot(ctx, last(inUse.folders))
+		if err != nil || slot.isFinal() {
+			return inUse, err
+		}
+		inUse.folders = inUse.folders[:len(inUse.folders)-1]
+	}
+	return inUse, err
 }
 
 func last(numbers []int64) int64 {

@@ -50,12 +50,12 @@ func (l Ledger) ReadMarks(ctx context.Context) (Marks, error) {
 
 // MarkDamaged keeps n from taking a good checkpoint's place in retention.
 func (l Ledger) MarkDamaged(ctx context.Context, n int64) error {
-	return fs.Touch(ctx, l.FS, format.MarkPath(n, damagedMark))
+	return l.touch(ctx, format.MarkPath(n, damagedMark))
 }
 
 // MarkRepaired undoes MarkDamaged.
 func (l Ledger) MarkRepaired(ctx context.Context, n int64) error {
-	return l.FS.Remove(ctx, format.MarkPath(n, damagedMark))
+	return l.Remove(ctx, format.MarkPath(n, damagedMark))
 }
 
 // Pin exempts checkpoint n from pruning. Once it has returned nil, not even a prune

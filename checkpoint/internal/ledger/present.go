@@ -15,19 +15,11 @@ import (
 // CheckPresent returns ErrCorrupt if an object that m needs is missing or has the
 // wrong size. It reads no data.
 func (l Ledger) CheckPresent(ctx context.Context, m *format.Manifest) error {
-	needed := neededObjects{}
-	if err := needed.addShares(ctx, l, m, m.Shares); err != nil {
+	needed := l.newNeededObjects()
+	if err := needed.addShares(ctx, m); err != nil {
 		return err
 	}
-	names := slices.Sorted(maps.Keys(needed))
-	err := parallel.Each(ctx, parallelReads, len(names), func(ctx context.Context, i int) error {
-		entry, err := l.FS.Stat(ctx, names[i])
-		return format.CheckStat(names[i], needed[names[i]], entry, err)
-	})
-	if err != nil {
-		return fmt.Errorf("check checkpoint %d: %w", m.Number, err)
-	}
-	return nil
+	return needed.check(ctx, m.Number)
 }
 
 // CheckNumberPresent is CheckPresent for a committed checkpoint. If a prune takes
@@ -46,63 +38,157 @@ func (l Ledger) CheckNumberPresent(ctx context.Context, n int64) error {
 	return err
 }
 
-// neededObjects maps each object's name to its size.
-type neededObjects map[string]int64
+// CheckAncestors returns ErrCorrupt unless the ancestors of m, which is about to be
+// committed, are committed themselves and hold all that m takes from them.
+func (l Ledger) CheckAncestors(ctx context.Context, m *format.Manifest) error {
+	needed := l.newNeededObjects()
+	if err := needed.addWithAncestors(ctx, m); err != nil {
+		return err
+	}
+	for _, file := range m.Files() {
+		delete(needed.sizes, objectName(m.Number, file.Path))
+	}
+	return needed.check(ctx, m.Number)
+}
 
-// addShares adds the objects of some of m's shares, and of the bases of those.
-func (needed neededObjects) addShares(ctx context.Context, l Ledger, m *format.Manifest, shares []format.Share) error {
-	deltasByBase := map[string][]format.Share{}
-	for _, share := range shares {
-		for _, file := range share.Files {
-			needed.addFile(m, file)
-		}
-		if share.Base != "" {
-			deltasByBase[share.Base] = append(deltasByBase[share.Base], share)
+// CheckBase returns ErrCorrupt unless a new save could build on all of checkpoint n.
+func (l Ledger) CheckBase(ctx context.Context, n int64) error {
+	slot, err := l.ReadSlot(ctx, n)
+	if err != nil {
+		return err
+	}
+	marks, err := l.ReadMarks(ctx)
+	if err != nil {
+		return err
+	}
+	if slot.Manifest == nil {
+		return format.Corruptf("%s is missing or unreadable", format.ManifestPath(n))
+	}
+	for _, a := range append([]format.Ancestor{{Number: n}}, slot.Manifest.Ancestors...) {
+		if marks.IsDamaged(a.Number) {
+			return format.Corruptf("%s failed an earlier check", format.CheckpointDir(a.Number))
 		}
 	}
-	for _, id := range slices.Sorted(maps.Keys(deltasByBase)) {
-		base, err := l.ReadAncestor(ctx, m, id)
+	needed := l.newNeededObjects()
+	if err := needed.addWithAncestors(ctx, slot.Manifest); err != nil {
+		return err
+	}
+	return needed.check(ctx, n)
+}
+
+// neededObjects collects the objects that a checkpoint reads from.
+type neededObjects struct {
+	ledger    Ledger
+	sizes     map[string]int64
+	ancestors map[string]*format.Manifest // by UUID
+	bases     map[shareKey]format.Share
+}
+
+func (l Ledger) newNeededObjects() neededObjects {
+	return neededObjects{l, map[string]int64{}, map[string]*format.Manifest{}, map[shareKey]format.Share{}}
+}
+
+func objectName(n int64, object string) string { return path.Join(format.CheckpointDir(n), object) }
+
+func (needed neededObjects) check(ctx context.Context, n int64) error {
+	names := slices.Sorted(maps.Keys(needed.sizes))
+	err := parallel.Each(ctx, parallelReads, len(names), func(ctx context.Context, i int) error {
+		entry, err := needed.ledger.FS.Stat(ctx, names[i])
+		return format.CheckStat(names[i], needed.sizes[names[i]], entry, err)
+	})
+	if err != nil {
+		return fmt.Errorf("check checkpoint %d: %w", n, err)
+	}
+	return nil
+}
+
+func (needed neededObjects) readAncestor(ctx context.Context, child *format.Manifest, id string) (m *format.Manifest, err error) {
+	if needed.ancestors[id] == nil {
+		needed.ancestors[id], err = needed.ledger.ReadAncestor(ctx, child, id)
+	}
+	return needed.ancestors[id], err
+}
+
+// addWithAncestors also reads the manifests of the ancestors that m only takes
+// chunks from, which give the sizes of those objects.
+func (needed neededObjects) addWithAncestors(ctx context.Context, m *format.Manifest) error {
+	if err := needed.addShares(ctx, m); err != nil {
+		return err
+	}
+	for _, a := range m.Ancestors {
+		ancestor, err := needed.readAncestor(ctx, m, a.UUID)
 		if err != nil {
 			return err
 		}
-		baseShares, err := findBases(base, deltasByBase[id])
-		if err != nil {
-			return err
+		for _, file := range ancestor.Files() {
+			if name := objectName(a.Number, file.Path); needed.sizes[name] == format.AnySize {
+				needed.sizes[name] = file.Size
+			}
 		}
-		if err := needed.addShares(ctx, l, base, baseShares); err != nil {
-			return err
+	}
+	return nil
+}
+
+// addShares adds the objects of m's shares, and of the bases of those.
+func (needed neededObjects) addShares(ctx context.Context, m *format.Manifest) error {
+	if err := needed.readBases(ctx, m); err != nil {
+		return err
+	}
+	for _, share := range m.Shares {
+		owner := m
+		for {
+			for _, file := range share.Files {
+				needed.addFile(owner, file)
+			}
+			if share.Base == "" {
+				break
+			}
+			owner, share = needed.ancestors[share.Base], needed.bases[baseOf(share)]
+		}
+	}
+	return nil
+}
+
+// A shareKey names a share of some checkpoint.
+type shareKey struct {
+	uuid, part string
+	rank       int
+}
+
+func baseOf(delta format.Share) shareKey { return shareKey{delta.Base, delta.Part, delta.Rank} }
+
+// readBases finds the base of every delta in m, and of every delta in those bases,
+// needed or not. A load does the same, and fails if one is missing.
+func (needed neededObjects) readBases(ctx context.Context, m *format.Manifest) error {
+	for _, share := range m.Shares {
+		if share.Base == "" {
+			continue
+		}
+		if needed.ancestors[share.Base] == nil {
+			base, err := needed.readAncestor(ctx, m, share.Base)
+			if err != nil {
+				return err
+			}
+			for _, theirs := range base.Shares {
+				needed.bases[shareKey{base.UUID, theirs.Part, theirs.Rank}] = theirs
+			}
+			if err := needed.readBases(ctx, base); err != nil {
+				return err
+			}
+		}
+		if _, ok := needed.bases[baseOf(share)]; !ok {
+			return format.Corruptf("%s lacks the base of part %q", format.CheckpointDir(m.NumberOf(share.Base)), share.Part)
 		}
 	}
 	return nil
 }
 
 func (needed neededObjects) addFile(m *format.Manifest, file format.File) {
-	needed[path.Join(format.CheckpointDir(m.Number), file.Path)] = file.Size
+	needed.sizes[objectName(m.Number, file.Path)] = file.Size
 	for _, source := range file.Sources() {
-		name := path.Join(format.CheckpointDir(m.NumberOf(source.UUID)), source.Path)
-		if _, listed := needed[name]; !listed {
-			needed[name] = format.AnySize
+		name := objectName(m.NumberOf(source.UUID), source.Path)
+		if _, listed := needed.sizes[name]; !listed {
+			needed.sizes[name] = format.AnySize
 		}
 	}
-}
-
-// findBases returns the share of base that each delta builds on.
-func findBases(base *format.Manifest, deltas []format.Share) ([]format.Share, error) {
-	type key struct {
-		part string
-		rank int
-	}
-	byKey := make(map[key]format.Share, len(base.Shares))
-	for _, share := range base.Shares {
-		byKey[key{share.Part, share.Rank}] = share
-	}
-	var shares []format.Share
-	for _, delta := range deltas {
-		share, ok := byKey[key{delta.Part, delta.Rank}]
-		if !ok {
-			return nil, format.Corruptf("%s lacks the base of part %q", format.CheckpointDir(base.Number), delta.Part)
-		}
-		shares = append(shares, share)
-	}
-	return shares, nil
 }

@@ -8,8 +8,7 @@ import (
 	"fmt"
 	"io"
 	"path"
-
-	"github.com/google/uuid"
+	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
@@ -47,43 +46,66 @@ func (l Ledger) publish(ctx context.Context, p publication) error {
 			_, err := w.Write(p.data)
 			return err
 		}
-		if err := CreatePrivate(ctx, l.FS, path.Join(p.stage, p.file), int64(len(p.data)), write); err != nil {
+		if err := l.CreatePrivate(ctx, path.Join(p.stage, p.file), int64(len(p.data)), write); err != nil {
 			return err
 		}
 	}
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	ctx, cancel := wait.Linger(ctx)
+	ctx = wait.Linger(ctx)
+	if err := p.runCheck(ctx); err != nil {
+		return err
+	}
+	failure := l.tryToPublish(ctx, p)
+	if failure == nil {
+		return nil
+	}
+	ctx, cancel := AfterFailure(ctx, failure)
 	defer cancel()
+	return l.resolveFailure(ctx, p, failure)
+}
 
-	var failure error
-	for range attempts {
-		if p.check != nil {
-			if err := p.check(ctx); err != nil && failure == nil {
-				return err
-			} else if err != nil {
-				return unknownOutcome{err}
-			}
+// resolveFailure finds out what a failed try did, and tries again if it did nothing.
+func (l Ledger) resolveFailure(ctx context.Context, p publication, failure error) error {
+	for tries := 1; ; tries++ {
+		// Even "exists" may come from our own first request, retried on the way.
+		found, err := l.readBack(ctx, p)
+		if err == nil && !bytes.Equal(found, p.data) {
+			return ErrTaken
+		}
+		// It may have been the sync after the rename that failed.
+		if err == nil && l.syncParent(ctx, p.dir) == nil {
+			return nil
+		}
+		if tries == attempts || ctx.Err() != nil {
+			return unknownOutcome{failure}
+		}
+		if err := p.runCheck(ctx); err != nil {
+			return unknownOutcome{err}
 		}
 		failure = l.tryToPublish(ctx, p)
 		if failure == nil {
 			return nil
 		}
-		// Even "exists" may come from our own first request, retried on the way.
-		found, err := l.readSmallFile(ctx, path.Join(p.dir, p.file))
-		if err != nil {
-			continue
-		}
-		if !bytes.Equal(found, p.data) {
-			return ErrTaken
-		}
-		// It may have been the sync after the rename that failed.
-		if l.syncParent(ctx, p.dir) == nil {
-			return nil
+	}
+}
+
+func (p publication) runCheck(ctx context.Context) error {
+	if p.check == nil {
+		return nil
+	}
+	return p.check(ctx)
+}
+
+func (l Ledger) readBack(ctx context.Context, p publication) ([]byte, error) {
+	if l.hasRename() {
+		// NFS believes an earlier failed lookup until the parent is listed.
+		if _, err := l.FS.List(ctx, path.Dir(p.dir)); err != nil {
+			return nil, err
 		}
 	}
-	return unknownOutcome{failure}
+	return l.readSmallFile(ctx, path.Join(p.dir, p.file))
 }
 
 func (l Ledger) tryToPublish(ctx context.Context, p publication) error {
@@ -116,11 +138,31 @@ func (l Ledger) publishSmall(ctx context.Context, p publication) error {
 // PublishRecord makes dir appear with record in it as JSON, or returns ErrTaken.
 // stage is a folder that nobody else uses.
 func (l Ledger) PublishRecord(ctx context.Context, stage, dir string, record any) error {
+	return l.publishRecordIf(ctx, stage, dir, record, nil)
+}
+
+func (l Ledger) publishRecordIf(ctx context.Context, stage, dir string, record any, check func(context.Context) error) error {
 	data, err := json.Marshal(record)
 	if err != nil {
 		return err
 	}
-	return l.publishSmall(ctx, publication{stage: stage, dir: dir, file: format.RecordFile, data: data})
+	return l.publishSmall(ctx, publication{stage: stage, dir: dir, file: format.RecordFile, data: data, check: check})
+}
+
+// PollRecord is ReadRecord for a record that may be yet to come. On a mount it looks
+// in a listing first, because NFS would remember a failed lookup for 30 seconds.
+func (l Ledger) PollRecord(ctx context.Context, dir string, record any) (found bool, err error) {
+	if l.hasRename() {
+		dirs, _, err := fs.ListNames(ctx, l.FS, path.Dir(dir))
+		if !slices.Contains(dirs, path.Base(dir)) {
+			return false, err
+		}
+	}
+	err = l.ReadRecord(ctx, dir, record)
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil, err
 }
 
 // ReadRecord reads what PublishRecord put in dir.
@@ -146,28 +188,23 @@ func (l Ledger) readSmallFile(ctx context.Context, name string) ([]byte, error) 
 
 // CreatePrivate makes a file under a name that only this writer uses, so whatever
 // is in the way was left by an earlier try.
-func CreatePrivate(ctx context.Context, fsys fs.FS, name string, sizeHint int64, write func(io.Writer) error) error {
+func (l Ledger) CreatePrivate(ctx context.Context, name string, sizeHint int64, write func(io.Writer) error) error {
 	for try := 1; ; try++ {
-		err := fsys.Create(ctx, name, sizeHint, write)
+		err := l.FS.Create(ctx, name, sizeHint, write)
 		if !errors.Is(err, fs.ErrExist) || try == attempts {
 			return err
 		}
-		if err := fsys.Remove(ctx, name); err != nil {
+		if err := l.Remove(ctx, name); err != nil {
 			return err
 		}
 	}
 }
 
-// Discard removes a folder. Where there is rename it vanishes in one step, so that
-// half of it is never taken for damage or published.
-func Discard(ctx context.Context, fsys fs.FS, dir string) error {
-	dirFS, ok := fsys.(fs.DirFS)
-	if !ok {
-		return fsys.Remove(ctx, dir)
+// AfterFailure returns the context for tidying up after cause. If the store has
+// already used up one call's retries, the rest get only a moment.
+func AfterFailure(ctx context.Context, cause error) (context.Context, context.CancelFunc) {
+	if fs.IsTransient(cause) {
+		return wait.Briefly(ctx)
 	}
-	trash := format.TrashPrefix + uuid.NewString()
-	if err := dirFS.Rename(ctx, dir, trash); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return fsys.Remove(ctx, trash)
+	return wait.Linger(ctx), func() {}
 }

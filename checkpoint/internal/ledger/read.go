@@ -26,6 +26,14 @@ type Slot struct {
 // IsCheckpoint reports whether the number was committed.
 func (s Slot) IsCheckpoint() bool { return s.Manifest != nil || s.Unreadable != nil }
 
+// IsSameCheckpoint reports whether s, read later than earlier, still holds that checkpoint.
+func (s Slot) IsSameCheckpoint(earlier Slot) bool {
+	if s.Manifest != nil && earlier.Manifest != nil {
+		return s.Manifest.UUID == earlier.Manifest.UUID
+	}
+	return s.IsCheckpoint()
+}
+
 func (s Slot) isFinal() bool { return s.sealed || s.IsCheckpoint() }
 
 // ReadSlot returns what n holds. Its error is only ever trouble in reading.

@@ -1,7 +1,10 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -13,25 +16,35 @@ import (
 // bookkeeping does not grow with restarts.
 func (c *Census) Sweep(ctx context.Context) error {
 	c.sealWithFreedRoom(ctx)
-	fsys := c.ledger.FS
-	discard := func(ctx context.Context, dir string) error { return Discard(ctx, fsys, dir) }
+	l := c.ledger
 
 	// Stages go before tombstones: then a stale writer has nothing left to publish.
-	if err := c.sweepDir(ctx, format.StagesDir, c.isOfFinalNumber, discard); err != nil {
+	if err := c.sweepDir(ctx, format.StagesDir, c.isOfFinalNumber, c.discardStage); err != nil {
 		return err
 	}
-	if err := c.sweepDir(ctx, format.ClaimsDir, c.isOfFinalNumber, fsys.Remove); err != nil {
+	if err := c.sweepDir(ctx, format.ClaimsDir, c.isOfFinalNumber, l.Remove); err != nil {
 		return err
 	}
 	if err := c.sweepTombstones(ctx); err != nil {
 		return err
 	}
 	if c.ledger.hasRename() {
-		if err := c.sweepDir(ctx, ".", isTrash, fsys.Remove); err != nil {
+		if err := c.sweepDir(ctx, ".", isTrash, l.Remove); err != nil {
 			return err
 		}
 	}
-	return c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, fsys.Remove)
+	err := c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, l.Remove)
+	return cmp.Or(err, errors.Join(c.refusals...))
+}
+
+// discardStage spares the tombstone of a stage that it cannot remove.
+func (c *Census) discardStage(ctx context.Context, dir string) error {
+	err := c.ledger.Discard(ctx, dir)
+	if err != nil {
+		n, _, _ := format.CutNumber(path.Base(dir))
+		c.sealed = slices.DeleteFunc(c.sealed, func(other int64) bool { return other == n })
+	}
+	return err
 }
 
 func (c *Census) sealWithFreedRoom(ctx context.Context) {
@@ -67,11 +80,20 @@ func (c *Census) sweepDir(ctx context.Context, dir string, isLitter func(name st
 		if !isLitter(entry.Name) {
 			continue
 		}
-		if err := remove(ctx, path.Join(dir, entry.Name)); err != nil {
+		if err := c.deferRefusal(remove(ctx, path.Join(dir, entry.Name))); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// deferRefusal lets a sweep go on past another user's files, and report them at the end.
+func (c *Census) deferRefusal(err error) error {
+	if errors.Is(err, os.ErrPermission) {
+		c.refusals = append(c.refusals, err)
+		return nil
+	}
+	return err
 }
 
 func (c *Census) sweepTombstones(ctx context.Context) error {
@@ -84,7 +106,7 @@ func (c *Census) sweepTombstones(ctx context.Context) error {
 		}
 		// Above the newest checkpoint, a late commit would become the newest.
 		if n < last(c.Checkpoints) {
-			if err := Discard(ctx, l.FS, format.CheckpointDir(n)); err != nil {
+			if err := c.deferRefusal(l.Discard(ctx, format.CheckpointDir(n))); err != nil {
 				return err
 			}
 		}

@@ -1,9 +1,3 @@
-// Package tier owns the cache: the local folder where a save becomes durable before
-// it is uploaded. It decides what stays there (evict.go), and what a restarted job
-// uploads of what it finds (recovery.go). It never writes to the store.
-//
-// An entry appears whole or not at all, and an older one goes only after a newer one
-// is durable.
 package tier
 
 import (
@@ -13,8 +7,9 @@ import (
 	"fmt"
 	"log/slog"
 	"path"
-	"path/filepath"
+	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
@@ -27,55 +22,77 @@ const (
 	// Part names cannot start with a dot, so these collide with none.
 	entryFile    = ".entry.json"
 	uploadedFile = ".uploaded"
+	claimedFile  = ".claimed"
 )
 
-// A Cache holds one rank's newest saves to one root.
+// A Cache holds one rank's newest saves to one root, for one writer.
 type Cache struct {
 	disk   *fs.LocalFS
+	root   string
+	owner  ledger.Owner
 	size   int
 	logger *slog.Logger
-}
-
-// New returns a rank's cache of size entries for root, below dir. It does no I/O.
-func New(dir string, root fs.FS, rank, size int, logger *slog.Logger) *Cache {
-	name := root.String()
-	if abs, err := filepath.Abs(name); err == nil && !strings.Contains(name, ":") {
-		name = abs // jobs in two folders may call their roots the same
-	}
-	key := fmt.Sprintf("%x", format.ChecksumOf([]byte(name)))
-	return &Cache{disk: fs.Local(filepath.Join(dir, key, format.RankDir(rank))), size: size, logger: logger}
 }
 
 // An Entry is one cached save: a folder named OPENED.NUMBER.UUID, with the files
 // laid out as in the store.
 type Entry struct {
+	// Root is the identity of the root. The first release left it out.
+	Root string `json:"root,omitempty"`
 	// Opened is the first number that its writer claimed.
 	Opened int64 `json:"opened"`
-	// Follows is the UUID of the store's newest checkpoint when its writer opened.
+	// Follows is the UUID of the newest checkpoint that its writer knew the store to hold.
 	Follows string           `json:"follows"`
 	Receipt *format.Manifest `json:"manifest"`
 
-	Uploaded bool `json:"-"`
+	uploaded bool
+	// claimed proves that the save was made before its writer was fenced.
+	claimed bool
 }
 
 func (e Entry) dir() string {
 	return fmt.Sprintf("%016d.%016d.%s", e.Opened, e.Receipt.Number, e.Receipt.UUID)
 }
 
-// listDirs returns the finished folders, oldest first, and the unfinished ones.
-func (c *Cache) listDirs(ctx context.Context) (finished, unfinished []string, err error) {
-	dirs, _, err := fs.ListNames(ctx, c.disk, ".")
+// An entryName is what the name of an entry's folder, or of its stage, says.
+type entryName struct {
+	dir            string
+	opened, number int64
+	uuid           string
+}
+
+// A listing is the contents of a cache folder, each kind oldest first.
+type listing struct {
+	entries, stages []entryName
+	writers         []ledger.Owner
+	trash           []string
+}
+
+func list(ctx context.Context, disk fs.FS) (l listing, err error) {
+	dirs, files, err := fs.ListNames(ctx, disk, ".")
 	if err != nil {
-		return nil, nil, fmt.Errorf("the cache folder is unusable: %w", err)
+		return l, fmt.Errorf("the cache folder is unusable: %w", err)
 	}
 	for _, dir := range dirs {
-		if strings.HasPrefix(dir, stagePrefix) || strings.HasPrefix(dir, format.TrashPrefix) {
-			unfinished = append(unfinished, dir)
-		} else if strings.Count(dir, ".") == 2 {
-			finished = append(finished, dir)
+		text, isStage := strings.CutPrefix(dir, stagePrefix)
+		name := entryName{dir: dir}
+		_, err := fmt.Sscanf(text, "%16d.%16d.%s", &name.opened, &name.number, &name.uuid)
+		switch {
+		case err == nil && isStage:
+			l.stages = append(l.stages, name)
+		case err == nil:
+			l.entries = append(l.entries, name)
+		case isStage || strings.HasPrefix(dir, format.TrashPrefix):
+			l.trash = append(l.trash, dir)
 		}
 	}
-	return finished, unfinished, nil
+	for _, file := range files {
+		var writer ledger.Owner
+		if _, err := fmt.Sscanf(file, writerFormat, &writer.Opened, &writer.Writer); err == nil {
+			l.writers = append(l.writers, writer)
+		}
+	}
+	return l, nil
 }
 
 // Folder returns where e's files are.
@@ -83,55 +100,50 @@ func (c *Cache) Folder(e Entry) chunk.Folder { return chunk.Folder{FS: c.disk, D
 
 // Folders returns the folder of each cached checkpoint, by UUID.
 func (c *Cache) Folders(ctx context.Context) (map[string]chunk.Folder, error) {
-	dirs, _, err := c.listDirs(ctx)
+	l, err := list(ctx, c.disk)
 	byUUID := map[string]chunk.Folder{}
-	for _, dir := range dirs {
-		byUUID[strings.TrimPrefix(path.Ext(dir), ".")] = chunk.Folder{FS: c.disk, Dir: dir}
+	for _, name := range l.entries {
+		byUUID[name.uuid] = chunk.Folder{FS: c.disk, Dir: name.dir}
 	}
 	return byUUID, err
 }
 
-// Entries returns the readable entries, oldest first.
-func (c *Cache) Entries(ctx context.Context) ([]Entry, error) {
-	dirs, _, err := c.listDirs(ctx)
-	if err != nil {
-		return nil, err
+// readEntry returns ErrCorrupt if the folder does not describe itself.
+func (c *Cache) readEntry(ctx context.Context, dir string) (e Entry, err error) {
+	data, err := fs.ReadFile(ctx, c.disk, path.Join(dir, entryFile))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.EBADMSG) {
+		return e, err
 	}
-	var entries []Entry
-	for _, dir := range dirs {
-		data, err := fs.ReadFile(ctx, c.disk, path.Join(dir, entryFile))
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return nil, err
-		}
-		var e Entry
-		err = json.Unmarshal(data, &e)
-		if err != nil || e.Receipt == nil || e.Receipt.Validate() != nil || e.dir() != dir {
-			c.logger.Warn("ignoring a damaged cache entry", "folder", dir)
-			continue
-		}
-		e.Uploaded, err = fs.Exists(ctx, c.disk, path.Join(dir, uploadedFile))
-		if err != nil {
-			return nil, err
-		}
-		entries = append(entries, e)
+	err = json.Unmarshal(data, &e)
+	if err != nil || e.Receipt == nil || e.Receipt.Validate() != nil || e.dir() != dir {
+		return e, format.Corruptf("%s is missing or wrong", path.Join(c.disk.String(), dir, entryFile))
 	}
-	return entries, nil
+	_, files, err := fs.ListNames(ctx, c.disk, dir)
+	e.uploaded, e.claimed = slices.Contains(files, uploadedFile), slices.Contains(files, claimedFile)
+	return e, err
 }
 
-// Add makes a save durable in the cache, and only then evicts older ones. write puts
-// the files in a folder, and completes e.Receipt.
-func (c *Cache) Add(ctx context.Context, e Entry, write func(chunk.Folder) error) error {
-	stage := stagePrefix + e.Receipt.UUID
+// Add makes a save durable in the cache. write puts its files in a folder, and
+// completes the receipt. If a later writer has taken the cache over, the save is
+// removed again and the error is ErrFenced.
+func (c *Cache) Add(ctx context.Context, receipt *format.Manifest, follows string, write func(chunk.Folder) error) (Entry, error) {
+	e := Entry{Root: c.root, Opened: c.owner.Opened, Follows: follows, Receipt: receipt}
+	stage := stagePrefix + e.dir()
 	err := write(chunk.Folder{FS: c.disk, Dir: stage})
 	if err == nil {
 		err = c.publishStage(ctx, stage, e)
 	}
-	if err != nil {
-		_ = c.disk.Remove(context.WithoutCancel(ctx), stage) // or the next eviction does
-		return fmt.Errorf("cache %s: %w", c.disk, err)
+	ctx = context.WithoutCancel(ctx)
+	// A successor also removes this writer's stage, so look for one after a failure too.
+	if fenced := c.checkNoSuccessor(ctx); fenced != nil && (err == nil || errors.Is(fenced, format.ErrFenced)) {
+		err = fenced
 	}
-	c.evict(ctx, e.Opened)
-	return nil
+	if err != nil {
+		_ = c.disk.Remove(ctx, stage) // or the next eviction does
+		c.Remove(ctx, e)
+		return e, fmt.Errorf("cache %s: %w", c.disk, err)
+	}
+	return e, nil
 }
 
 func (c *Cache) publishStage(ctx context.Context, stage string, e Entry) error {
@@ -146,13 +158,26 @@ func (c *Cache) publishStage(ctx context.Context, stage string, e Entry) error {
 }
 
 // MarkUploaded keeps a checkpoint that is later deleted on purpose from coming back.
-func (c *Cache) MarkUploaded(ctx context.Context, e Entry) {
+func (c *Cache) MarkUploaded(ctx context.Context, e Entry) { c.mark(ctx, e, uploadedFile) }
+
+// MarkClaimed records that e's writer still owned the root when e was complete.
+func (c *Cache) MarkClaimed(ctx context.Context, e Entry) { c.mark(ctx, e, claimedFile) }
+
+func (c *Cache) mark(ctx context.Context, e Entry, file string) {
+	ctx = context.WithoutCancel(ctx)
 	if ok, _ := fs.IsDir(ctx, c.disk, e.dir()); ok {
-		_ = fs.Touch(ctx, c.disk, path.Join(e.dir(), uploadedFile))
+		_ = fs.Touch(ctx, c.disk, path.Join(e.dir(), file))
 	}
 }
 
-// Remove deletes an entry.
-func (c *Cache) Remove(ctx context.Context, e Entry) error {
-	return ledger.Discard(ctx, c.disk, e.dir())
+// Remove deletes a save that has failed, as far as the disk allows.
+func (c *Cache) Remove(ctx context.Context, e Entry) {
+	ctx = context.WithoutCancel(ctx)
+	if ok, _ := fs.IsDir(ctx, c.disk, e.dir()); ok {
+		_ = discard(ctx, c.disk, e.dir())
+	}
+}
+
+func discard(ctx context.Context, disk fs.FS, dir string) error {
+	return ledger.Ledger{FS: disk}.Discard(ctx, dir)
 }

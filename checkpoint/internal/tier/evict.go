@@ -3,34 +3,36 @@ package tier
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
-	"strings"
-
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
-// evict removes unfinished folders, and the entries that the policy gives up.
-func (c *Cache) evict(ctx context.Context, opened int64) {
-	finished, unfinished, err := c.listDirs(ctx)
-	for _, dir := range append(unfinished, planEviction(finished, opened, c.size)...) {
-		err = errors.Join(err, ledger.Discard(ctx, c.disk, dir))
+// Evict makes room after Add. needed holds the numbers of this writer's saves that
+// the store still lacks, which stay whatever the policy.
+func (c *Cache) Evict(ctx context.Context, needed []int64) {
+	l, err := list(ctx, c.disk)
+	// An earlier writer's file vouches for its entries, so it goes before they do.
+	for _, writer := range l.writers {
+		if writer.Opened < c.owner.Opened {
+			err = errors.Join(err, c.disk.Remove(ctx, writerFile(writer)))
+		}
+	}
+	for _, dir := range l.trash {
+		err = errors.Join(err, c.disk.Remove(ctx, dir))
+	}
+	for _, name := range slices.Concat(l.stages, planEviction(l.entries, c.size)) {
+		isNeeded := name.opened == c.owner.Opened && slices.Contains(needed, name.number)
+		if name.opened <= c.owner.Opened && !isNeeded {
+			err = errors.Join(err, discard(ctx, c.disk, name.dir))
+		}
 	}
 	if err != nil {
 		c.logger.Warn("could not tidy the cache", "error", err)
 	}
 }
 
-// planEviction is the cache's policy. It keeps the writer's own newest entries,
-// fills up to size with those of other writers, and returns the rest.
-func planEviction(dirs []string, opened int64, size int) []string {
-	var own, others []string
-	for _, dir := range dirs {
-		if strings.HasPrefix(dir, fmt.Sprintf("%016d.", opened)) {
-			own = append(own, dir)
-		} else {
-			others = append(others, dir)
-		}
-	}
-	return slices.Concat(others, own)[:max(0, len(dirs)-size)]
+// planEviction is the cache's policy: of entries, oldest first, it returns those that
+// are not worth keeping to speed up a load. It cannot cost a save, since Evict spares
+// those that are not uploaded.
+func planEviction(entries []entryName, size int) []entryName {
+	return entries[:max(0, len(entries)-size)]
 }

@@ -3,78 +3,187 @@ package tier
 import (
 	"context"
 	"errors"
+	"fmt"
+	"math"
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
+// An Offer is what one rank's cache can give a restarted job.
+type Offer struct {
+	// Writers used this very cache, and nothing of theirs is known to be missing.
+	Writers []string `json:"writers,omitempty"`
+	// Steps holds the step of each save that is not uploaded, by UUID.
+	Steps map[string]int64 `json:"steps,omitempty"`
+}
+
+// Offer sums up l for rank 0.
+func (l Leftovers) Offer() Offer {
+	offer := Offer{Steps: map[string]int64{}}
+	for _, writer := range l.writers {
+		offer.Writers = append(offer.Writers, writer.Writer)
+	}
+	for _, e := range l.Entries {
+		if !e.uploaded {
+			offer.Steps[e.Receipt.UUID] = e.Receipt.Status.Step
+		}
+	}
+	return offer
+}
+
+// A Restart is what rank 0 knows when a job opens a root.
+type Restart struct {
+	notes []ledger.CacheNote
+	// newest is the store's newest checkpoint whose manifest is not damaged.
+	newest       ledger.Slot
+	isStoreEmpty bool
+	entries      []Entry // rank 0's
+	offers       []Offer // none for a job without a cache
+}
+
+// ReadRestart reads what the store says about earlier writers' caches.
+func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left Leftovers, offers []Offer) (*Restart, error) {
+	notes, err := l.ReadCacheNotes(ctx, owner)
+	r := &Restart{notes: notes, entries: left.Entries, offers: offers}
+	if err != nil || len(notes)+len(offers) == 0 {
+		return r, err
+	}
+	var damaged []int64
+	for {
+		r.newest, err = l.ReadNewest(ctx, damaged)
+		if err != nil || !errors.Is(r.newest.Unreadable, format.ErrCorrupt) {
+			break
+		}
+		damaged = append(damaged, r.newest.Number)
+	}
+	r.isStoreEmpty = !r.newest.IsCheckpoint() && len(damaged) == 0
+	return r, err
+}
+
 // A Recovery is the cached saves that a restarted job uploads before it goes on.
 // Their old numbers have been sealed, so they get new ones.
 type Recovery struct {
 	UUIDs []string `json:"uuids,omitempty"`
-	// Numbers locates their ancestors that are in the store already.
+	// Numbers locates the newest checkpoint and its ancestors, which an earlier
+	// recovery may have numbered anew.
 	Numbers map[string]int64 `json:"numbers,omitempty"`
 	// Newest is the UUID of the store's newest checkpoint.
 	Newest string `json:"newest,omitempty"`
 }
 
-// Offer returns the UUIDs of the entries that are not uploaded.
-func Offer(entries []Entry) []string {
-	var ids []string
-	for _, e := range entries {
-		if !e.Uploaded {
-			ids = append(ids, e.Receipt.UUID)
-		}
-	}
-	return ids
-}
-
-// PlanRecovery picks, from rank 0's entries, the last writer's saves that every rank
-// offers, unless another writer has committed since.
-func PlanRecovery(ctx context.Context, l ledger.Ledger, opened int64, entries []Entry, offers [][]string) (plan Recovery, err error) {
-	newest, err := readNewestUndamaged(ctx, l)
-	if err != nil {
-		return plan, err
-	}
-	var newestWriter string
-	if newest.Manifest != nil {
-		plan.Newest, newestWriter = newest.Manifest.UUID, newest.Manifest.Writer
-	}
-	// A higher claim than ours means that the root was emptied to start afresh.
-	entries = slices.DeleteFunc(slices.Clone(entries), func(e Entry) bool { return e.Opened >= opened })
-	if len(entries) == 0 || newest.Unreadable != nil {
-		return plan, nil
-	}
-	latest := entries[len(entries)-1]
-	if plan.Newest != latest.Follows && newestWriter != latest.Receipt.Writer {
-		return plan, nil
-	}
-	entries = entries[1+slices.IndexFunc(entries, func(e Entry) bool { return e.Receipt.UUID == plan.Newest }):]
-
-	for _, e := range entries {
-		lacksIt := func(offer []string) bool { return !slices.Contains(offer, e.Receipt.UUID) }
-		if e.Receipt.Writer == latest.Receipt.Writer && e.Receipt.WorldSize == len(offers) && !slices.ContainsFunc(offers, lacksIt) {
-			plan.UUIDs = append(plan.UUIDs, e.Receipt.UUID)
-		}
-	}
-	if len(plan.UUIDs) > 0 && newest.Manifest != nil {
-		// A save refers only to the one before it and to that one's ancestors.
-		plan.Numbers = map[string]int64{plan.Newest: newest.Number}
-		for _, a := range newest.Manifest.Ancestors {
+// PlanRecovery picks the last caching writer's saves that every rank still has.
+//
+// A writer in an outage cannot tell that it is fenced. So once another has opened
+// the root without recovering them, only saves that were claimed are trusted.
+func (r *Restart) PlanRecovery() Recovery {
+	plan := Recovery{Numbers: map[string]int64{}}
+	if m := r.newest.Manifest; m != nil {
+		plan.Newest, plan.Numbers[m.UUID] = m.UUID, m.Number
+		for _, a := range m.Ancestors {
 			plan.Numbers[a.UUID] = a.Number
 		}
 	}
-	return plan, nil
+	note, ok := r.lastCachingWriter()
+	if !ok || r.newest.Unreadable != nil {
+		return plan
+	}
+	for _, e := range r.strandedSaves(note) {
+		if e.Receipt.WorldSize == len(r.offers) && (!note.Lost || e.claimed) {
+			plan.UUIDs = append(plan.UUIDs, e.Receipt.UUID)
+		}
+	}
+	return plan
 }
 
-func readNewestUndamaged(ctx context.Context, l ledger.Ledger) (ledger.Slot, error) {
-	var damaged []int64
-	for {
-		slot, err := l.ReadNewest(ctx, damaged)
-		if err != nil || !errors.Is(slot.Unreadable, format.ErrCorrupt) {
-			return slot, err
-		}
-		damaged = append(damaged, slot.Number)
+func (r *Restart) lastCachingWriter() (note ledger.CacheNote, ok bool) {
+	if n := len(r.notes); n > 0 {
+		note, ok = r.notes[n-1], true
 	}
+	// The first release wrote no notes. Its entries say which checkpoint they follow.
+	if n := len(r.entries); n > 0 && r.entries[n-1].Root == "" && r.entries[n-1].Opened > note.Opened {
+		e := r.entries[n-1]
+		m := r.newest.Manifest
+		follows := m == nil && e.Follows == "" || m != nil && (m.UUID == e.Follows || m.Writer == e.Receipt.Writer)
+		return ledger.CacheNote{Writer: e.Receipt.Writer, Opened: e.Opened, First: math.MaxInt64}, follows
+	}
+	return note, ok
+}
+
+// isOvertaken reports whether another writer has committed since note's.
+func (r *Restart) isOvertaken(note ledger.CacheNote) bool {
+	m := r.newest.Manifest
+	return m != nil && m.Writer != note.Writer && m.Number >= note.First
+}
+
+// strandedSaves returns a writer's saves that are newer than the store, and that all
+// its ranks may have acknowledged.
+func (r *Restart) strandedSaves(note ledger.CacheNote) []Entry {
+	entries := slices.DeleteFunc(slices.Clone(r.entries), func(e Entry) bool { return e.Receipt.Writer != note.Writer })
+	sawCheckpoint := func(e Entry) bool { return e.uploaded || e.Follows != "" }
+	if r.isOvertaken(note) || r.isStoreEmpty && slices.ContainsFunc(entries, sawCheckpoint) {
+		return nil // in the second case someone deleted the checkpoints, to start afresh
+	}
+	return slices.DeleteFunc(r.afterLastStored(entries), func(e Entry) bool {
+		lacksIt := func(offer Offer) bool {
+			step, ok := offer.Steps[e.Receipt.UUID]
+			return !ok || step != e.Receipt.Status.Step
+		}
+		return e.Receipt.WorldSize == len(r.offers) && slices.ContainsFunc(r.offers, lacksIt)
+	})
+}
+
+// afterLastStored returns those of one writer's entries that come after the last
+// that has reached the store.
+func (r *Restart) afterLastStored(entries []Entry) []Entry {
+	var stored int64
+	m := r.newest.Manifest
+	if m != nil && len(entries) > 0 && m.Writer == entries[0].Receipt.Writer {
+		stored = m.Number
+		// An earlier recovery gave it a new number.
+		if i := slices.IndexFunc(entries, func(e Entry) bool { return e.Receipt.UUID == m.UUID }); i >= 0 {
+			stored = entries[i].Receipt.Number
+		}
+	}
+	for _, e := range entries {
+		if e.uploaded {
+			stored = max(stored, e.Receipt.Number)
+		}
+	}
+	return slices.DeleteFunc(entries, func(e Entry) bool { return e.Receipt.Number <= stored })
+}
+
+// A Verdict says what became of an earlier writer's cached saves.
+type Verdict struct {
+	Note ledger.CacheNote
+	// Loss describes the acknowledged saves that are, or may be, missing from the
+	// store. It is empty if there are none.
+	Loss string
+}
+
+// Judge gives a verdict on each earlier writer, given the UUID of the last save
+// that the recovery committed, if any.
+func (r *Restart) Judge(recovered string) []Verdict {
+	verdicts := make([]Verdict, len(r.notes))
+	for i, note := range r.notes {
+		verdicts[i].Note = note
+		isOvertaken := r.isOvertaken(note) || recovered != "" && i < len(r.notes)-1
+		if !isOvertaken {
+			verdicts[i].Loss = r.describeLoss(note, recovered)
+		}
+	}
+	return verdicts
+}
+
+func (r *Restart) describeLoss(note ledger.CacheNote, recovered string) string {
+	stranded := r.strandedSaves(note)
+	if n := len(stranded); n > 0 && stranded[n-1].Receipt.UUID != recovered {
+		return fmt.Sprintf("an earlier writer saved step %d to its cache, and that cannot be recovered", stranded[n-1].Receipt.Status.Step)
+	}
+	isOtherCache := func(offer Offer) bool { return !slices.Contains(offer.Writers, note.Writer) }
+	if len(r.offers) == 0 || slices.ContainsFunc(r.offers, isOtherCache) {
+		return "an earlier writer ended without finishing its uploads, and its cache is not here; any saves that only the cache held are missing"
+	}
+	return ""
 }

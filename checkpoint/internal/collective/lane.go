@@ -1,0 +1,134 @@
+package collective
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/internal/wait"
+)
+
+// A Lane is a sequence of operations that all ranks go through in step. Lanes do
+// not wait for each other.
+//
+// A rank that gives up an operation goes on to a later one. The others see that
+// and give up too, with ErrMovedOn, so an outage leaves no rank behind for good.
+type Lane struct {
+	group Group
+	dir   string
+	// owner, if set, is checked now and then, so as not to wait for a job that is over.
+	owner *ledger.Owner
+	next  int64
+}
+
+// NewLane returns a lane of the job that has joined as owner.
+func (g Group) NewLane(owner ledger.Owner, name string) *Lane {
+	job := format.Number(owner.Opened) + "." + owner.Writer
+	return &Lane{group: g, dir: path.Join(format.RoundsDir, job, name), owner: &owner}
+}
+
+// An Operation numbers its rounds from 0. So one that fails at different points on
+// different ranks does not put the next one out of step.
+type Operation struct {
+	lane   *Lane
+	number int64
+	round  int
+}
+
+// Begin starts the lane's next operation.
+func (l *Lane) Begin() *Operation { return l.BeginAt(l.next) }
+
+// BeginAt starts the operation with a number that all ranks know, or the next one
+// if the lane is past that.
+func (l *Lane) BeginAt(number int64) *Operation {
+	number = max(number, l.next)
+	l.next = number + 1
+	return &Operation{lane: l, number: number}
+}
+
+// BeginWithOthers is for work that each rank retries on its own. It joins the latest
+// operation that another rank is waiting in, or else starts a new one.
+func (l *Lane) BeginWithOthers(ctx context.Context) (*Operation, error) {
+	if l.group.WorldSize == 1 {
+		return l.Begin(), nil
+	}
+	numbers, err := l.listOperations(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if len(numbers) == 0 || slices.Max(numbers) < l.next {
+		return l.Begin(), nil
+	}
+	latest := slices.Max(numbers)
+	isOver, err := l.group.Ledger.PollRecord(ctx, path.Join(roundDir(l.dir, latest, 0), decisionName), new(struct{}))
+	if err != nil {
+		return nil, err
+	}
+	if isOver {
+		latest++
+	}
+	return l.BeginAt(latest), nil
+}
+
+// Alone returns an operation of a process that has no other ranks.
+func Alone() *Operation {
+	return &Operation{lane: &Lane{group: Group{WorldSize: 1}}}
+}
+
+func (l *Lane) listOperations(ctx context.Context) ([]int64, error) {
+	entries, err := l.group.Ledger.FS.List(ctx, l.dir)
+	var numbers []int64
+	for _, entry := range entries {
+		if number, err := strconv.ParseInt(entry.Name, 10, 64); err == nil {
+			numbers = append(numbers, number)
+		}
+	}
+	return numbers, err
+}
+
+func (o *Operation) nextRound() round {
+	o.round++
+	return round{Group: o.lane.group, operation: o, dir: roundDir(o.lane.dir, o.number, o.round-1)}
+}
+
+func roundDir(lane string, operation int64, round int) string {
+	return path.Join(lane, fmt.Sprint(operation), fmt.Sprint(round))
+}
+
+// checkWanted returns an error if it is known that nobody will answer this operation.
+func (o *Operation) checkWanted(ctx context.Context) error {
+	l := o.lane
+	if l.owner == nil {
+		return nil
+	}
+	if l.group.Ledger.IsFenced(ctx, *l.owner) {
+		return format.ErrFenced
+	}
+	ctx, cancel := wait.Briefly(ctx)
+	defer cancel()
+	if numbers, _ := l.listOperations(ctx); len(numbers) > 0 && slices.Max(numbers) > o.number {
+		return ErrMovedOn
+	}
+	return nil
+}
+
+// removeEarlier is for rank 0 once all ranks are here, so that none needs the
+// earlier operations any more. What it fails to remove, the next operation does.
+func (o *Operation) removeEarlier(ctx context.Context) {
+	if o.number == 0 || o.round > 1 {
+		return
+	}
+	numbers, _ := o.lane.listOperations(ctx)
+	for _, number := range numbers {
+		if number >= o.number {
+			continue
+		}
+		if err := o.lane.group.Ledger.FS.Remove(ctx, path.Join(o.lane.dir, fmt.Sprint(number))); err != nil {
+			return
+		}
+	}
+}

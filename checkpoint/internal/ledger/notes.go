@@ -1,0 +1,77 @@
+package ledger
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+)
+
+// A CacheNote says that a writer saves through a cache, so that it may have
+// acknowledged saves that the store lacks. It is an empty file, which the writer
+// removes when it closes with everything uploaded.
+type CacheNote struct {
+	Writer string
+	// Opened is the writer's first claim, and First the number of its first save.
+	Opened, First int64
+	// Lost is set by a later writer that could not recover those saves.
+	Lost bool
+}
+
+func (n CacheNote) path() string {
+	name := fmt.Sprintf("%s.%s.%s", format.Number(n.Opened), format.Number(n.First), n.Writer)
+	if n.Lost {
+		name += ".lost"
+	}
+	return path.Join(format.CacheNotesDir, name)
+}
+
+// ReadCacheNotes returns the notes of the writers that opened before owner, oldest first.
+func (l Ledger) ReadCacheNotes(ctx context.Context, owner Owner) ([]CacheNote, error) {
+	entries, err := l.FS.List(ctx, format.CacheNotesDir)
+	var notes []CacheNote
+	for _, entry := range entries {
+		opened, rest, hasOpened := format.CutNumber(entry.Name)
+		first, rest, hasFirst := format.CutNumber(rest)
+		writer, lost := strings.CutSuffix(rest, ".lost")
+		if !hasOpened || !hasFirst || opened >= owner.Opened {
+			continue
+		}
+		// A crash in MarkCacheLost leaves both files.
+		notes = slices.DeleteFunc(notes, func(other CacheNote) bool { return other.Writer == writer })
+		notes = append(notes, CacheNote{Writer: writer, Opened: opened, First: first, Lost: lost})
+	}
+	slices.SortFunc(notes, func(a, b CacheNote) int { return cmp.Compare(a.Opened, b.Opened) })
+	return notes, err
+}
+
+// WriteCacheNote stores a note.
+func (l Ledger) WriteCacheNote(ctx context.Context, note CacheNote) error {
+	return l.touch(ctx, note.path())
+}
+
+// MarkCacheLost sets Lost in a stored note.
+func (l Ledger) MarkCacheLost(ctx context.Context, note CacheNote) error {
+	note.Lost = true
+	if err := l.WriteCacheNote(ctx, note); err != nil {
+		return err
+	}
+	note.Lost = false
+	_ = l.FS.Remove(ctx, note.path()) // the other file overrides it
+	return nil
+}
+
+// RemoveCacheNote removes a note, lost or not.
+func (l Ledger) RemoveCacheNote(ctx context.Context, note CacheNote) error {
+	for _, lost := range []bool{false, true} {
+		note.Lost = lost
+		if err := l.FS.Remove(ctx, note.path()); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,102 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// Open claims a number above all others for a new writer, and makes sure that no
+// earlier writer can commit any more.
+func (l Ledger) Open(ctx context.Context, launch string) (Owner, error) {
+	owner := Owner{Writer: uuid.NewString(), Launch: launch}
+	for {
+		free, err := l.firstFreeNumber(ctx)
+		if err != nil {
+			return Owner{}, err
+		}
+		owner.Opened = free
+		err = l.Claim(ctx, free, owner)
+		if errors.Is(err, format.ErrFenced) && !errors.Is(err, errEmptied) {
+			continue
+		}
+		if err != nil {
+			return Owner{}, err
+		}
+		return owner, l.takeOver(ctx, owner)
+	}
+}
+
+// OpenForCopy is Open for a copy of m, which keeps its number if it can. It claims
+// under m's UUID, so that a later try finds the claim again along with the files
+// written under it.
+func (l Ledger) OpenForCopy(ctx context.Context, m *format.Manifest) (Owner, error) {
+	inUse, err := l.listNumbersInUse(ctx)
+	if err != nil {
+		return Owner{}, err
+	}
+	current, err := l.CurrentOwner(ctx)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return Owner{}, err
+	}
+	owner := Owner{Writer: m.UUID, Opened: max(m.Number, inUse.highest()+1)}
+	if current.Writer == m.UUID && current.Opened == inUse.highest() {
+		owner = current
+	}
+	if err := l.Claim(ctx, owner.Opened, owner); err != nil {
+		return Owner{}, err
+	}
+	return owner, l.takeOver(ctx, owner)
+}
+
+// firstFreeNumber also steps past another program's file that has a checkpoint's name.
+func (l Ledger) firstFreeNumber(ctx context.Context) (int64, error) {
+	inUse, err := l.listNumbersInUse(ctx)
+	if err != nil {
+		return 0, err
+	}
+	highest := inUse.highest()
+	_, files, err := fs.ListNames(ctx, l.FS, ".")
+	for _, name := range files {
+		text, hasPrefix := strings.CutPrefix(name, format.CheckpointPrefix)
+		if n, ok := format.ParseNumber(text); ok && hasPrefix {
+			highest = max(highest, n)
+		}
+	}
+	return highest + 1, err
+}
+
+func (l Ledger) takeOver(ctx context.Context, owner Owner) error {
+	err := l.probe(ctx, owner.Opened)
+	if err == nil {
+		err = l.sealClaimsBelow(ctx, owner.Opened)
+	}
+	return l.BlameFence(ctx, owner, err)
+}
+
+// sealClaimsBelow seals every claim below n that is not committed.
+func (l Ledger) sealClaimsBelow(ctx context.Context, n int64) error {
+	claims, err := l.listClaims(ctx)
+	if err != nil {
+		return err
+	}
+	for _, lower := range claims {
+		if lower >= n {
+			break
+		}
+		if _, err := l.sealUnlessCommitted(ctx, lower); err != nil {
+			return err
+		}
+		// The claim is only litter now. It may be another user's, or a rival may be
+		// removing it too, and neither must keep a job from starting.
+		if err := l.Remove(ctx, format.ClaimDir(lower)); fs.IsTransient(err) || errors.Is(err, errEmptied) {
+			return err
+		}
+	}
+	return nil
+}

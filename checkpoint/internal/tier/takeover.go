@@ -1,0 +1,170 @@
+package tier
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// Each writer leaves an empty file in the cache. It tells an earlier writer that it
+// is fenced, and a later one that this is the cache that the writer used.
+const writerFormat = "writer-%016d.%s"
+
+func writerFile(owner ledger.Owner) string {
+	return fmt.Sprintf(writerFormat, owner.Opened, owner.Writer)
+}
+
+// Options say where a rank's cache is.
+type Options struct {
+	// Dir holds a folder for each root, named PLACE.IDENTITY, with one for each rank in it.
+	Dir        string
+	Rank, Size int
+	Logger     *slog.Logger
+}
+
+// Check refuses a Dir that cannot be a cache, without changing anything.
+func (o Options) Check(ctx context.Context) error {
+	_, err := list(ctx, fs.Local(o.Dir))
+	return err
+}
+
+func (o Options) rankDisk(rootDir string) *fs.LocalFS {
+	return fs.Local(filepath.Join(o.Dir, rootDir, format.RankDir(o.Rank)))
+}
+
+// hashPlace names a root by its path or URL.
+func hashPlace(root fs.FS) string {
+	name := root.String()
+	if abs, err := filepath.Abs(name); err == nil && !strings.Contains(name, ":") {
+		name = abs // jobs in two folders may call their roots the same
+	}
+	return fmt.Sprintf("%x", format.ChecksumOf([]byte(name)))
+}
+
+// Open makes owner, who has just opened root, the writer of this rank's cache, and
+// returns what earlier writers left there.
+//
+// It announces itself before it lists, and Add does the reverse. So every save that
+// an earlier writer acknowledges is in the listing.
+func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger.Owner) (*Cache, Leftovers, error) {
+	place := hashPlace(root.FS)
+	rootDir := place + "." + root.Root
+	c := &Cache{disk: options.rankDisk(rootDir), root: root.Root, owner: owner, size: options.Size, logger: options.Logger}
+	if err := fs.Touch(ctx, c.disk, writerFile(owner)); err != nil {
+		return nil, Leftovers{}, fmt.Errorf("the cache folder is unusable: %w", err)
+	}
+	if err := c.checkNoSuccessor(ctx); err != nil {
+		return nil, Leftovers{}, err
+	}
+	if err := c.adoptUnidentified(ctx, options.rankDisk(place)); err != nil {
+		return nil, Leftovers{}, fmt.Errorf("take over the cache of an earlier release: %w", err)
+	}
+	dirs, _, _ := fs.ListNames(ctx, fs.Local(options.Dir), ".")
+	for _, dir := range dirs {
+		if strings.HasPrefix(dir, place+".") && dir != rootDir {
+			c.tidyOtherRoot(ctx, options.rankDisk(dir))
+		}
+	}
+	leftovers, err := c.readLeftovers(ctx)
+	return c, leftovers, err
+}
+
+// checkNoSuccessor returns ErrFenced if a later writer has opened the cache.
+func (c *Cache) checkNoSuccessor(ctx context.Context) error {
+	l, err := list(ctx, c.disk)
+	if slices.ContainsFunc(l.writers, func(w ledger.Owner) bool { return w.Opened > c.owner.Opened }) {
+		return format.ErrFenced
+	}
+	return err
+}
+
+// adoptUnidentified moves in the entries of the first release, whose folder was
+// named by the root's place alone.
+func (c *Cache) adoptUnidentified(ctx context.Context, old *fs.LocalFS) error {
+	l, err := list(ctx, old)
+	if err != nil {
+		return err
+	}
+	for _, name := range l.entries {
+		// A higher claim than ours means that the root was emptied to start afresh.
+		if name.opened >= c.owner.Opened {
+			continue
+		}
+		if err := os.Rename(filepath.Join(old.String(), name.dir), filepath.Join(c.disk.String(), name.dir)); err != nil {
+			return err
+		}
+	}
+	if len(l.entries)+len(l.trash) == 0 {
+		return nil
+	}
+	if err := c.disk.Mkdir(ctx, "."); err != nil { // makes the moves durable
+		return err
+	}
+	return old.Remove(ctx, ".")
+}
+
+// tidyOtherRoot frees the copies that belong to another root of the same name. That
+// root may have been emptied, or be alive at another endpoint, so the saves that it
+// lacks have to stay.
+func (c *Cache) tidyOtherRoot(ctx context.Context, other *fs.LocalFS) {
+	l, _ := list(ctx, other)
+	left := len(l.stages)
+	superseded := map[int64]bool{} // by writer
+	for _, name := range slices.Backward(l.entries) {
+		uploaded, _ := fs.Exists(ctx, other, path.Join(name.dir, uploadedFile))
+		superseded[name.opened] = superseded[name.opened] || uploaded
+		if superseded[name.opened] {
+			_ = discard(ctx, other, name.dir) // or the next Open does
+		} else {
+			left++
+		}
+	}
+	if left > 0 {
+		c.logger.Warn("the cache holds saves that were never uploaded to another root of this name; delete the folder if that root was emptied",
+			"folder", other.String())
+	}
+}
+
+// Leftovers are what earlier writers left in one rank's cache.
+type Leftovers struct {
+	// Entries are the readable ones, oldest first.
+	Entries []Entry
+	// writers are those of whom nothing is known to be missing here.
+	writers []ledger.Owner
+}
+
+func (c *Cache) readLeftovers(ctx context.Context) (Leftovers, error) {
+	l, err := list(ctx, c.disk)
+	if err != nil {
+		return Leftovers{}, err
+	}
+	left := Leftovers{writers: l.writers}
+	for _, name := range l.entries {
+		e, err := c.readEntry(ctx, name.dir)
+		switch {
+		case err == nil:
+			left.Entries = append(left.Entries, e)
+		case !errors.Is(err, format.ErrCorrupt):
+			return Leftovers{}, err
+		case c.stillHolds(ctx, name): // or else its writer has just evicted it
+			c.logger.Warn("ignoring a damaged cache entry", "error", err)
+			left.writers = slices.DeleteFunc(left.writers, func(w ledger.Owner) bool { return w.Opened == name.opened })
+		}
+	}
+	return left, nil
+}
+
+func (c *Cache) stillHolds(ctx context.Context, name entryName) bool {
+	exists, err := fs.Exists(ctx, c.disk, name.dir)
+	return exists || err != nil
+}
