@@ -8,6 +8,7 @@ import (
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 )
 
@@ -34,16 +35,15 @@ The exit code is 0 whether or not they differ.`,
 				return err
 			}
 			store.Progress = nil // two readers at once would fight over the bar
-			from, errFirst := store.Inspect(ctx, first)
-			to, errSecond := store.Inspect(ctx, second)
-			if err := cmp.Or(errFirst, errSecond); err != nil {
-				return err
-			}
-			diff, err := convert.Compare(ctx, from, to)
-			if err != nil {
-				return err
-			}
-			return a.report(diff, func(t *table) { printDiff(t, diff) })
+			return store.Read(ctx, first, func(from *checkpoint.Checkpoint) error {
+				return store.Read(ctx, second, func(to *checkpoint.Checkpoint) error {
+					diff, err := convert.Compare(ctx, from, to)
+					if err != nil {
+						return err
+					}
+					return a.report(diff, func(t *table) { printDiff(t, diff) })
+				})
+			})
 		},
 	}
 }

@@ -39,24 +39,22 @@ any of these forms; in it, * is any text and ? is any character.`,
 			if err != nil {
 				return err
 			}
-			c, err := a.openCheckpoint(ctx, args[0], number)
-			if err != nil {
-				return err
-			}
-			export, err := convert.PlanExport(ctx, c, options)
-			if err != nil {
-				return err
-			}
-			write := export.Create
-			if force {
-				write = export.Replace
-			}
-			if err := write(ctx, out, name); errors.Is(err, fs.ErrExist) {
-				return fmt.Errorf("%s already exists in %s; --force replaces a file, except on an object store", name, out)
-			} else if err != nil {
-				return err
-			}
-			return a.reportExport(c.Info, export, strings.TrimSuffix(out.String(), "/")+"/"+name)
+			return a.readCheckpoint(ctx, args[0], number, func(c *checkpoint.Checkpoint) error {
+				export, err := convert.PlanExport(ctx, c, options)
+				if err != nil {
+					return err
+				}
+				write := export.Create
+				if force {
+					write = export.Replace
+				}
+				if err := write(ctx, out, name); errors.Is(err, fs.ErrExist) {
+					return fmt.Errorf("%s already exists in %s; --force replaces a file, except on an object store", name, out)
+				} else if err != nil {
+					return err
+				}
+				return a.reportExport(c.Info, export, strings.TrimSuffix(out.String(), "/")+"/"+name)
+			})
 		},
 	}
 	addNumberFlag(cmd.Flags(), &number, "export checkpoint `N` instead of the newest")
@@ -67,12 +65,13 @@ any of these forms; in it, * is any text and ? is any character.`,
 	return cmd
 }
 
-func (a *app) openCheckpoint(ctx context.Context, root string, number int64) (*checkpoint.Checkpoint, error) {
+// readCheckpoint may call read again, so that must print nothing until it has read all.
+func (a *app) readCheckpoint(ctx context.Context, root string, number int64, read func(*checkpoint.Checkpoint) error) error {
 	store, err := a.open(ctx, root)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return store.Inspect(ctx, number)
+	return store.Read(ctx, number, read)
 }
 
 // openFolderOf returns the folder of a file's path or URL, and the name within it.

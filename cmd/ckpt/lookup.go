@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 )
 
@@ -28,15 +29,13 @@ table lacks is shown as absent, and is not an error.`,
 			if err != nil {
 				return err
 			}
-			c, err := a.openCheckpoint(cmd.Context(), args[0], number)
-			if err != nil {
-				return err
-			}
-			columns, rows, err := convert.Lookup(cmd.Context(), c, part, keys)
-			if err != nil {
-				return err
-			}
-			return a.reportRows(c.Info.Number, columns, keys, rows)
+			return a.readCheckpoint(cmd.Context(), args[0], number, func(c *checkpoint.Checkpoint) error {
+				columns, rows, err := convert.Lookup(cmd.Context(), c, part, keys)
+				if err != nil {
+					return err
+				}
+				return a.reportRows(c.Info.Number, columns, keys, rows)
+			})
 		},
 	}
 	addNumberFlag(cmd.Flags(), &number, "read checkpoint `N` instead of the newest")

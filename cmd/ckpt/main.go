@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs/fsurl"
 )
 
 const (
@@ -39,7 +40,7 @@ func main() {
 	// The first signal winds the command down cleanly; a second one kills it.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)
-	a := &app{stdout: os.Stdout, stderr: os.Stderr}
+	a := &app{stdout: os.Stdout, stderr: os.Stderr, openFS: fsurl.Open}
 	os.Exit(a.execute(ctx, os.Args[1:]))
 }
 

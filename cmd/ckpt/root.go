@@ -11,12 +11,12 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fsurl"
 )
 
 // An app is one run of the program.
 type app struct {
 	stdout, stderr io.Writer
+	openFS         func(ctx context.Context, root string) (_ fs.FS, closeFS func() error, _ error)
 	json           bool
 	// started is set once the command line has been accepted.
 	started bool
@@ -76,7 +76,7 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 
 // open returns the store at a path or URL, which stays open until the command ends.
 func (a *app) open(ctx context.Context, root string) (checkpoint.Store, error) {
-	fsys, closeFS, err := fsurl.Open(ctx, root)
+	fsys, closeFS, err := a.openFS(ctx, root)
 	if errors.Is(err, fs.ErrInvalid) {
 		return checkpoint.Store{}, usageError{err}
 	} else if err != nil {

@@ -53,18 +53,38 @@ func (a *app) showCommand() *cobra.Command {
 				return err
 			}
 			store.Progress = nil
-			c, err := store.Inspect(cmd.Context(), number)
-			if err != nil {
-				return err
-			}
-			return a.show(cmd.Context(), c)
+			return a.show(cmd.Context(), store, number)
 		},
 	}
 }
 
-func (a *app) show(ctx context.Context, c *checkpoint.Checkpoint) error {
-	parts := []partRecord{}
+func (a *app) show(ctx context.Context, store checkpoint.Store, number int64) error {
+	var info checkpoint.Info
+	var parts []partRecord
 	var failure error
+	err := store.Read(ctx, number, func(c *checkpoint.Checkpoint) error {
+		info = c.Info
+		parts, failure = describeParts(ctx, c)
+		return failure
+	})
+	// A checkpoint whose parts have problems is shown all the same, unless it is gone.
+	if !errors.Is(err, failure) {
+		return err
+	}
+	result := struct {
+		record
+		Parts []partRecord `json:"parts"`
+	}{newRecord(info), parts}
+	return errors.Join(failure, a.report(result, func(t *table) {
+		showStatus(t, info)
+		for _, part := range parts {
+			showPart(t, part)
+		}
+	}))
+}
+
+func describeParts(ctx context.Context, c *checkpoint.Checkpoint) (parts []partRecord, failure error) {
+	parts = []partRecord{}
 	for _, name := range c.Parts() {
 		part, err := describePart(ctx, name, c.Source(name))
 		if err != nil {
@@ -76,16 +96,7 @@ func (a *app) show(ctx context.Context, c *checkpoint.Checkpoint) error {
 		}
 		parts = append(parts, part)
 	}
-	result := struct {
-		record
-		Parts []partRecord `json:"parts"`
-	}{newRecord(c.Info), parts}
-	return errors.Join(failure, a.report(result, func(t *table) {
-		showStatus(t, c.Info)
-		for _, part := range parts {
-			showPart(t, part)
-		}
-	}))
+	return parts, failure
 }
 
 func describePart(ctx context.Context, name string, src *checkpoint.Source) (part partRecord, err error) {

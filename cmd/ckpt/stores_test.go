@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -28,7 +29,7 @@ func TestControlCharactersPrintAsText(t *testing.T) {
 		{"ls", root}, {"show", root}, {"ls", root + hostile},
 	} {
 		var out bytes.Buffer
-		(&app{stdout: &out, stderr: &out}).execute(t.Context(), args)
+		(&app{stdout: &out, stderr: &out, openFS: fsurl.Open}).execute(t.Context(), args)
 		require.Regexp(t, `^[ -~\n]+$`, out.String())
 		if args[0] != "commit" {
 			require.Contains(t, out.String(), `a\x1b[2J\r\u202e`)

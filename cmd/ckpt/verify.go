@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -39,18 +40,27 @@ func (a *app) verifyCommand() *cobra.Command {
 					return err
 				}
 			}
-			return a.verify(cmd.Context(), store, infos)
+			return a.verify(cmd.Context(), store, infos, number == checkpoint.Newest)
 		},
 	}
 }
 
-func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkpoint.Info) (failure error) {
+func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkpoint.Info, all bool) (failure error) {
 	records := []verifyRecord{}
 	var damaged []int64
-	for _, info := range infos {
+	for len(infos) > 0 {
+		info := infos[0]
+		infos = infos[1:]
 		damage, err := store.Verify(ctx, info.Number)
-		if errors.Is(err, checkpoint.ErrNoCheckpoint) && len(infos) > 1 {
-			continue // pruned since the listing
+		if all && errors.Is(err, checkpoint.ErrNoCheckpoint) { // pruned since the listing
+			if len(infos) > 0 {
+				continue
+			}
+			// The newest is pruned only in favour of a newer one.
+			infos, err = listNonEmpty(ctx, store)
+			infos = slices.DeleteFunc(infos, func(other checkpoint.Info) bool { return other.Number <= info.Number })
+			failure = errors.Join(failure, err)
+			continue
 		}
 		failure = errors.Join(failure, err)
 		if errors.Is(err, checkpoint.ErrIncompatible) {
