@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -111,20 +112,33 @@ func (c watchedConn) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
-// stepRetryer repeats one step of a multipart upload for a few seconds. fs.Retry
+// retryStep repeats one step of a multipart upload for a few seconds. fs.Retry
 // could only start over, and a large upload would never outlast a busy server.
-var stepRetryer = retry.NewStandard(func(o *retry.StandardOptions) {
-	o.MaxAttempts = 6
-	o.RateLimiter = ratelimit.None
-	o.Backoff = retry.BackoffDelayerFunc(func(attempt int, _ error) (time.Duration, error) {
-		return rand.N(100 * time.Millisecond << attempt), nil
+//
+// Each silence takes a whole timeout, so a step that met one is repeated only if
+// other parts have got through meanwhile.
+func retryStep(partsSent *atomic.Int64) func(*s3.Options) {
+	sentBefore := partsSent.Load()
+	isWorthRepeating := func(err error) aws.Ternary {
+		return aws.BoolTernary(mayPass(err) && errorCode(err) != "NoSuchUpload" && (!isSilence(err) || partsSent.Load() > sentBefore))
+	}
+	retryer := retry.NewStandard(func(o *retry.StandardOptions) {
+		o.MaxAttempts = 6
+		o.RateLimiter = ratelimit.None
+		o.Backoff = retry.BackoffDelayerFunc(func(attempt int, _ error) (time.Duration, error) {
+			sentBefore = partsSent.Load()
+			return rand.N(100 * time.Millisecond << attempt), nil
+		})
+		o.Retryables = []retry.IsErrorRetryable{retry.IsErrorRetryableFunc(isWorthRepeating)}
 	})
-	o.Retryables = []retry.IsErrorRetryable{retry.IsErrorRetryableFunc(func(err error) aws.Ternary {
-		return aws.BoolTernary(mayPass(err) && errorCode(err) != "NoSuchUpload")
-	})}
-})
+	return func(o *s3.Options) { o.Retryer = retryer }
+}
 
-func retryStep(o *s3.Options) { o.Retryer = stepRetryer }
+// isSilence reports whether a connection timed out.
+func isSilence(err error) bool {
+	op, ok := errors.AsType[*net.OpError](err)
+	return ok && op.Timeout()
+}
 
 func errorCode(err error) string {
 	if api, ok := errors.AsType[smithy.APIError](err); ok {

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -14,6 +15,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const (
@@ -22,8 +24,11 @@ const (
 	// A saver's eight Creates thus hold at most 18 parts, or 144 MiB.
 	sharedParts = 10
 
-	// cleanupTime is how long a cancelled upload may take to remove its traces.
+	// cleanupTime bounds the abort of a multipart upload. A cancelled Create waits for
+	// only a second of that, and leaves the rest to the background.
 	cleanupTime = 5 * time.Second
+	// settleTime is how long a server that was silent gets to say what it did.
+	settleTime = 2 * time.Second
 
 	// tokenKey names the metadata by which an upload recognizes its own object.
 	tokenKey = "ckpt-upload"
@@ -39,6 +44,7 @@ type upload struct {
 
 	ctx    context.Context // ends, with the error as its cause, when a part fails
 	cancel context.CancelCauseFunc
+	linger context.Context // ends a second after the caller's context
 
 	own       slots
 	filling   *part // nil between send and nextPart
@@ -46,10 +52,14 @@ type upload struct {
 	id        *string // of the multipart upload, until it is complete
 	completed []*types.CompletedPart
 	senders   sync.WaitGroup
+	partsSent atomic.Int64
 }
 
 func (s *s3Store) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
 	u := &upload{store: s, key: s.key(key), token: uuid.NewString(), sizeHint: sizeHint, own: make(slots, 1)}
+	ctx, stop := wait.WithLinger(ctx)
+	defer stop()
+	u.linger = wait.Linger(ctx)
 	u.ctx, u.cancel = context.WithCancelCause(ctx)
 	defer u.cleanUp()
 	if err := u.nextPart(); err != nil {
@@ -116,12 +126,13 @@ func (u *upload) send() error {
 		out, err := u.store.client.UploadPart(u.ctx, &s3.UploadPartInput{
 			Bucket: u.store.bucket, Key: u.key, UploadId: u.id, PartNumber: done.PartNumber,
 			Body: p.reader(), ChecksumAlgorithm: u.checksum(),
-		}, retryStep)
+		}, retryStep(&u.partsSent))
 		if err != nil {
 			u.cancel(s3Error(err))
 			return
 		}
 		done.ETag, done.ChecksumCRC32 = out.ETag, out.ChecksumCRC32
+		u.partsSent.Add(1)
 	})
 	return nil
 }
@@ -146,11 +157,7 @@ func (u *upload) putWhole() error {
 
 func (u *upload) begin() error {
 	// Only the reply says what to abort, so a cancelled caller still waits for it.
-	ctx, cancel := context.WithCancel(context.WithoutCancel(u.ctx))
-	defer cancel()
-	defer context.AfterFunc(u.ctx, func() { time.AfterFunc(cleanupTime, cancel) })()
-
-	out, err := u.store.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
+	out, err := u.store.client.CreateMultipartUpload(u.linger, &s3.CreateMultipartUploadInput{
 		Bucket: u.store.bucket, Key: u.key, ChecksumAlgorithm: u.checksum(),
 		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: u.token},
 		ServerSideEncryption: u.store.encryption, SSEKMSKeyId: u.store.kmsKey,
@@ -173,7 +180,7 @@ func (u *upload) complete() error {
 	_, err := u.store.client.CompleteMultipartUpload(u.ctx, &s3.CompleteMultipartUploadInput{
 		Bucket: u.store.bucket, Key: u.key, UploadId: u.id, IfNoneMatch: aws.String("*"),
 		MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
-	}, retryStep)
+	}, retryStep(&u.partsSent))
 	if err == nil {
 		u.id = nil
 	}
@@ -187,7 +194,13 @@ func (u *upload) settle(err error) error {
 	if !taken && !mayPass(err) {
 		return s3Error(err)
 	}
-	out, headErr := u.store.client.HeadObject(u.ctx, &s3.HeadObjectInput{Bucket: u.store.bucket, Key: u.key})
+	ctx := u.ctx
+	if isSilence(err) { // do not wait it out a second time
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, settleTime)
+		defer cancel()
+	}
+	out, headErr := u.store.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: u.store.bucket, Key: u.key})
 	switch {
 	case headErr == nil && out.Metadata[tokenKey] == u.token:
 		return nil
@@ -205,12 +218,18 @@ func (u *upload) cleanUp() {
 	if u.filling != nil {
 		u.filling.free()
 	}
-	if u.id != nil {
+	if u.id == nil {
+		return
+	}
+	aborted := make(chan struct{})
+	go func() {
+		defer close(aborted)
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(u.ctx), cleanupTime)
 		defer cancel()
 		// If this fails too, only a lifecycle rule can help, as after a crash.
 		_, _ = u.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{
 			Bucket: u.store.bucket, Key: u.key, UploadId: u.id,
-		}, retryStep)
-	}
+		}, retryStep(&u.partsSent))
+	}()
+	_ = wait.For(u.linger, aborted)
 }

@@ -55,7 +55,7 @@ func TestADeadlineBoundsEveryCallInAnOutage(t *testing.T) {
 		// Without the deadline, a call takes a minute or more.
 		slack = 3 * time.Second
 		// A driver may spend this long on removing the traces of a file it has begun.
-		cleanup = 5 * time.Second
+		cleanup = time.Second
 	)
 	outages := map[string]func(*faultproxy.TCP, bool){"down": (*faultproxy.TCP).SetDown, "silent": (*faultproxy.TCP).SetSilent}
 	for _, variable := range []string{"CKPT_TEST_S3", "CKPT_TEST_HDFS"} {

@@ -14,12 +14,14 @@ import (
 	gohdfs "github.com/colinmarc/hdfs/v2"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const (
 	// maxWrite bounds what the client is given at once, since it copies all of it.
 	maxWrite = 256 << 10
-	// cleanupTime bounds the removal of a failed file, which outlasts the context.
+	// cleanupTime bounds the removal of a failed file, which outlasts the context by
+	// at most a second.
 	cleanupTime = 5 * time.Second
 	// usualCloseTime is how long a close just waits, to spare the NameNode calls it would refuse.
 	usualCloseTime = 500 * time.Millisecond
@@ -176,7 +178,9 @@ func (w *writer) discardUnlessComplete(ctx context.Context) {
 	w.session.close()
 	_ = w.file.Abandon()
 
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTime)
+	ctx, stop := wait.WithLinger(ctx)
+	defer stop()
+	ctx, cancel := context.WithTimeout(wait.Linger(ctx), cleanupTime)
 	defer cancel()
 	_ = w.fsys.do(ctx, "remove", w.name, func(s *session, target string) error {
 		info, err := s.client.Stat(target)
