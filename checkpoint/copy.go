@@ -106,11 +106,12 @@ func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info
 	}
 	wanted := map[int64]bool{}
 	for _, n := range numbers {
-		slot, err := c.from.readNumberOrNewest(ctx, n)
-		if err != nil {
-			return nil, err
+		// Going by the listing, since a second look could name one that is not in it.
+		n = cmp.Or(n, infos[len(infos)-1].Number)
+		if !slices.ContainsFunc(infos, func(info Info) bool { return info.Number == n }) {
+			return nil, fmt.Errorf("%w numbered %d in %s", ErrNoCheckpoint, n, c.from.FS)
 		}
-		wanted[slot.Number] = true
+		wanted[n] = true
 	}
 	// Older ones that the destination lacks were pruned there. Copied again, they
 	// would pass for its newest.
