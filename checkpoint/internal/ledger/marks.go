@@ -91,6 +91,8 @@ func (l Ledger) doomUnlessPinned(ctx context.Context, n int64) (pinned bool, err
 	}
 	pinned, err = fs.Exists(ctx, l.FS, format.MarkPath(n, pinMark))
 	if pinned || err != nil {
+		ctx, cancel := AfterFailure(ctx, err)
+		defer cancel()
 		return pinned, errors.Join(err, l.FS.Remove(ctx, doomed))
 	}
 	return false, nil
