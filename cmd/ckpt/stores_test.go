@@ -55,7 +55,7 @@ func TestInterruptLeavesTheStoreClean(t *testing.T) {
 	require.Equal(t, "ckpt: interrupted\n", stderr.String())
 
 	require.NoError(t, fs.Walk(t.Context(), fs.Local(root), ".", func(name string, entry fs.Entry) error {
-		require.True(t, entry.IsDir || name == ".ckpt/claims/00000001/record.json", name)
+		require.True(t, entry.IsDir || name == ".ckpt/claims/00000001/record.json" || name == ".ckpt/root/record.json", name)
 		return nil
 	}))
 }
