@@ -3,219 +3,258 @@ package checkpoint_test
 import (
 	"cmp"
 	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"os"
+	"os/signal"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/google/uuid"
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 )
 
+// The simulation runs the real code in virtual time. Every storage call waits for a
+// seeded scheduler, which lets one go at a time, and may fail it, lose its reply, kill
+// its process or put its process to sleep. Two scenarios use it: rivals that race for
+// one root, and the life of a job through restarts.
+
 var (
 	firstSeed = flag.Uint64("seed", 0, "first seed of the simulation")
-	seedCount = flag.Uint64("seeds", 60, "how many seeds the simulation runs")
+	seedCount = flag.Uint64("seeds", 0, "how many seeds the simulation runs, if not its usual few")
+	simTime   = flag.Duration("seeds-for", 0, "run further seeds of the simulation for this long")
 )
 
-// A simulation runs writers, pruners, readers and a pinner on the real code. Every
-// storage call waits for a seeded scheduler, which lets one go at a time, and may
-// fail it, lose its reply, kill its process or put its process to sleep for long.
-type simulation struct {
-	t     *testing.T
-	store fs.FS
-	rng   *rand.Rand
+// eachSeed runs usual seeds, or those that the flags ask for, and returns their number.
+func eachSeed(t *testing.T, usual uint64, run func(seed uint64)) (count uint64) {
+	start := time.Now()
+	for ; !t.Failed() && (count < cmp.Or(*seedCount, usual) || time.Since(start) < *simTime); count++ {
+		run(*firstSeed + count)
+	}
+	t.Logf("ran %d seeds", count)
+	return count
+}
+
+type scheduler struct {
+	rng *rand.Rand
+	// Of 10,000 calls, so many kill their process, fail, and put it to sleep.
+	kills, failures, sleeps int
+	longestSleep            time.Duration
+
+	running atomic.Int64
+	arrived chan struct{}
 
 	mu      sync.Mutex
-	waiting []waitingCall
-	running atomic.Int64
+	waiting []*waitingCall
+	calm    bool // no more faults
 	trace   []string
-
-	// What callers have been promised so far.
-	acknowledged atomic.Int64
-	committed    sync.Map
-	pinned       []int64
-	// Of the writers that have opened, the first superseded did so before another
-	// even began to.
-	opens, superseded atomic.Int64
 }
 
 type process struct {
-	name     string
-	dead     bool
-	sleepsTo int
+	name string
+	dead atomic.Bool
+	// The scheduler's lock guards these.
+	sleepsUntil, cutOffUntil time.Time
 }
 
 type waitingCall struct {
 	process *process
 	label   string
+	due     time.Time
+	broken  bool
 	answer  chan error
 }
 
-func (s *simulation) spawn(name string, body func(ctx context.Context, fsys fs.FS, rng *rand.Rand)) {
-	rng := rand.New(rand.NewPCG(s.rng.Uint64(), 0))
-	s.running.Add(1)
-	go func() {
-		defer s.running.Add(-1)
-		for life := range 3 {
-			p := &process{name: fmt.Sprint(name, ".", life)}
-			body(s.t.Context(), fstest.Intercept(s.store, func(_ context.Context, call fstest.Call) error {
-				w := waitingCall{p, fmt.Sprint(p.name, call), make(chan error)}
-				s.mu.Lock()
-				s.waiting = append(s.waiting, w)
-				s.mu.Unlock()
-				return <-w.answer
-			}), rng)
-		}
-	}()
-	synctest.Wait()
-}
-
-func (s *simulation) schedule() {
-	for synctest.Wait(); s.running.Load() > 0; synctest.Wait() {
-		now := len(s.trace)
-		slices.SortFunc(s.waiting, func(a, b waitingCall) int {
-			return cmp.Or(max(a.process.sleepsTo, now)-max(b.process.sleepsTo, now), strings.Compare(a.label, b.label))
-		})
-		awake := 1
-		for awake < len(s.waiting) && s.waiting[awake].process.sleepsTo <= now {
-			awake++
-		}
-		i := s.rng.IntN(awake)
-		w := s.waiting[i]
-		s.waiting = slices.Delete(s.waiting, i, i+1)
-
-		var err error
-		switch roll := s.rng.IntN(1000); {
-		case w.process.dead || roll < 2:
-			w.process.dead, err = true, errInjected
-		case roll < 8:
-			err = errInjected
-		case roll < 16 || roll < 100 && strings.Contains(w.label, "manifest.json"):
-			w.process.sleepsTo = now + s.rng.IntN(1500)
-		}
-		s.trace = append(s.trace, fmt.Sprint(w.label, err))
-		w.answer <- err
-	}
-}
-
-func (s *simulation) write(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
-	options := keepLast(1 + rng.IntN(2))
-	options.Deltas, options.Incremental, options.MaxChain = rng.IntN(2) == 0, rng.IntN(2) == 0, 3
-	opensBefore := s.opens.Load()
-	tr, err := openTrainer(ctx, fsys, options)
-	if err != nil {
-		return
-	}
-	opens := s.opens.Add(1)
-	s.superseded.Store(max(s.superseded.Load(), opensBefore))
-	for range 1 + rng.IntN(4) {
-		superseded := s.superseded.Load() >= opens
-		info, err := tr.save(ctx, rng.Int64N(1e6))
-		if err == nil {
-			assert.False(s.t, superseded, "a fenced writer committed %d", info.Number)
-			s.committed.Store(info.Number, true)
-			s.acknowledged.Store(max(s.acknowledged.Load(), info.Number))
-		}
-	}
-}
-
-func (s *simulation) read(ctx context.Context, fsys fs.FS, _ *rand.Rand) {
-	for range 3 {
-		promised := s.acknowledged.Load()
-		info, err := load(ctx, fsys, checkpoint.Newest)
-		if errors.Is(err, errInjected) || promised == 0 && errors.Is(err, checkpoint.ErrNoCheckpoint) {
-			continue
-		}
-		if assert.NoError(s.t, err) {
-			assert.GreaterOrEqual(s.t, info.Number, promised, "an acknowledged save is lost")
-			assert.Empty(s.t, info.Skipped)
-		}
-	}
-}
-
-func (s *simulation) prune(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
-	for range 2 {
-		_, err := checkpoint.Store{FS: fsys}.Prune(ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{SkipVerify: rng.IntN(2) == 0})
-		if !errors.Is(err, errInjected) && !errors.Is(err, fs.ErrNotExist) {
-			assert.NoError(s.t, err)
-		}
-	}
-}
-
-func (s *simulation) pin(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
-	s.read(ctx, fsys, rng)
-	if n := s.acknowledged.Load(); n > 0 && (checkpoint.Store{FS: fsys}).Pin(ctx, n) == nil {
-		s.pinned = append(s.pinned, n)
-	}
-}
-
-func simulate(t *testing.T, store fs.FS, seed uint64) (trace []string, commits int64) {
-	uuid.SetRand(rand.NewChaCha8([32]byte{}))
-	defer uuid.SetRand(nil)
+// simulate runs scenario under a new scheduler, and returns the schedule.
+func simulate(t *testing.T, seed uint64, scenario func(t *testing.T, s *scheduler)) (trace []string) {
+	// A Loop catches signals, and the runtime must not start watching them in virtual time.
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGUSR2)
+	signal.Stop(signals)
 	synctest.Test(t, func(t *testing.T) {
-		s := &simulation{t: t, store: store, rng: rand.New(rand.NewPCG(seed, 0))}
+		s := &scheduler{rng: rand.New(rand.NewPCG(seed, 0)), arrived: make(chan struct{}, 1)}
 		defer func() {
+			trace = s.trace
 			if t.Failed() {
-				t.Logf("replay with -seed %d -seeds 1; the schedule was:\n%s", seed, strings.Join(s.trace, "\n"))
+				t.Logf("the schedule was:\n%s\nreplay with -seed %d -seeds 1", strings.Join(s.trace, "\n"), seed)
 			}
 		}()
-		for i := range 3 {
-			s.spawn(fmt.Sprint("writer", i), s.write)
-		}
-		s.spawn("pruner0", s.prune)
-		s.spawn("pruner1", s.prune)
-		s.spawn("reader", s.read)
-		s.spawn("pinner", s.pin)
-		s.schedule()
-
-		s.read(t.Context(), store, nil)
-		for _, n := range s.pinned {
-			_, err := load(t.Context(), store, n)
-			require.NoError(t, err, "a pinned checkpoint is lost")
-		}
-		if _, hasDirs := store.(fs.DirFS); !hasDirs {
-			for n := range s.committed.Range {
-				if _, err := load(t.Context(), store, n.(int64)); !errors.Is(err, checkpoint.ErrNoCheckpoint) {
-					require.NoError(t, err)
-				}
-			}
-			// A stalled publish may have left a manifest without data, which a prune sweeps.
-			_, err := checkpoint.Store{FS: store}.Prune(t.Context(), checkpoint.Policy{Last: 100}, checkpoint.PruneOptions{})
-			require.NoError(t, err)
-		}
-		loadableSteps(t, store)
-		trace, commits = s.trace, s.acknowledged.Load()
+		scenario(t, s)
 	})
-	return trace, commits
+	return trace
 }
 
-func TestSimulation(t *testing.T) {
-	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
-		var busy uint64
-		for seed := *firstSeed; seed < *firstSeed+*seedCount && !t.Failed(); seed++ {
-			if _, commits := simulate(t, newFS(), seed); commits > 0 {
-				busy++
-			}
+func (s *scheduler) newRand() *rand.Rand { return rand.New(rand.NewPCG(s.rng.Uint64(), 0)) }
+
+func (s *scheduler) logf(format string, args ...any) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trace = append(s.trace, "# "+fmt.Sprintf(format, args...))
+}
+
+func (s *scheduler) wake() {
+	select {
+	case s.arrived <- struct{}{}:
+	default:
+	}
+}
+
+// connect returns store as p sees it.
+func (s *scheduler) connect(p *process, store fs.FS) fs.FS {
+	return fstest.Intercept(store, func(_ context.Context, call fstest.Call) error {
+		if p.dead.Load() {
+			return errInjected
 		}
-		require.GreaterOrEqual(t, busy, *seedCount/2, "too few schedules committed anything")
+		w := &waitingCall{process: p, label: p.name + " " + call.Op + " " + withoutUUIDs(call.Name) + phaseNames[call.Phase], answer: make(chan error)}
+		s.mu.Lock()
+		s.waiting = append(s.waiting, w)
+		s.mu.Unlock()
+		s.wake()
+		return <-w.answer
 	})
+}
+
+var phaseNames = []string{fstest.Before: "", fstest.Midway: " midway", fstest.After: " done"}
+
+// withoutUUIDs keeps random names from deciding the order of calls.
+func withoutUUIDs(name string) string {
+	const firstDash, length = 8, 36
+	for i := 0; i+length <= len(name); i++ {
+		if name[i+firstDash] == '-' && uuid.Validate(name[i:i+length]) == nil {
+			name = name[:i] + "*" + name[i+length:]
+		}
+	}
+	return name
+}
+
+func (s *scheduler) spawn(body func()) {
+	s.running.Add(1)
+	go func() {
+		defer s.wake()
+		defer s.running.Add(-1)
+		body()
+	}()
+}
+
+// run answers calls until all that was spawned has returned.
+func (s *scheduler) run() {
+	for synctest.Wait(); s.running.Load() > 0; synctest.Wait() {
+		next, pause := s.pickCall()
+		if next != nil {
+			next.answer <- s.pickFault(next)
+			continue
+		}
+		select {
+		case <-s.arrived:
+		case <-time.After(pause):
+		}
+	}
+}
+
+// pickCall returns a call that is due, or else how long it is until one is.
+func (s *scheduler) pickCall() (*waitingCall, time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now, pause := time.Now(), time.Hour
+	slices.SortFunc(s.waiting, func(a, b *waitingCall) int { return cmp.Or(strings.Compare(a.label, b.label), a.due.Compare(b.due)) })
+	var due []int
+	for i, w := range s.waiting {
+		if w.due.IsZero() {
+			w.due = now.Add(time.Duration(s.rng.IntN(8)/7) * time.Millisecond)
+		}
+		left := max(w.due.Sub(now), w.process.sleepsUntil.Sub(now))
+		if left <= 0 {
+			due = append(due, i)
+		}
+		pause = min(pause, left)
+	}
+	if len(due) == 0 {
+		return nil, pause
+	}
+	i := due[s.rng.IntN(len(due))]
+	next := s.waiting[i]
+	s.waiting = slices.Delete(s.waiting, i, i+1)
+	return next, 0
+}
+
+func (s *scheduler) pickFault(w *waitingCall) (err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	roll, sleeps := s.rng.IntN(10_000), s.sleeps
+	if strings.Contains(w.label, "manifest.json") {
+		sleeps *= 10
+	}
+	switch {
+	case w.broken || w.process.dead.Load():
+		err = errInjected
+	case s.calm:
+	case time.Now().Before(w.process.cutOffUntil):
+		err = fs.Transient(errInjected)
+	case roll < s.kills:
+		w.process.dead.Store(true)
+		err = errInjected
+	case roll < s.kills+s.failures:
+		err = errInjected
+	case roll < s.kills+s.failures+sleeps:
+		// Most sleeps are short, and some are very long.
+		w.process.sleepsUntil = time.Now().Add(s.longestSleep >> s.rng.IntN(10))
+	}
+	if err == nil {
+		s.trace = append(s.trace, w.label)
+	} else {
+		s.trace = append(s.trace, w.label+" FAILS")
+	}
+	return err
+}
+
+// cutOff starts an outage for p.
+func (s *scheduler) cutOff(p *process, duration time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	p.cutOffUntil = time.Now().Add(duration)
+}
+
+// breakCalls fails the calls that are under way.
+func (s *scheduler) breakCalls() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, w := range s.waiting {
+		w.broken = true
+	}
+}
+
+// stopFaults returns once the last fault is over.
+func (s *scheduler) stopFaults() {
+	s.mu.Lock()
+	s.calm = true
+	var pause time.Duration
+	for _, w := range s.waiting {
+		pause = max(pause, time.Until(w.process.sleepsUntil))
+	}
+	s.mu.Unlock()
+	time.Sleep(pause)
 }
 
 func TestSimulationReplaysFromItsSeed(t *testing.T) {
-	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
-		first, _ := simulate(t, newFS(), 7)
-		second, _ := simulate(t, newFS(), 7)
-		require.Equal(t, first, second)
-	})
+	calls := func(trace []string) []string {
+		return slices.DeleteFunc(trace, func(line string) bool { return strings.HasPrefix(line, "#") })
+	}
+	for seed := range uint64(4) {
+		for _, scenario := range []func(*testing.T, *scheduler){
+			func(t *testing.T, s *scheduler) { raceRivals(t, s, fstest.NewBucket()) },
+			func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, tally{}) },
+		} {
+			require.Equal(t, calls(simulate(t, seed, scenario)), calls(simulate(t, seed, scenario)), "seed %d", seed)
+		}
+	}
 }

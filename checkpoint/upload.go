@@ -72,6 +72,7 @@ func (s *Saver) confirmCached(ctx context.Context, p *Pending, myErr error, time
 	if err == nil || errors.Is(err, format.ErrUnfit) || errors.Is(err, ErrFenced) {
 		return err
 	}
+	p.chain.end() // another rank may lack it, so nothing may build on it
 	s.store.logger().Warn("a checkpoint is in this rank's cache, but the other ranks have not confirmed theirs", "number", p.receipt.Number, "error", err)
 	return nil
 }

@@ -62,7 +62,7 @@ func (u *uploader) run() {
 	defer end()
 	// A rank must not pause for as long as the others wait for it.
 	longestPause := min(30*time.Second, s.group.Timeout/4)
-	pauses := backoff.ExponentialBackOff{InitialInterval: min(time.Second, longestPause), RandomizationFactor: 0.2, Multiplier: 2, MaxInterval: longestPause}
+	pauses := backoff.ExponentialBackOff{InitialInterval: min(time.Second, longestPause), Multiplier: 2, MaxInterval: longestPause}
 	for u.beginTry() {
 		err := u.try(ctx)
 		if err == nil {

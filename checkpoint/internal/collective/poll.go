@@ -49,7 +49,9 @@ func (r round) pollForDecision(ctx context.Context, read func() (done bool, err 
 func (r round) poll(ctx context.Context, check func() (done bool, err error)) error {
 	const firstCheck, checkEvery = 10, 16
 	deadline := time.Now().Add(r.Timeout)
-	pauses := backoff.ExponentialBackOff{InitialInterval: 2 * time.Millisecond, RandomizationFactor: 0.3, Multiplier: 1.4, MaxInterval: time.Second}
+	// Each rank has a pace of its own, from 0.7 to 1.3, so that they do not all ask at once.
+	pace := time.Duration(700 + (r.Rank*371+300)%600)
+	pauses := backoff.ExponentialBackOff{InitialInterval: 2 * time.Microsecond * pace, Multiplier: 1.4, MaxInterval: time.Millisecond * pace}
 	for polls := 1; ; polls++ {
 		late := !time.Now().Before(deadline)
 		// Asking first lets an answer that came in between still count.

@@ -1,0 +1,421 @@
+package checkpoint_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/mounts"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+// A simRun is the life of one training run: jobs that follow each other on a root,
+// each ending by Close, by a kill, or by lingering on beside its successor.
+type simRun struct {
+	*scheduler
+	t      *testing.T
+	script *rand.Rand // only the goroutine that starts the jobs uses it
+	oracle *oracle
+
+	store     fs.FS
+	onNFS     bool
+	worldSize int
+	options   checkpoint.Options
+	async     bool
+	caches    []string // one for each machine, or none
+	jobs      int
+}
+
+// A simJob is one launch. Its saves have the steps 1000*index + 1, + 2 and so on.
+type simJob struct {
+	*simRun
+	index     int
+	cache     string
+	processes []*process
+	savers    []*checkpoint.Saver
+	states    []*rankState
+	saves     int64
+}
+
+// rankState holds ten times the step, plus the rank.
+type rankState struct {
+	counter
+	failCapture bool
+}
+
+func (s *rankState) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	if s.failCapture {
+		return nil, errInjected
+	}
+	return s.counter.Capture(ctx, req)
+}
+
+func (s *rankState) part() checkpoint.Part { return checkpoint.Part{Name: "counter", State: s} }
+
+func (h *simRun) oneIn(n int) bool { return h.script.IntN(n) == 0 }
+
+func (h *simRun) upTo(d time.Duration) time.Duration { return d >> h.script.IntN(12) }
+
+func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
+	h := &simRun{scheduler: s, t: t, script: s.newRand(), store: fstest.NewBucket()}
+	h.oracle = newOracle(t, s, seen)
+	if h.oneIn(2) {
+		h.store, h.onNFS = fstest.NewDisk(), h.oneIn(3)
+	}
+	h.worldSize, h.async = []int{1, 1, 1, 2, 2, 3, 4}[h.script.IntN(7)], h.oneIn(2)
+	h.options = checkpoint.Options{
+		Keep: checkpoint.Policy{Last: h.script.IntN(3)}, CacheSize: 1 + h.script.IntN(2), MaxChain: 2 + h.script.IntN(6),
+		Compress: h.oneIn(8), Incremental: h.oneIn(2), Deltas: h.oneIn(2),
+	}
+	if h.options.Compress {
+		// Pooled compressors hold channels, which must not cross into or out of virtual time.
+		emptyPools()
+		defer emptyPools()
+	}
+	for range []int{0, 1, 1, 2}[h.script.IntN(4)] {
+		h.caches = append(h.caches, t.TempDir())
+	}
+	if h.oneIn(2) {
+		s.failures, s.sleeps, s.longestSleep = 20/h.worldSize, 10/h.worldSize, 30*time.Second
+	}
+	s.logf("%T, NFS %v, %d ranks, async %v, %d caches, %+v", h.store, h.onNFS, h.worldSize, h.async, len(h.caches), h.options)
+	s.spawn(h.runJobs)
+	s.run()
+	if !t.Failed() {
+		h.oracle.checkStore(h.store)
+	}
+}
+
+func emptyPools() {
+	runtime.GC()
+	runtime.GC()
+}
+
+func (h *simRun) runJobs() {
+	for range 1 + h.script.IntN(3) {
+		if j := h.startJob(); j != nil {
+			j.train()
+			j.end()
+		}
+		h.strike(nil)
+	}
+	// The last job lives through faults, and has to save once they stop.
+	j := h.startJob()
+	if j != nil {
+		j.train()
+	}
+	h.stopFaults()
+	h.logf("faults stop")
+	if j == nil || h.oracle.isFenced(j.index) {
+		j.kill()
+		j = h.startJob()
+	}
+	if assert.NotNil(h.t, j, "a job cannot start, although faults have stopped") {
+		j.saveInCalm()
+		j.kill()
+	}
+	h.startJob().kill()
+}
+
+// startJob opens the root and resumes. It returns nil if that fails on any rank.
+func (h *simRun) startJob() *simJob {
+	h.jobs++
+	j := &simJob{simRun: h, index: h.jobs, savers: make([]*checkpoint.Saver, h.worldSize)}
+	if len(h.caches) > 0 && !h.oneIn(12) {
+		j.cache = h.caches[h.script.IntN(len(h.caches))]
+	}
+	for rank := range h.worldSize {
+		j.processes = append(j.processes, &process{name: fmt.Sprintf("job%d.%d", j.index, rank)})
+		j.states = append(j.states, new(rankState))
+	}
+	h.oracle.beginOpen(j.index, j.cache)
+	err := errors.Join(eachRank(h.worldSize, j.open)...)
+	h.logf("job %d opens with cache %q: %v", j.index, filepath.Base(j.cache), err)
+	if err == nil {
+		h.oracle.endOpen(j.index)
+	}
+	if err != nil || !j.load() {
+		j.kill()
+		return nil
+	}
+	return j
+}
+
+func (j *simJob) open(rank int) (err error) {
+	store := j.connect(j.processes[rank], j.store)
+	if j.onNFS {
+		store = mounts.CachedMisses(store.(fs.DirFS), time.Now)
+	}
+	options := j.options
+	options.CacheDir = j.cache
+	options.Ranks = checkpoint.Ranks{Rank: rank, WorldSize: j.worldSize, Launch: fmt.Sprint("job", j.index), Timeout: 8 * time.Second}
+	j.savers[rank], err = checkpoint.Open(j.t.Context(), store, options)
+	return err
+}
+
+// load reports whether all ranks know what to go on from.
+func (j *simJob) load() bool {
+	promised := j.oracle.promise()
+	infos := make([]checkpoint.Info, j.worldSize)
+	errs := eachRank(j.worldSize, func(rank int) (err error) {
+		state := j.states[rank]
+		infos[rank], err = j.savers[rank].LoadCheckpoint(j.t.Context(), state.part())
+		if err == nil {
+			assert.Equal(j.t, 10*infos[rank].Status.Step+int64(rank), state.value, "the state is not that of its step")
+		}
+		return err
+	})
+	j.logf("job %d loads step %d, skipping %v: %v", j.index, infos[0].Status.Step, infos[0].Skipped, errs)
+	return j.oracle.checkLoad(j.index, promised, infos, errs)
+}
+
+func (j *simJob) train() {
+	if j.oneIn(6) {
+		j.trainInLoop()
+		return
+	}
+	for range j.script.IntN(6) {
+		j.strike(j)
+		if j.oneIn(8) {
+			j.states[j.script.IntN(j.worldSize)].failCapture = true
+		}
+		// Without a barrier between saves, a rank that fails fast runs ahead.
+		j.save(1+j.script.IntN(4)/3*2, j.oneIn(6))
+		time.Sleep(j.upTo(4 * time.Second))
+		if j.oneIn(10) {
+			j.load()
+		}
+	}
+}
+
+// save has every rank make count saves at its own pace, and returns the last step.
+func (j *simJob) save(count int, flush bool) (last int64) {
+	first := int64(1000*j.index) + j.saves + 1
+	j.saves += int64(count)
+	last = first + int64(count) - 1
+	eachRank(j.worldSize, func(rank int) error {
+		var pending *checkpoint.Pending
+		for step := first; step <= last; step++ {
+			pending = j.saveOnRank(rank, step)
+		}
+		if !flush {
+			return nil
+		}
+		if pending != nil {
+			if _, err := pending.Wait(j.t.Context()); err == nil {
+				j.oracle.acknowledgeStored(last)
+			}
+		}
+		err := j.savers[rank].Flush(j.t.Context())
+		j.logf("job %d rank %d flushes: %v", j.index, rank, err)
+		if err == nil {
+			j.oracle.acknowledgeFlush(j.index)
+		}
+		return nil
+	})
+	return last
+}
+
+func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
+	ctx, state, status := j.t.Context(), j.states[rank], trainstatus.Status{Step: step}
+	state.value = 10*step + int64(rank)
+	defer func() { state.failCapture = false }()
+	j.oracle.beginSave(j.index, step, j.worldSize)
+	finish := func(info checkpoint.Info, err error) {
+		j.logf("job %d rank %d saves step %d as %d: %v", j.index, rank, step, info.Number, err)
+		if !j.processes[rank].dead.Load() {
+			j.oracle.endSave(j.index, step, info, err)
+		}
+	}
+	if !j.async {
+		finish(j.savers[rank].SaveCheckpoint(ctx, status, state.part()))
+		return nil
+	}
+	pending, err := j.savers[rank].SaveCheckpointAsync(ctx, status, state.part())
+	if pending == nil {
+		finish(checkpoint.Info{}, err)
+		return nil
+	}
+	j.spawn(func() { finish(pending.WaitLocal(ctx)) })
+	return pending
+}
+
+// trainInLoop trains through an outage of one rank, or of all.
+func (j *simJob) trainInLoop() {
+	const steps = 6
+	first := int64(1000*j.index) + j.saves
+	j.saves += steps
+	options := checkpoint.LoopOptions{EverySteps: int64(j.script.IntN(3)), Async: j.async, MaxFailedSaves: j.script.IntN(5)}
+	if j.oneIn(2) {
+		options.Every = 2 * time.Second
+	}
+	outageAt, victim, outage := first+j.script.Int64N(steps), j.script.IntN(j.worldSize+1), j.upTo(20*time.Second)
+	errs := eachRank(j.worldSize, func(rank int) error {
+		loop, err := j.savers[rank].Resume(j.t.Context(), options, j.states[rank].part())
+		if err != nil {
+			return err
+		}
+		loop.Status.Step = first
+		for step := range loop.Steps(first + steps) {
+			if step == outageAt && (victim == rank || victim == j.worldSize) {
+				j.cutOff(j.processes[rank], outage)
+			}
+			time.Sleep(time.Second)
+			j.states[rank].value = 10*(step+1) + int64(rank)
+			j.oracle.beginSave(j.index, step+1, j.worldSize)
+		}
+		return loop.Err()
+	})
+	j.logf("job %d ends a loop with %+v: %v", j.index, options, errs)
+	if slices.Contains(errs, nil) {
+		j.oracle.acknowledgeStored(first + steps)
+	}
+	// Ranks whose loops ended at different points no longer make the same calls.
+	if j.worldSize > 1 && errors.Join(errs...) != nil {
+		j.oracle.retire(j.index)
+	}
+}
+
+func (j *simJob) saveInCalm() {
+	first := j.save(1, true)
+	j.save(1, true)
+	infos, err := checkpoint.Store{FS: j.store}.List(j.t.Context())
+	if assert.NoError(j.t, err) && assert.NotEmpty(j.t, infos, "no save reaches the store after faults have stopped") {
+		assert.GreaterOrEqual(j.t, infos[len(infos)-1].Status.Step, first, "no save reaches the store after faults have stopped")
+	}
+}
+
+func (j *simJob) end() {
+	switch j.script.IntN(4) {
+	case 0:
+		errs := eachRank(j.worldSize, func(rank int) error { return j.savers[rank].Close() })
+		j.logf("job %d closes: %v", j.index, errs)
+		if slices.Contains(errs, nil) {
+			j.oracle.acknowledgeFlush(j.index)
+		}
+	case 1:
+		j.kill()
+	default:
+		// It goes on saving beside its successors.
+		pauses := []time.Duration{j.upTo(2 * time.Second), j.upTo(8 * time.Second), j.upTo(8 * time.Second)}
+		j.spawn(func() {
+			for _, pause := range pauses {
+				time.Sleep(pause)
+				j.save(1, false)
+			}
+			j.kill()
+		})
+	}
+}
+
+func (j *simJob) kill() {
+	if j == nil {
+		return
+	}
+	for _, p := range j.processes {
+		p.dead.Store(true)
+	}
+	j.logf("job %d is killed", j.index)
+	for _, saver := range j.savers {
+		if saver != nil {
+			saver.Abort()
+			_ = saver.Close() // only ends its goroutines, since its store is gone
+		}
+	}
+}
+
+// strike may bring on one of the larger faults, while j, if any, is running.
+func (h *simRun) strike(j *simJob) {
+	time.Sleep(time.Microsecond + h.upTo(20*time.Millisecond)) // so that it falls between the storage calls of others
+	switch roll := h.script.IntN(40); {
+	case roll < 10 && j != nil:
+		victims, duration := j.processes, h.upTo(time.Minute)+time.Second
+		if h.oneIn(2) {
+			victims = victims[h.script.IntN(len(victims)):][:1]
+		}
+		for _, p := range victims {
+			h.logf("%s is cut off for %v", p.name, duration)
+			h.cutOff(p, duration)
+		}
+	case roll == 10 || roll < 5:
+		h.wipeRoot()
+	case roll == 11 && len(h.caches) > 0:
+		h.loseCache()
+	case roll == 12 || roll == 13:
+		h.damageBase()
+	case roll == 14 || roll == 15:
+		pruner := checkpoint.Store{FS: h.connect(&process{name: fmt.Sprint("pruner", h.script.Int32())}, h.store)}
+		h.spawn(func() { _, _ = pruner.Prune(h.t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{}) })
+	}
+}
+
+// wipeRoot also breaks the calls under way. No store can recall a request that was
+// sent before the root was emptied and lands in the next job's.
+func (h *simRun) wipeRoot() {
+	h.logf("the root is emptied")
+	h.breakCalls()
+	assert.NoError(h.t, h.store.Remove(h.t.Context(), "."))
+	h.oracle.wipeRoot(h.jobs)
+}
+
+func (h *simRun) loseCache() {
+	cache, rank := h.caches[h.script.IntN(len(h.caches))], h.script.IntN(h.worldSize)
+	h.logf("rank %d loses cache %s", rank, filepath.Base(cache))
+	dirs, err := filepath.Glob(filepath.Join(cache, "*", fmt.Sprintf("rank-%05d", rank)))
+	assert.NoError(h.t, err)
+	for _, dir := range dirs {
+		assert.NoError(h.t, os.RemoveAll(dir))
+	}
+	h.oracle.loseCache(cache)
+}
+
+// damageBase harms a file of the newest checkpoint, or of one that it builds on.
+func (h *simRun) damageBase() {
+	infos, err := checkpoint.Store{FS: h.store}.List(h.t.Context())
+	if err != nil || len(infos) == 0 {
+		return
+	}
+	newest := infos[len(infos)-1]
+	numbers := append(newest.Ancestors, newest.Number)
+	names := allFiles(h.t, h.store, fmt.Sprintf("ckpt-%08d", numbers[h.script.IntN(len(numbers))]))
+	if len(names) == 0 {
+		return
+	}
+	name, remove := names[h.script.IntN(len(names))], h.oneIn(2)
+	h.logf("%s is damaged; removed: %v", name, remove)
+	h.oracle.damage()
+	rewrite(h.t, h.store, name, func(data []byte) []byte {
+		// In an object store, a checkpoint without a manifest looks uncommitted.
+		if len(data) == 0 || remove && path.Base(name) != "manifest.json" {
+			return nil
+		}
+		return flip(data)
+	})
+}
+
+func TestSimulatedJobs(t *testing.T) {
+	seen := tally{}
+	count := eachSeed(t, 200, func(seed uint64) {
+		simulate(t, seed, func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, seen) })
+	})
+	t.Log(seen)
+	if count >= 200 {
+		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced} {
+			require.Positive(t, seen[event], "no schedule in which a job %s", event)
+		}
+	}
+}

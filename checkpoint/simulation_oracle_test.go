@@ -1,0 +1,235 @@
+package checkpoint_test
+
+import (
+	"errors"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// An oracle knows what callers were told and what the schedule did, and nothing of how
+// the code under test works. It holds jobs to these rules:
+//
+//  1. A load gets the last acknowledged state or a later one, unless the schedule
+//     destroyed the only copy, and then it is told so.
+//  2. Nothing that a job saves after it was fenced is ever stored or loaded, and it
+//     never fences its successor.
+type oracle struct {
+	t    *testing.T
+	log  *scheduler
+	seen tally
+
+	mu     sync.Mutex
+	saves  map[int64]*simSave // by step
+	caches map[int]string     // by job
+	// Jobs up to lastBegun have begun to open, and those below firstAlive are fenced.
+	lastBegun, firstAlive int
+	retired               int
+	// firstInRoot is the first job since the root was emptied.
+	firstInRoot int
+	isDamaged   bool
+}
+
+type simSave struct {
+	job       int
+	missing   int // ranks that have not acknowledged it
+	forbidden bool
+	// acknowledged means by all ranks, before any other job began to open.
+	acknowledged, stored bool
+	// stranded means that a copy in the cache may be out of reach.
+	stranded bool
+}
+
+// A tally counts what happened in all schedules, to show that they reach it.
+type tally map[string]int
+
+const (
+	resumed          = "resumed"
+	resumedFromCache = "resumed from a save not known to be uploaded"
+	toldOfLoss       = "was told of a loss"
+	savedWhileFenced = "saved while fenced"
+)
+
+func newOracle(t *testing.T, log *scheduler, seen tally) *oracle {
+	return &oracle{t: t, log: log, seen: seen, saves: map[int64]*simSave{}, caches: map[int]string{}}
+}
+
+func (o *oracle) lock() (unlock func()) {
+	o.mu.Lock()
+	return o.mu.Unlock
+}
+
+func (o *oracle) check(ok bool, format string, args ...any) {
+	if !ok {
+		o.log.logf("WRONG: "+format, args...)
+		o.t.Errorf(format, args...)
+	}
+}
+
+func (o *oracle) beginOpen(job int, cache string) {
+	defer o.lock()()
+	o.lastBegun, o.caches[job] = job, cache
+	for _, save := range o.saves {
+		save.stranded = save.stranded || o.caches[save.job] != cache
+	}
+}
+
+func (o *oracle) endOpen(job int) {
+	defer o.lock()()
+	o.firstAlive = job
+}
+
+// retire records that a job has broken the rule that all ranks make the same calls.
+func (o *oracle) retire(job int) {
+	defer o.lock()()
+	o.retired = job
+}
+
+func (o *oracle) isFenced(job int) bool {
+	defer o.lock()()
+	return job < o.firstAlive || job == o.retired
+}
+
+func (o *oracle) wipeRoot(lastJob int) {
+	defer o.lock()()
+	o.firstAlive, o.firstInRoot, o.isDamaged = lastJob+1, lastJob+1, false
+}
+
+func (o *oracle) loseCache(cache string) {
+	defer o.lock()()
+	for _, save := range o.saves {
+		save.stranded = save.stranded || o.caches[save.job] == cache
+	}
+}
+
+func (o *oracle) damage() {
+	defer o.lock()()
+	o.isDamaged = true
+}
+
+func (o *oracle) beginSave(job int, step int64, worldSize int) {
+	defer o.lock()()
+	if o.saves[step] == nil {
+		o.saves[step] = &simSave{job: job, missing: worldSize}
+	}
+	// A save is not complete until its last rank has captured its state.
+	if job < o.firstAlive {
+		o.saves[step].forbidden = true
+		o.seen[savedWhileFenced]++
+	}
+}
+
+func (o *oracle) endSave(job int, step int64, info checkpoint.Info, err error) {
+	defer o.lock()()
+	save := o.saves[step]
+	isSuperseded := job < o.lastBegun || job < o.firstInRoot
+	o.check(isSuperseded || !errors.Is(err, checkpoint.ErrFenced), "job %d is fenced, although no later job has opened: %v", job, err)
+	if err != nil {
+		return
+	}
+	save.missing--
+	save.acknowledged = save.acknowledged || save.missing == 0 && !isSuperseded
+	// It is as much out of reach as the saves before it that it builds on.
+	for _, other := range o.saves {
+		save.stranded = save.stranded || len(info.Ancestors) > 0 && other.job == job && other.stranded && !other.stored
+	}
+	if !info.Uploading {
+		o.store(step)
+	}
+}
+
+func (o *oracle) store(step int64) {
+	save := o.saves[step]
+	o.check(!save.forbidden, "step %d was committed after its job was fenced", step)
+	save.acknowledged, save.stored = true, true
+}
+
+func (o *oracle) acknowledgeStored(step int64) {
+	defer o.lock()()
+	o.store(step)
+}
+
+// acknowledgeFlush records that the store holds the job's last acknowledged save, or a later one.
+func (o *oracle) acknowledgeFlush(job int) {
+	defer o.lock()()
+	for _, save := range o.saves {
+		save.stored = save.stored || save.job == job && save.acknowledged
+	}
+}
+
+// A promise is the highest steps that were acknowledged, and known to be in the store.
+type promise struct{ acknowledged, stored int64 }
+
+func (o *oracle) promise() (p promise) {
+	defer o.lock()()
+	for step, save := range o.saves {
+		if save.acknowledged && save.job >= o.firstInRoot {
+			p.acknowledged = max(p.acknowledged, step)
+		}
+		if save.stored && save.job >= o.firstInRoot {
+			p.stored = max(p.stored, step)
+		}
+	}
+	return p
+}
+
+// checkLoad reports whether all ranks got an answer that a job can go on from.
+func (o *oracle) checkLoad(job int, p promise, infos []checkpoint.Info, errs []error) (canTrain bool) {
+	defer o.lock()()
+	if job < o.firstInRoot {
+		return false
+	}
+	wasTold := slices.ContainsFunc(infos, func(info checkpoint.Info) bool { return len(info.Skipped) > 0 })
+	canTrain = true
+	for rank, err := range errs {
+		switch {
+		case err == nil || errors.Is(err, checkpoint.ErrNoCheckpoint):
+			o.checkResumed(infos[rank].Status.Step, p, wasTold)
+		case errors.Is(err, checkpoint.ErrCorrupt):
+			o.check(o.isDamaged || p.acknowledged > 0 && o.saves[p.acknowledged].stranded, "damage was reported where there is none: %v", err)
+		default:
+			canTrain = false
+		}
+	}
+	return canTrain
+}
+
+func (o *oracle) checkResumed(step int64, p promise, wasTold bool) {
+	if save := o.saves[step]; save != nil {
+		o.check(!save.forbidden, "step %d was loaded, which its job saved after it was fenced", step)
+		o.check(save.job >= o.firstInRoot, "step %d was loaded, which belongs to the root before it was emptied", step)
+		o.seen[resumed]++
+		if save.acknowledged && !save.stored {
+			o.seen[resumedFromCache]++
+		}
+	}
+	if step >= p.acknowledged {
+		return
+	}
+	isDestroyed := o.isDamaged || step >= p.stored && o.saves[p.acknowledged].stranded
+	o.check(isDestroyed, "step %d was acknowledged, and a load got step %d", p.acknowledged, step)
+	o.check(wasTold, "step %d was acknowledged, and a load got step %d without being told", p.acknowledged, step)
+	o.seen[toldOfLoss]++
+}
+
+// checkStore looks at every checkpoint that is left at the end.
+func (o *oracle) checkStore(store fs.FS) {
+	infos, err := checkpoint.Store{FS: store}.List(o.t.Context())
+	require.NoError(o.t, err)
+	for _, info := range infos {
+		save := o.saves[info.Status.Step]
+		if save == nil {
+			continue // its manifest is damaged
+		}
+		o.check(!save.forbidden && save.job >= o.firstInRoot, "the store holds step %d, of a fenced job", info.Status.Step)
+		if save.stored && !o.isDamaged {
+			damage, err := checkpoint.Store{FS: store}.Verify(o.t.Context(), info.Number)
+			o.check(err == nil && len(damage) == 0, "checkpoint %d does not load: %v %v", info.Number, damage, err)
+		}
+	}
+}
