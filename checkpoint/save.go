@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -156,7 +157,9 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 		return Info{}, s.abandon(ctx, p.receipt, err)
 	}
 	p.chain.add(info, c.hasDelta)
-	s.applyRetention(ctx, info.Number)
+	if p.op.Outage() == nil {
+		s.applyRetention(ctx, info.Number)
+	}
 	return info, nil
 }
 
@@ -179,7 +182,7 @@ func (s *Saver) agreeAndClaim(ctx context.Context, op *collective.Operation, min
 		}
 		return struct{}{}, s.checkBases(ctx, intents)
 	})
-	return err
+	return cmp.Or(err, op.Outage())
 }
 
 func checkSameSave(intents []intent) error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
@@ -37,6 +38,7 @@ type Operation struct {
 	lane   *Lane
 	number int64
 	round  int
+	outage error
 }
 
 // Begin starts the lane's next operation.
@@ -117,18 +119,29 @@ func (o *Operation) checkWanted(ctx context.Context) error {
 }
 
 // removeEarlier is for rank 0 once all ranks are here, so that none needs the
-// earlier operations any more. What it fails to remove, the next operation does.
-func (o *Operation) removeEarlier(ctx context.Context) {
+// earlier operations any more. What it fails to remove, the next operation does, so
+// it returns an error only if the whole store is out of reach.
+func (o *Operation) removeEarlier(ctx context.Context) error {
 	if o.number == 0 || o.round > 1 {
-		return
+		return nil
 	}
-	numbers, _ := o.lane.listOperations(ctx)
+	numbers, err := o.lane.listOperations(ctx)
 	for _, number := range numbers {
-		if number >= o.number {
-			continue
-		}
-		if err := o.lane.group.Ledger.FS.Remove(ctx, path.Join(o.lane.dir, fmt.Sprint(number))); err != nil {
-			return
+		if err == nil && number < o.number {
+			err = o.lane.group.Ledger.FS.Remove(ctx, path.Join(o.lane.dir, fmt.Sprint(number)))
 		}
 	}
+	if !fs.IsTransient(err) {
+		return nil
+	}
+	ctx, cancel := wait.Briefly(ctx)
+	defer cancel()
+	if _, again := o.lane.listOperations(ctx); again != nil {
+		return err
+	}
+	return nil
 }
+
+// Outage returns the error, if any, with which an outage kept rank 0 from publishing
+// its last decision. More work would only wait that outage out again.
+func (o *Operation) Outage() error { return o.outage }

@@ -11,6 +11,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
@@ -46,6 +47,7 @@ func Decide[T, D any](ctx context.Context, op *Operation, mine T, myErr error, r
 		return rule([]T{mine})
 	}
 	r := op.nextRound()
+	op.outage = nil
 	if err := post(ctx, r, strconv.Itoa(r.Rank), mine, myErr); err != nil {
 		return decision, err
 	}
@@ -59,6 +61,9 @@ func Decide[T, D any](ctx context.Context, op *Operation, mine T, myErr error, r
 	if postErr := post(ctx, r, decisionName, decision, err); postErr != nil {
 		// The decision stands; the others will time out.
 		r.Logger.Warn("could not tell the other ranks", "error", postErr)
+		if fs.IsTransient(postErr) {
+			op.outage = postErr
+		}
 	}
 	return decision, err
 }
@@ -102,7 +107,9 @@ func gatherReports[T any](ctx context.Context, r round, myErr error) ([]T, error
 	if err != nil {
 		return nil, err
 	}
-	r.operation.removeEarlier(ctx)
+	if err := r.operation.removeEarlier(ctx); err != nil {
+		return nil, err
+	}
 
 	values := make([]T, len(reports))
 	worst := myErr
