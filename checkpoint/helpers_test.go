@@ -2,13 +2,18 @@ package checkpoint_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
+	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -241,4 +246,97 @@ func pauseSave(t *testing.T, fsys fs.FS, match func(fstest.Call) bool) (finish f
 		_, err := wait()
 		return err
 	}
+}
+
+// inBubbles is inMemory with a fake clock.
+func inBubbles(t *testing.T, test func(t *testing.T, fsys fs.FS)) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		synctest.Test(t, func(t *testing.T) { test(t, newFS()) })
+	})
+}
+
+// withAndWithoutCache runs test in bubbles, with options that have a CacheDir or none.
+func withAndWithoutCache(t *testing.T, test func(t *testing.T, fsys fs.FS, options checkpoint.Options)) {
+	t.Run("direct", func(t *testing.T) {
+		inBubbles(t, func(t *testing.T, fsys fs.FS) { test(t, fsys, checkpoint.Options{}) })
+	})
+	t.Run("cached", func(t *testing.T) {
+		inBubbles(t, func(t *testing.T, fsys fs.FS) { test(t, fsys, checkpoint.Options{CacheDir: t.TempDir()}) })
+	})
+}
+
+// startRanks opens a rank on each view of a root. They are killed when the test ends.
+func startRanks(t *testing.T, options checkpoint.Options, views ...fs.FS) job {
+	t.Helper()
+	j, id := make(job, len(views)), uuid.NewString()
+	require.NoError(t, errors.Join(eachRank(len(j), func(rank int) (err error) {
+		j[rank], err = openTrainer(t.Context(), views[rank], rankOptions(options, id, rank, len(j)))
+		return err
+	})...))
+	t.Cleanup(j.kill)
+	return j
+}
+
+func startAlone(t *testing.T, fsys fs.FS, options checkpoint.Options) *trainer {
+	t.Helper()
+	return startRanks(t, options, fsys)[0]
+}
+
+// kill leaves the saves that are not uploaded in the cache.
+func (j job) kill() {
+	for _, tr := range j {
+		tr.Abort()
+	}
+	eachRank(len(j), func(rank int) error { return j[rank].Close() })
+}
+
+func (j job) flush(ctx context.Context) error {
+	return errors.Join(eachRank(len(j), func(rank int) error { return j[rank].Flush(ctx) })...)
+}
+
+// mustStore saves each step, and waits until the store has it.
+func (j job) mustStore(t *testing.T, steps ...int64) {
+	t.Helper()
+	for _, step := range steps {
+		j.mustSave(t, step)
+		require.NoError(t, j.flush(t.Context()))
+	}
+}
+
+var errUnplugged = fs.Transient(errors.New("connection refused"))
+
+// pluggable returns a view of fsys whose calls all fail while unplugged is set.
+func pluggable(fsys fs.FS) (view fs.FS, unplugged *atomic.Bool) {
+	unplugged = new(atomic.Bool)
+	return failWhen(fsys, errUnplugged, func(fstest.Call) bool { return unplugged.Load() }), unplugged
+}
+
+// A logbook keeps what is logged.
+type logbook struct {
+	mu   sync.Mutex
+	text []byte
+}
+
+func (l *logbook) Write(p []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.text = append(l.text, p...)
+	return len(p), nil
+}
+
+func (l *logbook) logger() *slog.Logger { return slog.New(slog.NewTextHandler(l, nil)) }
+
+// take returns what was logged since the last call.
+func (l *logbook) take() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	text := string(l.text)
+	l.text = nil
+	return text
+}
+
+func timeTaken(work func()) time.Duration {
+	start := time.Now()
+	work()
+	return time.Since(start)
 }

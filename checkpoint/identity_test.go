@@ -1,0 +1,243 @@
+package checkpoint_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+)
+
+func wipeRoot(t *testing.T, fsys fs.FS) { require.NoError(t, fsys.Remove(t.Context(), ".")) }
+
+// wipeAfterCall returns a view of fsys that, once armed, empties it after the nth call
+// that matches, and then runs then.
+func wipeAfterCall(t *testing.T, fsys fs.FS, n int64, match func(fstest.Call) bool, then func()) (view fs.FS, arm func()) {
+	var callsLeft atomic.Int64
+	return fstest.Intercept(fsys, func(_ context.Context, call fstest.Call) error {
+		if call.Phase == fstest.After && match(call) && callsLeft.Add(-1) == 0 {
+			wipeRoot(t, fsys)
+			then()
+		}
+		return nil
+	}), func() { callsLeft.Store(n) }
+}
+
+func changesTheStore(call fstest.Call) bool {
+	return slices.Contains([]string{"Create", "Remove", "Rename", "Mkdir"}, call.Op)
+}
+
+func TestEmptiedRootFencesItsWriter(t *testing.T) {
+	withAndWithoutCache(t, func(t *testing.T, fsys fs.FS, options checkpoint.Options) {
+		for oldSaves := range 3 {
+			for newSaves := range 3 {
+				wipeRoot(t, fsys)
+				pruning := options
+				pruning.Keep.Last = 1
+				old := startRanks(t, pruning, fsys)
+				old.mustStore(t, []int64{1, 2}[:oldSaves]...)
+				wipeRoot(t, fsys)
+				successor, steps := startRanks(t, options, fsys), []int64{100, 101, 102}
+				successor.mustStore(t, steps[:newSaves]...)
+
+				require.ErrorIs(t, errors.Join(old.save(t.Context(), 3)[0], old.flush(t.Context())), checkpoint.ErrFenced)
+				successor.mustStore(t, steps[newSaves:]...)
+				require.Equal(t, steps, loadableSteps(t, fsys), "after %d old saves and %d new", oldSaves, newSaves)
+			}
+		}
+	})
+}
+
+func TestEmptiedRootIsNotWrittenToAgain(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		tr := startAlone(t, fsys, checkpoint.Options{})
+		tr.mustSave(t, 1)
+		wipeRoot(t, fsys)
+		_, err := tr.save(t.Context(), 2)
+		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		require.ErrorContains(t, err, "emptied")
+		require.Empty(t, loadableSteps(t, fsys))
+	})
+}
+
+func TestWipeAfterEveryChangeOfASave(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		steps := []int64{100, 101, 102, 103}
+		for newSaves := range len(steps) {
+			for n := int64(1); ; n++ {
+				fsys := newFS()
+				var successor *trainer
+				view, arm := wipeAfterCall(t, fsys, n, changesTheStore, func() {
+					successor = mustOpen(t, fsys, checkpoint.Options{})
+					successor.mustSave(t, steps[:newSaves]...)
+				})
+				old := mustOpen(t, view, keepLast(1))
+				old.mustSave(t, 1)
+				arm()
+				_, _ = old.save(t.Context(), 2) // it may have landed before the wipe
+				if successor == nil {
+					break
+				}
+				_, err := old.save(t.Context(), 3)
+				require.ErrorIs(t, err, checkpoint.ErrFenced, "call %d", n)
+				successor.mustSave(t, steps[newSaves:]...)
+				require.Equal(t, steps, loadableSteps(t, fsys), "call %d, %d new saves", n, newSaves)
+			}
+		}
+	})
+}
+
+func TestRequestThatLandsInAnEmptiedBucketIsWithdrawn(t *testing.T) {
+	for _, name := range []string{".ckpt/claims/00000002/record.json", "ckpt-00000002/manifest.json"} {
+		bucket := fstest.NewBucket()
+		slow, gate := holdAt(bucket, func(c fstest.Call) bool { return c == fstest.Call{Op: "Create", Name: name} })
+		old := mustOpen(t, slow, checkpoint.Options{})
+		old.mustSave(t, 1)
+		wait := inBackground(func() (checkpoint.Info, error) { return old.save(t.Context(), 2) })
+		<-gate.reached
+		wipeRoot(t, bucket)
+		successor := mustOpen(t, bucket, checkpoint.Options{})
+		close(gate.opened)
+		_, err := wait()
+		require.ErrorIs(t, err, checkpoint.ErrFenced, name)
+		successor.mustSave(t, 100, 101)
+		require.Equal(t, []int64{100, 101}, loadableSteps(t, bucket), name)
+	}
+}
+
+func TestWipeAfterEveryChangeOfAPrune(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		for n, wiped := int64(1), true; wiped; n++ {
+			fsys := newFS()
+			mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2, 3)
+			wiped = false
+			view, arm := wipeAfterCall(t, fsys, n, changesTheStore, func() {
+				wiped = true
+				mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 100, 101, 102)
+			})
+			arm()
+			_, _ = checkpoint.Store{FS: view}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
+			if wiped {
+				require.Equal(t, []int64{100, 101, 102}, loadableSteps(t, fsys), "call %d", n)
+			}
+		}
+	})
+}
+
+func TestCacheOfAnEmptiedRootIsNotRecovered(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		strand(t, fsys, options, nil, []int64{1, 2})
+		wipeRoot(t, fsys)
+		for range 3 { // until the claims are past the old writer's
+			tr := startAlone(t, fsys, options)
+			info, err := tr.LoadCheckpoint(t.Context(), tr.part())
+			require.ErrorIs(t, err, checkpoint.ErrNoCheckpoint)
+			require.Empty(t, info.Skipped)
+		}
+	})
+}
+
+func TestRootsOfOneNameShareACacheFolder(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		here, there := fstest.NewBucket(), fstest.NewBucket()
+		require.Equal(t, here.String(), there.String())
+		var log logbook
+		options := checkpoint.Options{CacheDir: t.TempDir(), Logger: log.logger()}
+		strand(t, here, options, []int64{1}, []int64{2, 3})
+		for _, step := range []int64{100, 101, 102} {
+			startRanks(t, options, there).mustStore(t, step)
+		}
+		require.Contains(t, log.take(), "another root of this name")
+		require.Equal(t, []int64{100, 101, 102}, loadableSteps(t, there))
+		startRanks(t, options, here).mustLoad(t, 3, 0)
+	})
+}
+
+func TestFencedWriterSparesASharedCache(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 1}
+		oldView, oldUnplugged := pluggable(fsys)
+		old := startRanks(t, options, oldView)
+		old.mustStore(t, 1)
+		oldUnplugged.Store(true) // so the store cannot tell it that it is fenced
+
+		view, unplugged := pluggable(fsys)
+		successor := startRanks(t, options, view)
+		unplugged.Store(true)
+		successor.mustSave(t, 100)
+		for step := range int64(3) {
+			require.ErrorIs(t, old.save(t.Context(), 2+step)[0], checkpoint.ErrFenced)
+		}
+		old.kill()
+		successor.kill()
+		startRanks(t, options, fsys).mustLoad(t, 100, 0)
+		require.Equal(t, []int64{1, 100}, loadableSteps(t, fsys))
+	})
+}
+
+func TestWhatAFencedWriterCachedIsNotRecovered(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		view, unplugged := pluggable(fsys)
+		old := startRanks(t, options, view)
+		old.mustStore(t, 1)
+		unplugged.Store(true)
+		startRanks(t, checkpoint.Options{}, fsys) // on another machine
+		old.mustSave(t, 2)
+		old.kill()
+		startRanks(t, options, fsys).mustLoad(t, 1, 1)
+	})
+}
+
+func TestRestartWithoutTheCacheIsTold(t *testing.T) {
+	withAndWithoutCache(t, func(t *testing.T, fsys fs.FS, options checkpoint.Options) {
+		var log logbook
+		options.Logger = log.logger()
+		tidy := startRanks(t, checkpoint.Options{CacheDir: t.TempDir()}, fsys)
+		tidy.mustSave(t, 1)
+		require.NoError(t, tidy[0].Close())
+		startRanks(t, checkpoint.Options{}, fsys).mustLoad(t, 1, 0)
+
+		strand(t, fsys, checkpoint.Options{CacheDir: t.TempDir()}, nil, []int64{2})
+		var j job
+		for range 2 {
+			j = startRanks(t, options, fsys, fsys)
+			j.mustLoad(t, 1, 1)
+			require.Contains(t, log.take(), "its cache is not here")
+		}
+		j.mustStore(t, 3)
+		j.mustLoad(t, 3, 0)
+		startRanks(t, options, fsys, fsys).mustLoad(t, 3, 0)
+	})
+}
+
+// The first release wrote testdata/cache-d196374. It saved steps 1 to 3 incrementally
+// to a memory bucket, and was killed while it uploaded the second.
+func TestCacheOfTheFirstReleaseIsRecovered(t *testing.T) {
+	bucket, root := fstest.NewBucket(), fs.Local("testdata/cache-d196374/root")
+	for _, name := range allFiles(t, root, ".") {
+		data, err := fs.ReadFile(t.Context(), root, name)
+		require.NoError(t, err)
+		require.NoError(t, fs.WriteFile(t.Context(), bucket, name, data))
+	}
+	options := checkpoint.Options{CacheDir: t.TempDir()}
+	require.NoError(t, os.CopyFS(options.CacheDir, os.DirFS("testdata/cache-d196374/cache")))
+	require.NoError(t, startAlone(t, bucket, options).Close())
+
+	var step int64
+	var frozen string
+	_, err := checkpoint.Store{FS: bucket}.Load(t.Context(), checkpoint.Newest,
+		checkpoint.Part{Name: "step", State: checkpoint.JSON(&step)}, checkpoint.Part{Name: "frozen", State: checkpoint.JSON(&frozen)})
+	require.NoError(t, err)
+	require.EqualValues(t, 3, step)
+	require.Equal(t, "frozen", frozen)
+}

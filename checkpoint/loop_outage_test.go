@@ -1,0 +1,128 @@
+package checkpoint_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+)
+
+// The first Notify starts goroutines that never end, so it must not be in a bubble.
+func startSignalHandling() {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGTERM)
+	signal.Stop(signals)
+}
+
+func TestLoopGoesOnThroughABoundedNumberOfFailedSaves(t *testing.T) {
+	startSignalHandling()
+	for _, test := range []struct {
+		allowed int
+		failing []int64
+		endsAt  int64
+		stored  []int64
+	}{
+		{0, []int64{2}, 2, []int64{1}},
+		{2, []int64{2, 3, 5, 6}, 0, []int64{1, 4, 7}},
+		{2, []int64{2, 3, 4}, 4, []int64{1}},
+		{2, []int64{7}, 7, []int64{1, 2, 3, 4, 5, 6}},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			var log logbook
+			bucket := fstest.NewBucket()
+			view, unplugged := pluggable(bucket)
+			tr := startAlone(t, view, checkpoint.Options{Deltas: true, Logger: log.logger()})
+			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, MaxFailedSaves: test.allowed})
+			for step := range loop.Steps(7) {
+				tr.value = step + 1
+				unplugged.Store(slices.Contains(test.failing, step+1))
+			}
+			require.Equal(t, test.stored, loadableSteps(t, bucket))
+			require.Equal(t, test.allowed > 0, strings.Contains(log.take(), "training goes on"))
+			if test.endsAt == 0 {
+				require.NoError(t, loop.Err())
+				return
+			}
+			require.ErrorIs(t, loop.Err(), errUnplugged)
+			require.Equal(t, test.endsAt, loop.Status.Step)
+		})
+	}
+}
+
+func TestLoopRepeatsALastPeriodicSaveThatFailed(t *testing.T) {
+	startSignalHandling()
+	for _, async := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			bucket := fstest.NewBucket()
+			view := failWhen(bucket, errUnplugged, func(c fstest.Call) bool { return writesData(c) && strings.HasPrefix(c.Name, "ckpt-00000002") })
+			tr := startAlone(t, view, checkpoint.Options{})
+			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: async, MaxFailedSaves: 1})
+			for step := range loop.Steps(2) {
+				tr.value = step + 1
+			}
+			require.NoError(t, loop.Err())
+			require.Equal(t, []int64{1, 2}, loadableSteps(t, bucket))
+		})
+	}
+}
+
+func TestLoopNeverGoesOnOnceFenced(t *testing.T) {
+	disk := fstest.NewDisk()
+	loop := mustOpen(t, disk, checkpoint.Options{}).mustResume(t, checkpoint.LoopOptions{EverySteps: 1, MaxFailedSaves: 9})
+	for range loop.Steps(5) {
+		mustOpen(t, disk, checkpoint.Options{})
+	}
+	require.ErrorIs(t, loop.Err(), checkpoint.ErrFenced)
+	require.EqualValues(t, 1, loop.Status.Step)
+}
+
+func TestLoopsAreBackInStepAfterOneRanksOutage(t *testing.T) {
+	startSignalHandling()
+	const steps, outageFrom, outageTo = 90, 15, 28
+	for name, schedule := range map[string]checkpoint.LoopOptions{
+		"by steps":       {EverySteps: 10},
+		"by time, async": {Every: 10 * time.Second, Async: true},
+	} {
+		schedule.MaxFailedSaves = 10
+		for cutOff := range 2 {
+			t.Run(fmt.Sprint(name, ", rank ", cutOff), func(t *testing.T) {
+				withAndWithoutCache(t, func(t *testing.T, fsys fs.FS, options checkpoint.Options) {
+					options.Deltas = true
+					views := []fs.FS{fsys, fsys}
+					var unplugged *atomic.Bool
+					views[cutOff], unplugged = pluggable(fsys)
+					j := startRanks(t, options, views...)
+					allReduce := newRendezvous()
+					require.NoError(t, errors.Join(eachRank(2, func(rank int) error {
+						loop := j[rank].mustResume(t, schedule)
+						for step := range loop.Steps(steps) {
+							allReduce(rank)
+							time.Sleep(time.Second)
+							j[rank].value = step + 1
+							if rank == cutOff {
+								unplugged.Store(outageFrom <= step && step < outageTo)
+							}
+						}
+						return loop.Err()
+					})...))
+					stored := loadableSteps(t, fsys)
+					require.EqualValues(t, steps, stored[len(stored)-1])
+					require.Greater(t, stored[len(stored)-3], int64(outageTo), "periodic saves land again: %v", stored)
+				})
+			})
+		}
+	}
+}

@@ -1,0 +1,128 @@
+package checkpoint_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/mounts"
+)
+
+func TestRanksOnNFSDoNotWaitOutACachedMiss(t *testing.T) {
+	for _, options := range []checkpoint.Options{keepLast(1), {CacheDir: t.TempDir(), Deltas: true}} {
+		synctest.Test(t, func(t *testing.T) {
+			server := fstest.NewDisk()
+			hosts := []fs.FS{mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now)}
+			require.Less(t, timeTaken(func() {
+				for _, step := range []int64{1, 3} {
+					j := startRanks(t, options, hosts...)
+					j.mustStore(t, step, step+1)
+					j.mustLoad(t, step+1, 0)
+				}
+			}), 10*time.Second)
+		})
+	}
+}
+
+func TestStaleHandleRestartsALoad(t *testing.T) {
+	server := fstest.NewDisk()
+	tr := mustOpen(t, server, keepLast(1))
+	tr.mustSave(t, 1)
+	replace := sync.OnceFunc(func() { tr.mustSave(t, 2) })
+	require.EqualValues(t, 2, loadStep(t, fstest.Intercept(mounts.StaleReads(server), func(_ context.Context, call fstest.Call) error {
+		if call.Op == "Open" && call.Phase == fstest.After && strings.HasSuffix(call.Name, "amount") {
+			replace()
+		}
+		return nil
+	})))
+}
+
+func TestMountWhoseRenameIsNotExclusiveIsRefused(t *testing.T) {
+	for _, mount := range []func(fs.DirFS) fs.DirFS{mounts.RenameInto, mounts.RenameByFile} {
+		_, err := openTrainer(t.Context(), mount(fstest.NewDisk()), checkpoint.Options{})
+		require.ErrorContains(t, err, "would not be safe")
+	}
+}
+
+// A colleague with umask 022 makes folders whose contents the owner cannot remove.
+func TestColleaguesFilesDoNotBlockTraining(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		disk := fstest.NewDisk()
+		startRanks(t, checkpoint.Options{}, disk).mustStore(t, 1)
+		strand(t, disk, checkpoint.Options{CacheDir: t.TempDir()}, []int64{2}, []int64{3})
+		theirs := allFiles(t, disk, ".")
+		view := failWhen(disk, syscall.EACCES, func(call fstest.Call) bool {
+			return call.Op == "Remove" && call.Phase == fstest.Before && slices.ContainsFunc(theirs, func(name string) bool {
+				return name == call.Name || strings.HasPrefix(name, call.Name+"/") || strings.HasPrefix(call.Name, ".ckpt-trash-")
+			})
+		})
+		for step := int64(4); step <= 6; step++ {
+			startRanks(t, keepLast(1), view).mustStore(t, step)
+			require.Equal(t, []int64{step}, loadableSteps(t, disk), "and pruning goes on")
+		}
+	})
+}
+
+func TestPipeInARootHangsNothing(t *testing.T) {
+	original := t.TempDir()
+	mustOpen(t, fs.Local(original), checkpoint.Options{Deltas: true}).mustSave(t, 1, 2)
+	require.NoError(t, checkpoint.Store{FS: fs.Local(original)}.Pin(t.Context(), 1))
+	places := []string{"ckpt-00000003", ".ckpt/claims/00000003", ".ckpt/caches", ".ckpt/rounds", ".ckpt/launches", ".ckpt-trash-x"}
+	for name := range describeDir(t, original) {
+		if !strings.HasPrefix(name, "ckpt-00000001/counter/") { // those of 2 stand for them
+			places = append(places, name)
+		}
+	}
+	for _, name := range places {
+		root := t.TempDir()
+		require.NoError(t, os.CopyFS(root, os.DirFS(original)))
+		pipe := filepath.Join(root, name)
+		require.NoError(t, errors.Join(os.RemoveAll(pipe), syscall.Mkfifo(pipe, 0o666)))
+
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			ctx, store := t.Context(), checkpoint.Store{FS: fs.Local(root)}
+			_, _ = load(ctx, store.FS, checkpoint.Newest)
+			_, _ = store.Verify(ctx, checkpoint.Newest)
+			_, _ = store.CopyTo(ctx, fstest.NewBucket())
+			_, _ = store.Prune(ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
+			if tr, err := openTrainer(ctx, store.FS, checkpoint.Options{Incremental: true}); err == nil {
+				_, _ = tr.save(ctx, 3)
+			}
+		}()
+		select {
+		case <-done:
+		case <-time.After(30 * time.Second):
+			t.Fatalf("a pipe at %s hangs a call", name)
+		}
+	}
+}
+
+func TestSaverDoesNotLoadIntoTheRootsOwnNames(t *testing.T) {
+	root := t.TempDir()
+	_, err := commitDir(t, fs.Local(root), checkpoint.Options{}, makeDir(t, map[string]string{"a": "weights"}))
+	require.NoError(t, err)
+	target := checkpoint.Dir{Path: filepath.Join(root, "ckpt-00000009")}
+	for _, state := range []checkpoint.Snapshotter{target, &target} {
+		part := checkpoint.Part{Name: checkpoint.DirPart, State: state}
+		_, err = mustOpen(t, fs.Local(root), checkpoint.Options{}).LoadCheckpoint(t.Context(), part)
+		require.ErrorContains(t, err, "belongs to the root")
+		_, err = checkpoint.Store{FS: fs.Local(root)}.Load(t.Context(), checkpoint.Newest, part)
+		require.ErrorContains(t, err, "belongs to the root")
+	}
+	require.NoDirExists(t, target.Path)
+}

@@ -1,0 +1,87 @@
+package tensor_test
+
+import (
+	"errors"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/tensor"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+// A slab is one rank's shard of a vector. Its elements are their own indexes, plus bias.
+type slab struct {
+	offset, length int64
+	bias           uint8
+}
+
+func saveSlabs(t *testing.T, fsys fs.FS, options checkpoint.Options, whole int64, slabs []slab) []error {
+	errs := make([]error, len(slabs))
+	var ranks sync.WaitGroup
+	for rank, s := range slabs {
+		values := make([]uint8, s.length)
+		for i := range values {
+			values[i] = uint8(s.offset) + uint8(i) + s.bias
+		}
+		scope := new(tensor.Scope)
+		require.NoError(t, scope.AddShard("w", tensor.Of(values, s.length), tensor.Shard{Whole: []int64{whole}, Offset: []int64{s.offset}}))
+		options := options
+		options.Ranks = checkpoint.Ranks{Rank: rank, WorldSize: len(slabs), Launch: "first"}
+		ranks.Go(func() {
+			saver, err := checkpoint.Open(t.Context(), fsys, options)
+			if err == nil {
+				_, err = saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, model(scope))
+				_ = saver.Close() // the save itself must fail
+			}
+			errs[rank] = err
+		})
+	}
+	ranks.Wait()
+	return errs
+}
+
+func TestShardsMustMakeAWhole(t *testing.T) {
+	for name, test := range map[string]struct {
+		slabs   []slab
+		refusal string
+	}{
+		"halves":               {[]slab{{0, 2, 0}, {2, 2, 0}}, ""},
+		"replicas":             {[]slab{{0, 2, 0}, {2, 2, 0}, {0, 2, 0}}, ""},
+		"empty shards":         {[]slab{{0, 0, 0}, {0, 4, 0}, {4, 0, 0}, {1, 0, 0}}, ""},
+		"the same offset":      {[]slab{{0, 2, 0}, {0, 2, 2}}, "different values"},
+		"only replicas":        {[]slab{{0, 2, 0}, {0, 2, 0}}, "cover at most 2 of the 4"},
+		"replicas that differ": {[]slab{{0, 2, 0}, {2, 2, 0}, {2, 2, 1}}, "ranks 1 and 2 have different values"},
+		"a gap":                {[]slab{{0, 1, 0}, {2, 2, 0}}, "cover at most 3 of the 4"},
+		"a lone half":          {[]slab{{0, 2, 0}}, "cover at most 2 of the 4"},
+		"an overlap":           {[]slab{{0, 3, 0}, {2, 2, 0}}, "overlap"},
+		"an overlap and a gap": {[]slab{{0, 2, 0}, {1, 2, 0}}, "overlap"},
+		"only empty shards":    {[]slab{{0, 0, 0}, {4, 0, 0}}, "cover at most 0 of the 4"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			for _, options := range []checkpoint.Options{{}, {CacheDir: t.TempDir()}} {
+				synctest.Test(t, func(t *testing.T) {
+					bucket := fstest.NewBucket()
+					errs := saveSlabs(t, bucket, options, 4, test.slabs)
+					scope, values := new(tensor.Scope), make([]uint8, 4)
+					require.NoError(t, scope.Add("w", tensor.Of(values, 4)))
+					if test.refusal == "" {
+						require.NoError(t, errors.Join(errs...))
+						require.NoError(t, load(t, bucket, scope))
+						require.Equal(t, []uint8{0, 1, 2, 3}, values)
+						return
+					}
+					for _, err := range errs {
+						require.ErrorContains(t, err, test.refusal)
+					}
+					require.ErrorIs(t, load(t, bucket, scope), checkpoint.ErrNoCheckpoint)
+				})
+			}
+		})
+	}
+}
