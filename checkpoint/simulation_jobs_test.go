@@ -55,9 +55,12 @@ type simJob struct {
 type rankState struct {
 	counter
 	failCapture bool
+	// pause lets the scheduler order work on the cache, whose calls it does not see.
+	pause func(before string)
 }
 
 func (s *rankState) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	s.pause("capture")
 	if s.failCapture {
 		return nil, errInjected
 	}
@@ -139,8 +142,9 @@ func (h *simRun) startJob() *simJob {
 		j.cache = h.caches[h.script.IntN(len(h.caches))]
 	}
 	for rank := range h.worldSize {
-		j.processes = append(j.processes, &process{name: fmt.Sprintf("job%d.%d", j.index, rank)})
-		j.states = append(j.states, new(rankState))
+		p := &process{name: fmt.Sprintf("job%d.%d", j.index, rank)}
+		j.processes = append(j.processes, p)
+		j.states = append(j.states, &rankState{pause: func(before string) { _ = h.awaitTurn(p, before) }})
 	}
 	h.oracle.beginOpen(j.index, j.cache)
 	err := errors.Join(eachRank(h.worldSize, j.open)...)
@@ -173,6 +177,7 @@ func (j *simJob) load() bool {
 	infos := make([]checkpoint.Info, j.worldSize)
 	errs := eachRank(j.worldSize, func(rank int) (err error) {
 		state := j.states[rank]
+		state.pause("load")
 		infos[rank], err = j.savers[rank].LoadCheckpoint(j.t.Context(), state.part())
 		if err == nil {
 			assert.Equal(j.t, 10*infos[rank].Status.Step+int64(rank), state.value, "the state is not that of its step")
@@ -215,6 +220,7 @@ func (j *simJob) save(count int, flush bool) (last int64) {
 		if !flush {
 			return nil
 		}
+		j.states[rank].pause("flush")
 		if pending != nil {
 			if _, err := pending.Wait(j.t.Context()); err == nil {
 				j.oracle.acknowledgeStored(last)
@@ -234,6 +240,7 @@ func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
 	ctx, state, status := j.t.Context(), j.states[rank], trainstatus.Status{Step: step}
 	state.value = 10*step + int64(rank)
 	defer func() { state.failCapture = false }()
+	state.pause("save")
 	j.oracle.beginSave(j.index, step, j.worldSize)
 	finish := func(info checkpoint.Info, err error) {
 		j.logf("job %d rank %d saves step %d as %d: %v", j.index, rank, step, info.Number, err)
@@ -302,7 +309,10 @@ func (j *simJob) saveInCalm() {
 func (j *simJob) end() {
 	switch j.script.IntN(4) {
 	case 0:
-		errs := eachRank(j.worldSize, func(rank int) error { return j.savers[rank].Close() })
+		errs := eachRank(j.worldSize, func(rank int) error {
+			j.states[rank].pause("close")
+			return j.savers[rank].Close()
+		})
 		j.logf("job %d closes: %v", j.index, errs)
 		if slices.Contains(errs, nil) {
 			j.oracle.acknowledgeFlush(j.index)
@@ -326,6 +336,7 @@ func (j *simJob) kill() {
 	if j == nil {
 		return
 	}
+	j.states[0].pause("kill")
 	for _, p := range j.processes {
 		p.dead.Store(true)
 	}
