@@ -61,7 +61,7 @@ func (u *uploader) enqueue(up *upload) (needed []int64) {
 		for _, queued := range u.queue {
 			needed = append(needed, queued.number())
 		}
-		needed = append(needed, u.damaged)
+		needed = append(append(needed, u.leftBehind...), u.damaged)
 		u.hurryUp()
 		if !u.isRunning {
 			u.isRunning = true
@@ -176,6 +176,9 @@ func (u *uploader) recordFailure(err error, isAborted bool) (willRetry bool) {
 	u.update(func() {
 		u.stall, u.lastFailed, u.inFlight = err, u.tries, 0
 		if !willRetry {
+			for _, up := range u.queue {
+				u.leftBehind = append(u.leftBehind, up.number())
+			}
 			u.giveUp(err, func(*upload) bool { return true })
 		}
 		for _, up := range u.queue {

@@ -39,6 +39,8 @@ type uploader struct {
 	// damaged is the last save that can never land. It stays in the cache until the
 	// store has a newer one, for a restart to find and report.
 	damaged int64
+	// leftBehind are the saves that Abort or a fence ended. They stay in the cache too.
+	leftBehind []int64
 	// behind holds the acknowledged saves that are newer than the store's newest.
 	behind []acknowledgement
 	stored string // the UUID of the store's newest checkpoint
