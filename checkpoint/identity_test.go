@@ -184,6 +184,35 @@ func TestFencedWriterSparesASharedCache(t *testing.T) {
 	})
 }
 
+func TestWriterFencedInMidSaveEvictsNothingOfItsSuccessor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		bucket, dir := fstest.NewBucket(), t.TempDir()
+		var isSilent atomic.Bool
+		silent, _ := holdAt(bucket, func(fstest.Call) bool { return isSilent.Load() })
+		old := startRanks(t, checkpoint.Options{CacheDir: dir, CacheSize: 1}, silent, silent)
+		isSilent.Store(true)
+		wait := inBackground(func() (checkpoint.Info, error) { return old[0].save(t.Context(), 1) })
+		synctest.Wait() // its files are cached, and it waits to hear of rank 1's
+
+		options := checkpoint.Options{CacheDir: dir, Deltas: true}
+		view, _ := holdAt(bucket, writesData)
+		successor := startRanks(t, options, view)
+		successor.mustSave(t, 100, 101)
+		_, _ = wait()
+		successor.kill()
+		startRanks(t, options, bucket).mustLoad(t, 101, 0)
+	})
+}
+
+func TestClaimedSaveIsRecoveredAfterARestartElsewhere(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		strand(t, fsys, options, []int64{1}, []int64{2})
+		startRanks(t, checkpoint.Options{}, fsys).mustLoad(t, 1, 1)
+		startRanks(t, options, fsys).mustLoad(t, 2, 0)
+	})
+}
+
 func TestWhatAFencedWriterCachedIsNotRecovered(t *testing.T) {
 	inBubbles(t, func(t *testing.T, fsys fs.FS) {
 		options := checkpoint.Options{CacheDir: t.TempDir()}

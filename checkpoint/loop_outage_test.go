@@ -126,3 +126,30 @@ func TestLoopsAreBackInStepAfterOneRanksOutage(t *testing.T) {
 		}
 	}
 }
+
+func TestLoopCatchesUpWithASaveThatItNeverHeardOf(t *testing.T) {
+	startSignalHandling()
+	synctest.Test(t, func(t *testing.T) {
+		bucket := fstest.NewBucket()
+		var hasMissed atomic.Bool
+		deaf := failWhen(bucket, errUnplugged, func(call fstest.Call) bool {
+			if call.Op != "Open" || call.Phase != fstest.After || !strings.Contains(call.Name, "/steps/") {
+				return false
+			}
+			decision, _ := fs.ReadFile(t.Context(), bucket, call.Name)
+			return strings.Contains(string(decision), `"Save":true`) && !hasMissed.Swap(true)
+		})
+		j, allReduce := startRanks(t, checkpoint.Options{}, bucket, deaf), newRendezvous()
+		require.NoError(t, errors.Join(eachRank(2, func(rank int) error {
+			loop := j[rank].mustResume(t, checkpoint.LoopOptions{Every: 10 * time.Second, MaxFailedSaves: 5})
+			for step := range loop.Steps(40) {
+				allReduce(rank)
+				time.Sleep(time.Second)
+				j[rank].value = step + 1
+			}
+			return loop.Err()
+		})...))
+		require.True(t, hasMissed.Load())
+		require.EqualValues(t, 40, loadStep(t, bucket))
+	})
+}

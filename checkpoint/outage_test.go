@@ -1,7 +1,9 @@
 package checkpoint_test
 
 import (
+	"context"
 	"fmt"
+	"os"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -62,6 +64,54 @@ func TestUploadWhoseReplyWasLostIsNotRepeated(t *testing.T) {
 		require.NoError(t, j.flush(t.Context()))
 		j.mustStore(t, 2)
 		require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys))
+	})
+}
+
+func TestRankLearnsOfAnUploadThatLandedUnheard(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		view, unplugged := pluggable(fsys)
+		leader := fstest.Intercept(fsys, func(_ context.Context, call fstest.Call) error {
+			if publishes(1, fstest.After)(call) {
+				unplugged.Store(true)
+			}
+			return nil
+		})
+		j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir()}, leader, view)
+		j.mustSave(t, 1)
+		require.Error(t, j.flush(t.Context()))
+		unplugged.Store(false)
+		require.NoError(t, j.flush(t.Context()))
+		require.Zero(t, j[1].Lag())
+	})
+}
+
+func TestUploadLandsSoonAfterOneRanksLongOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		bucket := fstest.NewBucket()
+		view, unplugged := pluggable(bucket)
+		j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir()}, bucket, view)
+		unplugged.Store(true)
+		j.mustSave(t, 1)
+		time.Sleep(30 * time.Minute) // the ranks try at different rates
+		unplugged.Store(false)
+		time.Sleep(40 * time.Second)
+		require.EqualValues(t, 1, loadStep(t, bucket))
+	})
+}
+
+func TestLoadTellsOfACachedSaveThatIsLost(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		view, unplugged := pluggable(fsys)
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		j := startRanks(t, options, view)
+		j.mustStore(t, 1)
+		unplugged.Store(true)
+		j.mustSave(t, 2)
+		synctest.Wait()
+		require.NoError(t, os.Remove(cachedFiles(t, options.CacheDir, "amount")[1]))
+		unplugged.Store(false)
+		require.ErrorIs(t, j.flush(t.Context()), checkpoint.ErrCorrupt)
+		j.mustLoad(t, 1, 1)
 	})
 }
 
