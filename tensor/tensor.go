@@ -114,6 +114,19 @@ func Of[T Element](values []T, shape ...int64) *Tensor {
 	return t
 }
 
+// FromBytes returns a tensor that shares data, which must fill the shape exactly.
+// To be read with [Values], data must be aligned for its elements.
+func FromBytes(dtype DType, data []byte, shape ...int64) (*Tensor, error) {
+	size, err := safetensors.SizeOf(string(dtype), shape)
+	if err != nil {
+		return nil, err
+	}
+	if size != int64(len(data)) {
+		return nil, fmt.Errorf("%s %v takes %d bytes, not %d", dtype, shape, size, len(data))
+	}
+	return &Tensor{dtype, slices.Clone(shape), data}, nil
+}
+
 // Values returns t's elements, sharing its memory. It panics if they are not of type T.
 func Values[T Element](t *Tensor) []T {
 	if t.dtype != dtypeOf[T]() {

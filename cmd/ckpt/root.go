@@ -62,6 +62,7 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		a.roleCommand(),
 		a.serveCommand(),
 		a.versionCommand(),
+		a.agentCommand(),
 	)
 	for _, cmd := range root.Commands() {
 		run := cmd.RunE

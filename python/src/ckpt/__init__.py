@@ -1,17 +1,20 @@
-"""Crash-safe training checkpoints, through the ckpt command.
+"""Crash-safe training checkpoints.
 
-with ckpt.Store("runs/exp1", keep=ckpt.Keep(last=3)) as store:
-    with store.restore() as found:
-        step = found.step if found else 0
-        if found:
-            load(found.directory / "model.pt")
-    ...
-    with store.save(step=step) as directory:
-        dump(directory / "model.pt")
+state = {"model": model, "optimizer": optimizer}
+with ckpt.Saver("runs/exp1", keep=ckpt.Keep(last=3)) as saver:
+    for step in saver.steps(state, total=100_000, every=1000):  # resumes
+        train(step)
+
+Reader loads without disturbing the trainer. Store commits files that you write yourself.
 """
 
 from ._command import CorruptError, Error, FencedError, NoCheckpointError, UsageError
+from ._errors import IncompatibleError, Stopped
+from ._objects import Replicated
 from ._ranks import Ranks
+from ._reader import Reader
+from ._saver import Saver
+from ._steps import Steps
 from ._store import Store
 from ._types import Checkpoint, Keep, Restored
 
@@ -20,10 +23,16 @@ __all__ = [
     "CorruptError",
     "Error",
     "FencedError",
+    "IncompatibleError",
     "Keep",
     "NoCheckpointError",
     "Ranks",
+    "Reader",
+    "Replicated",
     "Restored",
+    "Saver",
+    "Steps",
+    "Stopped",
     "Store",
     "UsageError",
 ]

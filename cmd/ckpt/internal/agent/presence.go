@@ -1,0 +1,89 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Each writer on a host has a presence file, named ROOT-HASH.RANDOM. The trainer
+// locks one byte of it and its agent another. The kernel drops such locks with their
+// process, and a fork does not inherit them, so they show exactly who is alive.
+const (
+	trainerByte = 0
+	agentByte   = 1
+)
+
+// announce holds the agent's lock until leave is called.
+func announce(name string) (leave func() error, err error) {
+	file, err := os.OpenFile(name, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.FcntlFlock(file.Fd(), unix.F_SETLK, byteLock(agentByte)); err != nil {
+		file.Close()
+		return nil, fmt.Errorf("lock %s: %w", name, err)
+	}
+	return func() error { return errors.Join(os.Remove(name), file.Close()) }, nil
+}
+
+func byteLock(at int64) *unix.Flock_t { return &unix.Flock_t{Type: unix.F_WRLCK, Start: at, Len: 1} }
+
+// waitForOrphans waits for the agents of this root whose trainers have died, since
+// opening the root would fence the saves that they are finishing.
+func waitForOrphans(ctx context.Context, own string, timeout time.Duration, logger *slog.Logger) {
+	const poll, quietly = 10 * time.Millisecond, 2 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	warning := time.AfterFunc(quietly, func() { logger.Warn("waiting for the last save of a trainer that died on this host") })
+	defer warning.Stop()
+	for slices.ContainsFunc(otherWriters(own), isOrphan) {
+		select {
+		case <-time.After(poll):
+		case <-ctx.Done():
+			logger.Warn("the last save of a trainer that died has not ended, and will be fenced")
+			return
+		}
+	}
+}
+
+// otherWriters returns the other presence files of the same root.
+func otherWriters(own string) (names []string) {
+	rootOf := func(name string) string { return name[:len(name)-len(filepath.Ext(name))] }
+	entries, _ := os.ReadDir(filepath.Dir(own)) // without them, the others are merely fenced
+	for _, entry := range entries {
+		name := filepath.Join(filepath.Dir(own), entry.Name())
+		if name != own && rootOf(name) == rootOf(own) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// isOrphan reports whether only the agent is alive. It removes the file if neither is.
+func isOrphan(name string) bool {
+	file, err := os.Open(name)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	isLocked := func(at int64) bool {
+		lock := byteLock(at)
+		return unix.FcntlFlock(file.Fd(), unix.F_GETLK, lock) == nil && lock.Type != unix.F_UNLCK
+	}
+	if isLocked(trainerByte) {
+		return false
+	}
+	if isLocked(agentByte) {
+		return true
+	}
+	_ = os.Remove(name) // another agent may have been quicker
+	return false
+}

@@ -1,0 +1,88 @@
+package agent
+
+import (
+	"context"
+	"sync"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+// save makes a call to the Saver whatever is wrong with the request, so that the
+// ranks stay in step.
+func (a *agent) save(ctx context.Context, r *request) (reply, error) {
+	a.pending, a.saved = nil, nil
+	if err := r.failed(); err != nil {
+		return a.saveBlocking(ctx, r, failingPart(err))
+	}
+	if r.Folder != "" {
+		return a.saveParts(ctx, r, checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: r.Folder}})
+	}
+	scopes, err := r.Blocks.scopes(a.memory.data)
+	switch {
+	case err == nil && len(scopes) > 1:
+		err = usagef("tensor %q is given twice", scopes[1].Alive()[0])
+	case err == nil && r.Filling && r.Background:
+		err = usagef("a save in the background needs the memory filled")
+	}
+	if err != nil {
+		return a.saveBlocking(ctx, r, failingPart(err))
+	}
+
+	tensors := sharedTensors{Scope: scopes[0], shared: r.Shared, hold: a.holdMemory}
+	if r.Filling {
+		tensors.fill = newFill(a.memory)
+		defer a.listenToFill(tensors.fill)()
+	}
+	return a.saveParts(ctx, r,
+		checkpoint.Part{Name: tensorsPart, State: tensors}, checkpoint.Part{Name: valuesPart, State: values(r.body)})
+}
+
+// listenToFill gives f the trainer's requests until stop is called.
+func (a *agent) listenToFill(f *fill) (stop func()) {
+	stopping := make(chan struct{})
+	var listening sync.WaitGroup
+	listening.Go(func() { f.listen(a.link.requests, stopping) })
+	return func() {
+		close(stopping)
+		listening.Wait()
+	}
+}
+
+func (a *agent) saveParts(ctx context.Context, r *request, parts ...checkpoint.Part) (reply, error) {
+	if !r.Background {
+		return a.saveBlocking(ctx, r, parts...)
+	}
+	pending, err := a.saver.SaveCheckpointAsync(ctx, r.Status, parts...)
+	if pending == nil {
+		return reply{}, err
+	}
+	a.pending = pending
+	return reply{Earlier: newFailure(err)}, nil
+}
+
+func (a *agent) saveBlocking(ctx context.Context, r *request, parts ...checkpoint.Part) (reply, error) {
+	info, err := a.saver.SaveCheckpoint(ctx, r.Status, parts...)
+	if err != nil {
+		return reply{}, err
+	}
+	a.saved = &info
+	return reply{Checkpoint: a.Describe(info)}, nil
+}
+
+// waitForSaves fails if the last save did. The failures before it are Earlier.
+func (a *agent) waitForSaves(ctx context.Context) (reply, error) {
+	var lastErr error
+	if a.pending != nil {
+		info, err := a.pending.Wait(ctx)
+		a.pending, lastErr = nil, err
+		if err == nil {
+			a.saved = &info
+		}
+	}
+	// An abort ends the saves, and so this wait.
+	result := reply{Earlier: newFailure(a.saver.Flush(context.WithoutCancel(ctx)))}
+	if a.saved != nil {
+		result.Checkpoint = a.Describe(*a.saved)
+	}
+	return result, lastErr
+}

@@ -1,0 +1,38 @@
+"""The exceptions that only Saver and Reader raise, and their form in the agent's messages."""
+
+from collections.abc import Mapping
+
+from ._command import CorruptError, Error, FencedError, NoCheckpointError, UsageError
+
+
+class IncompatibleError(Error):
+    """A checkpoint is intact, but does not fit the state that was to be filled."""
+
+
+class Stopped(SystemExit):
+    """Saver.steps got SIGTERM, and has saved. Unless it is caught, the process exits with 75."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__(75)  # EX_TEMPFAIL: run me again
+        self.step = step
+
+
+_KINDS = {
+    "usage": UsageError,
+    "fenced": FencedError,
+    "incompatible": IncompatibleError,
+    "corrupt": CorruptError,
+    "no_checkpoint": NoCheckpointError,
+}
+
+
+def from_failure(failure: Mapping[str, str]) -> Error:
+    return _KINDS.get(failure["kind"], Error)(failure["message"])
+
+
+def to_failure(error: BaseException) -> dict[str, str]:
+    """Describes one rank's error for the others."""
+    return {
+        "kind": "incompatible" if isinstance(error, IncompatibleError) else "failed",
+        "message": str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}",
+    }

@@ -1,0 +1,186 @@
+"""Loads a checkpoint into a state, all of it or none."""
+
+import sys
+from dataclasses import dataclass
+
+from . import _generators, _resize
+from ._agent import Agent, Message
+from ._arrays import is_torch
+from ._command import UsageError, log
+from ._decode import Call, Plan, Planner
+from ._encode import FORMAT
+from ._errors import IncompatibleError
+from ._load import Candidate, load
+from ._memory import Memory
+from ._ranks import Ranks
+from ._values import Node, Value, children_of
+
+
+@dataclass
+class Restore:
+    """One load into a state. With everything, the state also gets the keys that it lacks."""
+
+    state: Value
+    ranks: Ranks
+    allow_pickle: bool
+    generators: bool = False
+    everything: bool = False
+
+    def __post_init__(self) -> None:
+        # The checkpoint's keys that the state does not ask for.
+        self.keys_left_out: list[Value] = []
+        self._generators: Node = None
+        self._generators_before: Node = None
+        self._plan = Plan()
+        self._memory: Memory | None = None
+        self._undo: list[tuple[Call, Value]] = []
+
+    def run(self, agent: Agent, number: int | None) -> Message | None:
+        return load(agent, number, self._stage)
+
+    def _stage(self, candidate: Candidate) -> "Restore":
+        if not isinstance(self.state, dict):
+            raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
+        # Asking a data loader for its state may draw from a generator.
+        self._generators_before = self._generators_before or _generators.capture()
+        try:
+            self._read(candidate)
+        except BaseException:
+            self.undo()
+            raise
+        return self
+
+    def _read(self, candidate: Candidate) -> None:
+        is_resized = candidate.world_size != self.ranks.world_size
+        document = _read_document(candidate, 0 if is_resized else self.ranks.rank)
+        stored = children_of(document["state"]) or {}
+        self.keys_left_out = [key for key in stored if key not in self.state]
+
+        planner = Planner(candidate, document, allow_pickle=self.allow_pickle)
+        plan = planner.plan
+        planner.fill_state(self.state, stored)
+        if self.everything:
+            rest = {key: planner.make(stored[key], str(key)) for key in self.keys_left_out}
+            plan.last.append(lambda: self.state.update(rest))
+        if is_resized:
+            keys = stored if self.everything else self.state
+            paths = _resize.differing_paths(candidate, self.ranks, document, keys, plan.replicated_paths)
+            plan.misfits += _describe_differing(paths, candidate.world_size, self.ranks.world_size)
+        if self.generators:
+            self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)
+        self._memory = _read_tensors(candidate, plan)
+        self._plan = plan
+
+    def apply(self) -> None:
+        assert self._memory
+        self._plan.blocks.copy_in(self._memory, self._plan.new)
+        for call in self._plan.calls:
+            self._undo.append((call, call.remember()))
+            try:
+                call.load(call.state)
+            except Exception as error:
+                raise IncompatibleError(f"{call.path} refused its stored state: {error!r}") from error
+        self.restore_generators()
+
+    def restore_generators(self) -> None:
+        if self._generators:
+            _generators.restore(self._generators)
+
+    def undo(self) -> None:
+        while self._undo:
+            call, before = self._undo.pop()
+            try:
+                call.load(before)
+            except Exception:  # noqa: BLE001 (the others must still be put back)
+                log.exception("after a failed load, %s could not be put back as it was", call.path)
+        _generators.restore(self._generators_before)
+
+    def finish(self) -> None:
+        assert self._memory
+        plan, self._plan, self._undo = self._plan, Plan(), []
+        plan.blocks.copy_in(self._memory, plan.live)
+        _tell_autograd(plan)
+        for change in plan.last:
+            change()
+        _generators.restore(self._generators or self._generators_before)
+
+
+def _read_document(candidate: Candidate, rank: int) -> Node:
+    document = candidate.values(rank)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise IncompatibleError("it was not saved by ckpt.Saver.save, or needs a newer release of ckpt")
+    return document
+
+
+def _read_generators(candidate: Candidate, rank: int, document: Node, is_resized: bool) -> Node:
+    if rank >= candidate.world_size:
+        log.warning(
+            "rank %d keeps its random generators: only %d ranks saved theirs", rank, candidate.world_size
+        )
+        return None
+    return (_read_document(candidate, rank) if is_resized and rank > 0 else document)["generators"]
+
+
+def _describe_differing(paths: list[str], saved: int, loading: int) -> list[str]:
+    if not paths:
+        return []
+    hint = "leave these out, or wrap them in ckpt.Replicated to take rank 0's"
+    return [f"{path} differs among the {saved} ranks that saved it" for path in paths] + [
+        f"To load on {loading} rank(s), {hint}."
+    ]
+
+
+def _read_tensors(candidate: Candidate, plan: Plan) -> Memory:
+    """Raises IncompatibleError with all that does not fit, not just the first."""
+    if not plan.misfits:
+        try:
+            memory = candidate.read(plan.blocks)
+        except IncompatibleError:
+            # The catalog is slow to send, so it is asked for only now.
+            if not _wrong_shapes(candidate, plan):
+                raise
+        else:
+            plan.misfits += _wrongly_tied(memory, plan)
+            if not plan.misfits:
+                return memory
+    misfits = _wrong_shapes(candidate, plan) + plan.misfits
+    raise IncompatibleError("the state does not fit:\n  " + "\n  ".join(misfits))
+
+
+def _wrong_shapes(candidate: Candidate, plan: Plan) -> list[str]:
+    misfits = []
+    for path, name, view in zip(plan.paths, plan.blocks.names, plan.blocks.views, strict=True):
+        stored, form = candidate.catalog().get(name), view.form
+        shape = form.shape if form.whole is None else form.whole
+        if stored is None:
+            misfits.append(f"{path} is stored as {name!r}, which no rank has written")
+        elif (stored.dtype, stored.shape) != (form.dtype, shape):
+            there = f"{stored.dtype} {list(stored.shape)}"
+            misfits.append(f"{path} is {form.dtype} {list(shape)} here, and {there} in the checkpoint")
+    return misfits
+
+
+def _wrongly_tied(memory: Memory, plan: Plan) -> list[str]:
+    def staged(index: int) -> memoryview:
+        return memoryview(
+            memory.bytes_at(plan.blocks.positions[index], plan.blocks.views[index].form.size)
+        ).cast("B")
+
+    return [
+        f"{plan.paths[second]} is tied to {plan.paths[first]} here, and differs from it in the checkpoint"
+        for first, second in plan.must_match
+        if staged(first) != staged(second)
+    ]
+
+
+def _tell_autograd(plan: Plan) -> None:
+    """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
+    tensors = [array for i in plan.live if is_torch(array := plan.blocks.views[i].array)]
+    if tensors:
+        increment = sys.modules["torch"].autograd.graph.increment_version
+        try:
+            increment(tensors)
+        except (TypeError, RuntimeError):  # before PyTorch 2.5, one at a time
+            for tensor in tensors:
+                if not tensor.is_inference():
+                    increment(tensor)

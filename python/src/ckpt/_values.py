@@ -1,0 +1,188 @@
+"""Plain values as JSON.
+
+What JSON has no form for becomes an object whose first key is a tag, such as
+{"$tuple": [1, 2]}. Types must match exactly, since a subclass would come back as
+something else.
+"""
+
+import base64
+import collections
+import datetime
+import importlib
+import math
+import pathlib
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ._arrays import Unsupported, numpy_dtype, numpy_name, torch_dtype
+
+Node = Any  # decoded JSON
+Value = Any
+
+AS_THEY_ARE = (str, int, bool, type(None))
+TENSOR_TAGS = ("$tensor", "$dtensor", "$array")
+
+_SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
+_MAPPINGS: dict[type, str] = {
+    dict: "$dict",
+    collections.OrderedDict: "$ordered_dict",
+    collections.Counter: "$counter",
+}
+_FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}
+_SEQUENCE_TAGS = {tag: kind for kind, tag in _SEQUENCES.items()}
+_MAPPING_TAGS = {tag: kind for kind, tag in _MAPPINGS.items()}
+
+
+def tag_of(node: Node) -> str | None:
+    if type(node) is dict:
+        for key in node:
+            return key if key[:1] == "$" else None
+    return None
+
+
+def items_of(value: Value) -> Iterable[tuple[Value, Value]] | None:
+    """Returns the keys and values of a container that can be stored, and None for all else."""
+    kind = type(value)
+    if kind in _MAPPINGS or (
+        kind is collections.defaultdict and value.default_factory in _FACTORIES.values()
+    ):
+        items: Iterable[tuple[Value, Value]] = value.items()
+        return items
+    if kind is list or kind in _SEQUENCES or kind is collections.deque:
+        return enumerate(value)
+    return None
+
+
+def encode_container(value: Value, nodes: dict[Value, Node]) -> Node:
+    """Returns the node of a container, given those of its items."""
+    kind = type(value)
+    if kind is list:
+        return list(nodes.values())
+    if kind in _SEQUENCES:
+        return {_SEQUENCES[kind]: list(nodes.values())}
+    if kind is collections.deque:
+        return {"$deque": list(nodes.values()), "maxlen": value.maxlen}
+    if kind is dict and all(type(key) is str and key[:1] != "$" for key in nodes):
+        return nodes
+    pairs = [[_encode_key(key), node] for key, node in nodes.items()]
+    if kind is collections.defaultdict:
+        return {"$defaultdict": pairs, "factory": value.default_factory.__name__}
+    return {_MAPPINGS[kind]: pairs}
+
+
+def _encode_key(key: Value) -> Node:
+    if type(key) in (tuple, frozenset):
+        return {_SEQUENCES[type(key)]: [_encode_key(item) for item in key]}
+    try:
+        return encode_scalar(key)
+    except Unsupported as what:
+        raise Unsupported(f"a dict with {what} as a key") from None
+
+
+def children_of(node: Node) -> dict[Value, Node] | None:
+    """Returns the nodes within a container's, by key or index, and None for any other node."""
+    if type(node) is list:
+        return dict(enumerate(node))
+    if type(node) is not dict:
+        return None
+    tag = tag_of(node)
+    if tag is None:
+        return node
+    if tag in _SEQUENCE_TAGS or tag == "$deque":
+        return dict(enumerate(node[tag]))
+    if tag in _MAPPING_TAGS or tag == "$defaultdict":
+        return {_decode_key(key): child for key, child in node[tag]}
+    return None
+
+
+def is_mapping(node: Node) -> bool:
+    return type(node) is dict and tag_of(node) in (None, "$defaultdict", *_MAPPING_TAGS)
+
+
+def _decode_key(node: Node) -> Value:
+    children = children_of(node)
+    if children is None:
+        return decode_scalar(node)
+    return decode_container(node, {i: _decode_key(child) for i, child in children.items()})
+
+
+def decode_container(node: Node, items: dict[Value, Value]) -> Value:
+    """Returns the container that node stands for, given its decoded items."""
+    if type(node) is list:
+        return list(items.values())
+    tag = tag_of(node)
+    if tag is None:
+        return items
+    if tag in _SEQUENCE_TAGS:
+        return _SEQUENCE_TAGS[tag](items.values())
+    if tag == "$deque":
+        return collections.deque(items.values(), node["maxlen"])
+    if tag == "$defaultdict":
+        return collections.defaultdict(_FACTORIES[node["factory"]], items)
+    return _MAPPING_TAGS[tag](items)
+
+
+def encode_bytes(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+_ENCODERS: dict[type, Callable[[Value], Node]] = {
+    float: lambda value: value if math.isfinite(value) else {"$float": str(value)},
+    complex: lambda value: {"$complex": str(value)},
+    bytes: lambda value: {"$bytes": encode_bytes(value)},
+    bytearray: lambda value: {"$bytearray": encode_bytes(value)},
+    range: lambda value: {"$range": [value.start, value.stop, value.step]},
+    pathlib.PosixPath: lambda value: {"$path": str(value)},
+    datetime.timedelta: lambda value: {"$timedelta": [value.days, value.seconds, value.microseconds]},
+}
+
+_DECODERS: dict[str | None, Callable[[Node], Value]] = {
+    "$float": float,
+    "$complex": complex,
+    "$bytes": base64.b64decode,
+    "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$range": lambda numbers: range(*numbers),
+    "$path": pathlib.Path,
+    "$timedelta": lambda numbers: datetime.timedelta(*numbers),
+    "$torch_dtype": torch_dtype,
+    "$torch_device": lambda text: importlib.import_module("torch").device(text),
+    "$torch_size": lambda numbers: importlib.import_module("torch").Size(numbers),
+    "$numpy_dtype": numpy_dtype,
+    "$numpy_scalar": lambda pair: _decode_numpy_scalar(*pair),
+}
+
+
+def encode_scalar(value: Value) -> Node:
+    """Returns the node of a value that holds no others, or raises Unsupported."""
+    kind = type(value)
+    if kind in AS_THEY_ARE:
+        return value
+    if kind in _ENCODERS:
+        return _ENCODERS[kind](value)
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and kind is torch.dtype:
+        return {"$torch_dtype": str(value).removeprefix("torch.")}
+    if torch and kind is torch.device:
+        return {"$torch_device": str(value)}
+    if torch and kind is torch.Size:
+        return {"$torch_size": list(value)}
+    if numpy and isinstance(value, numpy.dtype):
+        return {"$numpy_dtype": numpy_name(value)}
+    if numpy and isinstance(value, numpy.generic):
+        array = numpy.asarray(value)
+        return {"$numpy_scalar": [numpy_name(array.dtype), encode_bytes(array.tobytes())]}
+    raise Unsupported(f"a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " "))
+
+
+def decode_scalar(node: Node) -> Value:
+    if type(node) is not dict:
+        return node
+    tag = tag_of(node)
+    if tag not in _DECODERS:
+        raise Unsupported(f"a value of the unknown kind {tag}")
+    return _DECODERS[tag](node[tag])
+
+
+def _decode_numpy_scalar(dtype: str, data: str) -> Value:
+    return importlib.import_module("numpy").frombuffer(base64.b64decode(data), numpy_dtype(dtype))[0]
