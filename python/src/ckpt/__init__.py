@@ -10,6 +10,7 @@ Reader loads without disturbing the trainer. Store commits files that you write 
 
 from ._command import CorruptError, Error, FencedError, NoCheckpointError, UsageError
 from ._errors import IncompatibleError, Stopped
+from ._lag import Lag
 from ._objects import Replicated
 from ._ranks import Ranks
 from ._reader import Reader
@@ -25,6 +26,7 @@ __all__ = [
     "FencedError",
     "IncompatibleError",
     "Keep",
+    "Lag",
     "NoCheckpointError",
     "Ranks",
     "Reader",

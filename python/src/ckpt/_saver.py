@@ -15,6 +15,7 @@ from ._command import Command, Error, UsageError, log
 from ._encode import Encoded, encode
 from ._errors import from_failure, to_failure
 from ._estimate import estimate
+from ._lag import Lag, to_lag
 from ._presence import Presence
 from ._ranks import Ranks, detect
 from ._restore import Restore
@@ -166,6 +167,11 @@ class Saver:
                 failures[0] | {"message": "\n".join(failure["message"] for failure in failures)}
             )
         return to_checkpoint(reply.get("checkpoint"))
+
+    def lag(self) -> Lag | None:
+        """Says how far the store is behind this rank's cache_dir, or returns None if it is not."""
+        with self._agent.turn():
+            return to_lag(self._agent.call("lag").get("lag"))
 
     def close(self) -> None:
         """Like wait, and then frees the agent and the shared memory. It may be called again."""

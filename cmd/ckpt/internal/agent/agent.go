@@ -111,7 +111,7 @@ func (a *agent) dispatch(ctx context.Context, r *request) (reply, error) {
 		a.setDeadline(r.Grace.duration())
 		return reply{}, nil
 	case r.Op == opLag:
-		return a.lag(), nil
+		return reply{Lag: newLag(a.saver.Lag())}, nil
 	}
 	return reply{}, usagef("unexpected request %q", r.Op)
 }
@@ -120,5 +120,3 @@ func (a *agent) dispatch(ctx context.Context, r *request) (reply, error) {
 type usageError struct{ error }
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
-
-func (a *agent) lag() reply { return reply{} }

@@ -73,6 +73,11 @@ func (f *fill) waitPast(ctx context.Context, offset int64) (int64, error) {
 	}
 }
 
+func (f *fill) waitForAll(ctx context.Context) error {
+	_, err := f.waitPast(ctx, int64(len(f.memory.data))-1)
+	return err
+}
+
 // follow returns a writer that holds back slices of the memory until they are filled.
 func (f *fill) follow(ctx context.Context, next io.Writer) io.Writer { return follower{ctx, f, next} }
 

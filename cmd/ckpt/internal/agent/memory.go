@@ -108,7 +108,7 @@ func (m *memory) close() {
 	m.file.Close()
 }
 
-// holdMemory is called by a Capture, which runs on the goroutine that began the save.
+// holdMemory is called by a Capture, while the call that began the save is waiting.
 func (a *agent) holdMemory() (release func()) {
 	released := make(chan struct{})
 	a.released = released

@@ -77,12 +77,32 @@ type reply struct {
 	Phase      string         `json:"phase,omitempty"`
 	WorldSize  int            `json:"world_size,omitempty"`
 	Tensors    []storedTensor `json:"tensors,omitempty"`
+	Lag        *lag           `json:"lag,omitempty"`
 	Different  []string       `json:"different,omitempty"`
 
 	Warning  string    `json:"warning,omitempty"`
 	Progress *[2]int64 `json:"progress,omitempty"`
 
 	body []byte
+}
+
+type lag struct {
+	Saves     int    `json:"saves"`
+	FirstStep int64  `json:"first_step"`
+	LastStep  int64  `json:"last_step"`
+	Since     int64  `json:"since"` // in Unix seconds
+	Error     string `json:"error,omitempty"`
+}
+
+func newLag(l checkpoint.Lag) *lag {
+	if l.Saves == 0 {
+		return nil
+	}
+	result := &lag{Saves: l.Saves, FirstStep: l.FirstStep, LastStep: l.LastStep, Since: l.Since.Unix()}
+	if l.Err != nil {
+		result.Error = l.Err.Error()
+	}
+	return result
 }
 
 type seconds float64

@@ -36,6 +36,12 @@ func (t sharedTensors) Capture(ctx context.Context, req checkpoint.CaptureReques
 	if err != nil {
 		return nil, err
 	}
+	if t.fill != nil && len(snapshot.Shards) > 0 {
+		// The Saver checksums shards straight from the memory.
+		if err := t.fill.waitForAll(ctx); err != nil {
+			return nil, err
+		}
+	}
 	snapshot.Shared, snapshot.Release = t.shared, t.hold()
 	if t.fill != nil {
 		for i, file := range snapshot.Files {
