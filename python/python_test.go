@@ -32,5 +32,5 @@ func TestWheel(t *testing.T) {
 	require.FileExists(t, filepath.Join(site, "ckpt/py.typed"))
 
 	t.Setenv("PYTHONPATH", site)
-	require.Regexp(t, `Ran [1-9]\d* tests`, python("-m", "unittest", "discover", "-s", "tests"))
+	require.Regexp(t, `[1-9]\d* passed`, python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests"))
 }

@@ -14,6 +14,7 @@ from typing import Any
 from ._command import Error, UsageError, log
 from ._errors import from_failure
 from ._memory import Memory
+from ._presence import Presence
 
 Message = dict[str, Any]
 Progress = Callable[[int, int], object]
@@ -30,7 +31,9 @@ class Agent:
     first finishes the saves that it was handed.
     """
 
-    def __init__(self, binary: str, progress: Progress | None = None) -> None:
+    def __init__(self, binary: str, progress: Progress | None, presence: Presence | None = None) -> None:
+        self.is_inherited = False  # by a forked child
+        self.presence = presence
         self._progress = progress
         self._last_id = 0
         self._lock = threading.RLock()
@@ -186,15 +189,19 @@ class Agent:
         self._unusable = UsageError("the Saver is closed")
         self._end()
         self.memory.close()
+        if self.presence:
+            self.presence.remove()
 
     def _forget(self) -> None:
         """Runs in a forked child, which must neither reach the agent nor keep it alive."""
         self._unusable = UsageError("a Saver cannot be used in a forked process")
-        self._reserving = None
+        self.is_inherited = True
         self._end.detach()
         self._socket.close()
         self.process.returncode = 0  # not this process's to wait for
         self.memory.forget()
+        if self.presence:
+            self.presence.close()
 
 
 def check(reply: Message) -> Message:

@@ -4,6 +4,7 @@ An agent that opens a root waits for those of the same root whose trainers have 
 because it would fence their last saves. See presence.go in the agent.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -33,9 +34,16 @@ class Presence:
         except OSError as error:
             log.warning("a restart on this host will not wait for this trainer's last save: %s", error)
 
-    def release(self) -> None:
+    def close(self) -> None:
+        """Closes the descriptor. In a forked child, that leaves the parent's lock alone."""
         if self._release:
             self._release()
+
+    def remove(self) -> None:
+        """Is for when the agent has exited. It removes the file itself, unless it is killed."""
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
+        self.close()
 
 
 def _private_folder() -> str:

@@ -79,13 +79,11 @@ class Saver:
             "cache_dir": cache_dir and os.path.abspath(cache_dir),
             "cache_size": cache_size,
         }
-        self._agent = Agent(command._binary, progress)
-        self._presence = Presence(identity)
+        presence = Presence(identity)
+        self._agent = Agent(command._binary, progress, presence)
         self._closed = False
         try:
-            self._agent.call(
-                "open", open={"root": self.root, "writer": writer | {"presence": self._presence.path}}
-            )
+            self._agent.call("open", open={"root": self.root, "writer": writer | {"presence": presence.path}})
         except BaseException:
             self._agent.process.kill()  # it may be waiting for other ranks, and has no save to lose
             self._release()
@@ -175,7 +173,7 @@ class Saver:
 
     def close(self) -> None:
         """Like wait, and then frees the agent and the shared memory. It may be called again."""
-        if self._closed:
+        if self._closed or self._agent.is_inherited:
             return
         try:
             self.wait()
@@ -187,7 +185,6 @@ class Saver:
     def _release(self) -> None:
         self._closed = True
         self._agent.close()
-        self._presence.release()
 
     def _encode(self, state: State) -> Encoded:
         return encode(state, self.ranks, allow_pickle=self._allow_pickle)

@@ -1,0 +1,22 @@
+"""Fixtures. The tests run against the real binary, which CKPT_BIN or PATH must provide."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from rig import Processes
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+
+
+@pytest.fixture
+def root(tmp_path: Path) -> Path:
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def processes(tmp_path: Path) -> Iterator[Processes]:
+    started = Processes(tmp_path)
+    yield started
+    started.kill_all()

@@ -1,0 +1,137 @@
+"""One rank of test_distributed.py: RENDEZVOUS RANK SIZE CASE..."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import ckpt
+
+RANK, SIZE = int(sys.argv[2]), int(sys.argv[3])
+
+State = dict[str, Any]
+
+
+def train(state: State, width: int) -> None:
+    state["optimizer"].zero_grad()
+    state["model"](torch.randn(4, width)).square().sum().backward()
+    state["optimizer"].step()
+
+
+def whole(state: State) -> State:
+    """Returns a copy of the model's and the optimizer's tensors, gathered from all ranks."""
+    tensors = dict(state["model"].state_dict())
+    for index, entry in state["optimizer"].state_dict()["state"].items():
+        tensors |= {f"{index}.{key}": value for key, value in entry.items()}
+    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).clone() for name, t in tensors.items()}
+
+
+def assert_same(got: object, want: object) -> None:
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def new_fsdp(seed: int, sharded: bool = True) -> State:
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(1024, 8191), nn.Linear(8191, 1))
+    if sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (SIZE,)))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def fsdp_save() -> None:
+    state = new_fsdp(1)
+    train(state, 1024)
+    with ckpt.Saver("root") as saver:
+        saver.save(state, step=1)
+    tensors = whole(state)
+    if RANK == 0:
+        torch.save(tensors, "want.pt")
+
+
+def fsdp_load() -> None:
+    state, want = new_fsdp(2), torch.load("want.pt")
+    with ckpt.Saver("root") as saver:
+        checkpoint = saver.load(state)
+        io = Path(f"/proc/{saver._agent.process.pid}/io")
+        if io.exists():
+            assert checkpoint and 0.95 < int(io.read_text().split()[1]) / (checkpoint.bytes / SIZE) < 1.35
+    assert_same(whole(state), want)
+    train(state, 1024)
+
+    plain = new_fsdp(3, sharded=False)
+    ckpt.Reader("root").load(plain)
+    assert_same(whole(plain), want)
+
+
+def ddp() -> None:
+    def make(seed: int) -> State:
+        torch.manual_seed(seed + RANK)
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
+        return {
+            "optimizer": torch.optim.Adam(model.parameters()),
+            "model": model,
+            "local": nn.Linear(1, 1, False),
+        }
+
+    original, resumed = make(10), make(20)
+    train(original, 3)
+    with ckpt.Saver("ddp") as saver:
+        saver.save(original, step=1, background=True)
+        train(original, 3)
+        saver.load(resumed, generators=True)
+        train(resumed, 3)
+    assert_same(whole(resumed), whole(original))
+    assert_same(resumed["local"].weight, original["local"].weight)
+    ckpt.Reader("ddp").load({"model": nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))})
+
+
+def placements() -> None:
+    mesh, values = init_device_mesh("cpu", (SIZE,)), torch.arange(15.0).reshape(3, 5)
+    own_mesh = init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("stages", "own"))["own"]
+    saved = {
+        "columns": distribute_tensor(values, mesh, [Shard(1)]),
+        "replicated": distribute_tensor(values, mesh, [Replicate()]),
+        "few_rows": distribute_tensor(values[:1].cdouble(), mesh, [Shard(0)]),
+        "stage": DTensor.from_local(values + RANK, own_mesh, [Shard(0)]),
+    }
+    loaded = {
+        "columns": distribute_tensor(values * 0, mesh, [Shard(0)]),
+        "replicated": distribute_tensor(values * 0, mesh, [Shard(1)]),
+        "few_rows": distribute_tensor(values[:1].cdouble() * 0, mesh, [Replicate()]),
+        "stage": DTensor.from_local(values * 0, own_mesh, [Shard(0)]),
+    }
+    with ckpt.Saver("placements") as saver:
+        saver.save(saved, step=1)
+        saver.load(loaded)
+        with pytest.raises(ckpt.UsageError, match="Partial"):
+            saver.save({"sum": DTensor.from_local(values, mesh, [Partial()])}, step=2)
+    for key, tensor in saved.items():
+        assert_same(loaded[key].full_tensor(), tensor.full_tensor())
+    with (
+        ckpt.Saver(f"alone-{RANK}", ranks=ckpt.Ranks()) as saver,
+        pytest.raises(ckpt.UsageError, match="2 ranks"),
+    ):
+        saver.save({"half": saved["columns"]}, step=1)
+
+
+def sigterm() -> None:
+    with pytest.raises(ckpt.Stopped) as stopped, ckpt.Saver("sigterm") as saver:
+        for step in saver.steps({}, 10**9):
+            dist.all_reduce(torch.ones(1))
+            if (RANK, step) == (1, 30):
+                signal.raise_signal(signal.SIGTERM)
+    assert ckpt.Reader("sigterm").list()[0].step == stopped.value.step > 30
+
+
+dist.init_process_group("gloo", init_method=sys.argv[1], rank=RANK, world_size=SIZE)
+for case in sys.argv[4:]:
+    globals()[case]()
+dist.destroy_process_group()

@@ -1,0 +1,28 @@
+"""PyTorch's parallel wrappers, over gloo. The ranks run distributed_ranks.py."""
+
+from pathlib import Path
+
+from rig import Processes, stored_names
+
+import ckpt
+
+RANKS = Path(__file__).with_name("distributed_ranks.py")
+
+
+def test_fsdp_saved_on_two_ranks_loads_on_one_and_three(processes: Processes) -> None:
+    processes.run_file(2, RANKS, "fsdp_save")
+    for size in (1, 3):
+        processes.run_file(size, RANKS, "fsdp_load")
+
+
+def test_ddp_placements_and_sigterm(tmp_path: Path, processes: Processes) -> None:
+    processes.run_file(2, RANKS, "ddp", "placements", "sigterm")
+    names = stored_names(tmp_path / "ddp", 1)
+    assert {"model.0.weight", "model.1.running_mean", "optimizer.state.0.exp_avg"} < set(names)
+    assert [name for name in names if "rank-" in name] == [f"rank-0000{rank}/local.weight" for rank in (0, 1)]
+    assert len(names) == len(set(names))
+
+    assert stored_names(tmp_path / "placements", 1) == [
+        *("columns", "columns", "few_rows", "few_rows", "rank-00000/stage", "rank-00001/stage", "replicated")
+    ]
+    assert len(ckpt.Reader(tmp_path / "sigterm").list()) == 1
