@@ -129,7 +129,7 @@ func readHeader(ctx context.Context, stored *checkpoint.StoredFile, expected []*
 	}
 	var entries []safetensors.Entry
 	if err == nil {
-		entries, err = safetensors.ParseHeader(header[:size], stored.Size())
+		entries, err = parseHeader(header[:size], stored.Size())
 	}
 	if err != nil {
 		return nil, incompatible.Errorf("%q: %w", stored.Name(), err)

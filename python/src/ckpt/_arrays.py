@@ -84,6 +84,11 @@ def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def plain_tensor_type() -> type | None:
+    """Returns torch.Tensor if torch is in use. Comparing types is quicker than is_torch."""
+    return getattr(sys.modules.get("torch"), "Tensor", None)
+
+
 def is_numpy(value: object) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray)
 
@@ -95,9 +100,9 @@ def is_array(value: object) -> bool:
 def view(array: Array) -> View:
     """Describes a tensor or an array, or raises Unsupported."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
-        return _view_numpy(array)
-    if type(array) is not torch.Tensor:
+    if torch is None or type(array) is not torch.Tensor:
+        if torch is None or not isinstance(array, torch.Tensor):
+            return _view_numpy(array)
         _check_subclass(array)
     if array.layout is not torch.strided or array.is_nested:
         raise Unsupported("a sparse or nested tensor")

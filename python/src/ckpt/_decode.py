@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import _arrays, _dtensor, _objects, _values
+from . import _arrays, _collector, _dtensor, _objects, _values
 from ._arrays import Array, Unsupported, View, is_array, is_numpy, is_torch
 from ._blocks import Blocks
 from ._encode import child_path
@@ -51,9 +51,11 @@ class Planner:
         self._candidate = candidate
         self._optimizers = document["optimizers"]
         self._allow_pickle = allow_pickle
+        self._plain_tensor = _arrays.plain_tensor_type()
         self._by_address: dict[int, int] = {}
         self._made: dict[tuple[str, str], Array] = {}
 
+    @_collector.paused()
     def fill_state(self, state: Value, stored: dict[Value, Node]) -> None:
         """Plans for the keys that the state has. The checkpoint may have more."""
         self._fill_items(state, dict(state), {key: stored[key] for key in state if key in stored}, "")
@@ -64,7 +66,9 @@ class Planner:
     def _fill(self, value: Value, node: Node, path: str) -> Value:
         """Returns what is to stand in value's place, which is value if it is filled in place."""
         try:
-            if is_array(value) and tag_of(node) != "$pickle":
+            if type(value) is self._plain_tensor and type(node) is dict and "$tensor" in node:
+                self._fill_view(_arrays.view(value), node["$tensor"], node, path)  # by far the most common
+            elif is_array(value) and tag_of(node) != "$pickle":
                 self._fill_array(value, node, path)
             elif isinstance(value, Replicated):
                 self.plan.replicated_paths.append(path)
@@ -137,9 +141,12 @@ class Planner:
         if tag not in _values.TENSOR_TAGS:
             self._misfit(path, "is a tensor here, and not in the checkpoint")
             return
-        view, blocks = _view(array), self.plan.blocks
+        self._fill_view(_view(array), node[tag], node, path)
+
+    def _fill_view(self, view: View, name: str, node: Node, path: str) -> None:
+        blocks = self.plan.blocks
         if view.form.packed != node.get("dtype"):
-            self._misfit(path, f"is {array.dtype} here, and of another type in the checkpoint")
+            self._misfit(path, f"is {view.array.dtype} here, and of another type in the checkpoint")
             return
         if not _is_writable(view):
             self._misfit(path, "is read-only, or several of its elements share memory")
@@ -147,10 +154,10 @@ class Planner:
         index = len(blocks.names)
         tied = self._by_address.setdefault(view.address, index)
         if tied != index and view.form.size and view.is_same(blocks.views[tied]):
-            if blocks.names[tied] == node[tag]:
+            if blocks.names[tied] == name:
                 return
             self.plan.must_match.append((tied, index))
-        self._read(node[tag], view, path, self.plan.live)
+        self._read(name, view, path, self.plan.live)
 
     def _read(self, name: str, view: View, path: str, group: list[int]) -> None:
         group.append(len(self.plan.paths))

@@ -7,8 +7,8 @@ import json
 import pickle
 from dataclasses import dataclass
 
-from . import _dtensor, _generators, _objects, _values
-from ._arrays import Unsupported, View, is_numpy, is_torch, view
+from . import _collector, _dtensor, _generators, _objects, _values
+from ._arrays import Unsupported, View, is_numpy, is_torch, plain_tensor_type, view
 from ._blocks import Blocks
 from ._command import UsageError
 from ._objects import Replicated
@@ -29,6 +29,7 @@ class Encoded:
     shared: str = ""
 
 
+@_collector.paused()
 def encode(state: Value, ranks: Ranks, *, allow_pickle: bool) -> Encoded:
     """Raises UsageError, with every path, for the values that cannot be stored."""
     if not isinstance(state, dict):
@@ -69,6 +70,7 @@ class _Encoder:
         self.optimizers: dict[str, Node] = {}
 
         self._ranks = ranks
+        self._plain_tensor = plain_tensor_type()
         self._alone = ranks.world_size == 1
         self._allow_pickle = allow_pickle
         self._names = {"__metadata__"}  # which safetensors keeps for itself
@@ -83,6 +85,8 @@ class _Encoder:
 
     def encode(self, value: Value, path: str, writer: _Writer) -> Node:
         try:
+            if type(value) is self._plain_tensor:  # by far the most common, so it comes first
+                return self._encode_array("$tensor", view(value), path, writer)
             if type(value) in _values.AS_THEY_ARE:
                 return value
             if is_torch(value):

@@ -24,7 +24,7 @@ def estimate(state: Value) -> tuple[int, object | None]:
 
 def _padded_size(array: Array) -> int:
     size: int = (array._local_tensor if is_dtensor(array) else array).nbytes
-    return size + (4096 if size >= 1 << 16 else 64)
+    return size + (4096 if size >= 1 << 16 else -size % 64)
 
 
 def _moments_size(optimizer: Value) -> int:

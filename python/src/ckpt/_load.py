@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from . import _collector
 from ._agent import Agent, Message
 from ._arrays import Shape
 from ._blocks import Blocks
@@ -32,7 +33,9 @@ class Candidate:
 
     def values(self, rank: int) -> Node:
         """Returns the JSON that one rank saved."""
-        return json.loads(self._agent.call("values", rank=rank)["body"])
+        text = self._agent.call("values", rank=rank)["body"]
+        with _collector.paused():
+            return json.loads(text)
 
     def catalog(self) -> dict[str, Stored]:
         """Returns the tensors of all ranks, by name."""
@@ -43,9 +46,9 @@ class Candidate:
 
     def read(self, blocks: Blocks) -> Memory:
         """Reads the blocks into the memory, from where blocks.copy_in takes them until the next read."""
-        memory = self._agent.borrow_memory(blocks.size)
-        self._agent.call("read", blocks=blocks.message())
-        return memory
+        reply = self._agent.call("read", blocks=blocks.message(), size=blocks.size)
+        self._agent.memory.map(reply.get("size", 0))
+        return self._agent.memory
 
     def different(self, pairs: Sequence[tuple[str, str]]) -> set[str]:
         """Returns the first name of each pair whose two tensors differ."""

@@ -1,9 +1,10 @@
 """Bulk copies between addresses, on several cores."""
 
 import ctypes
+import functools
 import os
+import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +26,9 @@ def move(
     """
     # No thread can start once the main one has ended, as in an atexit handler.
     if sum(sizes) <= 2 * _BATCH or not threading.main_thread().is_alive():
-        deque(map(ctypes.memmove, targets, sources, sizes), maxlen=0)
+        everything = _address_space()
+        for target, source, size in zip(targets, sources, sizes, strict=True):
+            everything[target : target + size] = everything[source : source + size]
         return
     threads = ThreadPoolExecutor(min(_usable_cores(), _MAX_THREADS), "ckpt-copy")
     try:
@@ -34,6 +37,12 @@ def move(
                 reached(end)
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _address_space() -> memoryview:
+    """For small copies, slicing this is several times as fast as a call through ctypes."""
+    return memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 def _batches(targets: Sequence[int], sources: Sequence[int], sizes: Sequence[int]) -> Iterator[list[_Move]]:

@@ -63,7 +63,8 @@ class Reader:
         agent = Agent(self._command._binary, self._progress)
         try:
             agent.call("open", open={"root": self.root})
-            yield agent
+            with agent.turn():
+                yield agent
         finally:
             agent.process.kill()  # it has nothing to finish
             agent.close()

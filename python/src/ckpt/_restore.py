@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from . import _generators, _resize
 from ._agent import Agent, Message
-from ._arrays import is_torch
+from ._arrays import plain_tensor_type
 from ._command import UsageError, log
 from ._decode import Call, Plan, Planner
 from ._encode import FORMAT
@@ -175,7 +175,8 @@ def _wrongly_tied(memory: Memory, plan: Plan) -> list[str]:
 
 def _tell_autograd(plan: Plan) -> None:
     """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
-    tensors = [array for i in plan.live if is_torch(array := plan.blocks.views[i].array)]
+    views, tensor_type = plan.blocks.views, plain_tensor_type() or ()
+    tensors = [views[i].array for i in plan.live if isinstance(views[i].array, tensor_type)]
     if tensors:
         increment = sys.modules["torch"].autograd.graph.increment_version
         try:

@@ -202,7 +202,8 @@ class Saver:
         check_number(number)
         with self._agent.turn():
             record = restore.run(self._agent, number)
-        self._reserve(restore.state)
+        if record is None:  # else the load has made the memory ready
+            self._reserve(restore.state)
         return to_checkpoint(record)
 
     def _reserve(self, state: State) -> None:

@@ -98,7 +98,7 @@ func (a *agent) dispatch(ctx context.Context, r *request) (reply, error) {
 	case r.Op == opMemory:
 		return a.lendMemory(ctx, r.Size)
 	case r.Op == opReserve:
-		return a.reserveMemory(r.Size)
+		return a.reserveMemory(ctx, r.Size)
 	case r.Op == opLoad:
 		return a.load(ctx, r)
 	case a.saver == nil:

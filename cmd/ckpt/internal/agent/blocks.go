@@ -1,8 +1,6 @@
 package agent
 
 import (
-	"fmt"
-
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/tensor"
 )
@@ -24,46 +22,45 @@ type form struct {
 	Shard *tensor.Shard `json:"shard"`
 }
 
-// scopes wraps the blocks without a copy. A name that comes again, as when two
-// pieces of one tensor are read, goes into the next scope.
-func (b blocks) scopes(memory []byte) ([]*tensor.Scope, error) {
+// each visits the blocks, once it has checked that they lie in memory.
+func (b blocks) each(memory []byte, visit func(name string, form *form, data []byte) error) error {
 	if len(b.Positions) != len(b.Names) || len(b.FormIndexes) != len(b.Names) {
-		return nil, usagef("the columns of the blocks differ in length")
+		return usagef("the columns of the blocks differ in length")
 	}
-	scopes := []*tensor.Scope{new(tensor.Scope)}
 	for i, name := range b.Names {
-		free := 0
-		for free < len(scopes) && scopes[free].Get(name) != nil {
-			free++
+		if b.FormIndexes[i] < 0 || b.FormIndexes[i] >= len(b.Forms) {
+			return usagef("tensor %q: there is no form %d", name, b.FormIndexes[i])
 		}
-		if free == len(scopes) {
-			scopes = append(scopes, new(tensor.Scope))
+		form, position := &b.Forms[b.FormIndexes[i]], b.Positions[i]
+		size, err := safetensors.SizeOf(string(form.DType), form.Shape)
+		if err != nil {
+			return usagef("tensor %q: %v", name, err)
 		}
-		if err := b.addTo(scopes[free], i, memory); err != nil {
-			return nil, usagef("tensor %q: %v", name, err)
+		if position < 0 || position > int64(len(memory))-size {
+			return usagef("tensor %q: %d bytes at %d lie outside the shared memory", name, size, position)
+		}
+		if err := visit(name, form, memory[position:position+size]); err != nil {
+			return err
 		}
 	}
-	return scopes, nil
+	return nil
 }
 
-func (b blocks) addTo(scope *tensor.Scope, i int, memory []byte) error {
-	if b.FormIndexes[i] < 0 || b.FormIndexes[i] >= len(b.Forms) {
-		return fmt.Errorf("there is no form %d", b.FormIndexes[i])
-	}
-	form, position := b.Forms[b.FormIndexes[i]], b.Positions[i]
-	size, err := safetensors.SizeOf(string(form.DType), form.Shape)
-	if err != nil {
-		return err
-	}
-	if position < 0 || position > int64(len(memory))-size {
-		return fmt.Errorf("%d bytes at %d lie outside the shared memory", size, position)
-	}
-	t, err := tensor.FromBytes(form.DType, memory[position:position+size], form.Shape...)
-	if err != nil {
-		return err
-	}
-	if form.Shard != nil {
-		return scope.AddShard(b.Names[i], t, *form.Shard)
-	}
-	return scope.Add(b.Names[i], t)
+// scope wraps the blocks without a copy.
+func (b blocks) scope(memory []byte) (*tensor.Scope, error) {
+	scope := new(tensor.Scope)
+	return scope, b.each(memory, func(name string, form *form, data []byte) error {
+		t, err := tensor.FromBytes(form.DType, data, form.Shape...)
+		switch {
+		case err != nil:
+		case form.Shard != nil:
+			err = scope.AddShard(name, t, *form.Shard)
+		default:
+			err = scope.Add(name, t)
+		}
+		if err != nil {
+			return usageError{err}
+		}
+		return nil
+	})
 }

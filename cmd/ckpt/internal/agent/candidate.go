@@ -2,10 +2,6 @@ package agent
 
 import (
 	"context"
-	"slices"
-	"strings"
-
-	"github.com/zeebo/xxh3"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
@@ -15,7 +11,12 @@ import (
 // A candidate is a checkpoint that a load is trying.
 type candidate struct {
 	values, tensors *checkpoint.Source
-	catalog         []*tensor.Stored // nil until it is needed
+
+	// catalog is read while the trainer makes its plan. These are set once listed is closed.
+	listed     chan struct{}
+	catalog    []*tensor.Stored
+	byName     map[string]*tensor.Stored
+	catalogErr error
 }
 
 type storedTensor struct {
@@ -39,15 +40,25 @@ func (c *candidate) readValues(ctx context.Context, rank int) (reply, error) {
 	return reply{body: body}, nil
 }
 
-func (c *candidate) readCatalog(ctx context.Context) (err error) {
-	if c.catalog == nil {
-		c.catalog, err = tensor.Catalog(ctx, c.tensors)
-	}
-	return err
+func (c *candidate) startCatalog(ctx context.Context) {
+	c.listed = make(chan struct{})
+	go func() {
+		defer close(c.listed)
+		c.catalog, c.catalogErr = tensor.Catalog(ctx, c.tensors)
+		c.byName = make(map[string]*tensor.Stored, len(c.catalog))
+		for _, t := range c.catalog {
+			c.byName[t.Name] = t
+		}
+	}()
 }
 
-func (c *candidate) listTensors(ctx context.Context) (reply, error) {
-	if err := c.readCatalog(ctx); err != nil {
+func (c *candidate) waitForCatalog() error {
+	<-c.listed
+	return c.catalogErr
+}
+
+func (c *candidate) listTensors() (reply, error) {
+	if err := c.waitForCatalog(); err != nil {
 		return reply{}, err
 	}
 	var result reply
@@ -55,101 +66,4 @@ func (c *candidate) listTensors(ctx context.Context) (reply, error) {
 		result.Tensors = append(result.Tensors, storedTensor{t.Name, t.DType, append([]int64{}, t.Shape...)})
 	}
 	return result, nil
-}
-
-// readBlocks fills the memory, which is the trainer's staging copy.
-func (c *candidate) readBlocks(ctx context.Context, b blocks, memory []byte) error {
-	scopes, err := b.scopes(memory)
-	if err != nil {
-		return err
-	}
-	for _, scope := range scopes {
-		scope.InPlace, scope.AllowExtra = true, true
-		staged, err := scope.Restore(ctx, c.tensors)
-		if err != nil {
-			return err
-		}
-		if err := staged.Overwrite(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// compare returns the first name of each pair whose two tensors differ.
-func (c *candidate) compare(ctx context.Context, pairs [][2]string) (reply, error) {
-	if err := c.readCatalog(ctx); err != nil {
-		return reply{}, err
-	}
-	var result reply
-	var left, right []*tensor.Stored
-	for _, pair := range pairs {
-		a, b := c.find(pair[0]), c.find(pair[1])
-		switch {
-		case a == nil || b == nil:
-			return reply{}, incompatible.Errorf("it lacks one of the tensors %q", pair)
-		case a.DType != b.DType || !slices.Equal(a.Shape, b.Shape):
-			result.Different = append(result.Different, a.Name)
-		case a.Size() > 0:
-			left, right = append(left, a), append(right, b)
-		}
-	}
-	different, err := findDifferent(ctx, left, right)
-	result.Different = append(result.Different, different...)
-	return result, err
-}
-
-func (c *candidate) find(name string) *tensor.Stored {
-	i, found := slices.BinarySearchFunc(c.catalog, name, func(t *tensor.Stored, name string) int { return strings.Compare(t.Name, name) })
-	if !found {
-		return nil
-	}
-	return c.catalog[i]
-}
-
-// findDifferent reads each side once, as one stream, since small tensors share chunks.
-func findDifferent(ctx context.Context, left, right []*tensor.Stored) (names []string, err error) {
-	leftSums, err := checksums(ctx, left)
-	if err != nil {
-		return nil, err
-	}
-	rightSums, err := checksums(ctx, right)
-	if err != nil {
-		return nil, err
-	}
-	for i, t := range left {
-		if leftSums[i] != rightSums[i] {
-			names = append(names, t.Name)
-		}
-	}
-	return names, nil
-}
-
-// checksums takes tensors that are not empty.
-func checksums(ctx context.Context, tensors []*tensor.Stored) ([]xxh3.Uint128, error) {
-	w := &checksumWriter{tensors: tensors}
-	err := tensor.Concat(ctx, w, tensors...)
-	return w.sums, err
-}
-
-// A checksumWriter takes the bytes of tensors, one after another, and sums each.
-type checksumWriter struct {
-	tensors []*tensor.Stored
-	sums    []xxh3.Uint128
-	current xxh3.Hasher
-	hashed  int64 // of the current tensor
-}
-
-func (w *checksumWriter) Write(p []byte) (int, error) {
-	for rest := p; len(rest) > 0; {
-		size := w.tensors[len(w.sums)].Size()
-		n := min(int64(len(rest)), size-w.hashed)
-		_, _ = w.current.Write(rest[:n]) // cannot fail
-		rest, w.hashed = rest[n:], w.hashed+n
-		if w.hashed == size {
-			w.sums, w.hashed = append(w.sums, w.current.Sum128()), 0
-			w.current.Reset()
-		}
-	}
-	return len(p), nil
 }

@@ -88,7 +88,7 @@ type follower struct {
 }
 
 func (w follower) Write(p []byte) (written int, err error) {
-	start, shared := w.fill.memory.offsetOf(p)
+	start, shared := offsetIn(w.fill.memory.data, p)
 	if !shared {
 		return w.next.Write(p)
 	}

@@ -8,7 +8,8 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 )
 
-// A load is a conversation. For each candidate the trainer reads what it needs into
+// A load is a conversation, which starts only once no save reads the memory.
+// For each candidate the trainer reads what it needs into
 // the shared memory, and says whether that fits. Once all ranks have, it makes the
 // changes that can fail, and says how that went. The last reply tells it to make
 // the others, or to undo.
@@ -59,6 +60,8 @@ func (c *conversation) noteValues(_ context.Context, src *checkpoint.Source) (*c
 
 func (c *conversation) stage(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
 	c.candidate.tensors = src
+	c.candidate.startCatalog(ctx)
+	defer c.candidate.waitForCatalog() //nolint:errcheck // whoever needed it has seen the error
 	if err := c.runPhase(ctx, phaseStage); err != nil {
 		return nil, err
 	}
@@ -89,14 +92,13 @@ func (c *conversation) serve(ctx context.Context, r *request) (reply, error) {
 		return reply{}, r.malformed
 	}
 	switch r.Op {
-	case opMemory:
-		return c.lendMemory(ctx, r.Size)
 	case opValues:
 		return c.candidate.readValues(ctx, r.Rank)
 	case opCatalog:
-		return c.candidate.listTensors(ctx)
+		return c.candidate.listTensors()
 	case opRead:
-		return reply{}, c.candidate.readBlocks(ctx, r.Blocks, c.memory.data)
+		err := c.candidate.readBlocks(ctx, r.Blocks, c.memory, r.Size)
+		return reply{Size: int64(len(c.memory.data))}, err
 	case opCompare:
 		return c.candidate.compare(ctx, r.Pairs)
 	}

@@ -1,16 +1,12 @@
 package agent
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"sync"
-	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const (
@@ -35,25 +31,23 @@ func newMemory() (*memory, error) {
 	return &memory{file: file}, nil
 }
 
-// grow moves data, so nothing may be using it. It also allocates the new pages,
-// which is far slower when left to the first copy.
-func (m *memory) grow(size int64) error {
+// grow moves data, so nothing may be using it.
+func (m *memory) grow(size int64) (freshPages, error) {
 	if size < 0 || size > maxMemory {
-		return usagef("cannot share %d bytes of memory", size)
+		return freshPages{}, usagef("cannot share %d bytes of memory", size)
 	}
 	old := len(m.data)
 	if size <= int64(old) {
-		return nil
+		return freshPages{}, nil
 	}
 	size = (size + hugePageSize - 1) &^ (hugePageSize - 1)
 	if total := physicalMemory(); size > total {
-		return fmt.Errorf("the state takes %d bytes, and the machine has %d", size, total)
+		return freshPages{}, fmt.Errorf("the state takes %d bytes, and the machine has %d", size, total)
 	}
 	if err := m.remap(int(size)); err != nil {
-		return fmt.Errorf("share %d bytes of memory: %w", size, err)
+		return freshPages{}, fmt.Errorf("share %d bytes of memory: %w", size, err)
 	}
-	allocateInParallel(m.data[old:])
-	return nil
+	return freshPages{m.data[old:], make([]sync.Once, (int(size)-old)/hugePageSize)}, nil
 }
 
 // remap starts the mapping on a huge page, or it could not be made of them.
@@ -77,24 +71,10 @@ func (m *memory) remap(size int) error {
 	return nil
 }
 
-func allocateInParallel(data []byte) {
-	const workers = 4
-	var next atomic.Int64
-	var group sync.WaitGroup
-	for range workers {
-		group.Go(func() {
-			for end := next.Add(hugePageSize); end <= int64(len(data)); end = next.Add(hugePageSize) {
-				allocate(data[end-hugePageSize : end])
-			}
-		})
-	}
-	group.Wait()
-}
-
-// offsetOf returns where p starts, if it was cut from data with its capacity intact.
-func (m *memory) offsetOf(p []byte) (offset int, ok bool) {
-	offset = len(m.data) - cap(p)
-	return offset, len(p) > 0 && offset >= 0 && &m.data[offset] == &p[0]
+// offsetIn returns where p starts in whole, if it was cut from it with its capacity intact.
+func offsetIn(whole, p []byte) (offset int, ok bool) {
+	offset = len(whole) - cap(p)
+	return offset, len(p) > 0 && offset >= 0 && &whole[offset] == &p[0]
 }
 
 func (m *memory) unmap() {
@@ -108,28 +88,26 @@ func (m *memory) close() {
 	m.file.Close()
 }
 
-// holdMemory is called by a Capture, while the call that began the save is waiting.
-func (a *agent) holdMemory() (release func()) {
-	released := make(chan struct{})
-	a.released = released
-	return sync.OnceFunc(func() { close(released) })
+// freshPages is the end of the memory, just added. Allocating it ahead of its first
+// use is far faster than leaving that to page faults.
+type freshPages struct {
+	data []byte
+	once []sync.Once // for each huge page
 }
 
-// lendMemory hands the memory to the trainer once the last save has read it.
-func (a *agent) lendMemory(ctx context.Context, size int64) (reply, error) {
-	if a.released != nil {
-		if err := wait.For(ctx, a.released); err != nil {
-			return reply{}, err
-		}
+// allocate covers the fresh part of p, which is cut from the memory. It is safe for concurrent use.
+func (f freshPages) allocate(p []byte) {
+	start := len(f.data) - cap(p)
+	for i := max(start, 0) / hugePageSize; len(p) > 0 && i*hugePageSize < start+len(p); i++ {
+		f.once[i].Do(func() { allocatePage(f.data[i*hugePageSize:][:hugePageSize]) })
 	}
-	err := a.memory.grow(size)
-	return reply{Size: int64(len(a.memory.data))}, err
 }
 
-// reserveMemory prepares for a later save, unless one is running.
-func (a *agent) reserveMemory(size int64) (r reply, err error) {
-	if a.released == nil || wait.IsClosed(a.released) {
-		err = a.memory.grow(size)
+func (f freshPages) allocateAll() {
+	const workers = 4
+	var group sync.WaitGroup
+	for i := range workers {
+		group.Go(func() { f.allocate(f.data[i*len(f.data)/workers : (i+1)*len(f.data)/workers]) })
 	}
-	return reply{Size: int64(len(a.memory.data))}, err
+	group.Wait()
 }

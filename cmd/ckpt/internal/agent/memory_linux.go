@@ -17,9 +17,9 @@ func createMemoryFile() (*os.File, error) {
 	return os.NewFile(uintptr(fd), "shared memory"), nil
 }
 
-// allocate backs a new range with one huge page, or else with small ones. Huge pages
+// allocatePage backs a new range with one huge page, or else with small ones. Huge pages
 // are cheaper to map and to hand to the disk. Both calls are only hints.
-func allocate(page []byte) {
+func allocatePage(page []byte) {
 	page[0] = 0 // Linux collapses no range that is empty
 	if unix.Madvise(page, unix.MADV_COLLAPSE) != nil {
 		_ = unix.Madvise(page, unix.MADV_POPULATE_WRITE)

@@ -12,6 +12,6 @@ func createMemoryFile() (*os.File, error) {
 	return file, os.Remove(file.Name())
 }
 
-func allocate(page []byte) { clear(page) }
+func allocatePage(page []byte) { clear(page) }
 
 func physicalMemory() int64 { return maxMemory }

@@ -23,10 +23,10 @@ const (
 	opLag      = "lag"
 	opLoad     = "load" // Number, and Failure or Folder and Merge if it is not a load of tensors
 
-	// These follow a reply whose Phase is set, as does opMemory.
-	opValues  = "values"  // Rank
-	opCatalog = "catalog" //
-	opRead    = "read"    // Blocks
+	// These follow a reply whose Phase is set.
+	opValues  = "values" // Rank
+	opCatalog = "catalog"
+	opRead    = "read"    // Blocks, Size
 	opCompare = "compare" // Pairs
 	opNext    = "next"    // Failure. Ends the phase
 )

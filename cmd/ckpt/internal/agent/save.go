@@ -17,18 +17,15 @@ func (a *agent) save(ctx context.Context, r *request) (reply, error) {
 	if r.Folder != "" {
 		return a.saveParts(ctx, r, checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: r.Folder}})
 	}
-	scopes, err := r.Blocks.scopes(a.memory.data)
-	switch {
-	case err == nil && len(scopes) > 1:
-		err = usagef("tensor %q is given twice", scopes[1].Alive()[0])
-	case err == nil && r.Filling && r.Background:
+	scope, err := r.Blocks.scope(a.memory.data)
+	if r.Filling && r.Background {
 		err = usagef("a save in the background needs the memory filled")
 	}
 	if err != nil {
 		return a.saveBlocking(ctx, r, failingPart(err))
 	}
 
-	tensors := sharedTensors{Scope: scopes[0], shared: r.Shared, hold: a.holdMemory}
+	tensors := sharedTensors{Scope: scope, shared: r.Shared, hold: a.holdMemory}
 	if r.Filling {
 		tensors.fill = newFill(a.memory)
 		defer a.listenToFill(tensors.fill)()
