@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -50,14 +51,14 @@ func (p *process) output(t *testing.T) string {
 }
 
 // workers returns the IDs of the trainers that torchrun has started.
-func (p *process) workers(t *testing.T) []int {
+func (p *process) workers(t *testing.T, script string) []int {
 	list, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", p.Process.Pid))
 	require.NoError(t, err)
 	var pids []int
 	for _, field := range strings.Fields(string(list)) {
 		pid, err := strconv.Atoi(field)
 		require.NoError(t, err)
-		if line, _ := os.ReadFile("/proc/" + field + "/cmdline"); bytes.Contains(line, []byte("train.py")) {
+		if line, _ := os.ReadFile("/proc/" + field + "/cmdline"); bytes.Contains(line, []byte(script)) {
 			pids = append(pids, pid)
 		}
 	}
@@ -85,47 +86,95 @@ func newestStep(root string) int {
 	return checkpoints[len(checkpoints)-1].Step
 }
 
-func TestKilledWorkersReachTheWeightsOfAnUnbrokenRun(t *testing.T) {
-	here := setUp(t)
-	testenv.LoopbackOnly(t)
-	const steps, kills = 400, 2
-	torchrun := func(root string, saveEvery int) *process {
-		// The shared store keeps the dead workers' addresses, which fails restarts.
-		p := newPython(t, []string{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TMPDIR=" + t.TempDir()},
-			"-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=5",
-			filepath.Join(here, "train.py"), "--root", root, fmt.Sprint("--steps=", steps), fmt.Sprint("--save-every=", saveEvery))
-		// A commit that waits for a killed rank then ends with torchrun.
-		p.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
-		require.NoError(t, p.Start())
-		return p
-	}
-	want := torchrun(t.TempDir(), steps).result(t)
-	require.Greater(t, want.Accuracy, 0.85)
+const steps, kills = 400, 2
 
+// torchrun starts a script on two ranks, and restarts them when one dies.
+func torchrun(t *testing.T, args ...string) *process {
+	// The shared store keeps the dead workers' addresses, which fails restarts.
+	env := []string{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "TMPDIR=" + t.TempDir()}
+	launcher := []string{"-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=5"}
+	p := newPython(t, env, append(launcher, args...)...)
+	// A commit that waits for a killed rank then ends with torchrun.
+	p.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
+	require.NoError(t, p.Start())
+	return p
+}
+
+func newRandom(t *testing.T) *rand.Rand {
 	seed := time.Now().UnixNano()
 	t.Log("seed", seed)
-	random := rand.New(rand.NewPCG(uint64(seed), 0))
-	root := t.TempDir()
-	run := torchrun(root, 20)
-	saved := 0
+	return rand.New(rand.NewPCG(uint64(seed), 0))
+}
+
+// waitForProgress returns at a random moment once training has passed a step. One
+// commit may outlive its trainer; a second shows that a new one is training.
+func waitForProgress(t *testing.T, random *rand.Rand, root string, step int) {
+	for deadline := time.Now().Add(3 * time.Minute); newestStep(root) <= step+20; {
+		require.True(t, time.Now().Before(deadline), "no progress after step %d", step)
+		time.Sleep(20 * time.Millisecond)
+	}
+	time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
+}
+
+func requireResumedExactly(t *testing.T, want, got result, saved int) {
+	require.GreaterOrEqual(t, got.ResumedFrom, saved)
+	require.Less(t, got.ResumedFrom, want.Step)
+	got.ResumedFrom = 0
+	require.Equal(t, want, got)
+}
+
+// fashion is short of examples, so that the run has many epochs.
+func fashion(t *testing.T, here string) []string {
+	return []string{filepath.Join(here, "fashion.py"), "--data", testenv.Need(t, "CKPT_TEST_FASHION"), "--examples=4000"}
+}
+
+func withFlags(command []string, root string, steps, saveEvery int) []string {
+	return slices.Concat(command, []string{"--root", root, fmt.Sprint("--steps=", steps), fmt.Sprint("--save-every=", saveEvery)})
+}
+
+func TestKilledWorkersReachTheWeightsOfAnUnbrokenRun(t *testing.T) {
+	here := setUp(t)
+	t.Run("DDP with Store", func(t *testing.T) { killWorkers(t, []string{filepath.Join(here, "train.py")}, 0.85) })
+	t.Run("FSDP2 with Saver", func(t *testing.T) { killWorkers(t, fashion(t, here), 0.8) })
+}
+
+func killWorkers(t *testing.T, command []string, accuracy float64) {
+	testenv.LoopbackOnly(t)
+	want := torchrun(t, withFlags(command, t.TempDir(), steps, steps)...).result(t)
+	require.Greater(t, want.Accuracy, accuracy)
+
+	random, root, saved := newRandom(t), t.TempDir(), 0
+	run := torchrun(t, withFlags(command, root, steps, 20)...)
 	for range kills {
-		// One commit may outlive its workers. A second shows that new ones are training.
-		for deadline := time.Now().Add(3 * time.Minute); newestStep(root) <= saved+20; {
-			require.True(t, time.Now().Before(deadline), "no progress after step %d", saved)
-			time.Sleep(20 * time.Millisecond)
-		}
-		time.Sleep(time.Duration(random.IntN(100)) * time.Millisecond)
-		workers := run.workers(t)
+		waitForProgress(t, random, root, saved)
+		workers := run.workers(t, command[0])
 		require.Len(t, workers, 2)
 		require.NoError(t, syscall.Kill(workers[random.IntN(2)], syscall.SIGKILL))
 		saved = newestStep(root)
 	}
+	requireResumedExactly(t, want, run.result(t), saved)
+}
 
-	got := run.result(t)
-	require.GreaterOrEqual(t, got.ResumedFrom, saved)
-	require.Less(t, got.ResumedFrom, steps)
-	got.ResumedFrom = 0
-	require.Equal(t, want, got)
+func TestAKilledLoopReachesTheWeightsOfAnUnbrokenRun(t *testing.T) {
+	const steps = 900
+	command := fashion(t, setUp(t))
+	start := func(root string, saveEvery int) *process {
+		p := newPython(t, nil, withFlags(command, root, steps, saveEvery)...)
+		require.NoError(t, p.Start())
+		return p
+	}
+	want := start(t.TempDir(), steps).result(t)
+	require.Greater(t, want.Accuracy, 0.8)
+
+	random, root, saved := newRandom(t), t.TempDir(), 0
+	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM, syscall.SIGKILL} {
+		run := start(root, 7)
+		waitForProgress(t, random, root, saved)
+		require.NoError(t, run.Process.Signal(signal))
+		require.Error(t, run.Wait())
+		saved = newestStep(root)
+	}
+	requireResumedExactly(t, want, start(root, 100).result(t), saved)
 }
 
 func TestDistributedCheckpointThroughS3(t *testing.T) {

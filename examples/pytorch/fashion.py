@@ -1,0 +1,108 @@
+"""Trains a classifier on Fashion-MNIST, and resumes exactly wherever it is killed.
+
+    python fashion.py --root runs/fashion --data /usr/share/datasets/fashion-mnist
+
+Under torchrun it shards the model and the optimizer with FSDP2:
+
+    torchrun --standalone --nproc-per-node 2 --max-restarts 3 fashion.py --root runs/fsdp
+
+However often it is interrupted, it ends with the same digest. SIGTERM makes all ranks save at the
+same step and exit with 75.
+"""
+
+import argparse
+import gzip
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import ckpt
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.data import TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+def read_split(folder: Path, split: str) -> Batch:
+    def read(name: str, header_size: int) -> torch.Tensor:
+        data = gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes())
+        return torch.frombuffer(bytearray(data[header_size:]), dtype=torch.uint8)
+
+    return read("images-idx3", 16).view(-1, 784), read("labels-idx1", 8).long()
+
+
+def endless(loader: Iterable[Batch]) -> Iterator[Batch]:
+    while True:
+        yield from loader
+
+
+def digest(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:
+    sha = hashlib.sha256()
+    for weight in model.parameters():
+        for tensor in (weight, *(value for _, value in sorted(optimizer.state[weight].items()))):
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            sha.update(whole.detach().numpy().tobytes())
+    return sha.hexdigest()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--root", default="runs/fashion", help="path or URL")
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--examples", type=int, default=60_000, help="how many to train on")
+    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+    rank, world_size = 0, 1
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        fully_shard(model, mesh=init_device_mesh("cpu", (world_size,)))
+        torch.manual_seed(1 + rank)  # each rank drops different units
+
+    mine = [tensor[rank : args.examples : world_size] for tensor in read_split(args.data, "train")]
+    loader = StatefulDataLoader(TensorDataset(*mine), batch_size=64, shuffle=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
+    with ckpt.Saver(args.root, keep=ckpt.Keep(last=3)) as saver:
+        steps = saver.steps(state, total=args.steps, every=args.save_every)
+        batches = endless(loader)
+        for _ in steps:
+            images, labels = next(batches)
+            loss = nn.functional.cross_entropy(model(images / 255), labels)
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            optimizer.step()
+            scheduler.step()
+            steps.metrics["loss"] = loss.detach()
+
+    result = {"step": steps.step, "resumed_from": steps.resumed.step if steps.resumed else 0}
+    fingerprint = digest(model, optimizer)
+    images, labels = read_split(args.data, "t10k")
+    accuracy = float((model.eval()(images / 255).argmax(1) == labels).float().mean())
+    if rank == 0:
+        print(json.dumps(result | {"accuracy": accuracy, "digest": fingerprint}), flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
