@@ -26,6 +26,7 @@ var peersScript string
 const (
 	ours       = "ckpt, in place"
 	oursStaged = "ckpt, staged (default)"
+	oursPython = "ckpt, from Python" // as peers.py names it
 	raw        = "raw O_DIRECT, memcpy"
 )
 
@@ -47,6 +48,7 @@ func main() {
 	rounds := flag.Int("rounds", 3, "rounds of each workload")
 	torch := flag.String("torch", "python", "a `Python` with PyTorch and safetensors 0.8")
 	orbax := flag.String("orbax", "python", "a `Python` with Orbax")
+	onlyPython := flag.Bool("python", false, "measure and rewrite only the ratios of the Python package")
 	flag.Parse()
 
 	// Read the page first, so that a wrong -out does not cost a whole race.
@@ -55,20 +57,22 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	before, after, err := splitPage(string(page))
-	if err != nil {
+	if _, err := rewritePage(string(page), "tables", "ratios"); err != nil {
 		log.Fatalf("%s: %v", pageFile, err)
 	}
 
-	big := map[string][]string{*torch: {"safetensors", "dcp", "dcp-tuned", "torch"}}
+	big := map[string][]string{*torch: {"ckpt", "safetensors", "dcp", "dcp-tuned", "torch"}}
 	big[*orbax] = append(big[*orbax], "orbax", "orbax-raw")
 	// DCP and Orbax take 10 to 100 times as long on small tensors as these do.
-	small := map[string][]string{*torch: {"safetensors", "safetensors-pread", "torch"}}
+	small := map[string][]string{*torch: {"ckpt", "safetensors", "safetensors-pread", "torch"}}
 	heats := []*heat{
 		{title: "1 GiB in 193 tensors", workload: workload{mib: 1024}, roomy: true, peers: big},
 		{title: "20,000 tensors of 1 KiB", workload: workload{tiny: 20_000}, roomy: true, peers: small},
 		{title: "10 GiB in 193 tensors", workload: workload{mib: 10240}},
 		{title: "200,000 tensors of 1 KiB", workload: workload{tiny: 200_000}, roomy: true},
+	}
+	if *onlyPython {
+		heats = heats[:2]
 	}
 	for _, h := range heats {
 		log.Print(h.title)
@@ -77,12 +81,16 @@ func main() {
 		}
 		debug.FreeOSMemory()
 	}
-	report := tables(heats, *rounds)
-	fmt.Print(report)
-	err = errors.Join(
-		os.WriteFile(pageFile, []byte(before+report+after), 0o666),
-		os.WriteFile(filepath.Join(*out, "race.svg"), []byte(chart(heats[0])), 0o666))
-	if err != nil {
+	report, ratios := tables(heats, *rounds), pythonRatios(heats[0], heats[1], *rounds)
+	fmt.Print(report, "\n", ratios)
+	var chartErr error
+	if *onlyPython {
+		report = ""
+	} else {
+		chartErr = os.WriteFile(filepath.Join(*out, "race.svg"), []byte(chart(heats[0])), 0o666)
+	}
+	newPage, _ := rewritePage(string(page), report, ratios) // checked above
+	if err := errors.Join(chartErr, os.WriteFile(pageFile, []byte(newPage), 0o666)); err != nil {
 		log.Fatal(err)
 	}
 }

@@ -36,6 +36,8 @@ const (
 	stall      = "stall_s"
 	saveMemory = "save_extra_mib"
 	loadMemory = "load_extra_mib"
+	growth     = "growth_mib"
+	loopSpeed  = "loop_speed_kept"
 )
 
 // A workload is the state that peers.py builds from the same flags.

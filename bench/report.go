@@ -16,14 +16,23 @@ const (
 
 var timings = []struct{ metric, title string }{{save, "Durable save"}, {cold, "Cold load"}, {warm, "Warm load"}, {stall, "Async stall"}}
 
-// splitPage returns the parts of the performance page that stay around the tables.
-func splitPage(page string) (before, after string, err error) {
-	before, rest, _ := strings.Cut(page, tablesStart)
-	_, after, found := strings.Cut(rest, tablesEnd)
+// replaceBetween returns the page with text in place of what lies between two lines.
+func replaceBetween(page, start, end, text string) (string, error) {
+	before, rest, _ := strings.Cut(page, start)
+	_, after, found := strings.Cut(rest, end)
 	if !found {
-		return "", "", fmt.Errorf("the page needs the lines %q and %q", tablesStart, tablesEnd)
+		return "", fmt.Errorf("the page needs the lines %q and %q", start, end)
 	}
-	return before + tablesStart + "\n", "\n" + tablesEnd + after, nil
+	return before + start + "\n" + text + "\n" + end + after, nil
+}
+
+// rewritePage puts the ratios in the performance page, and the tables unless they are empty.
+func rewritePage(page, tables, ratios string) (string, error) {
+	page, err := replaceBetween(page, ratiosStart, ratiosEnd, ratios)
+	if err != nil || tables == "" {
+		return page, err
+	}
+	return replaceBetween(page, tablesStart, tablesEnd, tables)
 }
 
 func tables(heats []*heat, rounds int) string {
@@ -66,7 +75,7 @@ func chart(h *heat) string {
 		fmt.Fprintf(&out, `<text x="%d" y="%d" font-weight="bold">%s</text>`+"\n", x, top-10, timing.title)
 		for row, name := range h.names {
 			time, colour := h.median(name, timing.metric), "#9aa5b1"
-			if name == ours || name == oursStaged {
+			if name == ours || name == oursStaged || name == oursPython {
 				colour = "#0b6bcb"
 			}
 			if y, width := top+row*rowHeight, int(barRoom*time/slowest); time > 0 {

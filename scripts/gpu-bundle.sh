@@ -17,7 +17,8 @@ bundle=$work/ckpt-gpu
 mkdir "$bundle"
 
 CGO_ENABLED=0 GOOS=linux go -C "$project" test -c -trimpath -ldflags='-s -w' -o "$bundle/cuda.test" ./gpu/cuda
-cp "$project/scripts/gpu-bundle/run.sh" "$project/scripts/gpu-bundle/baseline.py" "$bundle"
+CGO_ENABLED=0 GOOS=linux go -C "$project" build -trimpath -ldflags='-s -w' -o "$bundle/bin/ckpt" ./cmd/ckpt
+cp -R "$project/scripts/gpu-bundle/run.sh" "$project"/scripts/gpu-bundle/*.py "$project/python/src/ckpt" "$bundle"
 if [ -n "${SANITIZER_DIR:-}" ]; then
 	if [ ! -f "$SANITIZER_DIR/compute-sanitizer" ]; then
 		echo "$0: SANITIZER_DIR holds no compute-sanitizer: $SANITIZER_DIR" >&2

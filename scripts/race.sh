@@ -3,9 +3,14 @@
 # the local-disk tables of docs/reference/performance.md. Needs Linux, micromamba, 16 GiB
 # of memory and 25 GiB of disk.
 #
-#   race.sh [-dir FOLDER] [-rounds N]
+#   race.sh [-dir FOLDER] [-rounds N] [-python]
+#
+# With -python it runs only the two smaller workloads, and rewrites only the table of ratios.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 torch=$(scripts/conda-env.sh torch)
 orbax=$(scripts/conda-env.sh orbax)
-exec go run ./bench -torch "$torch/bin/python" -orbax "$orbax/bin/python" "$@"
+bin=$(mktemp -d)
+trap 'rm -rf "$bin"' EXIT
+go build -o "$bin/ckpt" ./cmd/ckpt
+CKPT_BIN=$bin/ckpt PYTHONPATH=$PWD/python/src go run ./bench -torch "$torch/bin/python" -orbax "$orbax/bin/python" "$@"

@@ -3,11 +3,12 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from rig import Processes, is_running, read_line, stored_names, stored_steps, succeed, wait_until
+from rig import BINARY, Processes, is_running, read_line, stored_names, stored_steps, succeed, wait_until
 
 import ckpt
 
@@ -228,3 +229,13 @@ def test_nothing_is_taken_for_replicated_by_its_name(root: Path, processes: Proc
     """
     for size in (1, 2):
         succeed(*processes.start_ranks(size, script))
+
+
+def test_sigterm_through_ckpt_run(root: Path, processes: Processes) -> None:
+    trainer = "import ckpt\nfor step in ckpt.Saver('root').steps({}, 10**9):\n    step or print(flush=True)"
+    command = [BINARY, "run", "other-root", "--", sys.executable, "-c", trainer]
+    supervisor = processes.start(f"os.execvp({BINARY!r}, {command!r})")
+    read_line(supervisor)
+    supervisor.terminate()
+    supervisor.wait(30)
+    assert len(stored_steps(root)) == 1

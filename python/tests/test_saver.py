@@ -5,6 +5,8 @@ import math
 import os
 import signal
 import threading
+import urllib.parse
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -298,3 +300,15 @@ def test_folders_for_plug_ins(root: Path, tmp_path: Path) -> None:
         with pytest.raises(ckpt.IncompatibleError):
             saver.load({})
     assert (tmp_path / "out/config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("variable", ["CKPT_TEST_S3", "CKPT_TEST_HDFS"])
+def test_remote_stores(variable: str) -> None:
+    if variable not in os.environ:
+        pytest.skip(f"set {variable} to run this test")
+    base = urllib.parse.urlsplit(os.environ[variable])
+    root = base._replace(path=f"{base.path}/{uuid.uuid4().hex}").geturl()
+    with ckpt.Saver(root) as saver:
+        saver.save(filled(1, 40 * MIB), step=1)
+        saver.save(filled(2, 40 * MIB), step=2, background=True)
+    assert [loaded_value(ckpt.Reader(root), number, 40 * MIB) for number in (1, 2)] == [1, 2]

@@ -1,7 +1,8 @@
 #!/bin/sh
 # Compares the CUDA back end with the host's bit for bit, repeats that under
-# compute-sanitizer, and benchmarks it beside PyTorch. Every step is tried, and
-# one that fails or cannot run makes the exit status 1.
+# compute-sanitizer, and benchmarks it beside PyTorch. It also checks ckpt.Saver on
+# CUDA tensors. Every step is tried, and one that fails or cannot run makes the exit
+# status 1.
 #
 # ROWS and BATCH size the benchmarks, whose defaults need 20 GiB of GPU memory
 # and 24 GiB of main memory. BASELINE is the command that runs baseline.py.
@@ -26,6 +27,7 @@ sanitize() {
 baseline=${BASELINE:-python3 baseline.py}
 nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv
 step "bit comparison" ./cuda.test -hardware -test.v -test.run '^Test(Device|LargeBatches)' -test.timeout 60s
+step "Python Saver" env CKPT_BIN="$PWD/bin/ckpt" python3 saver.py
 step memcheck sanitize memcheck
 step initcheck sanitize initcheck
 if ! sh -c "$baseline --help" >/dev/null; then

@@ -1,0 +1,69 @@
+"""Checks that ckpt.Saver saves and loads CUDA tensors exactly, and times its stall."""
+
+import argparse
+import tempfile
+import time
+
+import ckpt
+import torch
+
+
+def check_order_and_layouts(saver: ckpt.Saver, device: torch.device) -> None:
+    """A save must see the work queued before it, and none that follows."""
+    busy = torch.ones(2048, 2048, device=device)
+    state = {
+        "flat": torch.zeros(1 << 22, device=device),
+        "strided": torch.zeros(300, 500, dtype=torch.bfloat16, device=device).t(),
+        "scalar": torch.zeros((), device=device),
+        "empty": torch.zeros(0, device=device),
+    }
+    for step in range(1, 5):
+        for _ in range(50 if device.type == "cuda" else 0):
+            torch.mm(busy, busy)
+        for tensor in state.values():
+            tensor.fill_(step)
+        saver.save(state, step=step, background=step % 2 == 0)
+        drawn = torch.rand(4, device=device)
+        for tensor in state.values():
+            tensor.fill_(-1)
+        saver.load(state, generators=True)
+        assert all(bool((tensor == step).all()) for tensor in state.values()), f"step {step} differs"
+        assert torch.equal(torch.rand(4, device=device), drawn), "the generator differs"
+
+
+def check_fresh_optimizer(saver: ckpt.Saver, device: torch.device) -> None:
+    weights = [torch.ones(8, device=device, requires_grad=True) for _ in range(2)]
+    saved, loaded = (torch.optim.AdamW([weight], fused=True) for weight in weights)
+    weights[0].grad, weights[1].grad = torch.ones(2, 8, device=device)
+    saved.step()
+    saver.save({"w": weights[0], "optimizer": saved}, step=5)
+    saver.load({"w": weights[1], "optimizer": loaded})
+    saved.step()
+    loaded.step()
+    assert torch.equal(*weights), "the optimizer differs"
+
+
+def time_stall(saver: ckpt.Saver, device: torch.device, mib: int) -> None:
+    state = {str(i): torch.ones(mib << 12, device=device) for i in range(64)}
+    for step in (6, 7):  # the first allocates and pins
+        saver.wait()
+        begin = time.perf_counter()
+        saver.save(state, step=step, background=True)
+        seconds = time.perf_counter() - begin
+        print(f"stall for {mib} MiB: {seconds:.3f} s, {mib / 1024 / seconds:.1f} GiB/s")
+    assert device.type != "cuda" or saver._agent.memory._mapping.pinned, "the memory is not pinned"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--mib", type=int, default=1024)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=".") as root, ckpt.Saver(root, keep=ckpt.Keep(last=1)) as saver:
+        check_order_and_layouts(saver, args.device)
+        check_fresh_optimizer(saver, args.device)
+        time_stall(saver, args.device, args.mib)
+
+
+if __name__ == "__main__":
+    main()
