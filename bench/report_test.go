@@ -12,20 +12,21 @@ import (
 func TestOnlyTheTablesOfThePageAreReplaced(t *testing.T) {
 	page, err := os.ReadFile("../docs/reference/performance.md")
 	require.NoError(t, err)
-	before, after, err := splitPage(string(page))
-	require.NoError(t, err)
 
 	h := &heat{title: "One tensor", samples: map[string][]sample{}}
 	h.add(ours, sample{save: 1.5, loadMemory: 7})
-	rewritten := before + tables([]*heat{h}, 1) + after
+	h.add(oursPython, sample{save: 2})
+	rewritten, err := rewritePage(string(page), tables([]*heat{h}, 1), pythonRatios(h, h, 1))
+	require.NoError(t, err)
+	require.Contains(t, rewritten, "| 2.000 s | ckpt, in place | 1.500 s | 0.75× the speed |\n")
 	require.Contains(t, rewritten, "| ckpt, in place | 1.500 | | | | | 7 |\n")
 	require.NotContains(t, rewritten, "### 1 GiB")
 	require.Contains(t, rewritten, "## S3 and HDFS")
 
-	beforeAgain, afterAgain, err := splitPage(rewritten)
+	again, err := rewritePage(rewritten, "", pythonRatios(h, h, 1))
 	require.NoError(t, err)
-	require.Equal(t, before+after, beforeAgain+afterAgain)
+	require.Equal(t, rewritten, again)
 
-	_, _, err = splitPage(before)
+	_, err = rewritePage("no markers", "", "")
 	require.Error(t, err)
 }
