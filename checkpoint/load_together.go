@@ -1,0 +1,37 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// LoadTogether is [Store.Load] for several ranks, which all call it with a new launch
+// ID. All load the same checkpoint or none does, and each reads only what it needs.
+// The ranks meet in the store, so they must be able to write there, but they fence
+// nobody.
+func (s Store) LoadTogether(ctx context.Context, ranks Ranks, number int64, parts ...Part) (Info, error) {
+	ranks = Options{Ranks: ranks}.withDefaults().Ranks
+	group := collective.Group{
+		Rank: ranks.Rank, WorldSize: ranks.WorldSize, Launch: ranks.Launch, Timeout: ranks.Timeout,
+		Ledger: s.ledger(), Logger: s.logger(),
+	}
+	if err := group.Validate(); err != nil {
+		return Info{}, err
+	}
+	ctx = fs.WithLogger(ctx, s.Logger)
+	op := group.Visit()
+	if err := s.checkLoadable(parts); err != nil {
+		return Info{}, collective.Agree(ctx, op, err)
+	}
+	info, err := loader{store: s, op: op, stage: stageParts(parts, ranks.Rank, ranks.WorldSize)}.load(ctx, number)
+	// After any other failure a rank may be missing, and leaving would wait for it.
+	if err == nil || errors.Is(err, ErrNoCheckpoint) {
+		if err := op.Leave(ctx); err != nil {
+			s.logger().Warn("could not remove the ranks' messages; a later prune will", "error", err)
+		}
+	}
+	return info, err
+}
