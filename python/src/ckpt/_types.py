@@ -1,7 +1,7 @@
 """Plain values passed to and from a Store."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,9 @@ class Checkpoint:
     path: str
     metrics: Mapping[str, float]
     labels: Mapping[str, str]
+    pinned: bool = field(default=False, kw_only=True)
+    # Why it cannot be loaded, if that is known. Its other fields may then be empty.
+    problem: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ def checkpoint_fields(record: Mapping[str, Any]) -> dict[str, Any]:
         # float also reads "NaN", "+Inf" and "-Inf".
         "metrics": {name: float(value) for name, value in (record.get("metrics") or {}).items()},
         "labels": record.get("labels") or {},
+        "pinned": record.get("pinned", False),
+        "problem": record.get("problem"),
     }
 
 
