@@ -12,6 +12,7 @@ import (
 func (a *app) restoreCommand() *cobra.Command {
 	var options checkpoint.ExtractOptions
 	var ranks checkpoint.Ranks
+	var noFence bool
 	cmd := &cobra.Command{
 		Use:   "restore ROOT DIR",
 		Short: "Write a checkpoint's files to a new or empty folder",
@@ -20,7 +21,8 @@ A checkpoint of several ranks gets a subfolder for each, unless --rank picks one
 or --merge unites them.
 
 With --world-size, every rank runs this command and reads only what it needs, and
-all get the same checkpoint. That form fences any other writer of ROOT.`,
+all get the same checkpoint. That form fences any other writer of ROOT, unless
+it is given --no-fence.`,
 		Example: `  ckpt restore runs/exp1 resumed/
   ckpt restore s3://bucket/exp1 resumed/ --number 42 --rank 3`,
 		Args: operands,
@@ -38,10 +40,14 @@ all get the same checkpoint. That form fences any other writer of ROOT.`,
 				return err
 			}
 			var info checkpoint.Info
-			if collective {
-				info, err = restoreTogether(cmd.Context(), store, ranks, options.Number, checkpoint.Dir{Path: args[1], Merge: options.Merge})
-			} else {
+			folder := checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: args[1], Merge: options.Merge}}
+			switch {
+			case !collective:
 				info, err = store.Extract(cmd.Context(), args[1], options)
+			case noFence:
+				info, err = store.LoadTogether(cmd.Context(), ranks, options.Number, folder)
+			default:
+				info, err = restoreAsWriter(cmd.Context(), store, ranks, options.Number, folder)
 			}
 			if err != nil {
 				return err
@@ -51,15 +57,16 @@ all get the same checkpoint. That form fences any other writer of ROOT.`,
 	}
 	addNumberFlag(cmd.Flags(), &options.Number, "restore checkpoint `N`, with no fallback")
 	cmd.Flags().BoolVar(&options.Merge, "merge", false, "put the files of all ranks in the one folder")
+	cmd.Flags().BoolVar(&noFence, "no-fence", false, "with --world-size, let a running job go on saving")
 	addRankFlags(cmd.Flags(), &ranks)
 	return cmd
 }
 
-func restoreTogether(ctx context.Context, store checkpoint.Store, ranks checkpoint.Ranks, number int64, dir checkpoint.Dir) (checkpoint.Info, error) {
+func restoreAsWriter(ctx context.Context, store checkpoint.Store, ranks checkpoint.Ranks, number int64, folder checkpoint.Part) (checkpoint.Info, error) {
 	saver, err := openSaver(ctx, store, checkpoint.Options{Ranks: ranks})
 	if err != nil {
 		return checkpoint.Info{}, err
 	}
-	info, err := saver.LoadNumber(ctx, number, checkpoint.Part{Name: checkpoint.DirPart, State: dir})
+	info, err := saver.LoadNumber(ctx, number, folder)
 	return info, errors.Join(err, saver.Close())
 }

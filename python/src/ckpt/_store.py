@@ -7,6 +7,7 @@ import json
 import operator
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -63,6 +64,7 @@ class Store:
             self.ranks = supervised(self._command, ranks, self._run["rank"], self._run["world_size"])
         else:
             self.ranks = ranks or detect(self._command)
+            _check_keep(self._command, keep or Keep())
 
     def __enter__(self) -> "Store":  # noqa: PYI034 (typing.Self needs Python 3.11)
         return self
@@ -116,7 +118,7 @@ class Store:
 
         Its files last until the block ends. Each rank gets the files it saved or, with
         merge, those of all ranks in one folder. A number that is not there raises
-        NoCheckpointError.
+        NoCheckpointError. A restore never fences a job that is saving.
         """
         if self._run and number is None:
             yield self._resumed(merge)
@@ -143,6 +145,7 @@ class Store:
             options += flags(rank=self.ranks.rank)
         if not self._run:
             options += self._collective_flags(with_rank=merge)
+            options += flags(no_fence=self.ranks.world_size > 1)
         elif number is None:
             return self._copy_resumed(directory, merge)
         self.wait()
@@ -150,7 +153,7 @@ class Store:
         return Restored(**checkpoint_fields(record), directory=directory)
 
     def list(self) -> Sequence[Checkpoint]:
-        """Returns the committed checkpoints, oldest first. It is not collective."""
+        """Returns the committed checkpoints, oldest first, damaged ones too. It is not collective."""
         try:
             records = self._command.run("ls", [], self.root)
         except NoCheckpointError:
@@ -185,7 +188,7 @@ class Store:
         return Checkpoint(**checkpoint_fields(record))
 
     def _resumed(self, merge: bool) -> Restored | None:
-        """Returns what `ckpt run` restored. Restoring again as a collective would fence it."""
+        """Returns what `ckpt run` restored, which all ranks have agreed on."""
         record = self._run.get("resumed")
         if record is None:
             return None
@@ -206,6 +209,19 @@ class Store:
         finally:
             scratch.remove()
         return Restored(**vars(found) | {"directory": directory})
+
+
+def _check_keep(command: Command, keep: Keep) -> None:
+    """Plans a prune of an empty folder, so that the binary judges the rules before any training."""
+    rules = keep_flags(keep)
+    if not rules:
+        return
+    try:
+        with tempfile.TemporaryDirectory() as empty, contextlib.suppress(NoCheckpointError):
+            command.run("prune", [*rules, "--dry-run"], empty)
+    except UsageError as error:
+        log.error("%s is refused: %s", keep, error)
+        raise
 
 
 def _absolute(root: str) -> str:
