@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
-# Builds static archives of ckpt and the MLP example into dist/.
+# Builds into dist/, for each platform, a static archive of ckpt and the MLP example, and a
+# Python wheel that holds the same ckpt.
 #
 #   release.sh VERSION [OS/ARCH...]    default: Linux and macOS, amd64 and arm64
+#
+# PYTHON names the interpreter that makes the wheels; the default is python3.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,6 +16,9 @@ version=${1:-}
 platforms=("${@:2}")
 ((${#platforms[@]})) || platforms=(linux/amd64 linux/arm64 darwin/amd64 darwin/arm64)
 
+binaries=$(mktemp -d)
+trap 'rm -r "$binaries"' EXIT
+
 for platform in "${platforms[@]}"; do
 	name=ckpt-$version-${platform/\//-}
 	mkdir -p "dist/$name"
@@ -20,6 +26,22 @@ for platform in "${platforms[@]}"; do
 		go build -trimpath -ldflags "-s -w -X main.version=$version" -o "dist/$name/" ./cmd/ckpt ./examples/mlp
 	cp -R README.md docs "dist/$name/"
 	tar -czf "dist/$name.tar.gz" -C dist "$name"
-	rm -r "dist/$name"
+	mv "dist/$name" "$binaries/${platform/\//-}"
 	echo "dist/$name.tar.gz"
+done
+
+# The wheels come last, so that the archives need only Go.
+python=${PYTHON:-python3}
+if "$python" -c 'import hatchling' 2>/dev/null; then
+	build_wheel=("$python" -m pip wheel --no-build-isolation)
+else
+	build_wheel=("$python" -m pip wheel) # which fetches hatchling
+fi
+for platform in "${platforms[@]}"; do
+	folder=$binaries/${platform/\//-}
+	CKPT_WHEEL_BINARY=$folder/ckpt CKPT_WHEEL_PLATFORM=$platform CKPT_WHEEL_VERSION=$version \
+		"${build_wheel[@]}" --quiet --no-deps --wheel-dir "$folder" ./python >&2
+	wheel=$(basename "$folder"/*.whl)
+	mv "$folder/$wheel" dist/
+	echo "dist/$wheel"
 done

@@ -1,11 +1,15 @@
 """Runs the ckpt binary and turns its exit codes into exceptions."""
 
+import functools
+import importlib.metadata
 import json
 import logging
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 log = logging.getLogger("ckpt")
@@ -53,9 +57,22 @@ def flags(**values: object) -> list[str]:
     ]
 
 
+@functools.cache
+def _installed_binary() -> Path | None:
+    """Returns the binary that came in this package's wheel. PATH may lack it, or hold another release's."""
+    site = Path(__file__).parent.parent
+    installed = next(iter(importlib.metadata.distributions(name="ckpt", path=[str(site), *sys.path])), None)
+    for file in (installed and installed.files) or ():
+        if file.name == "ckpt":
+            # `pip install --target` moves the scripts after it has recorded their place.
+            places = (site / "bin/ckpt", Path(str(file.locate())))
+            return next((place for place in places if place.is_file()), None)
+    return None
+
+
 class Command:
     def __init__(self, binary: str | os.PathLike[str] | None) -> None:
-        name = os.fspath(binary or os.environ.get("CKPT_BIN") or "ckpt")
+        name = os.fspath(binary or os.environ.get("CKPT_BIN") or _installed_binary() or "ckpt")
         found = shutil.which(name)
         if found is None:
             raise Error(f"cannot find the program {name!r}: put ckpt on PATH, or set CKPT_BIN to it")
