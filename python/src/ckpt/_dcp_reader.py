@@ -1,0 +1,232 @@
+"""Loads what DCP has planned."""
+
+import base64
+import contextlib
+import dataclasses
+import io
+import os
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
+from torch.futures import Future
+
+from ._arrays import over_buffer, torch_dtype, view
+from ._blocks import Blocks
+from ._command import NoCheckpointError, UsageError, log
+from ._dcp_together import load_together
+from ._dcp_writer import FORMAT, check_same_ranks
+from ._errors import IncompatibleError
+from ._load import Candidate, Staged
+from ._plugin import NothingToApply, read_values
+from ._reader import Reader
+from ._saver import Saver, check_number
+from ._types import Checkpoint
+from ._values import Node, children_of
+
+
+class StorageReader(storage.StorageReader):
+    """Gives dcp.load the newest checkpoint that verifies, or the one with that number.
+
+    All ranks load the same one, which is then in loaded. After damage or a failed read the
+    state is as it was. A trainer passes its Saver. Others pass a Reader, which fences
+    nobody, and the process_group that they give dcp.load, if any.
+    """
+
+    def __init__(
+        self,
+        source: Saver | Reader,
+        *,
+        number: int | None = None,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if not isinstance(source, Saver | Reader):
+            raise UsageError(f"a StorageReader needs a ckpt.Saver or Reader, not a {type(source).__qualname__}")
+        check_number(number)
+        self.loaded: Checkpoint | None = None
+        self._source, self._number, self._group = source, number, process_group
+        self._metadata = Metadata({})
+        self._failure: Exception | None = None
+
+    def has_checkpoint(self) -> bool:
+        """Returns False on a first run, when dcp.load would fail. With a Saver it is collective."""
+        with contextlib.suppress(NoCheckpointError):
+            return bool(self._load(lambda _: NothingToApply()))
+        return False
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise UsageError("leave out checkpoint_id: pick a checkpoint with StorageReader(number=)")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def read_metadata(self) -> Metadata:
+        def stage(candidate: Candidate) -> Staged:
+            self._metadata = _describe(_read_documents(candidate))
+            return NothingToApply()
+
+        self.loaded, self._metadata, self._failure = None, Metadata({}, planner_data={}), None
+        try:
+            self._load(stage)
+        except Exception as error:  # noqa: BLE001 (DCP would make it an AssertionError, so the next call raises it)
+            self._failure = error
+        return self._metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: object, **kwargs: object
+    ) -> None:
+        if self._failure:
+            raise self._failure
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if isinstance(self._source, Saver):
+            check_same_ranks(self._source, len(plans))
+        _warn_of_unread_keys(self._metadata, plans)
+        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        def stage(candidate: Candidate) -> Staged:
+            documents = _read_documents(candidate)
+            _check_plan_fits(plan, self._metadata, _describe(documents))
+            return _StagedItems(candidate, documents, plan, planner, self._source._allow_pickle)
+
+        world_size = plan.storage_data
+        if isinstance(self._source, Reader) and world_size > 1:
+            self.loaded = load_together(self._source, stage, self._number, self._group, world_size)
+        else:
+            self.loaded = self._load(stage)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _load(self, stage: Callable[[Candidate], Staged]) -> Checkpoint:
+        found = self._source._load_with(stage, self._number)
+        if found is None:
+            raise NoCheckpointError(f"no checkpoint in {self._source.root}")
+        return found
+
+
+class _StagedItems(NothingToApply):
+    """Reads and verifies all that the plan asks for. Only finish hands it to the planner."""
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        documents: list[Node],
+        plan: LoadPlan,
+        planner: LoadPlanner,
+        allow_pickle: bool,
+    ) -> None:
+        self._planner = planner
+        self._value_items = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
+        self._tensor_items = [
+            item for item in plan.items if item.type is LoadItemType.TENSOR and all(item.lengths)
+        ]
+        names = {item.storage_index.fqn for item in self._value_items}
+        self._values = _read_as_bytes(candidate, documents, names, allow_pickle)
+
+        tensors = {name: tensor for document in documents for name, tensor in document["tensors"].items()}
+        self._blocks = Blocks()
+        for item in self._tensor_items:
+            stored = tensors[item.storage_index.fqn]
+            # It describes the block, and takes no memory.
+            block = view(torch.empty((), dtype=torch_dtype(stored["dtype"]), device="cpu").expand(item.lengths))
+            if list(item.lengths) != stored["shape"]:
+                block.form = block.form.as_shard(stored["shape"], item.storage_offsets)
+            self._blocks.add(item.storage_index.fqn, block)
+        self._memory = candidate.read(self._blocks)
+
+    def finish(self) -> None:
+        for item in self._value_items:
+            self._planner.load_bytes(item, io.BytesIO(self._values[item.storage_index.fqn]))
+        blocks = zip(self._tensor_items, self._blocks.positions, self._blocks.views, strict=True)
+        for item, position, block in blocks:
+            target = self._planner.resolve_tensor(item).detach()
+            target.copy_(over_buffer(self._memory.bytes_at(position, block.form.size), block.array))
+            self._planner.commit_tensor(item, target)
+
+
+def _read_documents(candidate: Candidate) -> list[Node]:
+    documents = [candidate.values(rank) for rank in range(candidate.world_size)]
+    if not all(isinstance(document, dict) and document.get("dcp") == FORMAT for document in documents):
+        raise IncompatibleError("it was not saved by ckpt.dcp, or needs a newer release of ckpt")
+    return documents
+
+
+def _describe(documents: list[Node]) -> Metadata:
+    """Shows DCP each tensor as one chunk. The agent puts any box of it together from the shards."""
+    entries: dict[str, STORAGE_TYPES] = {}
+    paths = {}
+    for document in documents:
+        for name, tensor in document["tensors"].items():
+            size = torch.Size(tensor["shape"])
+            whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+            entries[name] = TensorStorageMetadata(TensorProperties(torch_dtype(tensor["dtype"])), size, [whole])
+        for name in (*(children_of(document["values"]["state"]) or {}), *document["bytes"]):
+            entries[name] = BytesStorageMetadata()
+        paths |= {name: tuple(path) for name, path in document["paths"].items()}
+    return Metadata(entries, planner_data=paths)
+
+
+def _read_as_bytes(
+    candidate: Candidate, documents: list[Node], names: set[str], allow_pickle: bool
+) -> dict[str, bytes]:
+    """Returns values in the form that a planner loads. What was JSON is pickled only in memory."""
+    values = {}
+    for document in documents:
+        for name in names & document["bytes"].keys():
+            if not allow_pickle:
+                raise IncompatibleError(f"{name} may be pickled; pass allow_pickle=True if you trust it")
+            values[name] = base64.b64decode(document["bytes"][name])
+        decoded = read_values(candidate, document["values"], names.__contains__, allow_pickle=allow_pickle)
+        for name, value in decoded.items():
+            buffer = io.BytesIO()
+            torch.save(value, buffer)
+            values[name] = buffer.getvalue()
+    return values
+
+
+def _check_plan_fits(plan: LoadPlan, planned_for: Metadata, found: Metadata) -> None:
+    """After a fall back, or a newer commit, the plan was made for another checkpoint."""
+    expected, entries = planned_for.state_dict_metadata, found.state_dict_metadata
+    names = {item.storage_index.fqn for item in plan.items} | (entries.keys() - expected.keys())
+    different = sorted(name for name in names if entries.get(name) != expected.get(name))
+    if different:
+        raise IncompatibleError(
+            f"DCP planned for another checkpoint, which differs from this one in {', '.join(different)}; "
+            "pass this one's number to StorageReader"
+        )
+
+
+def _warn_of_unread_keys(metadata: Metadata, plans: list[LoadPlan]) -> None:
+    """DCP loads only the keys that the state has, and a fresh optimizer has hardly any."""
+    paths = metadata.planner_data
+    read = {item.storage_index.fqn for plan in plans for item in plan.items}
+    begun = {paths[name][0] for name in read if name in paths}
+    unread = [
+        name
+        for name, entry in metadata.state_dict_metadata.items()
+        if name not in read and name in paths and paths[name][0] in begun and all(getattr(entry, "size", ()))
+    ]
+    if unread:
+        log.warning(
+            "the state lacks %d of the checkpoint's keys, such as %s, so they are not loaded; "
+            "for an optimizer, use torch.distributed.checkpoint.state_dict.get_state_dict",
+            len(unread),
+            unread[0],
+        )

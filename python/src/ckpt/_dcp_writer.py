@@ -1,0 +1,151 @@
+"""Saves what DCP has planned. docs/reference/format.md describes the result."""
+
+import io
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, NoReturn, SupportsFloat, SupportsIndex
+
+import torch
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.futures import Future
+
+from ._arrays import Unsupported, View, view
+from ._command import UsageError, log
+from ._encode import Encoded, encode
+from ._saver import Saver
+from ._status import Status
+from ._types import Checkpoint
+from ._values import Node, Value, encode_bytes
+
+FORMAT = 1
+
+
+class StorageWriter(storage.StorageWriter):
+    """Makes one dcp.save or dcp.async_save a checkpoint of the Saver, whose ranks must be DCP's.
+
+    When the call or its future ends without an error, the checkpoint is durable and is
+    in saved.
+    """
+
+    def __init__(
+        self,
+        saver: Saver,
+        *,
+        step: SupportsIndex,
+        epoch: SupportsIndex = 0,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        if not isinstance(saver, Saver):
+            raise UsageError(f"a StorageWriter needs a ckpt.Saver, not a {type(saver).__qualname__}")
+        self.saved: Checkpoint | None = None
+        self._saver = saver
+        # Copied, since the trainer goes on while async_save runs.
+        self._status = Status(step, epoch, dict(metrics or {}), dict(labels or {}))
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a StorageWriter cannot move to another process: let async_save use its thread")
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise UsageError("leave out checkpoint_id: the Saver has the root, and numbers the checkpoints")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: object, **kwargs: object) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        check_same_ranks(self._saver, len(plans))
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
+        """Commits too, since the ranks do that together, and DCP calls finish on one."""
+        try:
+            self.saved = self._saver._save_encoded(
+                lambda: _encode_plan(plan, planner, self._saver), self._status, background=False
+            )
+        except Exception as error:
+            # Logged as well as raised, for a future that nobody looks at.
+            log.error("step %s was not saved: %s", self._status.step, error)
+            raise
+        done: Future[list[storage.WriteResult]] = Future()
+        done.set_result([storage.WriteResult(item.index, 0, None) for item in plan.items])
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
+        pass
+
+
+def check_same_ranks(saver: Saver, planned: int) -> None:
+    """A Saver with fewer ranks would commit part of the model as if it were whole."""
+    if planned != saver.ranks.world_size:
+        raise UsageError(
+            f"DCP has planned for {planned} rank(s), and the Saver has {saver.ranks.world_size}: make the "
+            "Saver after init_process_group, and leave out no_dist and use_collectives"
+        )
+
+
+def _encode_plan(plan: SavePlan, planner: SavePlanner, saver: Saver) -> Encoded:
+    values: dict[str, Value] = {}
+    opaque: dict[str, str] = {}
+    tensors: list[tuple[WriteItem, torch.Tensor]] = []
+    for item in plan.items:
+        name = item.index.fqn
+        if item.type is WriteItemType.BYTE_IO and _would_pickle(planner):
+            assert isinstance(planner, DefaultSavePlanner)
+            values[name] = planner.lookup_object(item.index)
+            continue
+        data = planner.resolve_data(item)
+        if not isinstance(data, io.BytesIO):
+            tensors.append((item, data))
+        elif saver._allow_pickle:
+            opaque[name] = encode_bytes(data.getvalue())
+        else:
+            raise UsageError(f"{type(planner).__name__} may have pickled {name}; pass allow_pickle=True")
+
+    encoded = encode(values, saver.ranks, allow_pickle=saver._allow_pickle)
+    described: dict[str, Node] = {}
+    for item, tensor in tensors:
+        assert item.tensor_data
+        whole = item.tensor_data.size
+        described[item.index.fqn] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(whole)}
+        if tensor.numel() > 0:
+            encoded.blocks.add(item.index.fqn, _view_chunk(item, tensor))
+    paths = plan.planner_data if isinstance(planner, DefaultSavePlanner) and plan.planner_data else {}
+    document: dict[str, Any] = {
+        "dcp": FORMAT,
+        "tensors": described,
+        "values": json.loads(encoded.values),
+        "bytes": opaque,
+        "paths": {name: paths[name] for name in (*described, *values, *opaque) if name in paths},
+    }
+    return Encoded(encoded.blocks, json.dumps(document).encode())
+
+
+def _would_pickle(planner: SavePlanner) -> bool:
+    """Reports whether the planner would only torch.save a value, so that JSON can take its place."""
+    return isinstance(planner, DefaultSavePlanner) and all(
+        getattr(type(planner), method) is getattr(DefaultSavePlanner, method)
+        for method in ("resolve_data", "transform_object")
+    )
+
+
+def _view_chunk(item: WriteItem, tensor: torch.Tensor) -> View:
+    assert item.tensor_data
+    try:
+        chunk = view(tensor)
+    except Unsupported as what:
+        raise UsageError(f"{item.index.fqn} is {what}") from None
+    if tensor.shape != item.tensor_data.size:
+        chunk.form = chunk.form.as_shard(item.tensor_data.size, item.tensor_data.chunk.offsets)
+    return chunk

@@ -1,0 +1,106 @@
+"""Saves and resumes a Lightning Trainer.
+
+trainer = L.Trainer(callbacks=[ckpt.lightning.Checkpoint("s3://bucket/exp1", every=1000)])
+trainer.fit(model, loader)  # resumes from the newest checkpoint, if there is one
+"""
+
+import os
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch import strategies
+
+from ._command import Error, UsageError, log
+from ._lightning_fit import Fit
+from ._ranks import Ranks
+from ._saver import Saver, _check_positive, absolute_root
+from ._types import Keep
+
+__all__ = ["Checkpoint"]
+
+
+class Checkpoint(pl.callbacks.Checkpoint):
+    """Takes the place of ModelCheckpoint. Each fit opens a Saver on root, with keep and options.
+
+    It saves in the background, every so many steps or seconds, and by default after each
+    epoch. It also saves at the end, on SIGTERM, which then raises Stopped, and after each
+    validation if keep has a rule for the best.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        every: int | None = None,
+        every_seconds: float | None = None,
+        keep: Keep | None = None,
+        **options: Any,  # noqa: ANN401 (they are the Saver's)
+    ) -> None:
+        _check_positive(every=every, every_seconds=every_seconds)
+        if "ranks" in options:
+            raise UsageError("the ranks are the Trainer's; leave out ranks=")
+        self.root = absolute_root(root)
+        self._every, self._every_seconds = every, every_seconds
+        self._keep, self._options = keep or Keep(), options
+        self._fit: Fit | None = None
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit" or trainer.fast_dev_run:
+            return
+        _check_trainer(trainer)
+        ranks = Ranks.from_torch() if trainer.world_size > 1 else Ranks()
+        saver = Saver(self.root, keep=self._keep, ranks=ranks, **self._options)
+        self._fit = Fit(trainer, saver, self._every, self._every_seconds, bool(self._keep.best))
+        self._fit.load()
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit:
+            self._fit.prepare()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit:
+            self._fit.start()
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit and not trainer.sanity_checking:
+            self._fit.note_validation()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._close()
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        try:
+            self._close()
+        except Error as failure:
+            if isinstance(exception, SystemExit):
+                raise
+            log.error("%s", failure)  # it must not hide the error that ended the fit
+
+    def _close(self) -> None:
+        fit, self._fit = self._fit, None
+        if fit:
+            fit.close()
+
+
+def _check_trainer(trainer: pl.Trainer) -> None:
+    """Refuses what would lose state, before the root is opened."""
+    if not isinstance(trainer, pl.Trainer):
+        raise UsageError("ckpt.lightning needs the Trainer of the lightning package, not pytorch_lightning's")
+    # Rank 0's checkpoint must hold the whole model. A strategy for which it does not saves in its own way.
+    strategy = type(trainer.strategy)
+    if (
+        not issubclass(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+        or strategy.save_checkpoint is not strategies.Strategy.save_checkpoint
+    ):
+        raise UsageError(
+            f"ckpt.lightning works on one device and under DDP, not under {strategy.__name__}: "
+            "save a sharded model with ckpt.Saver or ckpt.dcp"
+        )
+    if sum(isinstance(callback, Checkpoint) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        raise UsageError("a Trainer can resume from only one ckpt.lightning.Checkpoint")
+    # Their trial runs would be saved as progress.
+    finders = (pl.callbacks.LearningRateFinder, pl.callbacks.BatchSizeFinder)
+    if any(isinstance(callback, finders) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+        raise UsageError("tune with a Trainer that has no ckpt.lightning.Checkpoint")

@@ -1,0 +1,85 @@
+"""Saves and resumes a Transformers Trainer.
+
+ckpt.transformers.train(trainer, "s3://bucket/exp1", keep=ckpt.Keep(last=3))  # for trainer.train()
+"""
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import TrainOutput
+
+from ._command import UsageError, log
+from ._ranks import Ranks
+from ._reader import Reader
+from ._saver import Saver
+from ._transformers_callback import AlreadyFinished, Callback, ranking_metric
+from ._transformers_resume import restore
+from ._types import Keep
+
+__all__ = ["train"]
+
+
+def train(
+    trainer: Trainer,
+    root: str | os.PathLike[str],
+    *,
+    keep: Keep | None = None,
+    resume_from_checkpoint: str | bool | None = None,
+    ignore_keys_for_eval: list[str] | None = None,
+    **options: Any,  # noqa: ANN401 (they are the Saver's)
+) -> TrainOutput:
+    """Calls trainer.train, from the newest checkpoint that verifies, and stores each one that it writes.
+
+    It opens a Saver on root, with keep and options, and returns once all is in the store.
+    resume_from_checkpoint counts only while the root is empty. SIGTERM saves and raises
+    Stopped; with enable_jit_checkpoint it saves and returns, as the Trainer does.
+    """
+    args = trainer.args
+    if args.save_only_model:
+        raise UsageError("with save_only_model, a restart would lose the optimizer's state")
+    if "ranks" in options:
+        raise UsageError("the ranks are the Trainer's; leave out ranks=")
+    keep = _keep_the_best(keep or Keep(), args)
+    ranks = Ranks.from_torch() if args.world_size > 1 else Ranks()
+
+    # The Saver closes first, since it may still be reading a scratch folder.
+    with contextlib.ExitStack() as stack, Saver(root, keep=keep, ranks=ranks, **options) as saver:
+        resumed = restore(saver, Reader(saver.root, binary=options.get("binary")), args, stack)
+        if resumed and resume_from_checkpoint:
+            log.warning("resuming from step %d in %s, whatever resume_from_checkpoint says", resumed.step, root)
+        callback = Callback(saver, args, resumed)
+        stack.callback(callback.close)
+        trainer.add_callback(callback)  # type: ignore[no-untyped-call]
+        stack.callback(trainer.remove_callback, callback)
+        try:
+            output: TrainOutput = trainer.train(
+                resume_from_checkpoint=str(resumed.directory) if resumed else resume_from_checkpoint,
+                ignore_keys_for_eval=ignore_keys_for_eval,
+            )
+        except AlreadyFinished:
+            return _finish_without_training(trainer)
+        return output
+
+
+def _keep_the_best(keep: Keep, args: TrainingArguments) -> Keep:
+    """Adds the rule without which a prune would take what load_best_model_at_end needs."""
+    metric = ranking_metric(args)
+    if metric is None or keep == Keep():
+        return keep
+    best_by = f"{metric}:{'max' if args.greater_is_better else 'min'}"
+    if keep.best_by in (None, best_by):
+        return dataclasses.replace(keep, best=keep.best or 1, best_by=best_by)
+    if args.load_best_model_at_end:
+        raise UsageError(f"load_best_model_at_end needs best_by={best_by!r}, not {keep.best_by!r}")
+    return keep
+
+
+def _finish_without_training(trainer: Trainer) -> TrainOutput:
+    if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+        trainer._load_best_model()  # it has no public form
+    trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
+    trainer.is_in_train = False
+    return TrainOutput(trainer.state.global_step, 0.0, {"train_loss": 0.0})
