@@ -1,0 +1,193 @@
+"""ckpt.lightning."""
+
+import signal
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ckpt.lightning
+import jobs
+import lightning
+import pytest
+import rig
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Noisy(Dataset):
+    """Draws from the global generator, as augmentations do."""
+
+    def __init__(self, noise: float = 0.1) -> None:
+        self.noise = noise
+
+    def __len__(self) -> int:
+        return 12
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.arange(4.0).add(index).sin() + self.noise * torch.randn(4)
+
+
+class Stream(IterableDataset):
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (torch.arange(4.0).add(index).sin() for index in range(12))
+
+
+LOADERS = {
+    "plain": lambda: DataLoader(Noisy(), 2, shuffle=True),
+    "own generator": lambda: DataLoader(Noisy(), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "workers": lambda: DataLoader(Noisy(), 2, shuffle=True, num_workers=1),
+    "persistent": lambda: DataLoader(Noisy(0), 2, shuffle=True, num_workers=1, persistent_workers=True),
+    "stream": lambda: DataLoader(Stream(), 2),
+    "stateful": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True),
+    "stateful stream": lambda: StatefulDataLoader(Stream(), 2),
+}
+
+
+class Model(lightning.LightningModule):
+    """It changes its state in all the places that come after a callback's hooks."""
+
+    def __init__(self, crash_at: int | None = None) -> None:
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.2), torch.nn.Linear(4, 1))
+        self.register_buffer("hooks", torch.zeros(4))
+        self.crash_at, self.first_step = crash_at, None
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        if self.first_step is None:
+            self.first_step = self.global_step
+        if self.global_step == self.crash_at:
+            raise ZeroDivisionError
+        return (self.layers(batch) - 1).square().mean()
+
+    def validation_step(self, batch: torch.Tensor) -> None:
+        self.hooks[0] += not self.trainer.sanity_checking
+        self.log("score", float(abs(self.global_step - 6)))
+
+    def on_train_batch_end(self, *_: object) -> None:
+        self.hooks[1] += 1
+
+    def on_train_epoch_start(self) -> None:
+        self.hooks[2] += 1
+
+    def configure_optimizers(self) -> dict[str, Any]:
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "score"}}
+
+
+def fit(
+    checkpoint: ckpt.lightning.Checkpoint | None,
+    loader: str = "plain",
+    crash_at: int | None = None,
+    ckpt_path: Path | None = None,
+    **settings: object,
+) -> Model:
+    torch.manual_seed(0)
+    model = Model(crash_at)
+    trainer = lightning.Trainer(
+        callbacks=[checkpoint] if checkpoint else [],
+        enable_checkpointing=checkpoint is not None,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        accelerator="cpu",
+        **{"max_epochs": 3} | settings,
+    )
+    trainer.fit(model, LOADERS[loader](), DataLoader(Noisy(), 12), ckpt_path=ckpt_path)
+    return model
+
+
+def assert_same(model: Model, other: Model) -> None:
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("loader", "settings"),
+    [
+        *((loader, {}) for loader in LOADERS),
+        ("plain", {"val_check_interval": 2}),
+        ("plain", {"accumulate_grad_batches": 4, "max_epochs": 6}),
+        ("stateful", {"max_epochs": -1, "max_steps": 16}),
+        ("plain", {"reload_dataloaders_every_n_epochs": 1}),
+    ],
+    ids=str,
+)
+def test_resumes_exactly(root: Path, loader: str, settings: dict[str, Any]) -> None:
+    """An epoch has 6 batches. The unbroken run has no plug-in, which must change nothing."""
+    want = fit(None, loader, **settings)
+    checkpoint = ckpt.lightning.Checkpoint(root, every=1)
+    for step in (1, 4, 6, 7, 8, 11):
+        with pytest.raises(ZeroDivisionError):
+            fit(checkpoint, loader, step, **settings)
+    got = fit(checkpoint, loader, **settings)
+    assert got.first_step == 11
+    assert_same(got, want)
+    assert rig.stored_steps(root) == list(range(1, want.global_step + 1))
+    assert_same(fit(checkpoint, loader, **settings), want)
+
+
+@pytest.mark.parametrize("loader", ["plain", "stateful stream"])
+def test_finished_run_can_be_made_longer(root: Path, loader: str) -> None:
+    checkpoint = ckpt.lightning.Checkpoint(root)
+    for steps in (8, 12, 15):
+        got = fit(checkpoint, loader, max_steps=steps)
+    assert_same(got, fit(None, loader, max_steps=15))
+    assert [(c.step, c.epoch) for c in ckpt.Reader(root).list()] == [(6, 1), (8, 1), (12, 2), (15, 2)]
+
+
+def test_best_is_kept_and_no_metric_is_carried_over(root: Path) -> None:
+    fit(ckpt.lightning.Checkpoint(root, every=7, keep=ckpt.Keep(last=1, best=1, best_by="score:min")))
+    best, last = ckpt.Reader(root).list()
+    assert (best.step, best.metrics, last.step) == (6, {"score": 0}, 18)
+    model = Model()
+    ckpt.Reader(root).load({"state_dict": model}, number=best.number)
+    assert_same(model, fit(None, max_epochs=1))
+
+
+def test_ckpt_path_counts_only_on_a_first_run(tmp_path: Path, root: Path) -> None:
+    fit(None, max_epochs=1).trainer.save_checkpoint(tmp_path / "start.ckpt")
+    resume = partial(fit, ckpt.lightning.Checkpoint(root), ckpt_path=tmp_path / "start.ckpt")
+    first = resume(max_epochs=2)
+    again = resume(max_epochs=2)
+    assert (first.first_step, again.first_step) == (6, None)
+    assert_same(again, first)
+
+
+def test_damage_falls_back(root: Path, caplog: pytest.LogCaptureFixture) -> None:
+    want = fit(ckpt.lightning.Checkpoint(root))
+    rig.flip_last_byte(root, 3)
+    got = fit(ckpt.lightning.Checkpoint(root))
+    assert got.first_step == 12 and "damaged" in caplog.text
+    assert_same(got, want)
+
+
+def fit_sharded(root: Path) -> None:
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    with pytest.raises(ckpt.UsageError, match="ModelParallelStrategy"):
+        fit(ckpt.lightning.Checkpoint(root), strategy=strategy, devices=2)
+
+
+def test_sharded_strategy_is_refused(root: Path) -> None:
+    jobs.succeed(partial(fit_sharded, root), 2)
+    assert not root.exists()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_killed_example_ends_as_an_unbroken_one(tmp_path: Path, root: Path, size: int) -> None:
+    want, got = tmp_path / "want", tmp_path / "got"
+    options = (f"--devices={size}", f"--epochs={4 * size}")
+    jobs.succeed(partial(jobs.run_example, "lightning", want, tmp_path / "unbroken", *options), size)
+    example = partial(jobs.run_example, "lightning", got, root, *options)
+    assert jobs.run(example, size, before=jobs.Signal(signal.SIGTERM, 10, rank=size - 1)) == [75] * size
+    assert rig.stored_steps(root) == [7, 10]
+    jobs.kill_at_random(example, root, size, kills=3, steps=(15, 30))
+    jobs.assert_same_weights(got, want)
+
+    # On another number of ranks, or with no Trainer at all.
+    jobs.succeed(partial(jobs.run_example, "lightning", got, root, f"--devices={3 - size}", "--epochs=9"), 3 - size)
+    assert ckpt.Reader(root).load({"global_step": 0}).epoch == 9
