@@ -7,7 +7,6 @@ import argparse
 from concurrent.futures import Future
 from typing import Any
 
-import ckpt.dcp
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -15,6 +14,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+
+import ckpt.dcp
 
 
 def train(saver: ckpt.Saver, steps: int) -> torch.nn.Module:

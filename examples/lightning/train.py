@@ -5,10 +5,11 @@ python examples/lightning/train.py runs/lightning --devices 2
 
 import argparse
 
-import ckpt.lightning
 import lightning
 import torch
 from torch.utils.data import DataLoader, TensorDataset
+
+import ckpt.lightning
 
 
 class Model(lightning.LightningModule):

@@ -18,7 +18,6 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import ckpt
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -27,6 +26,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+import ckpt
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 

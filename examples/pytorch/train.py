@@ -15,10 +15,11 @@ import sys
 import threading
 from pathlib import Path
 
-import ckpt
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import ckpt
 
 FEATURES, CLASSES, BATCH = 32, 10, 64
 HELD_OUT_SEED = 2**32 - 1

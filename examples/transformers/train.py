@@ -5,9 +5,10 @@ python examples/transformers/train.py runs/gpt --output runs/gpt-output
 
 import argparse
 
-import ckpt.transformers
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+
+import ckpt.transformers
 
 
 def counting(size: int) -> list[dict[str, torch.Tensor]]:

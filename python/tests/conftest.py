@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from rig import Processes
 
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+os.environ.update(
+    OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1"
+)
 
 
 @pytest.fixture

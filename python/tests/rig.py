@@ -7,9 +7,12 @@ import subprocess
 import sys
 import textwrap
 import time
+import urllib.parse
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import pytest
 
 import ckpt
 
@@ -20,6 +23,14 @@ Process = subprocess.Popen[str]
 
 def command(*args: object) -> str:
     return subprocess.run([BINARY, *map(str, args)], capture_output=True, text=True, check=True).stdout
+
+
+def remote_root(variable: str) -> str:
+    """Returns a new root below the URL in that variable, or skips the test."""
+    if variable not in os.environ:
+        pytest.skip(f"set {variable} to run this test")
+    base = urllib.parse.urlsplit(os.environ[variable])
+    return base._replace(path=f"{base.path}/{uuid.uuid4().hex}").geturl()
 
 
 def stored_steps(root: Path) -> list[int]:

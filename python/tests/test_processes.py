@@ -222,7 +222,8 @@ def test_nothing_is_taken_for_replicated_by_its_name(root: Path, processes: Proc
         import numpy as np, pytest
         with ckpt.Saver(ROOT) as saver:
             own, equal = {"w": np.zeros(2, int), "position": 0}, {"w": np.zeros(2, int), "lr": 0}
-            with pytest.raises(ckpt.IncompatibleError, match="own.w differs among the 3 .*\\n.*own.position differs"):
+            both = "own.w differs among the 3 .*\\n.*own.position differs"
+            with pytest.raises(ckpt.IncompatibleError, match=both):
                 saver.load({"own": own, "equal": equal})
             saver.load({"own": ckpt.Replicated(own), "equal": equal})
         assert (own["w"][0], own["position"], equal["w"][0], equal["lr"]) == (1, 1, 7, 7)

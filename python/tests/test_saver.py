@@ -5,14 +5,12 @@ import math
 import os
 import signal
 import threading
-import urllib.parse
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
-from rig import flip_last_byte, outage, stored_steps, wait_until
+from rig import flip_last_byte, outage, remote_root, stored_steps, wait_until
 
 import ckpt
 from ckpt import _arrays, _blocks, _encode, _load, _status
@@ -304,10 +302,7 @@ def test_folders_for_plug_ins(root: Path, tmp_path: Path) -> None:
 
 @pytest.mark.parametrize("variable", ["CKPT_TEST_S3", "CKPT_TEST_HDFS"])
 def test_remote_stores(variable: str) -> None:
-    if variable not in os.environ:
-        pytest.skip(f"set {variable} to run this test")
-    base = urllib.parse.urlsplit(os.environ[variable])
-    root = base._replace(path=f"{base.path}/{uuid.uuid4().hex}").geturl()
+    root = remote_root(variable)
     with ckpt.Saver(root) as saver:
         saver.save(filled(1, 40 * MIB), step=1)
         saver.save(filled(2, 40 * MIB), step=2, background=True)

@@ -20,6 +20,8 @@ from rig import command, stored_names
 from torch import nn
 
 import ckpt
+from ckpt._load import Candidate
+from ckpt._plugin import NothingToApply, read_values
 
 State = dict[Any, Any]
 
@@ -44,8 +46,14 @@ def save(root: Path, state: State, allow_pickle: bool = False) -> None:
 
 
 def load_everything(root: Path) -> State:
+    """Returns new values, as a plug-in gets them."""
     state: State = {}
-    ckpt.Reader(root)._load_everything(state, None)
+
+    def stage(candidate: Candidate) -> NothingToApply:
+        state.update(read_values(candidate, candidate.values(0), lambda _: True, allow_pickle=False))
+        return NothingToApply()
+
+    ckpt.Reader(root)._load_with(stage, None)
     return state
 
 

@@ -4,8 +4,9 @@ import argparse
 import tempfile
 import time
 
-import ckpt
 import torch
+
+import ckpt
 
 
 def check_order_and_layouts(saver: ckpt.Saver, device: torch.device) -> None:

@@ -2,11 +2,12 @@
 
 import sys
 
-import ckpt
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+import ckpt
 
 action, root, rendezvous = sys.argv[1:]
 store = ckpt.Store(root)

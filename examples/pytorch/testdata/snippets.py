@@ -4,9 +4,10 @@
 
 import sys
 
-import ckpt
 import torch
 import torch.distributed.checkpoint as dcp  # noqa: F401 (a snippet uses it)
+
+import ckpt
 
 loop, distributed = sys.argv[1:]
 

@@ -80,6 +80,3 @@ class Reader:
         check_number(number)
         with self._open() as agent:
             return self._found(_load.load(agent, number, stage))
-
-    def _load_everything(self, state: State, number: int | None) -> Checkpoint:
-        return self._restore(Restore(state, Ranks(), self._allow_pickle, everything=True), number)

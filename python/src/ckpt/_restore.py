@@ -18,13 +18,12 @@ from ._values import Node, Value, children_of
 
 @dataclass
 class Restore:
-    """One load into a state. With everything, the state also gets the keys that it lacks."""
+    """One load into a state."""
 
     state: Value
     ranks: Ranks
     allow_pickle: bool
     generators: bool = False
-    everything: bool = False
 
     def __post_init__(self) -> None:
         # The checkpoint's keys that the state does not ask for.
@@ -59,12 +58,10 @@ class Restore:
         planner = Planner(candidate, document, allow_pickle=self.allow_pickle)
         plan = planner.plan
         planner.fill_state(self.state, stored)
-        if self.everything:
-            rest = {key: planner.make(stored[key], str(key)) for key in self.keys_left_out}
-            plan.last.append(lambda: self.state.update(rest))
         if is_resized:
-            keys = stored if self.everything else self.state
-            paths = _resize.differing_paths(candidate, self.ranks, document, keys, plan.replicated_paths)
+            paths = _resize.differing_paths(
+                candidate, self.ranks, document, self.state, plan.replicated_paths
+            )
             plan.misfits += _describe_differing(paths, candidate.world_size, self.ranks.world_size)
         if self.generators:
             self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)

@@ -274,14 +274,6 @@ class Saver:
         with self._agent.turn():
             return to_checkpoint(_load.load(self._agent, number, stage))
 
-    def _load_everything(
-        self, state: State, number: int | None, generators: bool = False
-    ) -> Checkpoint | None:
-        """Like load, and adds the keys that the state lacks, with their tensors on the CPU."""
-        return self._restore(
-            Restore(state, self.ranks, self._allow_pickle, generators, everything=True), number
-        )
-
     def _load_folder(
         self, folder: str | os.PathLike[str], number: int | None, merge: bool
     ) -> Checkpoint | None:

@@ -13,11 +13,12 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-import ckpt
 import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import ckpt
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 

@@ -7,16 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ckpt.dcp
 import jobs
 import pytest
 import rig
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from ckpt.dcp import StorageReader, StorageWriter
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+import ckpt.dcp
+from ckpt.dcp import StorageReader, StorageWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -35,7 +36,10 @@ def state_at(step: int) -> dict[str, Any]:
         "scalar": torch.tensor(step),
         "empty": torch.zeros(0, 3),
     }
-    return {"model": tensors, "plain": {"lr": step / 8, "betas": (0.9, step), "pair": (torch.ones(2) * step,)}}
+    return {
+        "model": tensors,
+        "plain": {"lr": step / 8, "betas": (0.9, step), "pair": (torch.ones(2) * step,)},
+    }
 
 
 def assert_is_at(state: dict[str, Any], step: int) -> None:
@@ -78,7 +82,10 @@ def test_fallback_to_other_keys_is_refused(saver: ckpt.Saver, root: Path) -> Non
     dcp.save({"a": torch.ones(9), "b": torch.ones(9)}, storage_writer=StorageWriter(saver, step=1))
     dcp.save({"a": torch.ones(9)}, storage_writer=StorageWriter(saver, step=2))
     rig.flip_last_byte(root, 2)
-    state, planner = {"a": torch.zeros(9), "b": torch.zeros(9)}, dcp.DefaultLoadPlanner(allow_partial_load=True)
+    state, planner = (
+        {"a": torch.zeros(9), "b": torch.zeros(9)},
+        dcp.DefaultLoadPlanner(allow_partial_load=True),
+    )
     failure = failure_of(lambda: dcp.load(state, storage_reader=StorageReader(saver), planner=planner))
     assert isinstance(failure, ckpt.IncompatibleError)
 

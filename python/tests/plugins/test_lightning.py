@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ckpt.lightning
 import jobs
 import lightning
 import pytest
@@ -15,6 +14,8 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+import ckpt.lightning
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -189,5 +190,7 @@ def test_killed_example_ends_as_an_unbroken_one(tmp_path: Path, root: Path, size
     jobs.assert_same_weights(got, want)
 
     # On another number of ranks, or with no Trainer at all.
-    jobs.succeed(partial(jobs.run_example, "lightning", got, root, f"--devices={3 - size}", "--epochs=9"), 3 - size)
+    jobs.succeed(
+        partial(jobs.run_example, "lightning", got, root, f"--devices={3 - size}", "--epochs=9"), 3 - size
+    )
     assert ckpt.Reader(root).load({"global_step": 0}).epoch == 9

@@ -6,12 +6,20 @@ import signal
 from functools import partial
 from pathlib import Path
 
-import ckpt.transformers
 import jobs
 import pytest
 import rig
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+import ckpt.transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -28,7 +36,12 @@ def make_trainer(output: Path, **settings: object) -> Trainer:
     return trainer
 
 
-BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "metric_for_best_model": "score"}
+BEST = {
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "load_best_model_at_end": True,
+    "metric_for_best_model": "score",
+}
 
 
 def train(root: Path, output: Path, weights: Path, **settings: object) -> None:
@@ -67,7 +80,9 @@ def test_best_comes_from_the_store_to_a_new_disk(tmp_path: Path, root: Path) -> 
 
 
 @pytest.mark.parametrize(("size", "step", "jit"), [(1, 3, True), (1, 5, False), (2, 7, True)])
-def test_sigterm_save_is_stored_and_exact(tmp_path: Path, root: Path, size: int, step: int, jit: bool) -> None:
+def test_sigterm_save_is_stored_and_exact(
+    tmp_path: Path, root: Path, size: int, step: int, jit: bool
+) -> None:
     want, got = tmp_path / "want", tmp_path / "got"
     settings = {"enable_jit_checkpoint": jit, "save_steps": 100, "eval_strategy": "epoch"}
     jobs.succeed(partial(train_unbroken, tmp_path / "unbroken", want, **settings), size)
@@ -111,13 +126,14 @@ def test_what_would_lose_state_is_refused(tmp_path: Path, root: Path) -> None:
     with pytest.raises(ckpt.UsageError, match="save_only_model"):
         ckpt.transformers.train(make_trainer(tmp_path, save_only_model=True), root)
     with pytest.raises(ckpt.UsageError, match="eval_score:max"):
-        ckpt.transformers.train(make_trainer(tmp_path, **BEST), root, keep=ckpt.Keep(best=1, best_by="loss:min"))
+        ckpt.transformers.train(
+            make_trainer(tmp_path, **BEST), root, keep=ckpt.Keep(best=1, best_by="loss:min")
+        )
     assert not root.exists()
 
 
-@pytest.mark.skipif("CKPT_TEST_S3_ROOT" not in os.environ, reason="needs a new root on S3")
 def test_killed_example_on_s3_ends_as_an_unbroken_one(tmp_path: Path) -> None:
-    root, want, got = os.environ["CKPT_TEST_S3_ROOT"], tmp_path / "want", tmp_path / "got"
+    root, want, got = rig.remote_root("CKPT_TEST_S3"), tmp_path / "want", tmp_path / "got"
     # Every run starts in a new folder, so its output is on a new disk.
     jobs.succeed(partial(jobs.run_example, "transformers", want, tmp_path / "unbroken", "--output=output"))
     example = partial(jobs.run_example, "transformers", got, root, "--output=output")

@@ -21,18 +21,18 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
 from torch.futures import Future
 
-from ._arrays import over_buffer, torch_dtype, view
-from ._blocks import Blocks
-from ._command import NoCheckpointError, UsageError, log
-from ._dcp_together import load_together
-from ._dcp_writer import FORMAT, check_same_ranks
-from ._errors import IncompatibleError
-from ._load import Candidate, Staged
-from ._plugin import NothingToApply, read_values
-from ._reader import Reader
-from ._saver import Saver, check_number
-from ._types import Checkpoint
-from ._values import Node, children_of
+from .._arrays import over_buffer, torch_dtype, view
+from .._blocks import Blocks
+from .._command import NoCheckpointError, UsageError, log
+from .._errors import IncompatibleError
+from .._load import Candidate, Staged
+from .._plugin import NothingToApply, read_values
+from .._reader import Reader
+from .._saver import Saver, check_number
+from .._types import Checkpoint
+from .._values import Node, children_of
+from ._together import load_together
+from ._writer import FORMAT, check_same_ranks
 
 
 class StorageReader(storage.StorageReader):
@@ -51,7 +51,9 @@ class StorageReader(storage.StorageReader):
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         if not isinstance(source, Saver | Reader):
-            raise UsageError(f"a StorageReader needs a ckpt.Saver or Reader, not a {type(source).__qualname__}")
+            raise UsageError(
+                f"a StorageReader needs a ckpt.Saver or Reader, not a {type(source).__qualname__}"
+            )
         check_number(number)
         self.loaded: Checkpoint | None = None
         self._source, self._number, self._group = source, number, process_group
@@ -145,7 +147,9 @@ class _StagedItems(NothingToApply):
         for item in self._tensor_items:
             stored = tensors[item.storage_index.fqn]
             # It describes the block, and takes no memory.
-            block = view(torch.empty((), dtype=torch_dtype(stored["dtype"]), device="cpu").expand(item.lengths))
+            block = view(
+                torch.empty((), dtype=torch_dtype(stored["dtype"]), device="cpu").expand(item.lengths)
+            )
             if list(item.lengths) != stored["shape"]:
                 block.form = block.form.as_shard(stored["shape"], item.storage_offsets)
             self._blocks.add(item.storage_index.fqn, block)
@@ -176,7 +180,9 @@ def _describe(documents: list[Node]) -> Metadata:
         for name, tensor in document["tensors"].items():
             size = torch.Size(tensor["shape"])
             whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
-            entries[name] = TensorStorageMetadata(TensorProperties(torch_dtype(tensor["dtype"])), size, [whole])
+            entries[name] = TensorStorageMetadata(
+                TensorProperties(torch_dtype(tensor["dtype"])), size, [whole]
+            )
         for name in (*(children_of(document["values"]["state"]) or {}), *document["bytes"]):
             entries[name] = BytesStorageMetadata()
         paths |= {name: tuple(path) for name, path in document["paths"].items()}

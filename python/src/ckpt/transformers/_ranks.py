@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from transformers import TrainingArguments
 
-from ._errors import from_failure, to_failure
+from .._errors import from_failure, to_failure
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from . import _generators
-from ._command import Error
-from ._values import Node
+from .. import _generators
+from .._command import Error
+from .._values import Node
 
 # One rank's random generators and place in its data.
 Position = dict[str, Any]

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
-from ._command import CorruptError, NoCheckpointError, log
-from ._errors import IncompatibleError
-from ._reader import Reader
-from ._saver import Saver
-from ._scratch import Scratch
-from ._transformers_ranks import on_every_node, on_first_rank
-from ._types import Restored
+from .._command import CorruptError, NoCheckpointError, log
+from .._errors import IncompatibleError
+from .._reader import Reader
+from .._saver import Saver
+from .._scratch import Scratch
+from .._types import Restored
+from ._ranks import on_every_node, on_first_rank
 
 STATE_FILE = "trainer_state.json"
 
 
-def restore(saver: Saver, reader: Reader, args: TrainingArguments, stack: contextlib.ExitStack) -> Restored | None:
+def restore(
+    saver: Saver, reader: Reader, args: TrainingArguments, stack: contextlib.ExitStack
+) -> Restored | None:
     """Returns None on a first run. Each node gets one copy, which lasts as long as stack."""
     saver.wait()  # for what an earlier run left in cache_dir
 

@@ -10,11 +10,11 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch import strategies
 
-from ._command import Error, UsageError, log
-from ._lightning_fit import Fit
-from ._ranks import Ranks
-from ._saver import Saver, _check_positive, absolute_root
-from ._types import Keep
+from .._command import Error, UsageError, log
+from .._ranks import Ranks
+from .._saver import Saver, _check_positive, absolute_root
+from .._types import Keep
+from ._fit import Fit
 
 __all__ = ["Checkpoint"]
 

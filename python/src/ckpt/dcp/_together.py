@@ -5,11 +5,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._command import CorruptError, NoCheckpointError, UsageError, log
-from ._errors import from_failure, to_failure
-from ._load import Candidate, Staged
-from ._reader import Reader
-from ._types import Checkpoint
+from .._command import CorruptError, NoCheckpointError, UsageError, log
+from .._errors import from_failure, to_failure
+from .._load import Candidate, Staged
+from .._reader import Reader
+from .._types import Checkpoint
 
 Stage = Callable[[Candidate], Staged]
 
@@ -66,7 +66,7 @@ def _load_number(reader: Reader, stage: Stage, number: int, group: dist.ProcessG
 
     try:
         return reader._load_with(stage_and_vote, number)
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 (it or the veto is raised below)
         if not has_voted:
             _vote(group, error)
         # The agent takes no other rank's word for damage, so its error would be of another kind.

@@ -7,7 +7,7 @@ dcp.load(state, storage_reader=ckpt.dcp.StorageReader(saver))
 DCP wraps what they raise in its CheckpointException.
 """
 
-from ._dcp_reader import StorageReader
-from ._dcp_writer import StorageWriter
+from ._reader import StorageReader
+from ._writer import StorageWriter
 
 __all__ = ["StorageReader", "StorageWriter"]

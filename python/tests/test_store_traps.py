@@ -3,9 +3,10 @@
 from datetime import timedelta
 from pathlib import Path
 
-import ckpt
 import pytest
 import rig
+
+import ckpt
 
 
 def commit(store: ckpt.Store, step: int, **metrics: float) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
-from ._command import UsageError, log
-from ._ranks import Ranks
-from ._reader import Reader
-from ._saver import Saver
-from ._transformers_callback import AlreadyFinished, Callback, ranking_metric
-from ._transformers_resume import restore
-from ._types import Keep
+from .._command import UsageError, log
+from .._ranks import Ranks
+from .._reader import Reader
+from .._saver import Saver
+from .._types import Keep
+from ._callback import AlreadyFinished, Callback, ranking_metric
+from ._resume import restore
 
 __all__ = ["train"]
 
@@ -49,7 +49,9 @@ def train(
     with contextlib.ExitStack() as stack, Saver(root, keep=keep, ranks=ranks, **options) as saver:
         resumed = restore(saver, Reader(saver.root, binary=options.get("binary")), args, stack)
         if resumed and resume_from_checkpoint:
-            log.warning("resuming from step %d in %s, whatever resume_from_checkpoint says", resumed.step, root)
+            log.warning(
+                "resuming from step %d in %s, whatever resume_from_checkpoint says", resumed.step, root
+            )
         callback = Callback(saver, args, resumed)
         stack.callback(callback.close)
         trainer.add_callback(callback)  # type: ignore[no-untyped-call]

@@ -4,21 +4,20 @@ import os
 import shutil
 import signal
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ._command import Error
-from ._errors import Stopped
-from ._plugin import Sigterm
-from ._saver import Saver
-from ._scratch import Scratch
-from ._status import Status
-from ._transformers_ranks import on_every_rank
-from ._transformers_resume import STATE_FILE, output_dir, step_of
-from ._types import Checkpoint
+from .._command import Error
+from .._errors import Stopped
+from .._plugin import Sigterm
+from .._saver import Saver
+from .._scratch import Scratch
+from .._status import Status
+from .._types import Checkpoint
+from ._ranks import on_every_rank
+from ._resume import STATE_FILE, output_dir, step_of
 
 
 class AlreadyFinished(Exception):
@@ -40,7 +39,9 @@ class Callback(TrainerCallback):
         self._sigterm = Sigterm()
         self._is_stopping = self._has_stopped = False
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         if self._resumed and state.global_step != self._resumed.step:
             raise Error(f"the Trainer has not resumed from step {self._resumed.step}")
         if self._stored_step > state.global_step:  # as auto_find_batch_size does
@@ -50,28 +51,39 @@ class Callback(TrainerCallback):
         # The handler of enable_jit_checkpoint fires no on_save. It may also save in
         # mid-step, and at another step on each rank. So this one takes its place.
         self._sigterm.release()
-        self._sigterm.catch(also_call=None if args.enable_jit_checkpoint else signal.getsignal(signal.SIGTERM))
+        self._sigterm.catch(
+            also_call=None if args.enable_jit_checkpoint else signal.getsignal(signal.SIGTERM)
+        )
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._is_stopping = self._has_any_rank_got_sigterm()
         # A resume would skip what ends an epoch, so there the save waits for that.
         if self._is_stopping and not float(state.epoch or 0).is_integer():
             control.should_save = True
 
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         is_last = self._is_stopping or control.should_training_stop
         if self._has_stopped:
             control.should_save = control.should_evaluate = False
         elif is_last and state.global_step != self._stored_step:
             control.should_save = True
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
         if state.global_step != self._evaluated_step:
             self._evaluated_step, self._metrics = state.global_step, {}
         metrics = given["metrics"]
+        assert isinstance(metrics, dict)
         self._metrics |= {name: value for name, value in metrics.items() if isinstance(value, int | float)}
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._store(state)
         if not self._is_stopping:
             return
@@ -82,7 +94,9 @@ class Callback(TrainerCallback):
             raise Stopped(state.global_step)
         control.should_training_stop = self._has_stopped = True
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self._saver.wait()
         if args.load_best_model_at_end and state.best_global_step and not state.best_model_checkpoint:
             raise Error(f"the best model, of step {state.best_global_step}, was not saved or has been lost")

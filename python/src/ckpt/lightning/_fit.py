@@ -8,17 +8,17 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from ._command import Error, log
-from ._encode import FORMAT, Encoded, encode
-from ._errors import IncompatibleError, Stopped
-from ._lightning_loop import Loop, Position
-from ._load import Candidate, Staged
-from ._objects import Replicated
-from ._plugin import NothingToApply, Sigterm, read_values
-from ._ranks import Ranks
-from ._saver import Saver
-from ._status import Status
-from ._types import Checkpoint
+from .._command import Error, log
+from .._encode import FORMAT, Encoded, encode
+from .._errors import IncompatibleError, Stopped
+from .._load import Candidate, Staged
+from .._objects import Replicated
+from .._plugin import NothingToApply, Sigterm, read_values
+from .._ranks import Ranks
+from .._saver import Saver
+from .._status import Status
+from .._types import Checkpoint
+from ._loop import Loop, Position
 
 # Keys that are stored beside those of Lightning's own checkpoint.
 _POSITION = "ckpt_position"
@@ -136,7 +136,9 @@ class Fit:
         if self._trainer.world_size == 1:
             return self._sigterm.received, overdue
         strategy = self._trainer.strategy
-        votes = torch.tensor([self._sigterm.received, overdue], dtype=torch.int64, device=strategy.root_device)
+        votes = torch.tensor(
+            [self._sigterm.received, overdue], dtype=torch.int64, device=strategy.root_device
+        )
         stops, overdues = strategy.reduce(votes, reduce_op="sum").tolist()
         return stops > 0, overdues > 0
 

@@ -13,13 +13,13 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.futures import Future
 
-from ._arrays import Unsupported, View, view
-from ._command import UsageError, log
-from ._encode import Encoded, encode
-from ._saver import Saver
-from ._status import Status
-from ._types import Checkpoint
-from ._values import Node, Value, encode_bytes
+from .._arrays import Unsupported, View, view
+from .._command import UsageError, log
+from .._encode import Encoded, encode
+from .._saver import Saver
+from .._status import Status
+from .._types import Checkpoint
+from .._values import Node, Value, encode_bytes
 
 FORMAT = 1
 
