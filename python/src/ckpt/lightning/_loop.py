@@ -97,6 +97,7 @@ class Loop:
             "at_iter": self._at_iter,
             "at_first_batch": self._at_first_batch,
             "loaders": loaders,
+            "reloaded_at": self._epochs._last_train_dl_reload_epoch,
         }
 
     def resume(self, progress: Node, position: Position | None) -> None:
@@ -128,7 +129,10 @@ class Loop:
         if self._position is None:
             self._step_at_rest = self._trainer.global_step
             self._at_rest(True)
-        elif not self._is_within_epoch():
+            return
+        # Lightning counts reload_dataloaders_every_n_epochs from the restart.
+        self._epochs._last_train_dl_reload_epoch = self._position["reloaded_at"]
+        if not self._is_within_epoch():
             self._return_to_epoch_start(self._position)
             self._position = None
 
@@ -153,10 +157,12 @@ class Loop:
     def _return_to_epoch_start(self, position: Position) -> None:
         loaders = self._epochs._combined_loader
         loaders._load_state_dicts(position["loaders"])
-        # Lightning never reads past the last batch, so a StatefulDataLoader is still within the old epoch.
         stateful = [loader for loader in loaders.flattened if hasattr(loader, "load_state_dict")]
         for loader, state in zip(stateful, position["loaders"], strict=False):
-            if isinstance(state, dict) and state.get("_iterator_finished") is False:
+            if isinstance(state, dict) and "_iterator_finished" in state:
+                # A StatefulDataLoader's next iterator is that of the old epoch, so it is used up
+                # here. One that is marked as finished would also start the new epoch, too early.
+                loader.load_state_dict(state | {"_iterator_finished": False})
                 iter(loader)
         self._restore_generators(position["generators"])
 

@@ -59,7 +59,7 @@ def _restore_newest(saver: Saver, reader: Reader, folder: Path) -> Restored | No
     if saver.ranks.world_size == 1:
         # Unlike a Reader, it marks damage, so that no prune counts on that checkpoint.
         found = saver._load_folder(folder, None, merge=True)
-        return found and Restored(**vars(found), directory=folder)
+        return Restored(**vars(found), directory=folder) if found else None
     try:
         return reader.restore_to(folder, merge=True)
     except NoCheckpointError:
