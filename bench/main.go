@@ -62,7 +62,11 @@ func main() {
 	}
 
 	big := map[string][]string{*torch: {"ckpt", "safetensors", "dcp", "dcp-tuned", "torch"}}
-	big[*orbax] = append(big[*orbax], "orbax", "orbax-raw")
+	orbaxForms := []string{"orbax", "orbax-raw"}
+	if *onlyPython { // the ratios need only the faster form of each library
+		big[*torch], orbaxForms = []string{"ckpt", "safetensors", "dcp-tuned", "torch"}, []string{"orbax-raw"}
+	}
+	big[*orbax] = append(big[*orbax], orbaxForms...)
 	// DCP and Orbax take 10 to 100 times as long on small tensors as these do.
 	small := map[string][]string{*torch: {"ckpt", "safetensors", "safetensors-pread", "torch"}}
 	heats := []*heat{
@@ -135,6 +139,9 @@ func (h *heat) add(name string, s sample) {
 
 func (h *heat) runPeers(ctx context.Context, python, dir string, peers []string) error {
 	args := []string{"-c", peersScript, "--dir", dir, "--rounds", "1", "--mib", fmt.Sprint(h.mib), "--tiny", fmt.Sprint(h.tiny)}
+	if h.mib > 0 && len(h.samples[oursPython]) == 0 { // it is slow, and the same in every round and heat
+		args = append(args, "--growth")
+	}
 	cmd := exec.CommandContext(ctx, python, append(args, peers...)...)
 	cmd.Stderr = os.Stderr
 	out, err := cmd.Output()
@@ -163,7 +170,9 @@ func (h *heat) runPeers(ctx context.Context, python, dir string, peers []string)
 func (h *heat) median(name, metric string) float64 {
 	var values []float64
 	for _, s := range h.samples[name] {
-		values = append(values, s[metric])
+		if value, measured := s[metric]; measured {
+			values = append(values, value)
+		}
 	}
 	if len(values) == 0 {
 		return 0
