@@ -13,7 +13,6 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 import ckpt.dcp
 
@@ -63,6 +62,6 @@ if __name__ == "__main__":
         dist.init_process_group("gloo")
     with ckpt.Saver(options.root, keep=ckpt.Keep(last=3)) as saver:
         model = train(saver, options.steps)
-    total = sum(float(p.detach().full_tensor().sum()) for p in model.parameters() if isinstance(p, DTensor))
-    print("sum of the weights", total)
+    weights = [tensor.full_tensor() for tensor in model.state_dict().values()]
+    print("sum of the weights", sum(float(tensor.sum()) for tensor in weights))
     dist.destroy_process_group()

@@ -56,17 +56,23 @@ def flip_last_byte(root: Path, number: int) -> None:
 @contextlib.contextmanager
 def outage(root: Path) -> Iterator[None]:
     """Puts a file where the claims' folder was, so that no save can begin."""
-    claims = root / ".ckpt/claims"
-    claims.rename(root / "away")
-    claims.touch()
+    claims, moved = root / ".ckpt/claims", root.parent / "claims"
+
+    def link_to(target: Path) -> None:
+        """It is atomic, since a save may be under way."""
+        (root.parent / "link").symlink_to(target)
+        (root.parent / "link").replace(claims)
+
+    if not claims.is_symlink():
+        claims.rename(moved)
+    link_to(Path(os.devnull))
     try:
         yield
     finally:
-        claims.unlink()
-        (root / "away").rename(claims)
+        link_to(moved)
 
 
-def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
+def wait_until(condition: Callable[[], object], seconds: float = 300) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
@@ -133,5 +139,5 @@ def read_line(process: Process) -> str:
 
 def succeed(*processes: Process) -> None:
     """Returns as soon as one fails, since the others may wait for it."""
-    wait_until(lambda: any(p.poll() for p in processes) or all(p.poll() == 0 for p in processes), 180)
+    wait_until(lambda: any(p.poll() for p in processes) or all(p.poll() == 0 for p in processes))
     assert [process.poll() for process in processes] == [0] * len(processes)

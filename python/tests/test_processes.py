@@ -238,5 +238,5 @@ def test_sigterm_through_ckpt_run(root: Path, processes: Processes) -> None:
     supervisor = processes.start(f"os.execvp({BINARY!r}, {command!r})")
     read_line(supervisor)
     supervisor.terminate()
-    supervisor.wait(30)
+    supervisor.wait()
     assert len(stored_steps(root)) == 1

@@ -4,7 +4,9 @@ import logging
 import math
 import os
 import signal
+import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -202,10 +204,16 @@ def test_a_part_reads_only_its_own_bytes(root: Path) -> None:
 
 
 def test_ctrl_c_leaves_the_saver_usable(root: Path) -> None:
+    def interrupt_the_wait(thread: int) -> None:
+        wait_until(lambda: sys._current_frames()[thread].f_code.co_name == "_receive_frame")
+        time.sleep(0.2)  # for it to enter the system call
+        signal.pthread_kill(thread, signal.SIGINT)
+
     with ckpt.Saver(root) as saver:
         saver.save(filled(1), step=1)
         saver._agent.process.send_signal(signal.SIGSTOP)
-        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        os.waitpid(saver._agent.process.pid, os.WUNTRACED)
+        threading.Thread(target=interrupt_the_wait, args=(threading.get_ident(),)).start()
         with pytest.raises(KeyboardInterrupt):
             saver.save(filled(2), step=2)
         saver._agent.process.send_signal(signal.SIGCONT)

@@ -3,7 +3,7 @@
 import itertools
 import random
 import signal
-import time
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,10 +34,12 @@ def test_it_saves_on_schedule_and_at_the_end(root: Path) -> None:
     )
 
 
-def test_it_saves_by_the_clock(root: Path) -> None:
+def test_it_saves_by_the_clock(root: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    now = 0.0
+    monkeypatch.setattr("ckpt._steps.time", types.SimpleNamespace(monotonic=lambda: now))
     with ckpt.Saver(root) as saver:
         for step in saver.steps({}, 4, every_seconds=1):
-            time.sleep(1.1 if step == 1 else 0)
+            now += 1.1 if step == 1 else 0.1
     assert stored_steps(root) == [2, 4]
 
 

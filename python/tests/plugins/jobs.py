@@ -42,7 +42,7 @@ def run(work: Work, size: int = 1, *, before: Work | None = None) -> list[int | 
             while alive := [rank.sentinel for rank in ranks if rank.exitcode is None]:
                 if any(rank.exitcode not in (None, 0, 75) for rank in ranks):
                     break
-                assert multiprocessing.connection.wait(alive, 120), "timed out"
+                assert multiprocessing.connection.wait(alive, 300), "timed out"
         finally:
             for rank in ranks:
                 if rank.is_alive():

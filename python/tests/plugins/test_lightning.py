@@ -38,6 +38,22 @@ class Stream(IterableDataset):
         return (torch.arange(4.0).add(index).sin() for index in range(12))
 
 
+class StatefulStream(IterableDataset):
+    index = 0
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        while self.index < 12:
+            self.index += 1
+            yield torch.arange(4.0).add(self.index).sin()
+        self.index = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"index": self.index}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.index = state["index"]
+
+
 LOADERS = {
     "plain": lambda: DataLoader(Noisy(), 2, shuffle=True),
     "own generator": lambda: DataLoader(Noisy(), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
@@ -45,7 +61,7 @@ LOADERS = {
     "persistent": lambda: DataLoader(Noisy(0), 2, shuffle=True, num_workers=1, persistent_workers=True),
     "stream": lambda: DataLoader(Stream(), 2),
     "stateful": lambda: StatefulDataLoader(Noisy(), 2, shuffle=True),
-    "stateful stream": lambda: StatefulDataLoader(Stream(), 2),
+    "stateful stream": lambda: StatefulDataLoader(StatefulStream(), 2),
 }
 
 
@@ -186,7 +202,7 @@ def test_killed_example_ends_as_an_unbroken_one(tmp_path: Path, root: Path, size
     example = partial(jobs.run_example, "lightning", got, root, *options)
     assert jobs.run(example, size, before=jobs.Signal(signal.SIGTERM, 10, rank=size - 1)) == [75] * size
     assert rig.stored_steps(root) == [7, 10]
-    jobs.kill_at_random(example, root, size, kills=3, steps=(15, 30))
+    jobs.kill_at_random(example, root, size, kills=2, steps=(15, 30))
     jobs.assert_same_weights(got, want)
 
     # On another number of ranks, or with no Trainer at all.

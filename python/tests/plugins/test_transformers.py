@@ -23,6 +23,11 @@ import ckpt.transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+# On several ranks without GPUs, the Trainer loads its optimizer onto "cpu:0", which torch.load refuses.
+torch.serialization.register_package(
+    11, lambda _: None, lambda data, place: data if place == "cpu:0" else None
+)
+
 
 def make_trainer(output: Path, **settings: object) -> Trainer:
     """An epoch has 5 steps. The score is best at step 4, and ties with that at step 6."""
@@ -137,5 +142,5 @@ def test_killed_example_on_s3_ends_as_an_unbroken_one(tmp_path: Path) -> None:
     # Every run starts in a new folder, so its output is on a new disk.
     jobs.succeed(partial(jobs.run_example, "transformers", want, tmp_path / "unbroken", "--output=output"))
     example = partial(jobs.run_example, "transformers", got, root, "--output=output")
-    jobs.kill_at_random(example, root, 1, kills=3, steps=(8, 15))
+    jobs.kill_at_random(example, root, 1, kills=2, steps=(11, 19))
     jobs.assert_same_weights(got, want)

@@ -175,7 +175,7 @@ def _read_documents(candidate: Candidate) -> list[Node]:
 def _describe(documents: list[Node]) -> Metadata:
     """Shows DCP each tensor as one chunk. The agent puts any box of it together from the shards."""
     entries: dict[str, STORAGE_TYPES] = {}
-    paths = {}
+    paths: dict[str, tuple[str | int, ...]] = {}
     for document in documents:
         for name, tensor in document["tensors"].items():
             size = torch.Size(tensor["shape"])

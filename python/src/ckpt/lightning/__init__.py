@@ -45,7 +45,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         self._fit: Fit | None = None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if stage != "fit" or trainer.fast_dev_run:
+        if stage != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         _check_trainer(trainer)
         ranks = Ranks.from_torch() if trainer.world_size > 1 else Ranks()

@@ -5,6 +5,7 @@ import signal
 import time
 from typing import Any
 
+import lightning
 import lightning.pytorch as pl
 import torch
 
@@ -106,7 +107,7 @@ class Fit:
         """Runs before the first epoch."""
         self._saved_step, self._saved_at = self._trainer.global_step, time.monotonic()
         if self._resumed and self._resumed.step != self._saved_step:
-            raise Error(f"Lightning {pl.__version__} has not resumed from step {self._resumed.step}")
+            raise Error(f"Lightning {lightning.__version__} has not resumed from step {self._resumed.step}")
         self._loop.start()
         # Lightning's own handler stops the ranks at different steps, and saves nothing.
         self._sigterm.catch(also_call=self._users_handler)

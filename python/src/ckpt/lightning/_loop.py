@@ -10,6 +10,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import lightning
 import lightning.pytorch as pl
 import torch
 
@@ -58,7 +59,9 @@ class Loop:
     ) -> None:
         method = getattr(loop, name, None)
         if method is None:
-            raise Error(f"ckpt.lightning does not work with Lightning {pl.__version__}, which lacks {name}")
+            raise Error(
+                f"ckpt.lightning does not work with Lightning {lightning.__version__}, which lacks {name}"
+            )
 
         def wrapper(*args: object, **kwargs: object) -> None:
             before()

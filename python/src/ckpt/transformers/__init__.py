@@ -54,7 +54,7 @@ def train(
             )
         callback = Callback(saver, args, resumed)
         stack.callback(callback.close)
-        trainer.add_callback(callback)  # type: ignore[no-untyped-call]
+        trainer.add_callback(callback)
         stack.callback(trainer.remove_callback, callback)
         try:
             output: TrainOutput = trainer.train(
