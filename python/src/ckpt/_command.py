@@ -62,12 +62,11 @@ def _installed_binary() -> Path | None:
     """Returns the binary that came in this package's wheel. PATH may lack it, or hold another release's."""
     site = Path(__file__).parent.parent
     installed = next(iter(importlib.metadata.distributions(name="ckpt", path=[str(site), *sys.path])), None)
-    for file in (installed and installed.files) or ():
-        if file.name == "ckpt":
-            # `pip install --target` moves the scripts after it has recorded their place.
-            places = (site / "bin/ckpt", Path(str(file.locate())))
-            return next((place for place in places if place.is_file()), None)
-    return None
+    recorded = [
+        Path(str(file.locate())) for file in (installed and installed.files) or () if file.name == "ckpt"
+    ]
+    # `pip install --target` moves the scripts after it has recorded their place.
+    return next((place for place in (site / "bin/ckpt", *recorded) if place.is_file()), None)
 
 
 class Command:
