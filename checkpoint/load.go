@@ -24,6 +24,7 @@ func (s *Saver) LoadCheckpoint(ctx context.Context, parts ...Part) (Info, error)
 func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (Info, error) {
 	release, err := s.takeTurn(ctx)
 	if err != nil {
+		s.missedLoads.Add(1)
 		return Info{}, err
 	}
 	defer release()

@@ -246,3 +246,28 @@ func newRendezvous() func(rank int) {
 		}
 	}
 }
+
+func TestRankWhoseSaveNeverGotItsTurnStaysInStep(t *testing.T) {
+	withAndWithoutCache(t, func(t *testing.T, fsys fs.FS, options checkpoint.Options) {
+		var isSlow atomic.Bool
+		slow, gate := holdAt(fsys, func(call fstest.Call) bool { return isSlow.Load() && writesData(call) })
+		j := startRanks(t, options, fsys, slow)
+		isSlow.Store(true)
+		for _, tr := range j {
+			tr.value = 1
+			_, err := tr.SaveCheckpointAsync(t.Context(), trainstatus.Status{Step: 1}, tr.part())
+			require.NoError(t, err)
+		}
+		flushed := inBackground(func() (any, error) { return nil, j[1].Flush(t.Context()) })
+		time.Sleep(time.Second)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		require.Error(t, j.save(ctx, 2)[1])
+		close(gate.opened)
+		_, _ = flushed()
+
+		_ = j.save(t.Context(), 3)
+		j.mustStore(t, 4)
+		j.mustLoad(t, 4, 0)
+	})
+}

@@ -38,6 +38,7 @@ func (s *Saver) SaveCheckpoint(ctx context.Context, status trainstatus.Status, p
 func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, parts []Part) (*Pending, Info, error) {
 	release, err := s.takeTurn(ctx)
 	if err != nil {
+		s.missedSaves.Add(1)
 		return nil, Info{}, err
 	}
 	defer release()
@@ -59,6 +60,7 @@ func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, part
 func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Status, parts ...Part) (*Pending, error) {
 	release, err := s.takeTurn(ctx)
 	if err != nil {
+		s.missedSaves.Add(1)
 		return nil, err
 	}
 	defer release()

@@ -30,6 +30,9 @@ type Saver struct {
 	inherited []error
 	first     int64
 	fenced    atomic.Bool
+	// These count the calls that ended before their turn came. The other ranks have
+	// counted theirs, so the next turn makes up for them.
+	missedSaves, missedLoads atomic.Int64
 	// Work in the background ends with this context.
 	background context.Context
 	abort      context.CancelFunc
@@ -53,6 +56,14 @@ func (s *Saver) takeTurn(ctx context.Context) (release func(), err error) {
 	// A call whose ctx has ended still takes a free turn, to stay in step with other ranks.
 	if !s.turn.TryAcquire(1) && s.turn.Acquire(ctx, 1) != nil {
 		return nil, context.Cause(ctx)
+	}
+	for range s.missedSaves.Swap(0) {
+		s.commits.Begin()
+		s.skipSave()
+	}
+	for range s.missedLoads.Swap(0) {
+		s.commits.Begin()
+		s.previous, s.mayAdopt = nil, false
 	}
 	return func() { s.turn.Release(1) }, nil
 }
