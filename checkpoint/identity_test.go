@@ -5,6 +5,8 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -269,4 +271,24 @@ func TestCacheOfTheFirstReleaseIsRecovered(t *testing.T) {
 	require.NoError(t, err)
 	require.EqualValues(t, 3, step)
 	require.Equal(t, "frozen", frozen)
+}
+
+func TestWriterFencedWhileItOpensIsNotResumedFrom(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		startRanks(t, checkpoint.Options{}, fsys).mustStore(t, 1)
+		fence := sync.OnceFunc(func() { startRanks(t, checkpoint.Options{}, fsys) })
+		view := fstest.Intercept(fsys, func(_ context.Context, call fstest.Call) error {
+			if call.Op == "Create" && strings.HasPrefix(call.Name, ".ckpt/caches/") {
+				fence()
+			}
+			return nil
+		})
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		if old, err := openTrainer(t.Context(), view, options); err == nil {
+			_, _ = old.save(t.Context(), 2)
+			require.ErrorIs(t, old.Close(), checkpoint.ErrFenced)
+		}
+		startRanks(t, options, fsys)
+		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
+	})
 }

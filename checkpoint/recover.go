@@ -44,7 +44,7 @@ func (s *Saver) openCache(ctx context.Context) (losses []string, err error) {
 		if err != nil {
 			return nil, err
 		}
-		return losses, s.ledger.WriteCacheNote(ctx, s.cacheNote(s.next))
+		return losses, s.ledger.LeaveCacheNote(ctx, s.owner, s.cacheNote(s.next))
 	})
 }
 

@@ -3,6 +3,7 @@ package ledger
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"path"
 	"slices"
@@ -49,15 +50,27 @@ func (l Ledger) ReadCacheNotes(ctx context.Context, owner Owner) ([]CacheNote, e
 	return notes, err
 }
 
-// WriteCacheNote stores a note.
-func (l Ledger) WriteCacheNote(ctx context.Context, note CacheNote) error {
+// LeaveCacheNote stores owner's own note, and then checks that owner is not fenced. A
+// successor claims and then reads the notes, so it sees the note or this call fails.
+func (l Ledger) LeaveCacheNote(ctx context.Context, owner Owner, note CacheNote) error {
+	if err := l.writeCacheNote(ctx, note); err != nil {
+		return err
+	}
+	_, err := l.checkOwner(ctx, owner)
+	if errors.Is(err, format.ErrFenced) {
+		_ = l.RemoveCacheNote(ctx, note) // or a later writer may warn for nothing
+	}
+	return err
+}
+
+func (l Ledger) writeCacheNote(ctx context.Context, note CacheNote) error {
 	return l.touch(ctx, note.path())
 }
 
 // MarkCacheLost sets Lost in a stored note.
 func (l Ledger) MarkCacheLost(ctx context.Context, note CacheNote) error {
 	note.Lost = true
-	if err := l.WriteCacheNote(ctx, note); err != nil {
+	if err := l.writeCacheNote(ctx, note); err != nil {
 		return err
 	}
 	note.Lost = false
