@@ -174,6 +174,9 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
+	if _, err := giveUpCachedSaves(ctx, root, owner); err != nil {
+		return Info{}, err
+	}
 	m.Number = owner.Opened
 	if err := c.copyFiles(ctx, root, info, m); err != nil {
 		return Info{}, err

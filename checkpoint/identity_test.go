@@ -292,3 +292,22 @@ func TestWriterFencedWhileItOpensIsNotResumedFrom(t *testing.T) {
 		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
 	})
 }
+
+func TestWriterFencedByACopyIsNotResumedFrom(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		old := startRanks(t, options, fsys)
+		old.mustStore(t, 1)
+		source := fstest.NewDisk()
+		startRanks(t, checkpoint.Options{}, source).mustStore(t, 100)
+		_, err := checkpoint.Store{FS: source}.CopyTo(t.Context(), failWhen(fsys, errInjected, func(call fstest.Call) bool {
+			return call.Op == "Create" && strings.HasSuffix(call.Name, "manifest.json")
+		}))
+		require.Error(t, err)
+		old.mustSave(t, 2)
+		require.ErrorIs(t, old.flush(t.Context()), checkpoint.ErrFenced)
+		old.kill()
+		startRanks(t, options, fsys)
+		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
+	})
+}

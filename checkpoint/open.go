@@ -11,7 +11,6 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/fs"
 )
 
@@ -88,12 +87,7 @@ func (s *Saver) takeOverRoot(ctx context.Context) (opening, error) {
 	if err != nil || s.options.CacheDir != "" {
 		return opening{Owner: owner, Root: root.Root}, err
 	}
-	// Without a cache nothing can be recovered.
-	restart, err := tier.ReadRestart(ctx, root, owner, tier.Leftovers{}, nil)
-	if err != nil {
-		return opening{}, err
-	}
-	losses, err := recordVerdicts(ctx, root, restart.Judge(""))
+	losses, err := giveUpCachedSaves(ctx, root, owner)
 	return opening{Owner: owner, Root: root.Root, Value: losses}, root.BlameFence(ctx, owner, err)
 }
 

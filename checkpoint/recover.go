@@ -80,6 +80,15 @@ func (s *Saver) recoverSaves(ctx context.Context, cache *tier.Cache, plan tier.R
 	return recovered, nil
 }
 
+// giveUpCachedSaves is for a new owner that has no cache, and so can recover nothing.
+func giveUpCachedSaves(ctx context.Context, root ledger.Ledger, owner ledger.Owner) (losses []string, err error) {
+	restart, err := tier.ReadRestart(ctx, root, owner, tier.Leftovers{}, nil)
+	if err != nil {
+		return nil, err
+	}
+	return recordVerdicts(ctx, root, restart.Judge(""))
+}
+
 // recordVerdicts keeps the note of each writer whose saves are lost, so that every
 // restart is told until a newer checkpoint is committed.
 func recordVerdicts(ctx context.Context, root ledger.Ledger, verdicts []tier.Verdict) (losses []string, err error) {
