@@ -185,3 +185,17 @@ func TestDeltaIsNotUploadedWithoutItsBase(t *testing.T) {
 	require.NoError(t, tr.Close())
 	require.Equal(t, []int64{300}, loadableSteps(t, bucket))
 }
+
+func TestOpenFreesTheStageOfAKilledWriter(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		old := startRanks(t, options, fsys)
+		old.mustStore(t, 1)
+		old.kill()
+		entry := filepath.Dir(filepath.Dir(cachedFiles(t, options.CacheDir, "amount")[0]))
+		stage := filepath.Join(filepath.Dir(entry), "stage-"+filepath.Base(entry))
+		require.NoError(t, os.CopyFS(stage, os.DirFS(entry)))
+		startRanks(t, options, fsys)
+		require.NoDirExists(t, stage, "it may hold the room that the next save needs")
+	})
+}

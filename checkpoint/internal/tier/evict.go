@@ -30,6 +30,23 @@ func (c *Cache) Evict(ctx context.Context, needed []int64) {
 	}
 }
 
+// removeUnfinished frees what earlier writers were writing or deleting when they were
+// killed. Evict comes too late for that, as the first save may need the room.
+func (c *Cache) removeUnfinished(ctx context.Context) {
+	l, err := list(ctx, c.disk)
+	for _, dir := range l.trash {
+		err = errors.Join(err, c.disk.Remove(ctx, dir))
+	}
+	for _, name := range l.stages {
+		if name.opened < c.owner.Opened {
+			err = errors.Join(err, discard(ctx, c.disk, name.dir))
+		}
+	}
+	if err != nil {
+		c.logger.Warn("could not tidy the cache", "error", err)
+	}
+}
+
 // planEviction is the cache's policy: of entries, oldest first, it returns those that
 // are not worth keeping to speed up a load. It cannot cost a save, since Evict spares
 // those that are not uploaded.

@@ -76,6 +76,7 @@ func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger
 		}
 	}
 	leftovers, err := c.readLeftovers(ctx)
+	c.removeUnfinished(ctx)
 	return c, leftovers, err
 }
 
