@@ -245,17 +245,21 @@ func (l *LocalFS) mkdirAll(path string) error {
 	if err != nil {
 		return l.explainAbsence(err)
 	}
-	shareWithGroup(path)
+	l.shareWithGroup(path)
 	return l.syncDir(filepath.Dir(path))
 }
 
 // shareWithGroup makes a new folder writable by its group if its parent is set up for
 // sharing: setgid and group-writable. Otherwise one member's umask would keep the
 // others from adding to the folder, or clearing it up.
-func shareWithGroup(dir string) {
+func (l *LocalFS) shareWithGroup(dir string) {
 	const shared = os.ModeSetgid | 0o070
-	parent, err := os.Stat(filepath.Dir(dir))
-	if err != nil || parent.Mode()&shared != shared {
+	isShared := func(path string) bool {
+		info, err := os.Stat(path)
+		return err == nil && info.Mode()&shared == shared
+	}
+	// The root counts too, as a rival may have made the parent and not shared it yet.
+	if !isShared(filepath.Dir(dir)) && !isShared(l.root) {
 		return
 	}
 	// A umask that hides the folder from the group is respected.
