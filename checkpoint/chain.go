@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // A chain is a full checkpoint and those that build on it.
@@ -22,6 +23,7 @@ type chain struct {
 type link struct {
 	storedBytes int64
 	ancestors   []int64
+	receipt     *format.Manifest // this rank's shares
 }
 
 // A chain that holds less than this is not worth ending.
@@ -43,13 +45,13 @@ func (c *chain) hasEnded() bool {
 // add records a commit, and ends the chain once keeping its next checkpoint would take
 // more than twice the room of a full one. It goes by the sizes of whole checkpoints,
 // so that all ranks decide alike.
-func (c *chain) add(info Info, isDelta bool) {
+func (c *chain) add(info Info, receipt *format.Manifest, isDelta bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.links == nil {
 		c.links = map[int64]link{}
 	}
-	c.links[info.Number] = link{info.StoredBytes, info.Ancestors}
+	c.links[info.Number] = link{info.StoredBytes, info.Ancestors, receipt}
 	held, largest, known := c.measure(info.Number)
 	if isDelta {
 		held += info.StoredBytes // the next delta keeps this one, and may be as large
@@ -62,26 +64,67 @@ func (c *chain) add(info Info, isDelta bool) {
 // measure returns the bytes that keeping checkpoint n holds on to, and the most that
 // one link among those has. They are not known if the chain began with another writer.
 func (c *chain) measure(n int64) (held, largest int64, known bool) {
+	links, known := c.linksNeededBy(n)
+	for _, l := range links {
+		held, largest = held+l.storedBytes, max(largest, l.storedBytes)
+	}
+	return held, largest, known
+}
+
+// linksNeededBy returns n and what it builds on, and whether the chain knows all of that.
+func (c *chain) linksNeededBy(n int64) (links []link, known bool) {
 	needed := map[int64]bool{n: true}
 	for _, number := range slices.Backward(slices.Sorted(maps.Keys(c.links))) {
 		if !needed[number] {
 			continue
 		}
 		delete(needed, number)
-		l := c.links[number]
-		held, largest = held+l.storedBytes, max(largest, l.storedBytes)
-		for _, ancestor := range l.ancestors {
+		links = append(links, c.links[number])
+		for _, ancestor := range c.links[number].ancestors {
 			needed[ancestor] = true
 		}
 	}
-	return held, largest, len(needed) == 0
+	return links, len(needed) == 0
+}
+
+// storedReceipts returns this rank's shares of the newest committed link, and of its bases.
+func (c *chain) storedReceipts() (receipts []*format.Manifest) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.links) == 0 {
+		return nil
+	}
+	links, _ := c.linksNeededBy(slices.Max(slices.Collect(maps.Keys(c.links))))
+	for _, l := range links {
+		receipts = append(receipts, l.receipt)
+	}
+	return receipts
+}
+
+// endChainIfDamaged is checkBases for a save to the cache, which is acknowledged before
+// rank 0 gets to check. It takes only a brief look, since an outage must not stop that save.
+func (s *Saver) endChainIfDamaged(ctx context.Context, c *chain) {
+	if c.hasEnded() || s.uploader.lag().Err != nil {
+		return
+	}
+	ctx, cancel := wait.Briefly(ctx)
+	defer cancel()
+	if err := s.ledger.CheckOwnObjects(ctx, c.storedReceipts()); errors.Is(err, ErrCorrupt) {
+		s.store.logger().Warn("starting a new chain with a full checkpoint", "error", err)
+		c.end()
+	}
 }
 
 // chooseBase returns what the next save may refer to, or nil for a full save. That
 // is always the newest checkpoint, which no prune deletes.
 func (s *Saver) chooseBase(ctx context.Context) (base *format.Manifest, c *chain, err error) {
 	c = new(chain)
-	if p := s.previous; p != nil && !p.chain.hasEnded() && (s.options.Incremental || s.options.Deltas) {
+	p := s.previous
+	mayBuild := p != nil && (s.options.Incremental || s.options.Deltas)
+	if mayBuild && s.uploader != nil {
+		s.endChainIfDamaged(ctx, p.chain)
+	}
+	if mayBuild && !p.chain.hasEnded() {
 		base, c = p.receipt, p.chain
 	} else if s.mayAdopt {
 		base, err = s.adoptNewest(ctx)

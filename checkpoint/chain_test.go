@@ -57,14 +57,18 @@ func TestMissingFileOfABaseEndsTheChain(t *testing.T) {
 				require.NoError(t, bucket.Remove(t.Context(), files[len(files)-1])) // the last rank's
 
 				step := int64(3)
-				// A save that is frozen, or in the cache, can no longer be made full.
-				if cached || deltas && async {
+				// A delta that is frozen can no longer be made full.
+				if deltas && async && !cached {
 					require.Error(t, j.saveAndUpload(t.Context(), step, async))
 					step++
 				}
 				require.NoError(t, j.saveAndUpload(t.Context(), step, async))
 				require.Contains(t, log.take(), "is missing")
-				requireNewestIsFull(t, bucket, step)
+				j.mustLoad(t, step, 0)
+				// With a cache, each rank looks after its own files.
+				if !cached || ranks == 1 {
+					requireNewestIsFull(t, bucket, step)
+				}
 
 				require.NoError(t, j.saveAndUpload(t.Context(), 5, async))
 				j.mustLoad(t, 5, 0)

@@ -93,9 +93,12 @@ func giveUpCachedSaves(ctx context.Context, root ledger.Ledger, owner ledger.Own
 // restart is told until a newer checkpoint is committed.
 func recordVerdicts(ctx context.Context, root ledger.Ledger, verdicts []tier.Verdict) (losses []string, err error) {
 	for _, v := range verdicts {
-		if v.Loss == "" {
+		switch {
+		case v.Loss == "":
 			err = root.RemoveCacheNote(ctx, v.Note)
-		} else {
+		case v.Note == ledger.CacheNote{}:
+			losses = append(losses, v.Loss)
+		default:
 			losses = append(losses, v.Loss)
 			err = root.MarkCacheLost(ctx, v.Note)
 		}

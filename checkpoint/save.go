@@ -158,7 +158,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 	if err != nil {
 		return Info{}, s.abandon(ctx, p.receipt, err)
 	}
-	p.chain.add(info, c.hasDelta)
+	p.chain.add(info, p.receipt, c.hasDelta)
 	if p.op.Outage() == nil {
 		s.applyRetention(ctx, info.Number)
 	}

@@ -157,7 +157,7 @@ func (u *uploader) recordCommit(info Info) {
 			up := u.queue[0]
 			u.queue = slices.Delete(u.queue, 0, 1)
 			up.isOver, up.info, up.err = true, info, nil
-			up.pending.chain.add(info, up.isDelta)
+			up.pending.chain.add(info, up.entry.Receipt, up.isDelta)
 		}
 		u.behind = slices.DeleteFunc(u.behind, func(a acknowledgement) bool { return a.number <= info.Number })
 		u.stall, u.damaged, u.stored = nil, 0, info.UUID

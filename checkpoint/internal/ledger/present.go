@@ -76,6 +76,22 @@ func (l Ledger) CheckBase(ctx context.Context, n int64) error {
 	return needed.check(ctx, n)
 }
 
+// CheckOwnObjects returns ErrCorrupt if an object in the own folder of one of the
+// committed receipts is missing or has the wrong size. It reads no manifest.
+func (l Ledger) CheckOwnObjects(ctx context.Context, receipts []*format.Manifest) error {
+	if len(receipts) == 0 {
+		return nil
+	}
+	needed := l.newNeededObjects()
+	for _, receipt := range receipts {
+		needed.sizes[format.ManifestPath(receipt.Number)] = format.AnySize
+		for _, file := range receipt.Files() {
+			needed.sizes[objectName(receipt.Number, file.Path)] = file.Size
+		}
+	}
+	return needed.check(ctx, receipts[0].Number)
+}
+
 // neededObjects collects the objects that a checkpoint reads from.
 type neededObjects struct {
 	ledger    Ledger

@@ -86,7 +86,7 @@ func (r *Restart) PlanRecovery() Recovery {
 		}
 	}
 	note, ok := r.lastCachingWriter()
-	if !ok || r.newest.Unreadable != nil {
+	if !ok || r.newest.Unreadable != nil || r.wasClearedAfter(note) {
 		return plan
 	}
 	for _, e := range r.strandedSaves(note) {
@@ -101,14 +101,29 @@ func (r *Restart) lastCachingWriter() (note ledger.CacheNote, ok bool) {
 	if n := len(r.notes); n > 0 {
 		note, ok = r.notes[n-1], true
 	}
-	// The first release wrote no notes. Its entries say which checkpoint they follow.
-	if n := len(r.entries); n > 0 && r.entries[n-1].Root == "" && r.entries[n-1].Opened > note.Opened {
-		e := r.entries[n-1]
-		m := r.newest.Manifest
-		follows := m == nil && e.Follows == "" || m != nil && (m.UUID == e.Follows || m.Writer == e.Receipt.Writer)
-		return ledger.CacheNote{Writer: e.Receipt.Writer, Opened: e.Opened, First: math.MaxInt64}, follows
+	if unnoted, follows := r.unnotedWriter(); unnoted.Opened > note.Opened {
+		return unnoted, follows
 	}
 	return note, ok
+}
+
+// unnotedWriter stands in for the note that the first release did not write. Its entries
+// say which checkpoint they follow, and follows is whether that is still the newest.
+func (r *Restart) unnotedWriter() (note ledger.CacheNote, follows bool) {
+	if len(r.entries) == 0 || r.entries[len(r.entries)-1].Root != "" {
+		return note, false
+	}
+	e, m := r.entries[len(r.entries)-1], r.newest.Manifest
+	follows = m == nil && e.Follows == "" || m != nil && (m.UUID == e.Follows || m.Writer == e.Receipt.Writer)
+	return ledger.CacheNote{Writer: e.Receipt.Writer, Opened: e.Opened, First: math.MaxInt64}, follows
+}
+
+// wasClearedAfter reports whether someone has deleted all the checkpoints that a writer
+// saw, presumably to start afresh.
+func (r *Restart) wasClearedAfter(note ledger.CacheNote) bool {
+	return r.isStoreEmpty && slices.ContainsFunc(r.entries, func(e Entry) bool {
+		return e.Receipt.Writer == note.Writer && (e.uploaded || e.Follows != "")
+	})
 }
 
 // isOvertaken reports whether another writer has committed since note's.
@@ -121,9 +136,8 @@ func (r *Restart) isOvertaken(note ledger.CacheNote) bool {
 // its ranks may have acknowledged.
 func (r *Restart) strandedSaves(note ledger.CacheNote) []Entry {
 	entries := slices.DeleteFunc(slices.Clone(r.entries), func(e Entry) bool { return e.Receipt.Writer != note.Writer })
-	sawCheckpoint := func(e Entry) bool { return e.uploaded || e.Follows != "" }
-	if r.isOvertaken(note) || r.isStoreEmpty && slices.ContainsFunc(entries, sawCheckpoint) {
-		return nil // in the second case someone deleted the checkpoints, to start afresh
+	if r.isOvertaken(note) {
+		return nil
 	}
 	return slices.DeleteFunc(r.afterLastStored(entries), func(e Entry) bool {
 		lacksIt := func(offer Offer) bool {
@@ -156,6 +170,7 @@ func (r *Restart) afterLastStored(entries []Entry) []Entry {
 
 // A Verdict says what became of an earlier writer's cached saves.
 type Verdict struct {
+	// Note is zero for a writer that left none.
 	Note ledger.CacheNote
 	// Loss describes the acknowledged saves that are, or may be, missing from the
 	// store. It is empty if there are none.
@@ -173,13 +188,25 @@ func (r *Restart) Judge(recovered string) []Verdict {
 			verdicts[i].Loss = r.describeLoss(note, recovered)
 		}
 	}
+	if note, follows := r.unnotedWriter(); follows {
+		if loss := r.describeStranded(note, recovered); loss != "" {
+			verdicts = append(verdicts, Verdict{Loss: loss})
+		}
+	}
 	return verdicts
 }
 
-func (r *Restart) describeLoss(note ledger.CacheNote, recovered string) string {
+func (r *Restart) describeStranded(note ledger.CacheNote, recovered string) string {
 	stranded := r.strandedSaves(note)
 	if n := len(stranded); n > 0 && stranded[n-1].Receipt.UUID != recovered {
 		return fmt.Sprintf("an earlier writer saved step %d to its cache, and that cannot be recovered", stranded[n-1].Receipt.Status.Step)
+	}
+	return ""
+}
+
+func (r *Restart) describeLoss(note ledger.CacheNote, recovered string) string {
+	if loss := r.describeStranded(note, recovered); loss != "" {
+		return loss
 	}
 	isOtherCache := func(offer Offer) bool { return !slices.Contains(offer.Writers, note.Writer) }
 	if len(r.offers) == 0 || slices.ContainsFunc(r.offers, isOtherCache) {

@@ -1,6 +1,7 @@
 package tier
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -60,6 +61,9 @@ func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger
 	place := hashPlace(root.FS)
 	rootDir := place + "." + root.Root
 	c := &Cache{disk: options.rankDisk(rootDir), root: root.Root, owner: owner, size: options.Size, logger: options.Logger}
+	if err := c.setAsideIfAhead(ctx, root, options.rankDisk(rootDir+"."+owner.Writer)); err != nil {
+		return nil, Leftovers{}, err
+	}
 	if err := fs.Touch(ctx, c.disk, writerFile(owner)); err != nil {
 		return nil, Leftovers{}, fmt.Errorf("the cache folder is unusable: %w", err)
 	}
@@ -78,6 +82,23 @@ func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger
 	leftovers, err := c.readLeftovers(ctx)
 	c.removeUnfinished(ctx)
 	return c, leftovers, err
+}
+
+// setAsideIfAhead moves away a cache that has seen higher claims than the root holds,
+// which is so once the root has been restored from a backup. It then counts as another root's.
+func (c *Cache) setAsideIfAhead(ctx context.Context, root ledger.Ledger, aside *fs.LocalFS) error {
+	l, err := list(ctx, c.disk)
+	if !slices.ContainsFunc(l.writers, func(w ledger.Owner) bool { return w.Opened >= c.owner.Opened }) {
+		return err
+	}
+	current, err := root.CurrentOwner(ctx)
+	if err != nil || current.Writer != c.owner.Writer {
+		return cmp.Or(err, format.ErrFenced)
+	}
+	if err := os.MkdirAll(filepath.Dir(aside.String()), 0o777); err != nil {
+		return err
+	}
+	return os.Rename(c.disk.String(), aside.String())
 }
 
 // checkNoSuccessor returns ErrFenced if a later writer has opened the cache.

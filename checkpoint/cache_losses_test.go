@@ -63,3 +63,25 @@ func TestSaveAcknowledgedAfterTheCheckpointsWereDeletedIsKept(t *testing.T) {
 		require.True(t, info.Status.Step == 2 || len(info.Skipped) > 0, "neither recovered nor reported: %v", err)
 	})
 }
+
+func TestRootRestoredFromABackupOpensWithItsOldCache(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options, backup := checkpoint.Options{CacheDir: t.TempDir()}, fstest.NewBucket()
+		for step := range int64(3) {
+			j := startRanks(t, options, fsys)
+			j.mustStore(t, step+1)
+			j.kill()
+			if step == 0 {
+				require.NoError(t, fs.Copy(t.Context(), fsys, ".", backup, "root"))
+			}
+		}
+		require.NoError(t, fsys.Remove(t.Context(), "."))
+		for _, name := range []string{".ckpt", "ckpt-00000001"} {
+			require.NoError(t, fs.Copy(t.Context(), backup, "root/"+name, fsys, name))
+		}
+		j := startRanks(t, options, fsys)
+		j.mustLoad(t, 1, 0)
+		j.mustStore(t, 20, 30)
+		require.Equal(t, []int64{1, 20, 30}, loadableSteps(t, fsys))
+	})
+}
