@@ -21,11 +21,33 @@ func ReadFile(ctx context.Context, fsys FS, name string) ([]byte, error) {
 }
 
 // WriteFile creates a file holding data. It fails with ErrExist if there is one.
+// If fsys has a WriteFile method, that does the work.
 func WriteFile(ctx context.Context, fsys FS, name string, data []byte) error {
+	if whole, ok := fsys.(fileWriter); ok {
+		return whole.WriteFile(ctx, name, data)
+	}
 	return fsys.Create(ctx, name, int64(len(data)), func(w io.Writer) error {
 		_, err := w.Write(data)
 		return err
 	})
+}
+
+type fileWriter interface {
+	WriteFile(ctx context.Context, name string, data []byte) error
+}
+
+// AbortUploads discards what killed writers had sent of the files for which
+// isAbandoned reports true. S3 stores and bills such parts without listing them.
+// It does nothing unless fsys has an AbortUploads method.
+func AbortUploads(ctx context.Context, fsys FS, isAbandoned func(name string) bool) error {
+	if uploads, ok := fsys.(uploadAborter); ok {
+		return uploads.AbortUploads(ctx, isAbandoned)
+	}
+	return nil
+}
+
+type uploadAborter interface {
+	AbortUploads(ctx context.Context, isAbandoned func(name string) bool) error
 }
 
 // Touch creates an empty file, and leaves an existing one unchanged.

@@ -190,6 +190,14 @@ func (r *retryFS) Remove(ctx context.Context, name string) error {
 	return r.opts.Do(ctx, func() error { return r.fsys.Remove(ctx, name) })
 }
 
+func (r *retryFS) WriteFile(ctx context.Context, name string, data []byte) error {
+	return r.opts.Do(ctx, func() error { return WriteFile(ctx, r.fsys, name, data) })
+}
+
+func (r *retryFS) AbortUploads(ctx context.Context, isAbandoned func(name string) bool) error {
+	return r.opts.Do(ctx, func() error { return AbortUploads(ctx, r.fsys, isAbandoned) })
+}
+
 func (r *retryFS) String() string { return r.fsys.String() }
 
 type retryDirFS struct {

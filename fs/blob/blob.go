@@ -46,39 +46,6 @@ type FS struct {
 
 var _ fs.FS = (*FS)(nil)
 
-// A store is a flat space of keys. The errors it returns are storeErrors, except
-// for those of put's write function.
-type store interface {
-	// put publishes what write produces, unless write fails or the key is taken.
-	put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error
-	// get opens a range, cut to the object's size, and says how long it is.
-	get(ctx context.Context, key string, offset, length int64) (body io.ReadCloser, size int64, err error)
-	// size fails with fs.ErrNotExist for a missing key, and may for a missing bucket.
-	size(ctx context.Context, key string) (int64, error)
-	// list returns one page of the keys that start with a prefix, and the token of
-	// the next page if there is one. A missing bucket is an error.
-	list(ctx context.Context, query listing) (page []object, next string, err error)
-	// remove deletes up to a page of keys, which need not exist.
-	remove(ctx context.Context, keys []string) error
-	// readError classifies the failure of a body that get returned.
-	readError(err error) error
-}
-
-type listing struct {
-	prefix    string
-	delimiter string // "/" folds everything below a folder into one object
-	limit     int
-	token     string
-}
-
-type object struct {
-	key  string // ends in "/" for a folder
-	size int64
-}
-
-// pageSize is the most keys that S3 lists, or deletes, in one request.
-const pageSize = 1000
-
 // New returns an FS on an open bucket, which it then owns. name is what String
 // and errors call it, so it must hold no credentials. Use [cdk.PrefixedBucket]
 // for a part of a bucket.
@@ -117,6 +84,33 @@ func (f *FS) Create(ctx context.Context, name string, sizeHint int64, write func
 		return cmp.Or(writeErr, ctx.Err())
 	})
 	return cmp.Or(writeErr, f.fail(ctx, "create", name, err))
+}
+
+// WriteFile implements [fs.WriteFile]. S3 gets up to 512 MiB in one request, since
+// some servers, such as Ceph, ignore the condition on a multipart upload.
+func (f *FS) WriteFile(ctx context.Context, name string, data []byte) error {
+	s3, ok := f.store.(*s3Store)
+	if !ok || len(data) > maxWholeSize {
+		return f.Create(ctx, name, int64(len(data)), func(w io.Writer) error {
+			_, err := w.Write(data)
+			return err
+		})
+	}
+	if err := checkFile(ctx, name); err != nil {
+		return f.fail(ctx, "create", name, err)
+	}
+	return f.fail(ctx, "create", name, s3.putWhole(ctx, name, data))
+}
+
+// AbortUploads implements [fs.AbortUploads] for S3. Other stores discard unfinished
+// uploads by themselves. It does nothing if the server or the bucket's policy does
+// not let it see them.
+func (f *FS) AbortUploads(ctx context.Context, isAbandoned func(name string) bool) error {
+	s3, ok := f.store.(*s3Store)
+	if !ok {
+		return nil
+	}
+	return f.fail(ctx, "abort uploads in", ".", s3.abortUploads(ctx, isAbandoned))
 }
 
 // A writer fails for good once it has failed.
@@ -322,14 +316,3 @@ func (f *FS) fail(ctx context.Context, op, name string, err error) error {
 	}
 	return &iofs.PathError{Op: op, Path: url, Err: cmp.Or(ctx.Err(), err)}
 }
-
-// A storeError keeps only the text of a driver's error, and matches only kind.
-// The original may wrap anything: a missing token file would match ErrNotExist,
-// and a cut connection io.EOF.
-type storeError struct {
-	text string
-	kind error // nil, or an error of io/fs
-}
-
-func (e storeError) Error() string { return e.text }
-func (e storeError) Unwrap() error { return e.kind }

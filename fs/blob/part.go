@@ -94,7 +94,7 @@ func (b *part) fillSpool(p []byte) (n int, err error) {
 	return b.spool.Write(p)
 }
 
-func (b *part) reader() io.ReadSeeker { return io.NewSectionReader(b, 0, b.size) }
+func (b *part) reader() *io.SectionReader { return io.NewSectionReader(b, 0, b.size) }
 
 // ReadAt is only asked for bytes that the part holds.
 func (b *part) ReadAt(p []byte, offset int64) (n int, err error) {

@@ -1,8 +1,13 @@
 package blob
 
 import (
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"testing"
 
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/stretchr/testify/require"
 )
 
@@ -34,4 +39,23 @@ func TestPartMemoryIsBounded(t *testing.T) {
 		require.NoError(t, err)
 	}
 	require.Equal(t, usualPartSize, len(p.blocks)*len(p.blocks[0]))
+}
+
+func TestPartsStayEqualOnR2(t *testing.T) {
+	for name, grows := range map[string]bool{"AmazonS3": true, "cloudflare": false} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Server", name)
+			_, _ = io.WriteString(w, "<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>")
+		}))
+		defer server.Close()
+		client := s3.New(s3.Options{Region: "auto", BaseEndpoint: &server.URL, UsePathStyle: true, Credentials: aws.AnonymousCredentials{}})
+		store := &s3Store{s3Target: s3Target{client: client, bucket: aws.String("bucket")}}
+		require.NoError(t, store.put(t.Context(), "f", 0, func(w io.Writer) error {
+			_, err := w.Write(make([]byte, usualPartSize+1))
+			u := w.(*upload)
+			u.written = 2 * growFrom
+			require.Equal(t, grows, u.nextPartSize() > usualPartSize, name)
+			return err
+		}))
+	}
 }

@@ -10,7 +10,6 @@ import (
 
 	cdk "gocloud.dev/blob"
 	"gocloud.dev/gcerrors"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/fs"
 )
@@ -18,13 +17,8 @@ import (
 // A portableStore uses only what every gocloud driver offers.
 type portableStore struct{ bucket *cdk.Bucket }
 
-// contentType is set on every object, which spares drivers sniffing one.
-const contentType = "application/octet-stream"
-
-const (
-	portablePartsAtOnce   = 2 // each costs a buffer, in every concurrent Create
-	portableDeletesAtOnce = 16
-)
+// portablePartsAtOnce is low since each costs a buffer, in every concurrent Create.
+const portablePartsAtOnce = 2
 
 func (s portableStore) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
 	ctx, cancel := context.WithCancel(ctx)
@@ -55,36 +49,33 @@ func (w portableWriter) Write(p []byte) (int, error) {
 }
 
 func (s portableStore) get(ctx context.Context, key string, offset, length int64) (io.ReadCloser, int64, error) {
-	r, err := s.bucket.NewRangeReader(ctx, key, offset, length, nil)
+	var r *cdk.Reader
+	err := confirmAbsence(ctx, s, key, func() (err error) {
+		r, err = s.bucket.NewRangeReader(ctx, key, offset, length, nil)
+		return portableKeyError(err)
+	})
 	if err == nil {
-		size := max(r.Size()-offset, 0)
-		if length >= 0 {
-			size = min(size, length)
-		}
-		return r, size, nil
+		return r, rangeSize(r.Size(), offset, length), nil
 	}
-	if gcerrors.Code(err) == gcerrors.NotFound {
-		// Drivers use that code for a missing bucket too.
-		if _, _, err := s.list(ctx, listing{prefix: key, limit: 1}); err != nil {
-			return nil, 0, err
-		}
-		return nil, 0, fs.ErrNotExist
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, 0, err
 	}
 	// Drivers refuse a range that starts at or past the end, each in its own way.
 	if size, sizeErr := s.size(ctx, key); sizeErr == nil && offset >= size {
 		return http.NoBody, 0, nil
 	}
-	return nil, 0, portableError(err)
+	return nil, 0, err
 }
 
-func (s portableStore) size(ctx context.Context, key string) (int64, error) {
-	attributes, err := s.bucket.Attributes(ctx, key)
-	if gcerrors.Code(err) == gcerrors.NotFound {
-		return 0, fs.ErrNotExist
-	} else if err != nil {
-		return 0, portableError(err)
-	}
-	return attributes.Size, nil
+func (s portableStore) size(ctx context.Context, key string) (size int64, err error) {
+	err = confirmAbsence(ctx, s, key, func() error {
+		attributes, err := s.bucket.Attributes(ctx, key)
+		if err == nil {
+			size = attributes.Size
+		}
+		return portableKeyError(err)
+	})
+	return size, err
 }
 
 func (s portableStore) list(ctx context.Context, query listing) ([]object, string, error) {
@@ -104,20 +95,19 @@ func (s portableStore) list(ctx context.Context, query listing) ([]object, strin
 }
 
 func (s portableStore) remove(ctx context.Context, keys []string) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(portableDeletesAtOnce)
-	for _, key := range keys {
-		group.Go(func() error {
-			if err := s.bucket.Delete(ctx, key); gcerrors.Code(err) != gcerrors.NotFound {
-				return portableError(err)
-			}
-			return nil
-		})
-	}
-	return group.Wait()
+	return removeEach(ctx, keys, func(ctx context.Context, key string) error {
+		return confirmAbsence(ctx, s, key, func() error { return portableKeyError(s.bucket.Delete(ctx, key)) })
+	})
 }
 
 func (portableStore) readError(err error) error { return portableError(err) }
+
+func portableKeyError(err error) error {
+	if gcerrors.Code(err) == gcerrors.NotFound {
+		return fs.ErrNotExist
+	}
+	return portableError(err)
+}
 
 func portableWriteError(err error) error {
 	if code := gcerrors.Code(err); code == gcerrors.FailedPrecondition || code == gcerrors.AlreadyExists {
@@ -133,7 +123,7 @@ func portableError(err error) error {
 	code := gcerrors.Code(err)
 	switch {
 	case code == gcerrors.PermissionDenied:
-		return storeError{err.Error(), iofs.ErrPermission}
+		return storeError{text: err.Error(), kind: iofs.ErrPermission}
 	case code == gcerrors.Internal, code == gcerrors.ResourceExhausted, code == gcerrors.DeadlineExceeded,
 		errors.As(err, new(*net.OpError)), errors.Is(err, io.ErrUnexpectedEOF), fs.IsTransient(err):
 		return fs.Transient(storeError{text: err.Error()})

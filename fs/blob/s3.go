@@ -8,11 +8,13 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync/atomic"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/aws/smithy-go"
+	"github.com/aws/smithy-go/middleware"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/ckpt/ckpt/fs"
@@ -24,6 +26,8 @@ import (
 type s3Store struct {
 	s3Target
 	shared slots
+	// hidesUploads is set once the server has refused to list or abort uploads.
+	hidesUploads atomic.Bool
 }
 
 func (s *s3Store) key(name string) *string { return aws.String(s.prefix + name) }
@@ -56,16 +60,31 @@ func (s *s3Store) get(ctx context.Context, key string, offset, length int64) (io
 	return out.Body, *out.ContentLength, nil
 }
 
-func (*s3Store) readError(err error) error { return fs.Transient(storeError{text: err.Error()}) }
+func (*s3Store) readError(err error) error { return brokenStream(err) }
 
 func (s *s3Store) size(ctx context.Context, key string) (int64, error) {
 	out, err := s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: s.bucket, Key: s.key(key)})
-	if httpStatus(err) == http.StatusNotFound {
+	switch status := httpStatus(err); {
+	case err == nil:
+		return aws.ToInt64(out.ContentLength), nil
+	case status == http.StatusNotFound:
 		return 0, fs.ErrNotExist
-	} else if err != nil {
-		return 0, s3Error(err)
+	case status == http.StatusBadRequest, status == http.StatusForbidden:
+		return 0, s.explainRefusal(ctx, key, err)
 	}
-	return aws.ToInt64(out.ContentLength), nil
+	return 0, s3Error(err)
+}
+
+// explainRefusal asks again with GET, because the reply to a HEAD has no body to
+// say whether the credentials have merely expired.
+func (s *s3Store) explainRefusal(ctx context.Context, key string, refusal error) error {
+	body, _, err := s.get(ctx, key, 0, 0)
+	if err == nil {
+		_ = body.Close()
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return fs.Transient(s3Error(refusal)) // its cause has passed
 }
 
 func (s *s3Store) list(ctx context.Context, query listing) ([]object, string, error) {
@@ -118,9 +137,7 @@ func (s *s3Store) remove(ctx context.Context, keys []string) error {
 	for _, key := range keys {
 		batch.Objects = append(batch.Objects, types.ObjectIdentifier{Key: s.key(key)})
 	}
-	out, err := s.client.DeleteObjects(ctx, &s3.DeleteObjectsInput{Bucket: s.bucket, Delete: batch},
-		// Stores that predate the SDK's CRC headers demand Content-MD5 here.
-		s3.WithAPIOptions(smithyhttp.AddContentChecksumMiddleware))
+	out, err := s.client.DeleteObjects(ctx, &s3.DeleteObjectsInput{Bucket: s.bucket, Delete: batch}, s3.WithAPIOptions(s.sumWithMD5))
 	if err != nil {
 		return s3Error(err)
 	}
@@ -133,6 +150,21 @@ func (s *s3Store) remove(ctx context.Context, keys []string) error {
 		}))
 	}
 	return errors.Join(errs...)
+}
+
+// sumWithMD5 suits a bulk delete to stores that predate the SDK's CRC headers. They
+// demand Content-MD5, and some refuse the CRC, which the SDK would send here always.
+func (s *s3Store) sumWithMD5(stack *middleware.Stack) error {
+	if !s.sendsCRC() {
+		if _, err := stack.Initialize.Remove("AWSChecksum:SetupInputContext"); err != nil {
+			return err
+		}
+	}
+	return smithyhttp.AddContentChecksumMiddleware(stack)
+}
+
+func (s *s3Store) sendsCRC() bool {
+	return s.client.Options().RequestChecksumCalculation != aws.RequestChecksumCalculationWhenRequired
 }
 
 func optional(s string) *string {

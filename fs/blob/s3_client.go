@@ -2,32 +2,22 @@ package blob
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
-	"fmt"
-	"io"
-	iofs "io/fs"
-	"math/rand/v2"
 	"net"
 	"net/http"
 	"net/url"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	"github.com/aws/aws-sdk-go-v2/aws/ratelimit"
-	"github.com/aws/aws-sdk-go-v2/aws/retry"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/feature/s3/transfermanager"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
-	"github.com/aws/smithy-go"
 	"github.com/aws/smithy-go/logging"
-	smithyhttp "github.com/aws/smithy-go/transport/http"
+	"github.com/aws/smithy-go/middleware"
 	cdk "gocloud.dev/blob"
-
-	"github.com/ckpt/ckpt/fs"
+	"gocloud.dev/blob/s3blob"
 )
 
 // An s3Target is where, and how, an s3blob bucket stores its objects.
@@ -60,9 +50,6 @@ func findS3Target(ctx context.Context, bucket *cdk.Bucket) (target s3Target, ok 
 	return target, ok
 }
 
-// idleConnections covers a saver's reads and parts, so none is set up twice.
-const idleConnections = 64
-
 func newS3Store(ctx context.Context, target s3Target, timeout time.Duration) (*s3Store, error) {
 	options := target.client.Options()
 	if options.Region == "" {
@@ -70,8 +57,12 @@ func newS3Store(ctx context.Context, target s3Target, timeout time.Duration) (*s
 	}
 	// Asking now fails at once, where every request would first be retried.
 	if provider := options.Credentials; provider != nil && !aws.IsCredentialsProvider(provider, aws.AnonymousCredentials{}) {
-		if _, err := provider.Retrieve(ctx); err != nil {
+		credentials, err := provider.Retrieve(ctx)
+		if err != nil {
 			return nil, storeError{text: "no AWS credentials: " + err.Error()}
+		}
+		if cache, ok := provider.(*aws.CredentialsCache); ok && credentials.CanExpire {
+			options.APIOptions = append(options.APIOptions, renewWhenRefused(cache))
 		}
 	}
 	options.Logger = logging.Nop{}
@@ -79,117 +70,69 @@ func newS3Store(ctx context.Context, target s3Target, timeout time.Duration) (*s
 	// The SDK cannot check a range, and checkpoints carry their own checksums.
 	options.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 	if client, ok := options.HTTPClient.(*awshttp.BuildableClient); ok {
-		options.HTTPClient = client.WithTransportOptions(func(t *http.Transport) {
-			t.MaxIdleConnsPerHost = idleConnections
-			dial := t.DialContext
-			t.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
-				conn, err := dial(ctx, network, address)
-				if err != nil {
-					return nil, err
-				}
-				return watchedConn{conn, timeout}, nil
-			}
-		})
+		options.HTTPClient = client.WithTransportOptions(func(t *http.Transport) { tuneTransport(t, timeout) })
 	}
 	target.client = s3.New(options)
-	return &s3Store{target, make(slots, sharedParts)}, nil
+	return &s3Store{s3Target: target, shared: make(slots, sharedParts)}, nil
 }
 
-// A watchedConn fails once nothing has moved, either way, for a while. The SDK
-// would wait for a silent server for ever.
-type watchedConn struct {
-	net.Conn
-	timeout time.Duration
+// A staleCredentials is a refusal that new credentials may overcome.
+type staleCredentials struct{ error }
+
+func (e staleCredentials) Unwrap() error { return e.error }
+
+// renewWhenRefused drops temporary credentials that the server no longer takes. The
+// SDK keeps them until their last moment by this machine's clock.
+func renewWhenRefused(cache *aws.CredentialsCache) func(*middleware.Stack) error {
+	renew := func(ctx context.Context, in middleware.InitializeInput, next middleware.InitializeHandler) (middleware.InitializeOutput, middleware.Metadata, error) {
+		out, metadata, err := next.HandleInitialize(ctx, in)
+		switch errorCode(err) {
+		case "ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId", "InvalidAccessKeyId":
+			cache.Invalidate()
+			err = staleCredentials{err}
+		}
+		return out, metadata, err
+	}
+	return func(stack *middleware.Stack) error {
+		return stack.Initialize.Add(middleware.InitializeMiddlewareFunc("RenewWhenRefused", renew), middleware.Before)
+	}
 }
 
-func (c watchedConn) Read(p []byte) (int, error) {
-	_ = c.SetDeadline(time.Now().Add(c.timeout)) // fails only if Read will
-	return c.Conn.Read(p)
+// roleParameters are those of an S3 URL that ask for a role.
+var roleParameters = []string{"role", "role_session_name", "role_external_id", "role_duration", "web_identity_token_file"}
+
+// openS3 opens the bucket of an S3 URL that has no path.
+func openS3(ctx context.Context, u url.URL) (*cdk.Bucket, error) {
+	query := u.Query()
+	if isIPEndpoint(query.Get("endpoint")) {
+		// s3blob would put the bucket in front of the address, as if it were a domain.
+		query.Set("use_path_style", "true")
+	}
+	u.RawQuery = query.Encode()
+	bucket, err := cdk.DefaultURLMux().OpenBucketURL(ctx, &u)
+	if err != nil || !query.Has("role") {
+		return bucket, err
+	}
+
+	// Given a role, s3blob drops the profile and most other parameters. So take only
+	// the credentials from that bucket, and the rest from one without the role.
+	defer bucket.Close()
+	withRole, _ := findS3Target(ctx, bucket)
+	for _, name := range roleParameters {
+		query.Del(name)
+	}
+	u.RawQuery = query.Encode()
+	plain, err := cdk.DefaultURLMux().OpenBucketURL(ctx, &u)
+	if err != nil {
+		return nil, err
+	}
+	defer plain.Close()
+	target, _ := findS3Target(ctx, plain)
+	client := s3.New(target.client.Options(), func(o *s3.Options) { o.Credentials = withRole.client.Options().Credentials })
+	return s3blob.OpenBucket(ctx, client, u.Host, &s3blob.Options{EncryptionType: target.encryption, KMSEncryptionID: aws.ToString(target.kmsKey)})
 }
 
-func (c watchedConn) Write(p []byte) (int, error) {
-	_ = c.SetDeadline(time.Now().Add(c.timeout))
-	return c.Conn.Write(p)
-}
-
-// retryStep repeats one step of a multipart upload for a few seconds. fs.Retry
-// could only start over, and a large upload would never outlast a busy server.
-//
-// Each silence takes a whole timeout, so a step that met one is repeated only if
-// other parts have got through meanwhile.
-func retryStep(partsSent *atomic.Int64) func(*s3.Options) {
-	sentBefore := partsSent.Load()
-	isWorthRepeating := func(err error) aws.Ternary {
-		return aws.BoolTernary(mayPass(err) && errorCode(err) != "NoSuchUpload" && (!isSilence(err) || partsSent.Load() > sentBefore))
-	}
-	retryer := retry.NewStandard(func(o *retry.StandardOptions) {
-		o.MaxAttempts = 6
-		o.RateLimiter = ratelimit.None
-		o.Backoff = retry.BackoffDelayerFunc(func(attempt int, _ error) (time.Duration, error) {
-			sentBefore = partsSent.Load()
-			return rand.N(100 * time.Millisecond << attempt), nil
-		})
-		o.Retryables = []retry.IsErrorRetryable{retry.IsErrorRetryableFunc(isWorthRepeating)}
-	})
-	return func(o *s3.Options) { o.Retryer = retryer }
-}
-
-// isSilence reports whether a connection timed out.
-func isSilence(err error) bool {
-	op, ok := errors.AsType[*net.OpError](err)
-	return ok && op.Timeout()
-}
-
-func errorCode(err error) string {
-	if api, ok := errors.AsType[smithy.APIError](err); ok {
-		return api.ErrorCode()
-	}
-	return ""
-}
-
-func httpStatus(err error) int {
-	if response, ok := errors.AsType[*smithyhttp.ResponseError](err); ok && response.Response != nil && response.Response.Response != nil {
-		return response.HTTPStatusCode()
-	}
-	return 0
-}
-
-// mayPass reports whether trying again could help.
-func mayPass(err error) bool {
-	switch errorCode(err) {
-	case "InternalError", "SlowDown", "RequestTimeout", "IncompleteBody", "BadDigest",
-		"ConditionalRequestConflict", "OperationAborted", "NoSuchUpload":
-		return true
-	}
-	switch httpStatus(err) {
-	case http.StatusRequestTimeout, http.StatusTooManyRequests, http.StatusInternalServerError,
-		http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
-		return true
-	}
-	dns, _ := errors.AsType[*net.DNSError](err)
-	if dns != nil && dns.IsNotFound || errors.As(err, new(*tls.CertificateVerificationError)) || errors.Is(err, http.ErrSchemeMismatch) {
-		return false // a mistyped endpoint
-	}
-	return errors.As(err, new(*smithyhttp.RequestSendError)) || errors.As(err, new(*net.OpError)) || errors.Is(err, io.ErrUnexpectedEOF)
-}
-
-// s3Error classifies and shortens an error of the SDK, which may be nil. The
-// result never matches ErrNotExist.
-func s3Error(err error) error {
-	if err == nil {
-		return nil
-	}
-	e := storeError{text: err.Error()}
-	if api, ok := errors.AsType[smithy.APIError](err); ok {
-		e.text = strings.TrimSuffix(fmt.Sprintf("%s: %s", api.ErrorCode(), api.ErrorMessage()), ": ")
-	} else if send, ok := errors.AsType[*url.Error](err); ok {
-		e.text = send.Err.Error()
-	}
-	switch {
-	case httpStatus(err) == http.StatusForbidden, errorCode(err) == "AccessDenied":
-		e.kind = iofs.ErrPermission
-	case mayPass(err):
-		return fs.Transient(e)
-	}
-	return e
+func isIPEndpoint(endpoint string) bool {
+	u, err := url.Parse(endpoint)
+	return err == nil && net.ParseIP(u.Hostname()) != nil
 }

@@ -101,6 +101,11 @@ func writing(data []byte) func(io.Writer) error {
 	}
 }
 
+// stream is fs.WriteFile by way of Create, which sends a large file in parts.
+func stream(ctx context.Context, fsys fs.FS, name string, data []byte) error {
+	return fsys.Create(ctx, name, int64(len(data)), writing(data))
+}
+
 func requireHolds(t *testing.T, fsys fs.FS, name string, want []byte) {
 	t.Helper()
 	got, err := fs.ReadFile(t.Context(), fsys, name)

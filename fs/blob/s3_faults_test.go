@@ -113,7 +113,7 @@ func TestS3WinnerIsNeverToldItLost(t *testing.T) {
 	for name, fault := range map[string]faultproxy.Fault{"503": faultproxy.Unavailable, "cut": faultproxy.HangUp, "sent twice": faultproxy.Pass} {
 		for kind, data := range map[string][]byte{"/small": noise(10), "/large": noise(9 << 20)} {
 			hits := proxy.SetWhen(first(1, isPublish), faultproxy.AfterEffect(fault))
-			require.NoError(t, fs.WriteFile(t.Context(), fsys, name+kind, data), name+kind)
+			require.NoError(t, stream(t.Context(), fsys, name+kind, data), name+kind)
 			require.EqualValues(t, 1, hits.Load())
 			requireHolds(t, fsys, name+kind, data)
 		}
@@ -146,7 +146,7 @@ func TestS3FailedPartDoesNotRestartTheUpload(t *testing.T) {
 		"cut": faultproxy.HangUp,
 	} {
 		hits := proxy.SetWhen(first(2, isPart), fault)
-		require.NoError(t, fs.WriteFile(t.Context(), fsys, name, noise(multipart)))
+		require.NoError(t, stream(t.Context(), fsys, name, noise(multipart)))
 		require.EqualValues(t, 2, hits.Load())
 		requireHolds(t, fsys, name, noise(multipart))
 	}
@@ -156,7 +156,7 @@ func TestS3ErrorInsideASuccessfulReply(t *testing.T) {
 	proxied, proxy := newRoot(t).viaHTTP(t)
 	fsys := proxied.open(t)
 	proxy.SetWhen(first(1, isPublish), faultproxy.Reply(http.StatusOK, "<Error><Code>InternalError</Code></Error>"))
-	require.NoError(t, fs.WriteFile(t.Context(), fsys, "d/a", noise(9<<20)))
+	require.NoError(t, stream(t.Context(), fsys, "d/a", noise(9<<20)))
 	requireHolds(t, fsys, "d/a", noise(9<<20))
 
 	require.NoError(t, fs.Touch(t.Context(), fsys, "d/b"))
@@ -168,7 +168,7 @@ func TestS3ErrorInsideASuccessfulReply(t *testing.T) {
 func TestS3BrokenReadIsResumed(t *testing.T) {
 	proxied, proxy := newRoot(t).viaTCP(t, faultproxy.Link{})
 	data := noise(3 << 20)
-	require.NoError(t, fs.WriteFile(t.Context(), proxied.open(t), "f", data))
+	require.NoError(t, stream(t.Context(), proxied.open(t), "f", data))
 
 	proxy.CutAfter(1 << 20)
 	_, err := fs.ReadFile(t.Context(), proxied.open(t), "f")

@@ -25,9 +25,9 @@ func TestS3SilentPartIsRepeatedOnlyWhileOthersGetThrough(t *testing.T) {
 	data := noise(8<<20 + 1) // two parts
 
 	hits := proxy.SetWhen(isPart, staySilent)
-	require.True(t, fs.IsTransient(fs.WriteFile(t.Context(), fsys, "f", data)))
+	require.True(t, fs.IsTransient(stream(t.Context(), fsys, "f", data)))
 	require.LessOrEqual(t, hits.Load(), int64(2))
 
 	proxy.SetWhen(first(1, func(r *http.Request) bool { return r.URL.Query().Get("partNumber") == "1" }), staySilent)
-	require.NoError(t, fs.WriteFile(t.Context(), fsys, "f", data))
+	require.NoError(t, stream(t.Context(), fsys, "f", data))
 }

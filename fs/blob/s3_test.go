@@ -17,7 +17,6 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/stretchr/testify/require"
 	cdk "gocloud.dev/blob"
@@ -167,7 +166,7 @@ func TestS3MultipartCreateIsExclusive(t *testing.T) {
 	errs := make([]error, 3)
 	var rivals sync.WaitGroup
 	for i := range errs {
-		rivals.Go(func() { errs[i] = fs.WriteFile(t.Context(), fsys, "f", noise(9<<20+i)) })
+		rivals.Go(func() { errs[i] = stream(t.Context(), fsys, "f", noise(9<<20+i)) })
 	}
 	rivals.Wait()
 	winners := 0
@@ -198,7 +197,7 @@ func TestS3LeavesNoUploadBehind(t *testing.T) {
 			cancel()
 			faultproxy.Reply(reply.Code, reply.Body.String())(w, r, nil)
 		})
-		require.ErrorIs(t, fs.WriteFile(ctx, fsys, name, noise(multipart)), context.Canceled)
+		require.ErrorIs(t, stream(ctx, fsys, name, noise(multipart)), context.Canceled)
 		r.requireNoUploads(t, name)
 	}
 
@@ -294,9 +293,9 @@ func TestS3HugeHintMakesLargeParts(t *testing.T) {
 func TestS3SettingsReachTheServer(t *testing.T) {
 	proxied, proxy := newRoot(t).viaHTTP(t)
 	checksums := proxy.SetWhen(func(r *http.Request) bool { return r.Header.Get("X-Amz-Checksum-Crc32") != "" }, faultproxy.Pass)
-	require.NoError(t, fs.WriteFile(t.Context(), proxied.with("request_checksum_calculation", "when_required").open(t), "plain", noise(multipart)))
+	require.NoError(t, stream(t.Context(), proxied.with("request_checksum_calculation", "when_required").open(t), "plain", noise(multipart)))
 	require.Zero(t, checksums.Load())
-	require.NoError(t, fs.WriteFile(t.Context(), proxied.open(t), "summed", noise(multipart)))
+	require.NoError(t, stream(t.Context(), proxied.open(t), "summed", noise(multipart)))
 	require.EqualValues(t, 3, checksums.Load())
 
 	// The test server has no key service, so it can only be seen to be asked.
@@ -305,7 +304,7 @@ func TestS3SettingsReachTheServer(t *testing.T) {
 	}, faultproxy.Reply(http.StatusBadRequest, ""))
 	fsys := proxied.with("ssetype", "aws:kms").with("kmskeyid", "k1").open(t)
 	require.Error(t, fs.WriteFile(t.Context(), fsys, "small", nil))
-	require.Error(t, fs.WriteFile(t.Context(), fsys, "large", noise(multipart)))
+	require.Error(t, stream(t.Context(), fsys, "large", noise(multipart)))
 	require.EqualValues(t, 2, encrypted.Load())
 }
 
@@ -319,8 +318,8 @@ func TestS3PrintsNothing(t *testing.T) {
 	defer func() { os.Stderr = stderr; log.SetOutput(stderr); output.Close() }()
 
 	fsys := r.open(t)
-	require.NoError(t, fs.WriteFile(t.Context(), fsys, "f", noise(multipart)))
-	require.ErrorIs(t, fs.WriteFile(t.Context(), fsys, "f", noise(multipart)), fs.ErrExist)
+	require.NoError(t, stream(t.Context(), fsys, "f", noise(multipart)))
+	require.ErrorIs(t, stream(t.Context(), fsys, "f", noise(multipart)), fs.ErrExist)
 	requireHolds(t, fsys, "f", noise(multipart))
 	reader, err := fsys.Open(t.Context(), "f", 5, 10)
 	require.NoError(t, err)
@@ -332,7 +331,5 @@ func TestS3PrintsNothing(t *testing.T) {
 
 func (r root) requireNoUploads(t *testing.T, name string) {
 	t.Helper()
-	out, err := r.sdk(t).ListMultipartUploads(t.Context(), &s3.ListMultipartUploadsInput{Bucket: aws.String(r.Host), Prefix: r.key(name)})
-	require.NoError(t, err)
-	require.Empty(t, out.Uploads, name)
+	require.Zero(t, r.countUploads(t, name), name)
 }

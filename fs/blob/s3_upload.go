@@ -1,235 +1,148 @@
 package blob
 
 import (
+	"bytes"
 	"context"
-	"fmt"
+	"encoding/base64"
+	"hash/crc32"
 	"io"
 	"net/http"
 	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	awsmiddleware "github.com/aws/aws-sdk-go-v2/aws/middleware"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
+	"github.com/aws/smithy-go/middleware"
+	smithyhttp "github.com/aws/smithy-go/transport/http"
 	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const (
-	// sharedParts is how many parts the uploads of an FS may hold between them. Each
-	// has one more of its own, so that it never waits for another's write function.
-	// A saver's eight Creates thus hold at most 18 parts, or 144 MiB.
-	sharedParts = 10
-
-	// cleanupTime bounds the abort of a multipart upload. A cancelled Create waits for
-	// only a second of that, and leaves the rest to the background.
-	cleanupTime = 5 * time.Second
-	// settleTime is how long a server that was silent gets to say what it did.
-	settleTime = 2 * time.Second
-
+	// maxWholeSize is the most that WriteFile sends in one request. It exceeds every
+	// record of the commit protocol.
+	maxWholeSize = 512 << 20
 	// tokenKey names the metadata by which an upload recognizes its own object.
 	tokenKey = "ckpt-upload"
 )
 
-// An upload is one Create: a single request if the object fits in a part, else a
-// multipart upload whose parts are sent while the next ones are being written.
-type upload struct {
-	store    *s3Store
-	key      *string
-	token    string
-	sizeHint int64
+// An s3Object is a destination in S3.
+type s3Object struct {
+	*s3Store
+	key   *string
+	token string
+	id    *string // of the multipart upload
 
-	ctx    context.Context // ends, with the error as its cause, when a part fails
-	cancel context.CancelCauseFunc
-	linger context.Context // ends a second after the caller's context
+	mu    sync.Mutex
+	parts map[int]types.CompletedPart
+}
 
-	own       slots
-	filling   *part // nil between send and nextPart
-	written   int64
-	id        *string // of the multipart upload, until it is complete
-	completed []*types.CompletedPart
-	senders   sync.WaitGroup
-	partsSent atomic.Int64
+func (s *s3Store) newObject(key string) *s3Object {
+	return &s3Object{s3Store: s, key: s.key(key), token: uuid.NewString(), parts: map[int]types.CompletedPart{}}
 }
 
 func (s *s3Store) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
-	u := &upload{store: s, key: s.key(key), token: uuid.NewString(), sizeHint: sizeHint, own: make(slots, 1)}
-	ctx, stop := wait.WithLinger(ctx)
-	defer stop()
-	u.linger = wait.Linger(ctx)
-	u.ctx, u.cancel = context.WithCancelCause(ctx)
-	defer u.cleanUp()
-	if err := u.nextPart(); err != nil {
-		return err
-	}
-	if err := write(u); err != nil {
-		return err
-	}
-	if u.id == nil {
-		return u.settle(u.putWhole())
-	}
-	if err := u.send(); err != nil {
-		return err
-	}
-	u.senders.Wait()
-	if err := context.Cause(u.ctx); err != nil {
-		return err
-	}
-	return u.settle(u.complete())
+	return putInParts(ctx, s.newObject(key), s.shared, sizeHint, write)
 }
 
-func (u *upload) Write(p []byte) (written int, err error) {
-	for written < len(p) && err == nil {
-		if err := context.Cause(u.ctx); err != nil {
-			return written, err
-		}
-		if u.filling.size == u.filling.limit {
-			if err := u.send(); err != nil {
-				return written, err
-			}
-			if err := u.nextPart(); err != nil {
-				return written, err
-			}
-		}
-		var n int
-		n, err = u.filling.fill(p[written:])
-		written += n
-		u.written += int64(n)
-	}
-	return written, err
+func (s *s3Store) putWhole(ctx context.Context, key string, data []byte) error {
+	o := s.newObject(key)
+	return settle(ctx, o.putWhole(ctx, io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data)))), o.isOurs)
 }
 
-func (u *upload) nextPart() (err error) {
-	u.filling, err = newPart(u.ctx, partSize(u.sizeHint, u.written), u.own, u.store.shared)
-	return err
-}
-
-// send starts sending the part that was being filled.
-func (u *upload) send() error {
-	if len(u.completed) == maxParts {
-		return storeError{text: fmt.Sprintf("the object outgrew %d parts after %d bytes; its size hint was %d", maxParts, u.written, u.sizeHint)}
-	}
-	if u.id == nil {
-		if err := u.begin(); err != nil {
-			return s3Error(err)
-		}
-	}
-	p := u.filling
-	u.filling = nil
-	done := &types.CompletedPart{PartNumber: aws.Int32(int32(len(u.completed) + 1))}
-	u.completed = append(u.completed, done)
-	u.senders.Go(func() {
-		defer p.free()
-		out, err := u.store.client.UploadPart(u.ctx, &s3.UploadPartInput{
-			Bucket: u.store.bucket, Key: u.key, UploadId: u.id, PartNumber: done.PartNumber,
-			Body: p.reader(), ChecksumAlgorithm: u.checksum(),
-		}, retryStep(&u.partsSent))
-		if err != nil {
-			u.cancel(s3Error(err))
-			return
-		}
-		done.ETag, done.ChecksumCRC32 = out.ETag, out.ChecksumCRC32
-		u.partsSent.Add(1)
-	})
-	return nil
-}
-
-// checksum is what the SDK adds to every part, which a multipart upload must
-// announce.
-func (u *upload) checksum() types.ChecksumAlgorithm {
-	if u.store.client.Options().RequestChecksumCalculation == aws.RequestChecksumCalculationWhenRequired {
-		return ""
-	}
-	return types.ChecksumAlgorithmCrc32
-}
-
-func (u *upload) putWhole() error {
-	_, err := u.store.client.PutObject(u.ctx, &s3.PutObjectInput{
-		Bucket: u.store.bucket, Key: u.key, Body: u.filling.reader(), IfNoneMatch: aws.String("*"),
-		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: u.token},
-		ServerSideEncryption: u.store.encryption, SSEKMSKeyId: u.store.kmsKey,
-	})
-	return err
-}
-
-func (u *upload) begin() error {
-	// Only the reply says what to abort, so a cancelled caller still waits for it.
-	out, err := u.store.client.CreateMultipartUpload(u.linger, &s3.CreateMultipartUploadInput{
-		Bucket: u.store.bucket, Key: u.key, ChecksumAlgorithm: u.checksum(),
-		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: u.token},
-		ServerSideEncryption: u.store.encryption, SSEKMSKeyId: u.store.kmsKey,
-	})
+func (o *s3Object) putWhole(ctx context.Context, body *io.SectionReader) error {
+	crc, err := o.checksum(body)
 	if err != nil {
 		return err
 	}
-	u.id = out.UploadId
-	if u.id == nil {
-		return storeError{text: "the reply has no upload ID; check the endpoint"}
+	_, err = o.client.PutObject(ctx, &s3.PutObjectInput{
+		Bucket: o.bucket, Key: o.key, Body: body, ChecksumCRC32: crc, IfNoneMatch: aws.String("*"),
+		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: o.token},
+		ServerSideEncryption: o.encryption, SSEKMSKeyId: o.kmsKey,
+	})
+	return s3PublishError(err)
+}
+
+// checksum returns the CRC to send in a header, if any. Left to itself over TLS, the
+// SDK sends the CRC after the body, as one chunk, and MinIO refuses one over 16 MiB.
+func (o *s3Object) checksum(body *io.SectionReader) (*string, error) {
+	if !o.sendsCRC() {
+		return nil, nil
 	}
+	crc := crc32.NewIEEE()
+	if _, err := io.Copy(crc, io.NewSectionReader(body, 0, body.Size())); err != nil {
+		return nil, storeError{text: "read a buffered part: " + err.Error()}
+	}
+	return aws.String(base64.StdEncoding.EncodeToString(crc.Sum(nil))), nil
+}
+
+func (o *s3Object) begin(ctx context.Context) (equalParts bool, err error) {
+	in := &s3.CreateMultipartUploadInput{
+		Bucket: o.bucket, Key: o.key,
+		ContentType: aws.String(contentType), Metadata: map[string]string{tokenKey: o.token},
+		ServerSideEncryption: o.encryption, SSEKMSKeyId: o.kmsKey,
+	}
+	if o.sendsCRC() {
+		in.ChecksumAlgorithm = types.ChecksumAlgorithmCrc32
+	}
+	out, err := o.client.CreateMultipartUpload(ctx, in)
+	if err != nil {
+		return false, s3Error(err)
+	}
+	o.id = out.UploadId
+	if o.id == nil {
+		return false, storeError{text: "the reply has no upload ID; check the endpoint"}
+	}
+	return serverName(out.ResultMetadata) == "cloudflare", nil // R2
+}
+
+// serverName returns the Server header of a reply.
+func serverName(metadata middleware.Metadata) string {
+	if reply, ok := awsmiddleware.GetRawResponse(metadata).(*smithyhttp.Response); ok {
+		return reply.Header.Get("Server")
+	}
+	return ""
+}
+
+func (o *s3Object) putPart(ctx context.Context, number int, body *io.SectionReader) error {
+	crc, err := o.checksum(body)
+	if err != nil {
+		return err
+	}
+	in := &s3.UploadPartInput{Bucket: o.bucket, Key: o.key, UploadId: o.id, PartNumber: aws.Int32(int32(number)), Body: body, ChecksumCRC32: crc}
+	out, err := o.client.UploadPart(ctx, in)
+	if err != nil {
+		return s3Error(err)
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.parts[number] = types.CompletedPart{PartNumber: in.PartNumber, ETag: out.ETag, ChecksumCRC32: out.ChecksumCRC32}
 	return nil
 }
 
-func (u *upload) complete() error {
-	parts := make([]types.CompletedPart, len(u.completed))
-	for i, p := range u.completed {
-		parts[i] = *p
+func (o *s3Object) complete(ctx context.Context, parts int) error {
+	list := new(types.CompletedMultipartUpload)
+	for i := range parts {
+		list.Parts = append(list.Parts, o.parts[i+1])
 	}
-	_, err := u.store.client.CompleteMultipartUpload(u.ctx, &s3.CompleteMultipartUploadInput{
-		Bucket: u.store.bucket, Key: u.key, UploadId: u.id, IfNoneMatch: aws.String("*"),
-		MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
-	}, retryStep(&u.partsSent))
-	if err == nil {
-		u.id = nil
-	}
-	return err
+	_, err := o.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
+		Bucket: o.bucket, Key: o.key, UploadId: o.id, IfNoneMatch: aws.String("*"), MultipartUpload: list,
+	})
+	return s3PublishError(err)
 }
 
-// settle finds out what a failed attempt to publish did. If a reply is lost, or a
-// gateway repeats the request, the winner is told that it failed or even lost.
-func (u *upload) settle(err error) error {
-	taken := httpStatus(err) == http.StatusPreconditionFailed
-	if !taken && !mayPass(err) {
-		return s3Error(err)
-	}
-	ctx := u.ctx
-	if isSilence(err) { // do not wait it out a second time
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, settleTime)
-		defer cancel()
-	}
-	out, headErr := u.store.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: u.store.bucket, Key: u.key})
-	switch {
-	case headErr == nil && out.Metadata[tokenKey] == u.token:
-		return nil
-	case taken:
+func (o *s3Object) abort(ctx context.Context) error { return o.abortUpload(ctx, o.key, o.id) }
+
+func (o *s3Object) isOurs(ctx context.Context) bool {
+	out, err := o.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: o.bucket, Key: o.key})
+	return err == nil && out.Metadata[tokenKey] == o.token
+}
+
+func s3PublishError(err error) error {
+	if httpStatus(err) == http.StatusPreconditionFailed {
 		return fs.ErrExist
 	}
 	return s3Error(err)
-}
-
-// cleanUp frees the buffers, and aborts a multipart upload that did not complete,
-// whose parts would otherwise be stored and billed unseen.
-func (u *upload) cleanUp() {
-	u.cancel(nil)
-	u.senders.Wait()
-	if u.filling != nil {
-		u.filling.free()
-	}
-	if u.id == nil {
-		return
-	}
-	aborted := make(chan struct{})
-	go func() {
-		defer close(aborted)
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(u.ctx), cleanupTime)
-		defer cancel()
-		// If this fails too, only a lifecycle rule can help, as after a crash.
-		_, _ = u.store.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{
-			Bucket: u.store.bucket, Key: u.key, UploadId: u.id,
-		}, retryStep(&u.partsSent))
-	}()
-	_ = wait.For(u.linger, aborted)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/url"
 	"regexp"
 	"strings"
@@ -19,6 +18,7 @@ import (
 //
 //	s3://bucket/prefix?region=eu-west-1
 //	s3://bucket/prefix?endpoint=http://host:9000&use_path_style=true
+//	s3a://bucket/prefix       the same as s3://
 //	scheme://bucket/prefix    any scheme registered with [cdk.DefaultURLMux]
 //
 // The driver gets the URL without its path, which becomes the key prefix. S3
@@ -29,6 +29,9 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	if err != nil {
 		// The parser's message quotes the URL, which may hold a secret.
 		return nil, fmt.Errorf("malformed bucket URL: %w", fs.ErrInvalid)
+	}
+	if u.Scheme == "s3a" { // Hadoop's name for the same buckets
+		u.Scheme = s3blob.Scheme
 	}
 	query, err := url.ParseQuery(u.RawQuery)
 	if err != nil {
@@ -45,13 +48,8 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 		}
 	}
 
-	if u.Scheme == s3blob.Scheme && isIPEndpoint(query.Get("endpoint")) {
-		// s3blob would put the bucket in front of the address, as if it were a domain.
-		query.Set("use_path_style", "true")
-	}
-
 	// Drivers ignore a path, which would put every run at the top of the bucket.
-	bucket, err := cdk.DefaultURLMux().OpenBucketURL(ctx, &url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()})
+	bucket, err := openBucket(ctx, url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()})
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %s", name, urlSecrets.ReplaceAllString(err.Error(), "$1$2"))
 	}
@@ -61,9 +59,11 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	return New(ctx, bucket, name, opts)
 }
 
-func isIPEndpoint(endpoint string) bool {
-	u, err := url.Parse(endpoint)
-	return err == nil && net.ParseIP(u.Hostname()) != nil
+func openBucket(ctx context.Context, u url.URL) (*cdk.Bucket, error) {
+	if u.Scheme == s3blob.Scheme {
+		return openS3(ctx, u)
+	}
+	return cdk.DefaultURLMux().OpenBucketURL(ctx, &u)
 }
 
 // urlSecrets matches a URL in a driver's message, and captures what is neither

@@ -106,7 +106,7 @@ func parse(root string) (*url.URL, error) {
 }
 
 func schemes() []string {
-	all := append(cdk.DefaultURLMux().BucketSchemes(), "file", "hdfs")
+	all := append(cdk.DefaultURLMux().BucketSchemes(), "file", "hdfs", "s3a")
 	slices.Sort(all)
 	return slices.Compact(all)
 }

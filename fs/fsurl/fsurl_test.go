@@ -80,8 +80,8 @@ func TestMistypedRootsAreRefused(t *testing.T) {
 	t.Chdir(t.TempDir())
 	for root, want := range map[string]string{
 		"":                                    "empty",
-		"s3a://key:hunter2@bucket/a":          `unknown scheme "s3a"; this program knows file, hdfs, s3`,
-		"gs:/bucket":                          `unknown scheme "gs"`,
+		"s4://key:hunter2@bucket/a":           `file, hdfs, s3, s3a`,
+		"afs:/bucket":                         `unknown scheme "afs"`,
 		"s3:/bucket/a":                        "starts with s3://",
 		"S3:bucket":                           "starts with s3://",
 		"hdfs//namenode/a":                    "starts with hdfs://",

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // Sweep removes what failed saves and deleted checkpoints left behind, so that
@@ -34,6 +35,9 @@ func (c *Census) Sweep(ctx context.Context) error {
 		}
 	}
 	err := c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, l.Remove)
+	if err == nil {
+		err = fs.AbortUploads(ctx, l.FS, c.isInFinalFolder)
+	}
 	return cmp.Or(err, errors.Join(c.refusals...))
 }
 
@@ -62,6 +66,15 @@ func (c *Census) sealWithFreedRoom(ctx context.Context) {
 func (c *Census) isOfFinalNumber(name string) bool {
 	n, _, ok := format.CutNumber(name)
 	return ok && n < c.highest && !slices.Contains(c.Unsealed, n)
+}
+
+// isInFinalFolder reports whether a file is in the folder of a number that is
+// committed or sealed, so that nobody needs to finish writing it.
+func (c *Census) isInFinalFolder(file string) bool {
+	folder, _, _ := strings.Cut(file, "/")
+	text, hasPrefix := strings.CutPrefix(folder, format.CheckpointPrefix)
+	n, ok := format.ParseNumber(text)
+	return hasPrefix && ok && n < c.highest && !slices.Contains(c.Unsealed, n)
 }
 
 func (c *Census) isOfGoneCheckpoint(name string) bool {

@@ -2,12 +2,15 @@ package faultproxy
 
 import (
 	"bytes"
+	"encoding/pem"
 	"io"
 	"log"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"os"
+	"path/filepath"
 	"sync/atomic"
 	"testing"
 
@@ -27,6 +30,20 @@ type HTTP struct {
 
 // NewHTTP starts a proxy to the server at a URL, with no fault.
 func NewHTTP(t testing.TB, target string) *HTTP {
+	p, _ := startHTTP(t, target, httptest.NewServer)
+	return p
+}
+
+// NewHTTPS is NewHTTP with TLS between the client and the proxy. It also returns the
+// path of the certificate to trust.
+func NewHTTPS(t testing.TB, target string) (p *HTTP, certificate string) {
+	p, front := startHTTP(t, target, httptest.NewTLSServer)
+	certificate = filepath.Join(t.TempDir(), "proxy.pem")
+	require.NoError(t, os.WriteFile(certificate, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw}), 0o600))
+	return p, certificate
+}
+
+func startHTTP(t testing.TB, target string, start func(http.Handler) *httptest.Server) (*HTTP, *httptest.Server) {
 	to, err := url.Parse(target)
 	require.NoError(t, err)
 	transport := &http.Transport{DisableCompression: true, MaxIdleConnsPerHost: 64}
@@ -38,12 +55,12 @@ func NewHTTP(t testing.TB, target string) *HTTP {
 	}
 	p := &HTTP{}
 	p.Set(Pass)
-	front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	front := start(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		(*p.fault.Load())(w, r, server)
 	}))
 	t.Cleanup(front.Close)
 	p.URL = front.URL
-	return p
+	return p, front
 }
 
 // Set applies fault to every request from now on.

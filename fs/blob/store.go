@@ -1,0 +1,86 @@
+package blob
+
+import (
+	"context"
+	"errors"
+	"io"
+	iofs "io/fs"
+
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/parallel"
+)
+
+// A store is a flat space of keys. The errors it returns are storeErrors, except
+// for those of put's write function.
+type store interface {
+	// put publishes what write produces, unless write fails or the key is taken.
+	put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error
+	// get opens a range, cut to the object's size, and says how long it is.
+	get(ctx context.Context, key string, offset, length int64) (body io.ReadCloser, size int64, err error)
+	// size fails with fs.ErrNotExist for a missing key, and may for a missing bucket.
+	size(ctx context.Context, key string) (int64, error)
+	// list returns one page of the keys that start with a prefix, and the token of
+	// the next page if there is one. A missing bucket is an error.
+	list(ctx context.Context, query listing) (page []object, next string, err error)
+	// remove deletes up to a page of keys, which need not exist.
+	remove(ctx context.Context, keys []string) error
+	// readError classifies the failure of a body that get returned.
+	readError(err error) error
+}
+
+type listing struct {
+	prefix    string
+	delimiter string // "/" folds everything below a folder into one object
+	limit     int
+	token     string
+}
+
+type object struct {
+	key  string // ends in "/" for a folder
+	size int64
+}
+
+// pageSize is the most keys that S3 lists, or deletes, in one request.
+const pageSize = 1000
+
+// contentType is set on every object, which spares drivers sniffing one.
+const contentType = "application/octet-stream"
+
+// rangeSize returns how much of a range an object holds.
+func rangeSize(objectSize, offset, length int64) int64 {
+	size := max(objectSize-offset, 0)
+	if length >= 0 {
+		return min(size, length)
+	}
+	return size
+}
+
+// confirmAbsence runs call, and believes its ErrNotExist only if a listing lacks the
+// key too. Drivers also say "not found" of a missing bucket, and of a refusal.
+func confirmAbsence(ctx context.Context, s store, key string, call func() error) error {
+	for range 2 { // the key may have appeared between the two requests
+		if err := call(); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		page, _, err := s.list(ctx, listing{prefix: key, limit: 1})
+		if err != nil {
+			return err
+		}
+		if len(page) == 0 || page[0].key != key {
+			return fs.ErrNotExist
+		}
+	}
+	return storeError{text: "the store lists the object but refuses access to it", kind: iofs.ErrPermission}
+}
+
+const deletesAtOnce = 16
+
+// removeEach deletes keys one by one, and passes over those that are missing.
+func removeEach(ctx context.Context, keys []string, remove func(ctx context.Context, key string) error) error {
+	return parallel.Each(ctx, deletesAtOnce, len(keys), func(ctx context.Context, i int) error {
+		if err := remove(ctx, keys[i]); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return nil
+	})
+}
