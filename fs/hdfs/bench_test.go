@@ -139,7 +139,7 @@ func bareWrite(client *gohdfs.Client, name string, data []byte, blockSize int64,
 		return err
 	}
 	for block := range slices.Chunk(data, int(blockSize)) {
-		for piece := range slices.Chunk(block, maxWrite) {
+		for piece := range slices.Chunk(block, 256<<10) {
 			if _, err := file.Write(piece); err != nil {
 				return err
 			}

@@ -1,11 +1,14 @@
 package hdfs
 
 import (
+	"bytes"
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -41,6 +44,9 @@ func TestCluster(t *testing.T) {
 	run(t, "EveryBlockIsSynced", clusterTest.everyBlockIsSynced)
 	run(t, "LateBlockReports", clusterTest.lateBlockReports)
 	run(t, "SafeMode", clusterTest.safeMode)
+	run(t, "Quotas", clusterTest.quotas)
+	run(t, "EncryptionZone", clusterTest.encryptionZone)
+	run(t, "DataNodeOutOfReach", clusterTest.dataNodeOutOfReach)
 	t.Run("Parallel", func(t *testing.T) {
 		run(t, "WriteOutlastsLease", clusterTest.writeOutlastsLease)
 		run(t, "SilentNameNode", clusterTest.silentNameNode)
@@ -76,7 +82,7 @@ func (c clusterTest) lateBlockReports(t *testing.T) {
 	for name, data := range files {
 		writers.Go(func() error { return fs.WriteFile(t.Context(), f, name, data) })
 	}
-	time.Sleep(1500 * time.Millisecond) // not so long that the DataNodes count as stale
+	time.Sleep(1500 * time.Millisecond)
 	for _, datanode := range c.DataNodes {
 		datanode.SendReports(t)
 	}
@@ -93,6 +99,46 @@ func (c clusterTest) safeMode(t *testing.T) {
 	err := f.Mkdir(t.Context(), "dir")
 	requireOutage(t, err)
 	require.ErrorContains(t, err, "safe mode")
+}
+
+func (c clusterTest) quotas(t *testing.T) {
+	f := open(t, c.url, c.opts)
+	saver := openSaver(t, f)
+	for step := range int64(3) {
+		require.NoError(t, save(t.Context(), saver, step))
+	}
+	for _, quota := range [][2]int64{{1 << 20, 1}, {1, 1 << 40}} {
+		c.NameNodes[0].SetQuota(t, f.root.Path, quota[0], quota[1])
+		require.ErrorIs(t, save(t.Context(), saver, 9), syscall.EDQUOT)
+	}
+	_, err := checkpoint.Store{FS: f}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
+	require.NoError(t, err)
+	requireSteps(t, f, 2)
+}
+
+// withCopies returns the options for a client that keeps so many copies of a block.
+func (c clusterTest) withCopies(t *testing.T, copies int) Options {
+	conf, opts := c.Conf(), Options{ConfDir: t.TempDir()}
+	conf["dfs.replication"] = strconv.Itoa(copies)
+	hdfstest.WriteConf(t, opts.ConfDir, conf)
+	return opts
+}
+
+// A client that cannot reach DataNodes must not settle for one copy.
+func (c clusterTest) dataNodeOutOfReach(t *testing.T) {
+	opts := c.withCopies(t, 3)
+	var refusals atomic.Int32
+	opts.dial = wiretap(func(message []byte) fate {
+		if bytes.HasPrefix(message, []byte(writeBlockOp)) && refusals.Add(-1) >= 0 {
+			return requestLost
+		}
+		return delivered
+	}).dial
+	f := open(t, c.url, opts)
+	refusals.Store(2)
+	requireOutage(t, fs.WriteFile(t.Context(), f, "f", noise(77)))
+	require.NoError(t, fs.WriteFile(t.Context(), f, "f", noise(77)))
+	require.Len(t, c.Replicas(t, noise(77)), 3)
 }
 
 // A frozen NameNode accepts connections and never answers.
@@ -242,8 +288,28 @@ func (c clusterTest) killedNameNode(t *testing.T) {
 	c.saveThrough(t, c.NameNodes[0].Kill, func() { c.NameNodes[1].Activate(t) })
 }
 
+// With three copies, the NameNode puts the dead node into every pipeline.
 func (c clusterTest) killedDataNodes(t *testing.T) {
-	f := c.saveThrough(t, c.DataNodes[0].Kill, func() {})
+	f, data := open(t, c.url, c.withCopies(t, 3)), noise(4*hdfstest.BlockSize+2*packetSize)
+	saver := openSaver(t, f)
+	require.NoError(t, save(t.Context(), saver, 1))
+	attempts := 0
+	require.NoError(t, fs.Retry(f, fs.RetryOptions{}).Create(t.Context(), "f", 0, inHalves(data, func() {
+		attempts++
+		c.DataNodes[0].Kill() // in the middle of a block
+	})))
+	require.Greater(t, attempts, 1)
+	requireFile(t, f, "f", data)
+	require.NoError(t, save(t.Context(), saver, 2))
+
+	// Each new client finds the dead node for itself, at any place in the pipeline.
+	for i := range 6 {
+		block := noise(1000 + i)
+		require.NoError(t, fs.WriteFile(t.Context(), open(t, c.url, c.withCopies(t, 3)), fmt.Sprint("new", i), block))
+		require.Len(t, c.Replicas(t, block), 2)
+	}
+	requireSteps(t, f, 1, 2)
+
 	c.DataNodes[1].Kill()
 	c.DataNodes[2].Kill()
 	requireLoadFailsAsOutage(t, f)

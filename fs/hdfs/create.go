@@ -3,6 +3,7 @@ package hdfs
 import (
 	"cmp"
 	"context"
+	"crypto/cipher"
 	"errors"
 	"fmt"
 	"io"
@@ -10,22 +11,15 @@ import (
 	"path"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
 	gohdfs "github.com/colinmarc/hdfs/v2"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-const (
-	// maxWrite bounds what the client is given at once, since it copies all of it.
-	maxWrite = 256 << 10
-	// cleanupTime bounds the removal of a failed file, which outlasts the context by
-	// at most a second.
-	cleanupTime = 5 * time.Second
-	// usualCloseTime is how long a close just waits, to spare the NameNode calls it would refuse.
-	usualCloseTime = 500 * time.Millisecond
-)
+// cleanupTime bounds the removal of a failed file, which outlasts the context by at
+// most a second.
+const cleanupTime = 5 * time.Second
 
 // Create implements [fs.FS]. The name is taken at once, and the file grows under
 // it. A failed file is removed unless the NameNode is out of reach.
@@ -35,15 +29,20 @@ func (f *FS) Create(ctx context.Context, name string, _ int64, write func(io.Wri
 		return f.pathError("create", name, err)
 	}
 	defer s.release()
+	if s.packet == nil {
+		s.packet = newPacket()
+	}
 	w := &writer{
-		fsys: f, session: s, name: name, target: target,
+		openFile: openFile{session: s, shunned: &f.shunned, path: target, replication: cmp.Or(f.settings.replication, s.defaults.Replication)},
+		fsys:     f, name: name, packet: s.packet,
 		blockSize: cmp.Or(f.settings.blockSize, s.defaults.BlockSize),
 	}
-	if err := w.create(); err != nil {
+	created, err := w.create()
+	if err != nil {
 		return w.fail(err)
 	}
-	defer w.discardUnlessComplete(ctx)
-	if err := w.identify(); err != nil {
+	defer w.discardUnlessFinished(ctx)
+	if err := w.identify(created); err != nil {
 		return w.fail(err)
 	}
 	// Our own failure comes first: write may have dropped or reworded it.
@@ -53,75 +52,97 @@ func (f *FS) Create(ctx context.Context, name string, _ int64, write func(io.Wri
 	return w.fail(w.finish())
 }
 
-// A writer is a file being created.
+// A writer cuts a new file into packets and blocks.
 type writer struct {
+	openFile
 	fsys      *FS
-	session   *session
 	name      string
-	target    string
 	blockSize int64
+	cipher    cipher.Stream // nil outside an encryption zone
 
-	file     *gohdfs.FileWriter
-	id       uint64 // the file's inode; 0 until known
+	packet   packet    // holds what is yet to be sent
+	pipeline *pipeline // nil between blocks
 	size     int64
-	complete bool
-	// err is the first failure. The client forgets some, and would go on to close
-	// a file with bytes missing.
-	err error
+	finished bool
+	err      error // the first failure
 }
 
-func (w *writer) create() (err error) {
-	settings := w.fsys.settings
-	replication := cmp.Or(settings.replication, w.session.defaults.Replication)
-	create := func() error {
-		w.file, err = w.session.client.CreateFile(w.target, replication, w.blockSize, 0o666&^settings.umask)
-		return err
+func (w *writer) create() (*gohdfs.FileWriter, error) {
+	create := func() (*gohdfs.FileWriter, error) {
+		return w.session.client.CreateFile(w.path, w.replication, w.blockSize, 0o666&^w.fsys.settings.umask)
 	}
-	if err := create(); !errors.Is(err, fs.ErrNotExist) {
-		return err
+	if created, err := create(); !errors.Is(err, fs.ErrNotExist) {
+		return created, err
 	}
-	if err := w.fsys.mkdir(w.session, path.Dir(w.target)); err != nil {
-		return err
+	if err := w.fsys.mkdir(w.session, path.Dir(w.path)); err != nil {
+		return nil, err
 	}
 	return create()
 }
 
-func (w *writer) identify() error {
-	info, err := w.session.client.Stat(w.target)
-	if err == nil {
-		w.id = fileID(info)
+// identify learns the new file's inode, and how it must be written.
+func (w *writer) identify(created *gohdfs.FileWriter) error {
+	info, err := w.session.client.Stat(w.path)
+	if err != nil {
+		return err
 	}
-	return err
+	w.id = fileID(info)
+	w.cipher, err = newCipher(created, info)
+	return cmp.Or(err, checkReplicated(info))
 }
 
-// Write syncs each block as it fills, because a sync covers only the open block.
-// It never passes on an empty write, after which the file could not be closed.
 func (w *writer) Write(p []byte) (written int, err error) {
 	for w.err == nil && written < len(p) {
-		room := w.blockSize - w.size%w.blockSize
-		piece := p[written:][:min(int64(len(p)-written), room, maxWrite)]
-		n, err := w.file.Write(piece)
-		written += n
-		w.size += int64(n)
-		w.fsys.garbage.wrote(n)
-		if err == nil && int64(n) == room {
-			err = w.file.Sync()
+		room := int(min(w.blockSize-w.size%w.blockSize, int64(cap(w.packet)-len(w.packet))))
+		piece := p[written:][:min(len(p)-written, room)]
+		w.packet = append(w.packet, piece...)
+		written += len(piece)
+		w.size += int64(len(piece))
+		if len(piece) == room {
+			_ = w.fail(w.flush(w.size%w.blockSize == 0))
 		}
-		_ = w.fail(err)
 	}
 	return written, w.err
 }
 
-// finish syncs and closes the file, and checks that the NameNode has all of it
-// under its name. A writer is not told when its file is renamed.
+// flush sends what is buffered, and then perhaps finishes the block.
+func (w *writer) flush(endsBlock bool) (err error) {
+	if data := w.packet.data(); len(data) > 0 {
+		if w.pipeline == nil {
+			w.pipeline, err = w.startBlock()
+			if err != nil {
+				return err
+			}
+		}
+		if w.cipher != nil {
+			w.cipher.XORKeyStream(data, data)
+		}
+		if err := w.pipeline.send(w.packet); err != nil {
+			return err
+		}
+		w.packet = w.packet[:headerRoom]
+	}
+	if endsBlock && w.pipeline != nil {
+		w.last, err = w.pipeline.finish()
+		w.pipeline.close()
+		w.pipeline = nil
+	}
+	return err
+}
+
+// finish closes the file, and checks that the NameNode has all of it under its name.
+// A writer is not told when its file is renamed.
 func (w *writer) finish() error {
-	if err := cmp.Or(w.session.interrupted(), w.file.Sync()); err != nil {
+	if err := w.session.interrupted(); err != nil {
 		return err
 	}
-	if err := w.close(); err != nil {
+	if err := w.flush(true); err != nil {
 		return err
 	}
-	info, err := w.session.client.Stat(w.target)
+	if err := w.complete(); err != nil {
+		return err
+	}
+	info, err := w.session.client.Stat(w.path)
 	switch {
 	case err != nil:
 		return err
@@ -130,32 +151,8 @@ func (w *writer) finish() error {
 	case info.Size() != w.size:
 		return fmt.Errorf("the NameNode has %d of %d bytes", info.Size(), w.size)
 	}
-	w.complete = true
+	w.finished = true
 	return nil
-}
-
-// close waits until the DataNodes have reported the last block to the NameNode.
-func (w *writer) close() error {
-	delays := &backoff.ExponentialBackOff{InitialInterval: time.Millisecond, Multiplier: 2, MaxInterval: time.Second}
-	unclosed, start := *w.file, time.Now()
-	_, err := backoff.Retry(w.session.ctx, func() (struct{}, error) {
-		err := w.file.Close()
-		// The client names the last block only in its first Close, which the NameNode
-		// ignores while the block before is unreported. A copy from before that Close
-		// names it again. It is refused, harmlessly, if the first one did count.
-		if gohdfs.IsErrReplicating(err) && time.Since(start) > usualCloseTime {
-			again := unclosed
-			againErr := again.Close()
-			if againErr == nil {
-				err = nil
-			}
-		}
-		if err != nil && !gohdfs.IsErrReplicating(err) {
-			err = backoff.Permanent(err)
-		}
-		return struct{}{}, err
-	}, backoff.WithBackOff(delays), backoff.WithMaxElapsedTime(w.fsys.settings.timeout))
-	return err
 }
 
 // fail records err, which may be nil, and returns the first failure.
@@ -166,17 +163,14 @@ func (w *writer) fail(err error) error {
 	return w.err
 }
 
-// discardUnlessComplete removes a failed file, but not another that has taken
+// discardUnlessFinished removes a failed file, but not another that has taken
 // its name. Either way, later writes fail.
-func (w *writer) discardUnlessComplete(ctx context.Context) {
+func (w *writer) discardUnlessFinished(ctx context.Context) {
 	w.err = w.fsys.pathError("create", w.name, iofs.ErrClosed)
-	if w.complete {
+	if w.finished {
 		return
 	}
-	// Closing the session ends its lease renewals and keeps Abandon, called only
-	// to stop the client's goroutines, from waiting on the network.
-	w.session.close()
-	_ = w.file.Abandon()
+	w.session.close() // which ends the pipeline and the renewals of the lease
 
 	ctx, stop := wait.WithLinger(ctx)
 	defer stop()
@@ -191,6 +185,4 @@ func (w *writer) discardUnlessComplete(ctx context.Context) {
 	})
 }
 
-func fileID(info iofs.FileInfo) uint64 {
-	return info.Sys().(*gohdfs.FileStatus).GetFileId()
-}
+func fileID(info iofs.FileInfo) uint64 { return statusOf(info).GetFileId() }

@@ -38,10 +38,13 @@ func (s *session) explain(err error) error {
 	if remote := remoteException(err); remote != nil {
 		return explainException(remote)
 	}
-	for _, final := range []error{fs.ErrNotExist, fs.ErrExist, fs.ErrInvalid, iofs.ErrPermission, syscall.ENOTDIR, syscall.EISDIR} {
+	for _, final := range []error{fs.ErrNotExist, fs.ErrExist, fs.ErrInvalid, iofs.ErrPermission, syscall.ENOTDIR, syscall.EISDIR, errors.ErrUnsupported, errOtherClient} {
 		if errors.Is(err, final) {
 			return err
 		}
+	}
+	if final := explainKeyError(err); final != nil {
+		return final
 	}
 	s.spoil()
 	if s.refusedLogin(err) {
@@ -81,6 +84,8 @@ func explainException(remote gohdfs.Error) error {
 		return fmt.Errorf("%w: %w", iofs.ErrPermission, err)
 	case "ParentNotDirectoryException":
 		return fmt.Errorf("%w: %w", syscall.ENOTDIR, err)
+	case "NSQuotaExceededException", "DSQuotaExceededException", "QuotaByStorageTypeExceededException", "QuotaExceededException":
+		return fmt.Errorf("%w: %w", syscall.EDQUOT, err)
 	case "StandbyException", "RetriableException", "SafeModeException",
 		"NotReplicatedYetException", "RecoveryInProgressException":
 		return fs.Transient(err)
@@ -108,6 +113,14 @@ func remoteException(err error) gohdfs.Error {
 	var remote gohdfs.Error
 	errors.As(err, &remote)
 	return remote
+}
+
+// exceptionClass returns the short name of the Java exception in err, or "".
+func exceptionClass(err error) (class string) {
+	if remote := remoteException(err); remote != nil {
+		class, _ = describe(remote)
+	}
+	return class
 }
 
 func describe(remote gohdfs.Error) (class, message string) {

@@ -46,6 +46,9 @@ type tappedConn struct {
 }
 
 func (c *tappedConn) Write(message []byte) (int, error) {
+	if fate(c.fate.Load()) == replyStalled {
+		return len(message), nil // or the server might finish, and hang up
+	}
 	if fate(c.fate.Load()) == delivered {
 		c.fate.Store(int64(c.tap(message)))
 	}

@@ -59,7 +59,7 @@ type FS struct {
 	root     url.URL
 	settings settings
 	sessions *pool
-	garbage  garbageLimit
+	shunned  shunnedNodes
 }
 
 var _ fs.DirFS = (*FS)(nil)
@@ -70,7 +70,8 @@ var _ fs.DirFS = (*FS)(nil)
 //	hdfs://nameservice/path  the NameNodes that the configuration lists
 //	hdfs:///path             those of fs.defaultFS
 //
-// It fails unless an active NameNode answers. ctx covers only this call.
+// It fails unless an active NameNode answers, and refuses a folder that is
+// erasure-coded. ctx covers only this call.
 func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	root, user, err := parseURL(rawURL)
 	if err != nil {
@@ -82,7 +83,7 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 		return nil, fmt.Errorf("open %s: %w", &root, err)
 	}
 	f := &FS{root: root, settings: settings, sessions: newPool(settings)}
-	if err := f.do(ctx, "open", ".", func(*session, string) error { return nil }); err != nil {
+	if err := f.do(ctx, "open", ".", checkRoot); err != nil {
 		f.sessions.close()
 		// A NameNode that turns a client away may hang up before its reason is read.
 		if settings.kerberos == nil && strings.Contains(err.Error(), errHungUp.Error()) {

@@ -90,6 +90,14 @@ func TestConformance(t *testing.T) {
 	fstest.TestFS(t, func(t *testing.T) fs.FS { return open(t, fresh(t), Options{ConfDir: confDir(t)}) })
 }
 
+func TestRefusalsAreNotAbsence(t *testing.T) {
+	url := fresh(t)
+	owner := open(t, url, Options{ConfDir: confDir(t, "fs.permissions.umask-mode", "077")})
+	fstest.TestRefusals(t, owner, func(t *testing.T, _ string) fs.FS {
+		return open(t, strings.Replace(url, "//", "//stranger@", 1), smallBlocks(t))
+	})
+}
+
 func TestBlockEdges(t *testing.T) {
 	f := open(t, fresh(t), smallBlocks(t))
 	for _, size := range []int{smallBlock - 1, smallBlock, smallBlock + 1, 2 * smallBlock} {

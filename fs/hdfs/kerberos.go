@@ -27,19 +27,23 @@ type kerberos struct {
 }
 
 func newKerberos(opts Options) (*kerberos, error) {
-	conf, err := config.Load(cmp.Or(os.Getenv("KRB5_CONFIG"), "/etc/krb5.conf"))
-	if _, harmless := errors.AsType[config.UnsupportedDirective](err); err != nil && !harmless {
+	profile, err := loadProfile(cmp.Or(os.Getenv("KRB5_CONFIG"), "/etc/krb5.conf"))
+	if err != nil {
+		return nil, fmt.Errorf("read the Kerberos configuration: %w", err)
+	}
+	conf, err := profile.config()
+	if err != nil {
 		return nil, fmt.Errorf("read the Kerberos configuration: %w", err)
 	}
 	k := &kerberos{config: conf}
 	source := cmp.Or(opts.Keytab, os.Getenv("KRB5_CLIENT_KTNAME"))
 	k.parse = func(contents []byte) (*krb.Client, error) { return k.fromKeytab(contents, opts.Principal) }
 	if source == "" {
-		source = cmp.Or(os.Getenv("KRB5CCNAME"), fmt.Sprintf("/tmp/krb5cc_%d", os.Getuid()))
+		source = cmp.Or(os.Getenv("KRB5CCNAME"), profile.ticketCache())
 		k.parse = k.fromTicketCache
 	}
 	k.file = strings.TrimPrefix(source, "FILE:")
-	if kind, _, typed := strings.Cut(k.file, ":"); typed && !strings.Contains(kind, "/") {
+	if kind := cacheKind(source); kind != "FILE" {
 		return nil, fmt.Errorf("cannot read Kerberos credentials of type %s; use a keytab, or set KRB5CCNAME=FILE:path and run kinit", kind)
 	}
 	return k, nil

@@ -53,6 +53,13 @@ func TestKerberos(t *testing.T) {
 		require.NoError(t, save(t.Context(), openSaver(t, f), 1))
 		requireLoads(t, f, 1)
 	})
+	t.Run("EncryptingMakesNoGarbage", func(t *testing.T) {
+		requireLittleGarbage(t, open(t, url, Options{Keytab: realm.Keytab(t, "trainer")}))
+	})
+	t.Run("StockConfiguration", func(t *testing.T) {
+		t.Setenv("KRB5_CONFIG", stockKrb5Conf(t, realm.Config))
+		requireActsAs(t, open(t, url, Options{Keytab: realm.Keytab(t, "trainer")}), "trainer")
+	})
 	t.Run("KeytabFromEnvironment", func(t *testing.T) {
 		t.Setenv("KRB5_CLIENT_KTNAME", "FILE:"+realm.Keytab(t, "job/localhost"))
 		requireActsAs(t, open(t, url, Options{}), "job")

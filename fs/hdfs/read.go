@@ -53,6 +53,9 @@ func (r *reader) open(target string, offset, length int64) (err error) {
 	if info.IsDir() {
 		return syscall.EISDIR
 	}
+	if err := checkReplicated(info); err != nil {
+		return err
+	}
 	r.remaining = max(info.Size()-offset, 0)
 	if length >= 0 {
 		r.remaining = min(r.remaining, length)

@@ -23,7 +23,9 @@ import (
 type session struct {
 	pool     *pool
 	client   *gohdfs.Client
+	calls    namenodeConn // the client's connection
 	defaults gohdfs.ServerDefaults
+	packet   packet        // for one new file after another
 	received *bufio.Reader // for one DataNode connection after another; they never overlap
 
 	ctx       context.Context // ending it closes every socket
@@ -61,6 +63,10 @@ func (s *session) connect(namenodes []string) (err error) {
 	if err != nil {
 		return err
 	}
+	s.calls, err = namenodeOf(s.client)
+	if err != nil {
+		return err
+	}
 	// The client passes over a standby by itself, but leaves a silent NameNode
 	// only on the next call.
 	for range namenodes {
@@ -68,7 +74,7 @@ func (s *session) connect(namenodes []string) (err error) {
 		if err == nil {
 			s.spoiled.Store(false)
 			s.networkFailed.Store(false)
-			return nil
+			return setKeyServer(s.client, s.keyServerTransport(), s.pool.settings.keyServer)
 		}
 		if remoteException(err) != nil {
 			break
@@ -115,7 +121,7 @@ func (s *session) close() {
 }
 
 func (s *session) dialDatanode(_ context.Context, network, address string) (net.Conn, error) {
-	c, err := s.dial(network, address, func() {})
+	c, err := s.dial(network, address, s.pool.settings.timeout, func() {})
 	if err != nil {
 		return nil, err
 	}
@@ -129,7 +135,7 @@ func (s *session) dialDatanode(_ context.Context, network, address string) (net.
 func (s *session) dialNamenode(_ context.Context, network, address string) (net.Conn, error) {
 	s.namenode.Store(address)
 	// A live client hangs up only on a NameNode that has failed or is standing by.
-	return s.dial(network, address, func() {
+	return s.dial(network, address, s.pool.settings.timeout, func() {
 		if s.ctx.Err() == nil {
 			s.spoil()
 			s.pool.demote(address)
@@ -138,7 +144,7 @@ func (s *session) dialNamenode(_ context.Context, network, address string) (net.
 }
 
 // dial calls done if it fails, or else when the client closes the connection.
-func (s *session) dial(network, address string, done func()) (net.Conn, error) {
+func (s *session) dial(network, address string, timeout time.Duration, done func()) (net.Conn, error) {
 	socket, err := s.pool.settings.dial(s.ctx, network, address)
 	if err != nil {
 		s.networkFailed.Store(true)
@@ -146,18 +152,19 @@ func (s *session) dial(network, address string, done func()) (net.Conn, error) {
 		return nil, err
 	}
 	stop := context.AfterFunc(s.ctx, func() { _ = socket.Close() })
-	return &conn{Conn: socket, session: s, closed: func() { stop(); done() }}, nil
+	return &conn{Conn: socket, session: s, timeout: timeout, closed: func() { stop(); done() }}, nil
 }
 
 // A conn is a socket on which every read and write, handshakes included, times out.
 type conn struct {
 	net.Conn
 	session *session
+	timeout time.Duration
 	closed  func()
 }
 
 func (c *conn) Read(p []byte) (int, error) {
-	if err := c.SetReadDeadline(time.Now().Add(c.session.pool.settings.timeout)); err != nil {
+	if err := c.SetReadDeadline(time.Now().Add(c.timeout)); err != nil {
 		return 0, err
 	}
 	n, err := c.Conn.Read(p)
@@ -165,7 +172,7 @@ func (c *conn) Read(p []byte) (int, error) {
 }
 
 func (c *conn) Write(p []byte) (int, error) {
-	if err := c.SetWriteDeadline(time.Now().Add(c.session.pool.settings.timeout)); err != nil {
+	if err := c.SetWriteDeadline(time.Now().Add(c.timeout)); err != nil {
 		return 0, err
 	}
 	n, err := c.Conn.Write(p)

@@ -24,7 +24,9 @@ import (
 const (
 	defaultPort    = "8020"
 	defaultTimeout = time.Minute
-	defaultUmask   = 0o022
+	// heartbeat is half of the time for which a DataNode lets a writer stay silent.
+	heartbeat    = 30 * time.Second
+	defaultUmask = 0o022
 )
 
 type dialFunc func(ctx context.Context, network, address string) (net.Conn, error)
@@ -36,6 +38,8 @@ type settings struct {
 	kerberos    *kerberos // nil without Kerberos
 	dial        dialFunc
 	timeout     time.Duration
+	heartbeat   time.Duration
+	keyServer   string // for NameNodes that name none
 	umask       iofs.FileMode
 	replication int   // 0 for the server's default
 	blockSize   int64 // 0 for the server's default
@@ -46,6 +50,7 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 		return s, fmt.Errorf("the timeout %v is negative", opts.Timeout)
 	}
 	s.timeout = cmp.Or(opts.Timeout, defaultTimeout)
+	s.heartbeat = heartbeat
 	s.dial = opts.dial
 	if s.dial == nil {
 		s.dial = (&net.Dialer{Timeout: s.timeout}).DialContext
@@ -55,6 +60,8 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 		return s, fmt.Errorf("no valid Hadoop XML configuration: %w", err)
 	}
 	s.client = gohdfs.ClientOptionsFromConf(conf)
+	s.client.UseDatanodeHostname = strings.EqualFold(conf["dfs.client.use.datanode.hostname"], "true")
+	s.keyServer = cmp.Or(conf["hadoop.security.key.provider.path"], conf["dfs.encryption.key.provider.uri"])
 	s.client.Addresses, err = namenodes(conf, host)
 	if err != nil {
 		return s, err
@@ -64,54 +71,6 @@ func loadSettings(host string, opts Options) (s settings, err error) {
 	}
 	err = s.setIdentity(opts)
 	return s, err
-}
-
-// loadConf reads the configuration in dir, or from the usual places if dir is
-// empty, and trims and expands its values as Hadoop does.
-func loadConf(dir string) (raw hadoopconf.HadoopConf, err error) {
-	if dir == "" {
-		raw, err = hadoopconf.LoadFromEnvironment()
-	} else {
-		raw, err = hadoopconf.Load(dir)
-		if raw == nil && err == nil {
-			// Falling back to another folder could reach another cluster.
-			err = fmt.Errorf("%s has no core-site.xml or hdfs-site.xml with settings", dir)
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	conf := hadoopconf.HadoopConf{}
-	for name, value := range raw {
-		conf[strings.TrimSpace(name)] = strings.TrimSpace(value)
-	}
-	expanded := hadoopconf.HadoopConf{}
-	for name, value := range conf {
-		expanded[name] = expand(conf, value)
-	}
-	return expanded, nil
-}
-
-var variable = regexp.MustCompile(`\$\{([^${}\s]+)\}`)
-
-// expand replaces ${property} and ${env.VARIABLE}, leaving unknown ones as they
-// are. Like Hadoop it makes at most 20 replacements, which ends any cycle.
-func expand(conf hadoopconf.HadoopConf, value string) string {
-	for range 20 {
-		match := variable.FindStringSubmatch(value)
-		if match == nil {
-			break
-		}
-		replacement, ok := conf[match[1]]
-		if name, isEnv := strings.CutPrefix(match[1], "env."); isEnv {
-			replacement, ok = os.LookupEnv(name)
-		}
-		if !ok {
-			break
-		}
-		value = strings.Replace(value, match[0], replacement, 1)
-	}
-	return value
 }
 
 // namenodes returns the addresses that a URL's host stands for.

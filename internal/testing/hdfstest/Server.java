@@ -1,6 +1,7 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.lang.reflect.Field;
+import org.apache.hadoop.crypto.key.KeyProvider;
 import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
 import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
 import org.apache.hadoop.hdfs.HdfsConfiguration;
@@ -61,6 +62,17 @@ public class Server {
         return "ok";
       case "safe-mode":
         return namenode.getRpcServer().setSafeMode(SafeModeAction.valueOf(command[1]), false);
+      case "quota":
+        namenode.getRpcServer()
+            .setQuota(command[1], Long.parseLong(command[2]), Long.parseLong(command[3]), null);
+        return "ok";
+      case "zone":
+        int bits = Integer.parseInt(command[3]);
+        KeyProvider keys = namenode.getNamesystem().getProvider();
+        keys.createKey(command[2], new byte[bits / 8], KeyProvider.options(keys.getConf()).setBitLength(bits));
+        keys.flush();
+        namenode.getRpcServer().createEncryptionZone(command[1], command[2]);
+        return "ok";
       case "datanodes":
         return namenode.getNamesystem().getNumLiveDataNodes();
       case "reports":

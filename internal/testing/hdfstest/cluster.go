@@ -46,20 +46,20 @@ type Cluster struct {
 }
 
 // StartHA starts the nameservice "ha": two NameNodes, of which the first is
-// active, and three DataNodes that keep two copies of each block. A silent
-// DataNode gets no new blocks after three seconds.
+// active, and three DataNodes that keep two copies of each block. As by
+// Hadoop's default, a dead DataNode is offered to writers for ten minutes.
 func StartHA(t testing.TB) *Cluster {
 	c := newCluster(t, "hdfs://ha")
 	maps.Copy(c.conf, map[string]string{
-		"dfs.nameservices":                        "ha",
-		"dfs.ha.namenodes.ha":                     "nn0,nn1",
-		"dfs.ha.standby.checkpoints":              "false",
-		"dfs.namenode.shared.edits.dir":           "file://" + filepath.Join(c.dir, "edits"),
-		"dfs.client.failover.proxy.provider.ha":   "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider",
-		"dfs.replication":                         "2",
-		"dfs.namenode.avoid.write.stale.datanode": "true",
-		"dfs.namenode.stale.datanode.interval":    "3000",
+		"dfs.nameservices":                      "ha",
+		"dfs.ha.namenodes.ha":                   "nn0,nn1",
+		"dfs.ha.standby.checkpoints":            "false",
+		"dfs.namenode.shared.edits.dir":         "file://" + filepath.Join(c.dir, "edits"),
+		"dfs.client.failover.proxy.provider.ha": "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider",
+		"dfs.replication":                       "2",
+		"dfs.encryption.key.provider.uri":       "jceks://file" + filepath.Join(c.dir, "keys.jceks"),
 	})
+	c.flags = []string{"-Djceks.key.serialFilter=*"} // or the JDK refuses Hadoop's key store
 	for _, id := range []string{"nn0", "nn1"} {
 		c.conf["dfs.namenode.rpc-address.ha."+id] = freeAddress(t)
 		c.conf["dfs.namenode.http-address.ha."+id] = freeAddress(t)
@@ -167,6 +167,9 @@ func (c *Cluster) Shell(t testing.TB, args ...string) {
 	t.Helper()
 	run(t, c.java(c.ConfDir, append([]string{"org.apache.hadoop.fs.FsShell"}, args...)...))
 }
+
+// Conf returns a copy of the properties for clients.
+func (c *Cluster) Conf() map[string]string { return maps.Clone(c.conf) }
 
 // WriteConf makes dir a Hadoop configuration folder with the given properties.
 func WriteConf(t testing.TB, dir string, properties map[string]string) {

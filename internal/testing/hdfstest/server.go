@@ -6,8 +6,10 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -75,6 +77,17 @@ func (s *Server) LeaveSafeMode(t testing.TB) { s.ask(t, "safe-mode SAFEMODE_LEAV
 // other clients, which is normally a minute.
 func (s *Server) SetLease(t testing.TB, lease time.Duration) {
 	s.ask(t, fmt.Sprint("lease ", lease.Milliseconds()))
+}
+
+// SetQuota limits the names and the bytes below a folder.
+func (s *Server) SetQuota(t testing.TB, dir string, names, bytes int64) {
+	s.ask(t, fmt.Sprint("quota ", dir, " ", names, " ", bytes))
+}
+
+// MakeZone turns an empty folder into an encryption zone. Its key is named after the
+// folder, and is that many bits of zeros.
+func (s *Server) MakeZone(t testing.TB, dir string, bits int) {
+	s.ask(t, fmt.Sprint("zone ", dir, " ", strings.ToLower(path.Base(dir)), " ", bits))
 }
 
 // HoldReports keeps a DataNode from telling the NameNodes of the blocks it receives.
