@@ -11,7 +11,7 @@ from ._command import Command, NoCheckpointError, flags
 from ._ranks import Ranks
 from ._restore import Restore
 from ._saver import State, absolute_root, check_number
-from ._types import Checkpoint, Restored, checkpoint_fields
+from ._types import Checkpoint, Restored, checkpoint_fields, list_checkpoints
 
 
 class Reader:
@@ -34,11 +34,7 @@ class Reader:
 
     def list(self) -> Sequence[Checkpoint]:
         """Returns the committed checkpoints, oldest first."""
-        try:
-            records = self._command.run("ls", [], self.root)
-        except NoCheckpointError:
-            return []
-        return [Checkpoint(**checkpoint_fields(record)) for record in records]
+        return list_checkpoints(self._command, self.root)
 
     def load(self, state: State, *, number: int | None = None, generators: bool = False) -> Checkpoint:
         """Like Saver.load, but raises NoCheckpointError on an empty store."""

@@ -16,7 +16,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 from ._command import Command, Error, NoCheckpointError, UsageError, flags, log
 from ._ranks import Ranks, detect, supervised
 from ._scratch import Scratch
-from ._types import Checkpoint, Keep, Restored, checkpoint_fields, keep_flags
+from ._types import Checkpoint, Keep, Restored, checkpoint_fields, keep_flags, list_checkpoints
 
 # Every collective call needs a launch ID of its own. The count is shared by all
 # of a process's Stores on one root, or a second Store would reuse the first's IDs.
@@ -154,11 +154,7 @@ class Store:
 
     def list(self) -> Sequence[Checkpoint]:
         """Returns the committed checkpoints, oldest first, damaged ones too. It is not collective."""
-        try:
-            records = self._command.run("ls", [], self.root)
-        except NoCheckpointError:
-            return []
-        return [Checkpoint(**checkpoint_fields(record)) for record in records]
+        return list_checkpoints(self._command, self.root)
 
     def _collective_flags(self, *, with_rank: bool = True) -> Sequence[str]:
         if self.ranks.world_size == 1:

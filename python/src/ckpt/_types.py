@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
-from ._command import flags
+from ._command import Command, NoCheckpointError, flags
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,14 @@ def keep_flags(keep: Keep) -> list[str]:
         keep_every=keep.every,
         keep_within=within,
     )
+
+
+def list_checkpoints(command: Command, root: str) -> list[Checkpoint]:
+    try:
+        records = command.run("ls", [], root)
+    except NoCheckpointError:
+        return []
+    return [Checkpoint(**checkpoint_fields(record)) for record in records]
 
 
 def checkpoint_fields(record: Mapping[str, Any]) -> dict[str, Any]:
