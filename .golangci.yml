@@ -136,7 +136,7 @@ linters:
           files:
             - "${config-path}/{fs,ps}/*.go"
             - "${config-path}/{trainstatus,role,checkpoint,tensor,internal,ps/internal/rowstore}/**"
-            - "!${config-path}/internal/testing/**"
+            - "!${config-path}/{internal/testing,checkpoint/prom}/**"
             - "!$test"
           deny:
             - {pkg: gocloud.dev, desc: local users must not link it}

@@ -22,12 +22,14 @@ type Copied struct {
 }
 
 // CopyTo copies the numbered checkpoints and their ancestors to another store. With
-// no numbers it copies all that are newer than the newest that both stores hold.
+// no numbers it copies all that are newer than the newest that both stores hold, and
+// not abandoned.
 //
 // Every byte is verified on the way, and each checkpoint appears whole or not at
-// all. It keeps its UUID and pin, and its number unless the destination has gone
-// past that. A copy that was cut short goes on from the files it had finished. Like
-// Open, copying fences the destination's writer.
+// all. It records its Origin, and keeps its UUID, pin and annotations, and its number
+// unless the destination has gone past that. A copy that was cut short goes on from the
+// files it had finished. Like Open, copying fences the destination's writer. The Logger is
+// warned if it buries work of the destination's own.
 //
 // Damaged checkpoints are passed over, and reported as ErrCorrupt at the end.
 func (s Store) CopyTo(ctx context.Context, destination fs.FS, numbers ...int64) ([]Copied, error) {
@@ -38,6 +40,7 @@ func (s Store) CopyTo(ctx context.Context, destination fs.FS, numbers ...int64) 
 		copied, err := c.copyListed(ctx, numbers)
 		// The newest is pruned only in favour of a newer one, which is then wanted too.
 		if err != nil || !c.missedNewest {
+			c.warnOfDivergence(len(numbers) == 0 && err == nil)
 			return copied, err
 		}
 	}
@@ -81,12 +84,18 @@ type copier struct {
 	// placed is the number that each UUID has in the destination by now.
 	placed map[string]int64
 	copied []Copied
+	// source is the last listing of that, and head the destination's newest before any copy.
+	source []Info
+	head   *Info
 	// missedNewest means that the last wanted checkpoint was pruned before it was copied.
 	missedNewest bool
 }
 
 func (c *copier) listDestination(ctx context.Context) error {
 	infos, err := c.to.List(ctx)
+	if c.head == nil {
+		c.head = new(newestOf(infos))
+	}
 	c.existing, c.placed = map[string]Info{}, map[string]int64{}
 	for _, info := range infos {
 		if info.UUID != "" {
@@ -104,10 +113,11 @@ func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info
 	} else if len(infos) == 0 {
 		return nil, c.from.errEmpty()
 	}
+	c.source = infos
 	wanted := map[int64]bool{}
 	for _, n := range numbers {
 		// Going by the listing, since a second look could name one that is not in it.
-		n = cmp.Or(n, infos[len(infos)-1].Number)
+		n = cmp.Or(n, newestOf(infos).Number)
 		if !slices.ContainsFunc(infos, func(info Info) bool { return info.Number == n }) {
 			return nil, fmt.Errorf("%w numbered %d in %s", ErrNoCheckpoint, n, c.from.FS)
 		}
@@ -118,8 +128,8 @@ func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info
 	passedShared := false
 	for _, info := range slices.Backward(infos) {
 		shared := c.placed[info.UUID] != 0
-		passedShared = passedShared || shared
-		if len(numbers) == 0 && (shared || !passedShared) {
+		passedShared = passedShared || shared && !info.Abandoned
+		if len(numbers) == 0 && !info.Abandoned && (shared || !passedShared) {
 			wanted[info.Number] = true
 		}
 		if passedShared && !shared && slices.Contains(numbers, info.Number) {
@@ -139,6 +149,9 @@ func (c *copier) copyOrCheck(ctx context.Context, info Info) (Copied, error) {
 		err := cmp.Or(existing.Problem, c.to.ledger().CheckNumberPresent(ctx, existing.Number))
 		if errors.Is(err, ErrCorrupt) {
 			err = fmt.Errorf("the copy in %s is bad; remove its folder and copy again: %w", c.to.FS, err)
+		}
+		if err == nil && !existing.Status.Equal(info.Status) {
+			existing, err = c.copyAnnotations(ctx, info, existing)
 		}
 		return Copied{From: info, To: existing, Existed: true}, err
 	}
@@ -177,7 +190,7 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if _, err := giveUpCachedSaves(ctx, root, owner); err != nil {
 		return Info{}, err
 	}
-	m.Number = owner.Opened
+	m.Number, m.Origin = owner.Opened, format.Origin{Root: fullName(c.from.FS), Number: info.Number}
 	if err := c.copyFiles(ctx, root, info, m); err != nil {
 		return Info{}, err
 	}
@@ -190,12 +203,46 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err := root.Commit(ctx, owner, m); err != nil {
 		return Info{}, err
 	}
-	made := c.to.describe(m)
-	if !info.Pinned {
-		return made, nil
+	made, err := c.copyAnnotations(ctx, info, c.to.describe(m))
+	if err != nil || !info.Pinned {
+		return made, err
 	}
 	made.Pinned = true
 	return made, c.to.Pin(ctx, m.Number)
+}
+
+// copyAnnotations gives a copy the metrics and labels that its original has gained. A name
+// that the two were annotated with separately keeps the copy's value.
+func (c *copier) copyAnnotations(ctx context.Context, original, duplicate Info) (Info, error) {
+	slot, err := c.to.ledger().ReadCheckpoint(ctx, duplicate.Number)
+	if err != nil || slot.Manifest == nil {
+		return duplicate, err
+	}
+	saved := slot.Manifest.Status
+	metrics := gained(saved.Metrics, original.Status.Metrics, duplicate.Status.Metrics)
+	labels := gained(saved.Labels, original.Status.Labels, duplicate.Status.Labels)
+	if len(metrics)+len(labels) == 0 {
+		return duplicate, nil
+	}
+	annotated, err := c.to.Annotate(ctx, duplicate.Number, metrics, labels)
+	duplicate.Status = annotated.Status
+	return duplicate, err
+}
+
+// gained returns what has changed from saved to original, and not from saved to duplicate.
+func gained[M ~map[string]V, V cmp.Ordered](saved, original, duplicate M) M {
+	isAsSaved := func(values M, name string) bool {
+		old, wasThere := saved[name]
+		value, isThere := values[name]
+		return wasThere == isThere && cmp.Compare(old, value) == 0
+	}
+	changes := M{}
+	for name, value := range original {
+		if !isAsSaved(original, name) && isAsSaved(duplicate, name) {
+			changes[name] = value
+		}
+	}
+	return changes
 }
 
 func (c *copier) copyFiles(ctx context.Context, to ledger.Ledger, source Info, m *format.Manifest) error {

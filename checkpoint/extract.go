@@ -11,7 +11,6 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/localdir"
-	"github.com/ckpt/ckpt/fs"
 )
 
 // ExtractOptions configure [Store.Extract].
@@ -32,17 +31,36 @@ type ExtractOptions struct {
 // subfolder. Below that each of several ranks gets rank-NNNNN, and the base of a
 // delta gets base.
 func (s Store) Extract(ctx context.Context, dir string, options ExtractOptions) (Info, error) {
+	return s.ExtractMatching(ctx, dir, options)
+}
+
+// ExtractMatching is Extract for the files that match any of the patterns, or for all if
+// there is none. It reads no others.
+//
+// A pattern is a glob in which ** crosses folders. One with a slash is matched against the
+// path below dir, and one without against each name in that path. A folder that matches
+// brings all that is in it. A pattern that matches nothing is an ErrIncompatible.
+func (s Store) ExtractMatching(ctx context.Context, dir string, options ExtractOptions, patterns ...string) (Info, error) {
+	if err := localdir.CheckPatterns(patterns); err != nil {
+		return Info{}, err
+	}
 	if options.Merge && options.Rank != nil {
 		return Info{}, errors.New("pick one rank's files or merge all, not both")
 	}
 	if err := localdir.CheckOutsideRoot(dir, s.FS.String()); err != nil {
 		return Info{}, err
 	}
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = s.watchRetries(ctx)
 	stage := func(ctx context.Context, c *Checkpoint) (stagedParts, error) {
 		tree, others, err := options.layOut(c)
 		if err != nil {
 			return nil, err
+		}
+		if len(patterns) > 0 {
+			others, err = tree.KeepMatching(patterns, others)
+			if err != nil {
+				return nil, err
+			}
 		}
 		c.meter.Expect(tree.Size())
 		if damage, err := chunk.Verify(ctx, others); err != nil {
@@ -56,7 +74,7 @@ func (s Store) Extract(ctx context.Context, dir string, options ExtractOptions) 
 		}
 		return stagedParts{staged}, nil
 	}
-	return loader{store: s, op: collective.Alone(), stage: stage}.load(ctx, options.Number)
+	return s.timeLoad(ctx, options.Number, loader{store: s, op: collective.Alone(), stage: stage}.load)
 }
 
 // layOut returns the files to write, and those to verify only.

@@ -26,6 +26,13 @@ type Info struct {
 	// Ancestors are the older checkpoints that it reads from.
 	Ancestors []int64
 	Pinned    bool
+	// Abandoned means that a rollback has gone back past it. List and Prune report it.
+	Abandoned bool
+	// SaveTime is how long its files took to write, to the store or the cache, and Stall is
+	// how long training waited. Both are the slowest rank's, or 0 if they were not recorded.
+	SaveTime, Stall time.Duration
+	// Origin is set for a copy.
+	Origin Origin
 	// Problem, if known, is why it cannot be loaded: an error that matches
 	// ErrCorrupt or ErrIncompatible. If its manifest is unreadable, UUID is empty
 	// and only Number, Path and Pinned are known.
@@ -37,6 +44,12 @@ type Info struct {
 	Uploading bool
 }
 
+// An Origin is the checkpoint that another was copied from, and the path or URL of its root.
+type Origin struct {
+	Root   string
+	Number int64
+}
+
 func (s Store) describeSlot(slot ledger.Slot) Info {
 	if slot.Manifest == nil {
 		return Info{Number: slot.Number, Path: s.pathOf(slot.Number), Problem: slot.Unreadable}
@@ -46,6 +59,7 @@ func (s Store) describeSlot(slot ledger.Slot) Info {
 
 func (s Store) describe(m *format.Manifest) Info {
 	info := Info{Number: m.Number, UUID: m.UUID, Time: m.Time, Status: m.Status.Clone(), WorldSize: m.WorldSize, Path: s.pathOf(m.Number)}
+	info.SaveTime, info.Stall, info.Origin = m.Timing.Save, m.Timing.Stall, Origin(m.Origin)
 	for _, file := range m.Files() {
 		info.Bytes += file.Content().Size
 		info.StoredBytes += file.Size
@@ -59,6 +73,20 @@ func (s Store) describe(m *format.Manifest) Info {
 
 func (s Store) pathOf(n int64) string {
 	return strings.TrimSuffix(s.FS.String(), "/") + "/" + format.CheckpointDir(n)
+}
+
+func (info *Info) reference() format.Ancestor {
+	return format.Ancestor{Number: info.Number, UUID: info.UUID}
+}
+
+// newestOf returns the last of infos that is not abandoned, or the zero Info.
+func newestOf(infos []Info) Info {
+	for _, info := range slices.Backward(infos) {
+		if !info.Abandoned {
+			return info
+		}
+	}
+	return Info{}
 }
 
 func (info *Info) applyMarks(marks ledger.Marks) {

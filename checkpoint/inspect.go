@@ -9,7 +9,6 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/fs"
 )
 
 // A Checkpoint is a committed checkpoint, open for reading. It holds no lock: if it
@@ -36,7 +35,7 @@ func (s Store) Inspect(ctx context.Context, number int64) (c *Checkpoint, err er
 // ErrCorrupt because the checkpoint was pruned meanwhile, Read starts again with the
 // one that is now the Newest, or returns ErrNoCheckpoint for a number.
 func (s Store) Read(ctx context.Context, number int64, read func(*Checkpoint) error) error {
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = s.watchRetries(ctx)
 	for {
 		slot, err := s.readNumberOrNewest(ctx, number)
 		if err != nil {
@@ -65,7 +64,12 @@ func (s Store) readSlot(ctx context.Context, slot ledger.Slot, read func(*Checkp
 	if err != nil {
 		return err
 	}
-	c.Info.applyMarks(marks)
+	infos := []Info{c.Info}
+	infos[0].applyMarks(marks)
+	if _, err := s.applyAnnotations(ctx, s.ledger(), infos); err != nil {
+		return err
+	}
+	c.Info = infos[0]
 	return read(c)
 }
 
@@ -194,7 +198,7 @@ func (c *Checkpoint) allFiles() []*chunk.File {
 // Verify reads every byte that a checkpoint needs, and returns one error for each
 // damaged file. err is for whatever kept it from finding out.
 func (s Store) Verify(ctx context.Context, number int64) (damage []error, err error) {
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = s.watchRetries(ctx)
 	err = s.Read(ctx, number, func(c *Checkpoint) error {
 		damage, err := chunk.Verify(ctx, c.allFiles())
 		if err != nil || len(damage) == 0 {

@@ -5,12 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/fs"
 )
 
 // LoadCheckpoint restores the parts from the newest checkpoint that verifies, and
@@ -42,12 +42,11 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (In
 		return Info{}, collective.Agree(ctx, op, err)
 	}
 	l := loader{store: s.store, op: op, stage: stageParts(parts, s.group.Rank, s.group.WorldSize), writer: &s.ledger}
-	var info Info
-	if s.uploader == nil {
-		info, err = l.load(ctx, number)
-	} else {
-		info, err = s.loadThroughCache(ctx, l, number)
+	load := l.load
+	if s.uploader != nil {
+		load = func(ctx context.Context, number int64) (Info, error) { return s.loadThroughCache(ctx, l, number) }
 	}
+	info, err := s.store.timeLoad(ctx, number, load)
 	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
 		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)
 	}
@@ -62,8 +61,18 @@ func (s Store) Load(ctx context.Context, number int64, parts ...Part) (Info, err
 	if err := s.checkLoadable(parts); err != nil {
 		return Info{}, err
 	}
-	ctx = fs.WithLogger(ctx, s.Logger)
-	return loader{store: s, op: collective.Alone(), stage: stageParts(parts, 0, 1)}.load(ctx, number)
+	ctx = s.watchRetries(ctx)
+	return s.timeLoad(ctx, number, loader{store: s, op: collective.Alone(), stage: stageParts(parts, 0, 1)}.load)
+}
+
+// timeLoad runs load, and makes an event of it.
+func (s Store) timeLoad(ctx context.Context, number int64, load func(context.Context, int64) (Info, error)) (Info, error) {
+	began := time.Now()
+	info, err := load(ctx, number)
+	if number != Newest || !errors.Is(err, ErrNoCheckpoint) {
+		s.emit(newEvent(EventLoad, began, info, err))
+	}
+	return info, err
 }
 
 // A loader is one rank's side of a load.
@@ -75,6 +84,8 @@ type loader struct {
 	copies map[string]chunk.Folder
 	// writer is set for a Saver, which marks damage so that its prunes do not count on it.
 	writer *ledger.Ledger
+	// beforeApply, if set, is a collective step that can still fail the load.
+	beforeApply func(context.Context) error
 }
 
 // A failedLoad is a checkpoint that turned out to have missing or wrong bytes.
@@ -103,6 +114,7 @@ func (l loader) load(ctx context.Context, number int64) (Info, error) {
 		}
 		if next.LastDamaged {
 			l.store.logger().Warn("skipping a damaged checkpoint", "number", last.slot.Number, "error", last.err)
+			l.store.emit(Event{Kind: EventFallback, Number: last.slot.Number, Err: last.err})
 		}
 
 		info, err := l.loadCandidate(ctx, next)
@@ -181,6 +193,9 @@ func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, er
 	err = collective.Agree(ctx, l.op, err)
 	if err == nil {
 		err = collective.Agree(ctx, l.op, staged.overwrite(ctx))
+	}
+	if err == nil && l.beforeApply != nil {
+		err = l.beforeApply(ctx)
 	}
 	if err != nil {
 		staged.discard()

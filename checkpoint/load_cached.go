@@ -43,6 +43,7 @@ func (s *Saver) loadThroughCache(ctx context.Context, l loader, number int64) (i
 			return Info{}, err
 		}
 		damage = append(damage, err)
+		s.store.emit(Event{Kind: EventFallback, Number: up.number(), Err: err})
 	}
 	info, err = l.load(ctx, number)
 	if errors.Is(err, ErrNoCheckpoint) && len(damage) > 0 {

@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
-	"github.com/ckpt/ckpt/fs"
 )
 
 // LoadTogether is [Store.Load] for several ranks, which all call it with a new launch
@@ -21,12 +20,12 @@ func (s Store) LoadTogether(ctx context.Context, ranks Ranks, number int64, part
 	if err := group.Validate(); err != nil {
 		return Info{}, err
 	}
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = s.watchRetries(ctx)
 	op := group.Visit()
 	if err := s.checkLoadable(parts); err != nil {
 		return Info{}, collective.Agree(ctx, op, err)
 	}
-	info, err := loader{store: s, op: op, stage: stageParts(parts, ranks.Rank, ranks.WorldSize)}.load(ctx, number)
+	info, err := s.timeLoad(ctx, number, loader{store: s, op: op, stage: stageParts(parts, ranks.Rank, ranks.WorldSize)}.load)
 	// After any other failure a rank may be missing, and leaving would wait for it.
 	if err == nil || errors.Is(err, ErrNoCheckpoint) {
 		if err := op.Leave(ctx); err != nil {

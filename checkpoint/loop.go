@@ -56,6 +56,7 @@ type Loop struct {
 	lastSave    time.Time
 	signalled   atomic.Bool
 	failedSaves int // in a row
+	rollbackTo  *int64
 	meetings
 }
 
@@ -75,6 +76,22 @@ func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) 
 
 // Err returns what ended the loop early, or nil if nothing has.
 func (l *Loop) Err() error { return l.err }
+
+// Rollback makes the loop drop the current iteration once its body returns, and go on from
+// checkpoint number, as [Saver.Rollback] does. Status and Resumed are then that
+// checkpoint's. All ranks must call it in the same iteration. A failure ends the loop.
+func (l *Loop) Rollback(number int64) { l.rollbackTo = &number }
+
+func (l *Loop) rollBack() error {
+	number := *l.rollbackTo
+	l.rollbackTo = nil
+	info, err := l.saver.Rollback(l.ctx, number, l.parts...)
+	if err == nil {
+		l.Status, l.Resumed = info.Status.Clone(), info
+		l.latest, l.unsaved, l.lastSave = nil, false, time.Now()
+	}
+	return err
+}
 
 // Steps yields the number of completed steps until it reaches total.
 func (l *Loop) Steps(total int64) iter.Seq[int64] {
@@ -102,6 +119,14 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 		for l.err == nil && *counter < total {
 			if !yield(*counter) || l.err != nil {
 				return
+			}
+			if l.rollbackTo != nil {
+				// The end of an epoch must run before the rollback, not on its state.
+				if !outermost {
+					return
+				}
+				l.err = l.rollBack()
+				continue
 			}
 			*counter++
 			advance()

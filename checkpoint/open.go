@@ -63,7 +63,7 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 }
 
 func newSaver(ctx context.Context, fsys fs.FS, options Options) *Saver {
-	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress}
+	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
 	ranks := options.Ranks
 	s := &Saver{store: store, options: options, turn: semaphore.NewWeighted(1), mayAdopt: options.Incremental, known: map[int64]Info{}}
 	s.group = collective.Group{

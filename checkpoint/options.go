@@ -40,9 +40,10 @@ type Options struct {
 	// further saves fail.
 	CacheSize int
 
-	// Logger and Progress are as in Store.
+	// Logger, Progress and Events are as in Store.
 	Logger   *slog.Logger
 	Progress func(Progress)
+	Events   func(Event)
 }
 
 // Ranks places a process among those that save together. The zero value is a lone

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
@@ -21,6 +22,10 @@ type Pending struct {
 	localErr error
 	// seen means that no later call needs to report the save's failure.
 	seen atomic.Bool
+
+	// began is when the save was asked for. frozen is when training went on, if it did
+	// not wait for the whole save.
+	began, frozen time.Time
 
 	receipt *format.Manifest // this rank's shares
 	parts   []Part
@@ -63,6 +68,22 @@ func (p *Pending) finishWriting(info Info, err error) {
 		p.localErr = p.fail(err)
 	}
 	close(p.written)
+}
+
+// timing says how long the save has taken so far.
+func (p *Pending) timing() format.Timing {
+	elapsed := time.Since(p.began)
+	if p.frozen.IsZero() {
+		return format.Timing{Save: elapsed, Stall: elapsed}
+	}
+	return format.Timing{Save: elapsed, Stall: p.frozen.Sub(p.began)}
+}
+
+func (p *Pending) event(info Info, err error) Event {
+	event, timing := newEvent(EventSave, p.began, info, err), p.timing()
+	event.Number, event.Step = p.receipt.Number, p.receipt.Status.Step
+	event.Duration, event.Stall = timing.Save, timing.Stall
+	return event
 }
 
 // fail keeps later saves from building on p, and returns err with p's number.

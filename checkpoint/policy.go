@@ -20,6 +20,9 @@ type Policy struct {
 	Best     int
 	BestBy   string
 	Maximize bool
+	// Unscored keeps so many of the newest that lack the metric BestBy, which gives an
+	// evaluator time to add it with [Store.Annotate].
+	Unscored int
 	// Every keeps those whose step is a multiple of it.
 	Every int64
 	// Within keeps those that are no older than this.
@@ -28,11 +31,14 @@ type Policy struct {
 
 // Validate reports rules that make no sense.
 func (p Policy) Validate() error {
-	if p.Last < 0 || p.Best < 0 || p.Every < 0 || p.Within < 0 {
+	if p.Last < 0 || p.Best < 0 || p.Unscored < 0 || p.Every < 0 || p.Within < 0 {
 		return errors.New("retention rules must not be negative")
 	}
 	if (p.Best > 0) != (p.BestBy != "") {
 		return errors.New("keeping the best checkpoints takes both a count and a metric")
+	}
+	if p.Unscored > 0 && p.Best == 0 {
+		return errors.New("keeping unscored checkpoints takes a rule for the best ones, which names the score")
 	}
 	return nil
 }
@@ -44,24 +50,30 @@ type Verdict struct {
 }
 
 // Plan gives a verdict on each checkpoint, oldest first, with no I/O. One that has a
-// Problem counts toward no rule.
+// Problem, or is Abandoned, counts toward no rule.
 func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 	verdicts := make([]Verdict, len(infos))
 	for i, info := range infos {
 		verdicts[i].Info = info
 	}
 	slices.SortFunc(verdicts, func(a, b Verdict) int { return cmp.Compare(a.Number, b.Number) })
+	var newest *Verdict
 	var sound []*Verdict // newest first
 	for i := range slices.Backward(verdicts) {
-		if verdicts[i].Problem == nil {
-			sound = append(sound, &verdicts[i])
+		v := &verdicts[i]
+		if v.Abandoned {
+			continue
+		}
+		newest = cmp.Or(newest, v)
+		if v.Problem == nil {
+			sound = append(sound, v)
 		}
 	}
 
 	for i := range verdicts {
 		v := &verdicts[i]
-		v.keepIf(i == len(verdicts)-1, "newest")
-		v.keepIf(i < len(verdicts)-1 && len(sound) > 0 && v == sound[0], "newest sound")
+		v.keepIf(v == newest, "newest")
+		v.keepIf(v != newest && len(sound) > 0 && v == sound[0], "newest sound")
 		v.keepIf(v.Pinned, "pinned")
 		// Without a manifest, nothing proves that the folder is ours to delete.
 		v.keepIf(v.Problem != nil && v.UUID == "", "unreadable manifest")
@@ -75,6 +87,7 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 	}
 	if p.Best > 0 {
 		p.keepBest(sound)
+		p.keepUnscored(sound)
 	}
 	keepAncestors(verdicts)
 	return verdicts
@@ -82,7 +95,7 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 
 // competitiveRules returns the rules under which one checkpoint takes another's place.
 func (p Policy) competitiveRules() Policy {
-	return Policy{Last: max(1, p.Last), Best: p.Best, BestBy: p.BestBy, Maximize: p.Maximize}
+	return Policy{Last: max(1, p.Last), Best: p.Best, BestBy: p.BestBy, Maximize: p.Maximize, Unscored: p.Unscored}
 }
 
 func (p Policy) keepsAll() bool { return p.Last <= 0 && p.Best <= 0 && p.Every <= 0 && p.Within <= 0 }
@@ -116,13 +129,24 @@ func (p Policy) keepBest(sound []*Verdict) {
 	}
 }
 
+func (p Policy) keepUnscored(sound []*Verdict) {
+	kept := 0
+	for _, v := range sound {
+		if _, isScored := v.Status.Metrics[p.BestBy]; !isScored && kept < p.Unscored {
+			v.Reasons = append(v.Reasons, "no "+p.BestBy+" yet")
+			kept++
+		}
+	}
+}
+
 // keepAncestors goes newest first, so it reaches the ancestors of ancestors.
 func keepAncestors(verdicts []Verdict) {
 	neededBy := map[int64]int64{}
 	for i := range slices.Backward(verdicts) {
 		v := &verdicts[i]
 		child, needed := neededBy[v.Number]
-		v.keepIf(needed, fmt.Sprint("base of ", child))
+		reason := fmt.Sprint("base of ", child)
+		v.keepIf(needed && !slices.Contains(v.Reasons, reason), reason)
 		if len(v.Reasons) > 0 {
 			for _, n := range v.Ancestors {
 				neededBy[n] = v.Number

@@ -46,31 +46,51 @@ type pruner struct {
 	highest        int64
 	policy         Policy
 	dryRun, verify bool
-	// known holds the checkpoints whose files have been seen. A Saver keeps it from
+	// known holds the checkpoints whose manifests have been read. A Saver keeps it from
 	// one prune to the next.
 	known map[int64]Info
 
-	census   *ledger.Census
-	infos    []Info // of census.Checkpoints
-	verified int64
+	census *ledger.Census
+	infos  []Info // of census.Checkpoints
+	// annotations are those in infos, or zero if they have no say in the plan.
+	annotations appliedAnnotations
+	verified    int64
+	deleted     []Info
 }
 
-func (p *pruner) prune(ctx context.Context) ([]Verdict, error) {
+func (p *pruner) prune(ctx context.Context) (verdicts []Verdict, err error) {
+	defer p.emitEvent(time.Now(), &err)
 	if err := p.takeCensus(ctx); err != nil {
 		return nil, err
 	}
-	verdicts, err := p.plan(ctx)
+	verdicts, err = p.plan(ctx)
 	if err != nil || p.dryRun {
 		return verdicts, err
 	}
 	if err := p.deleteUnkept(ctx, verdicts); err != nil {
 		return nil, err
 	}
-	err = p.census.Sweep(ctx)
+	return verdicts, sweep(ctx, p.ledger, p.census)
+}
+
+func sweep(ctx context.Context, root ledger.Ledger, census *ledger.Census) error {
+	err := census.Sweep(ctx)
 	if fs.IsTransient(err) {
-		return verdicts, err
+		return err
 	}
-	return verdicts, errors.Join(err, collective.Sweep(ctx, p.ledger))
+	return errors.Join(err, collective.Sweep(ctx, root))
+}
+
+func (p *pruner) emitEvent(began time.Time, err *error) {
+	if p.dryRun {
+		return
+	}
+	event := newEvent(EventPrune, began, Info{}, *err)
+	for _, info := range slices.Backward(p.deleted) {
+		event.Deleted = append(event.Deleted, info.Number)
+		event.StoredBytes += info.StoredBytes
+	}
+	p.store.emit(event)
 }
 
 func (p *pruner) takeCensus(ctx context.Context) (err error) {
@@ -89,27 +109,39 @@ func (p *pruner) takeCensus(ctx context.Context) (err error) {
 		return !present
 	})
 	marks, err := p.ledger.ReadMarks(ctx)
+	if err != nil {
+		return err
+	}
 	for _, n := range p.census.Checkpoints {
 		info, ok := found[n]
 		if !ok {
 			info = p.known[n]
 		}
+		if info.Problem == nil {
+			p.known[n] = info
+		}
 		info.applyMarks(marks)
+		info.Abandoned = p.census.Rollbacks.Abandons(n)
 		p.infos = append(p.infos, info)
+	}
+	if p.policy.Best > 0 || !p.isWriters() {
+		p.annotations, err = p.store.applyAnnotations(ctx, p.ledger, p.infos)
+	}
+	if p.policy.Best == 0 {
+		p.annotations = appliedAnnotations{}
 	}
 	return err
 }
 
+// isWriters reports whether the prune follows a save.
+func (p *pruner) isWriters() bool { return p.highest > 0 }
+
 // plan repeats until no checkpoint that the plan counts on turns out to be damaged.
 func (p *pruner) plan(ctx context.Context) ([]Verdict, error) {
 	if p.policy.keepsAll() {
-		for _, info := range p.infos {
-			if info.Problem == nil {
-				p.known[info.Number] = info
-			}
-		}
 		return p.policy.Plan(p.infos, time.Now()), nil
 	}
+	p.warnOfUnknownMetric()
 	if err := p.recheckMarked(ctx); err != nil {
 		return nil, err
 	}
@@ -117,6 +149,7 @@ func (p *pruner) plan(ctx context.Context) ([]Verdict, error) {
 	for {
 		verdicts := p.policy.Plan(p.infos, time.Now())
 		p.keepPossibleBases(verdicts)
+		p.keepPossiblyBest(verdicts)
 		foundDamage, err := p.checkKept(ctx, verdicts, checked)
 		if err != nil || !foundDamage {
 			return verdicts, err
@@ -124,11 +157,23 @@ func (p *pruner) plan(ctx context.Context) ([]Verdict, error) {
 	}
 }
 
+// warnOfUnknownMetric explains why a root grows: all checkpoints stay while none has the
+// metric that ranks them.
+func (p *pruner) warnOfUnknownMetric() {
+	hasMetric := func(info Info) bool {
+		_, isMeasured := info.Status.Metrics[p.policy.BestBy]
+		return isMeasured && info.Problem == nil && !info.Abandoned
+	}
+	if p.policy.Best > 0 && len(p.infos) > p.policy.Unscored && !slices.ContainsFunc(p.infos, hasMetric) {
+		p.store.logger().Warn("no checkpoint has the metric to keep the best by, so none is pruned", "metric", p.policy.BestBy)
+	}
+}
+
 // recheckMarked reads a checkpoint that is marked damaged once more before it can be
 // deleted for that, since it may have been repaired.
 func (p *pruner) recheckMarked(ctx context.Context) error {
 	for i, v := range p.policy.Plan(p.infos, time.Now()) {
-		if v.Problem == nil || v.UUID == "" || len(v.Reasons) > 0 && !p.verify {
+		if v.Problem == nil || v.UUID == "" || v.Abandoned || len(v.Reasons) > 0 && !p.verify {
 			continue
 		}
 		damage, err := p.store.Verify(ctx, v.Number)
@@ -148,36 +193,46 @@ func (p *pruner) recheckMarked(ctx context.Context) error {
 // keepPossibleBases keeps what an unsealed number would build on.
 func (p *pruner) keepPossibleBases(verdicts []Verdict) {
 	for _, n := range p.census.Unsealed {
-		if i := slices.IndexFunc(verdicts, func(v Verdict) bool { return v.Number > n }); i > 0 && len(verdicts[i-1].Reasons) == 0 {
-			verdicts[i-1].Reasons = []string{fmt.Sprint("base of unfinished ", n)}
-			keepAncestors(verdicts[:i])
+		for i, v := range slices.Backward(verdicts) {
+			if v.Number < n && !v.Abandoned {
+				verdicts[i].keepIf(len(v.Reasons) == 0, fmt.Sprint("base of unfinished ", n))
+				keepAncestors(verdicts[:i+1])
+				break
+			}
+		}
+	}
+}
+
+// keepPossiblyBest keeps the checkpoints whose score may have been in a damaged annotation.
+func (p *pruner) keepPossiblyBest(verdicts []Verdict) {
+	for i, v := range verdicts {
+		if len(v.Reasons) == 0 && !v.Abandoned && slices.Contains(p.annotations.incomplete, v.Number) {
+			verdicts[i].Reasons = []string{"damaged annotation"}
+			keepAncestors(verdicts[:i+1])
 		}
 	}
 }
 
 // checkKept looks for the files of the kept checkpoints, and records what it finds
-// in p.infos. Those seen by an earlier prune are checked again only if they take a
-// place that another could have.
+// in p.infos. A writer checks only those that take a place that another could have.
 func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[int64]bool) (foundDamage bool, err error) {
 	competing := p.policy.competitiveRules().Plan(p.infos, time.Time{})
 	mustVerify := p.verify && slices.ContainsFunc(verdicts, func(v Verdict) bool { return len(v.Reasons) == 0 })
 	for i, v := range slices.Backward(verdicts) {
-		if len(v.Reasons) == 0 || v.Problem != nil {
+		if len(v.Reasons) == 0 || v.Problem != nil || v.Abandoned {
 			continue
 		}
-		_, known := p.known[v.Number]
 		var problem error
 		switch {
 		case mustVerify && p.verified != v.Number:
 			p.verified = v.Number
 			problem = p.verifyAndMark(ctx, v.Number)
-		case !checked[v.Number] && (!known || len(competing[i].Reasons) > 0):
+		case !checked[v.Number] && (!p.isWriters() || len(competing[i].Reasons) > 0):
 			problem = p.ledger.CheckNumberPresent(ctx, v.Number)
 		}
 		checked[v.Number], mustVerify = true, false
 		switch {
 		case problem == nil:
-			p.known[v.Number] = v.Info
 		case errors.Is(problem, ErrCorrupt) || errors.Is(problem, ErrNoCheckpoint):
 			if errors.Is(problem, ErrCorrupt) {
 				p.store.logger().Warn("a damaged checkpoint counts toward no keep rule", "number", v.Number, "error", problem)
@@ -210,15 +265,26 @@ func (p *pruner) deleteUnkept(ctx context.Context, verdicts []Verdict) error {
 		if len(v.Reasons) > 0 {
 			continue
 		}
-		delete(p.known, v.Number)
-		pinned, err := p.census.Delete(ctx, v.Number)
+		reprieve, err := p.delete(ctx, v.Info)
 		if err != nil {
-			return fmt.Errorf("delete checkpoint %d: %w", v.Number, err)
+			return err
 		}
-		if pinned {
-			v.Pinned, v.Reasons = true, []string{"pinned"}
+		if reprieve != "" {
+			v.Pinned, v.Reasons = reprieve == ledger.Pinned, []string{string(reprieve)}
 			keepAncestors(verdicts[:i+1])
 		}
 	}
 	return nil
+}
+
+func (p *pruner) delete(ctx context.Context, info Info) (ledger.Reprieve, error) {
+	delete(p.known, info.Number)
+	reprieve, err := p.census.Delete(ctx, info.reference(), p.annotations.index)
+	if err != nil {
+		return "", fmt.Errorf("delete checkpoint %d: %w", info.Number, err)
+	}
+	if reprieve == "" {
+		p.deleted = append(p.deleted, info)
+	}
+	return reprieve, nil
 }

@@ -13,7 +13,6 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -36,13 +35,14 @@ func (s *Saver) SaveCheckpoint(ctx context.Context, status trainstatus.Status, p
 }
 
 func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, parts []Part) (*Pending, Info, error) {
+	began := time.Now()
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		s.missedSaves.Add(1)
 		return nil, Info{}, err
 	}
 	defer release()
-	p, err := s.startSave(ctx, status, parts, false)
+	p, err := s.startSave(ctx, began, status, parts, false)
 	if err != nil {
 		return nil, Info{}, err
 	}
@@ -58,6 +58,7 @@ func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, part
 // this method, Flush or Close. So a non-nil Pending means that this save has
 // started, even beside an error, which is then an earlier save's.
 func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Status, parts ...Part) (*Pending, error) {
+	began := time.Now()
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		s.missedSaves.Add(1)
@@ -68,20 +69,20 @@ func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Stat
 	if s.waitUntilWritten(ctx) == nil {
 		earlier = s.takeUnseenFailures()
 	}
-	p, err := s.startSave(ctx, status, parts, true)
+	p, err := s.startSave(ctx, began, status, parts, true)
 	return p, errors.Join(earlier, err)
 }
 
 // startSave captures the parts, and leaves the rest to a goroutine.
-func (s *Saver) startSave(ctx context.Context, status trainstatus.Status, parts []Part, async bool) (*Pending, error) {
+func (s *Saver) startSave(ctx context.Context, began time.Time, status trainstatus.Status, parts []Part, async bool) (*Pending, error) {
 	if s.closed {
 		return nil, errClosed
 	}
 	if s.fenced.Load() {
 		return nil, ErrFenced
 	}
-	ctx = fs.WithLogger(ctx, s.store.Logger)
-	p := &Pending{written: make(chan struct{}), receipt: s.draftReceipt(status), parts: slices.Clone(parts), chain: new(chain), op: s.commits.Begin()}
+	ctx = s.store.watchRetries(ctx)
+	p := &Pending{began: began, written: make(chan struct{}), receipt: s.draftReceipt(status), parts: slices.Clone(parts), chain: new(chain), op: s.commits.Begin()}
 	if err := s.waitUntilWritten(ctx); err != nil {
 		s.skipSave()
 		return nil, err
@@ -90,12 +91,13 @@ func (s *Saver) startSave(ctx context.Context, status trainstatus.Status, parts 
 	// With ranks, a failed capture goes on as far as telling the others.
 	if captureErr != nil && s.group.WorldSize == 1 {
 		s.skipSave()
+		s.store.emit(p.event(Info{}, captureErr))
 		return nil, captureErr
 	}
 	s.next++
 	s.pending, s.previous = append(s.pending, p), p
 	if async {
-		ctx = s.background
+		ctx, p.frozen = s.background, time.Now()
 	}
 	go func() { p.finishWriting(s.writeSave(ctx, p, c, captureErr)) }()
 	return p, nil
@@ -136,6 +138,7 @@ func (s *Saver) writeSave(ctx context.Context, p *Pending, c *capture, captureEr
 	if errors.Is(err, ErrFenced) {
 		s.fenced.Store(true)
 	}
+	s.store.emit(p.event(info, err))
 	return info, err
 }
 
@@ -154,6 +157,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 		return Info{}, err
 	}
 	writeErr := c.write(ctx, s.ledger, s.ledger.DataDir(p.receipt), p.receipt)
+	p.receipt.Timing = p.timing()
 	info, err := s.publishReceipts(ctx, p.op, p.receipt, writeErr, nil)
 	if err != nil {
 		return Info{}, s.abandon(ctx, p.receipt, err)
@@ -223,13 +227,21 @@ func (s *Saver) publishReceipts(ctx context.Context, op *collective.Operation, r
 		}
 		return s.store.describe(m), s.ledger.Commit(ctx, s.owner, m)
 	})
+	if err != nil {
+		return Info{}, s.explainFailedCommit(ctx, err, writeErr)
+	}
+	return info, nil
+}
+
+// explainFailedCommit adds ErrUnknownOutcome or ErrFenced to err where they apply.
+func (s *Saver) explainFailedCommit(ctx context.Context, err, writeErr error) error {
 	if collective.IsUnanswered(err) && writeErr == nil {
-		return Info{}, fmt.Errorf("%w: %w", ErrUnknownOutcome, err)
+		return fmt.Errorf("%w: %w", ErrUnknownOutcome, err)
 	}
 	if s.group.Rank == 0 && !errors.Is(err, ErrUnknownOutcome) {
-		err = s.ledger.BlameFence(ctx, s.owner, err)
+		return s.ledger.BlameFence(ctx, s.owner, err)
 	}
-	return info, err
+	return err
 }
 
 // abandon frees the files of a save that has certainly failed, and returns cause.
@@ -245,13 +257,41 @@ func (s *Saver) abandon(ctx context.Context, receipt *format.Manifest, cause err
 	return cause
 }
 
-// applyRetention prunes, on rank 0, unless a number above claimed is in use.
+// applyRetention prunes, on rank 0, once the number claimed is committed. It stops if a
+// higher one is in use.
 func (s *Saver) applyRetention(ctx context.Context, claimed int64) {
+	if s.options.Keep.keepsAll() {
+		s.tidyUp(ctx, claimed, s.sweepRecent)
+	} else {
+		s.tidyUp(ctx, claimed, s.prune)
+	}
+}
+
+func (s *Saver) tidyUp(ctx context.Context, claimed int64, tidy func(context.Context, int64) error) {
 	if s.group.Rank != 0 {
 		return
 	}
-	p := &pruner{store: s.store, ledger: s.ledger, policy: s.options.Keep, highest: claimed, known: s.known}
-	if _, err := p.prune(ctx); err != nil && !errors.Is(err, ErrFenced) {
+	if err := tidy(ctx, claimed); err != nil && !errors.Is(err, ErrFenced) {
 		s.store.logger().Warn("the checkpoint is saved, but pruning failed", "number", claimed, "error", err)
 	}
+}
+
+func (s *Saver) prune(ctx context.Context, claimed int64) error {
+	p := &pruner{store: s.store, ledger: s.ledger, policy: s.options.Keep, highest: claimed, known: s.known}
+	p.ledger.Memory = &s.memory
+	_, err := p.prune(ctx)
+	return err
+}
+
+// sweepRecent is all the prune that a writer without keep rules needs.
+func (s *Saver) sweepRecent(ctx context.Context, committed int64) error {
+	census, err := s.ledger.TakeRecentCensus(ctx, committed)
+	if err == nil && !s.hasSweptTrash {
+		s.hasSweptTrash = true
+		err = census.SweepTrash(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	return sweep(ctx, s.ledger, census)
 }

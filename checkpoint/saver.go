@@ -48,7 +48,10 @@ type Saver struct {
 
 	// These belong to the one commit that is under way.
 	claimed int64
-	known   map[int64]Info
+	// known and memory spare a prune from reading what an earlier one has.
+	known         map[int64]Info
+	memory        ledger.Memory
+	hasSweptTrash bool
 }
 
 // takeTurn waits until no other call is running, or ctx ends.

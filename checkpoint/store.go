@@ -13,17 +13,21 @@ import (
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-// Newest stands for the newest checkpoint wherever a number is asked for.
+// Newest stands for the newest checkpoint that no rollback has abandoned, wherever a
+// number is asked for.
 const Newest int64 = 0
 
-// A Store reads and tidies the checkpoints under one root. It fences no writer, and
-// only Prune, Pin and Unpin write to it.
+// A Store reads and tidies the checkpoints under one root. It is safe beside the root's
+// writer, whom only Rollback fences, and Remove if it is given the newest checkpoint.
 type Store struct {
 	FS fs.FS
 	// Logger hears of fallbacks and of trouble that fails no call. It may be nil.
 	Logger *slog.Logger
 	// Progress, if set, is called often and never concurrently within an operation.
 	Progress func(Progress)
+	// Events, if set, is told of what has happened. It may be called from several
+	// goroutines at once, must return soon, and must not call a Saver.
+	Events func(Event)
 }
 
 // Progress is how many bytes a save, load, check or copy has moved. Total is an
@@ -37,7 +41,7 @@ func (s Store) logger() *slog.Logger { return cmp.Or(s.Logger, slog.New(slog.Dis
 // begin returns the context for one call, under which retries are logged and a
 // commit that is under way may outlast ctx by a moment.
 func (s Store) begin(ctx context.Context) (_ context.Context, end func()) {
-	return wait.WithLinger(fs.WithLogger(ctx, s.Logger))
+	return wait.WithLinger(s.watchRetries(ctx))
 }
 
 func (s Store) newMeter() *chunk.Meter {
@@ -47,26 +51,35 @@ func (s Store) newMeter() *chunk.Meter {
 	return chunk.NewMeter(func(done, total int64) { s.Progress(Progress{done, total}) })
 }
 
-// List returns the committed checkpoints, oldest first. It reads only manifests.
+// List returns the committed checkpoints, oldest first, with their annotations. It reads
+// none of their data.
 func (s Store) List(ctx context.Context) ([]Info, error) {
-	ctx = fs.WithLogger(ctx, s.Logger)
+	infos, _, err := s.list(s.watchRetries(ctx))
+	return infos, err
+}
+
+func (s Store) list(ctx context.Context) ([]Info, ledger.Rollbacks, error) {
 	infos := []Info{}
-	err := s.ledger().ReadAll(ctx, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) })
+	rollbacks, err := s.ledger().ReadAll(ctx, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) })
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	slices.SortFunc(infos, func(a, b Info) int { return cmp.Compare(a.Number, b.Number) })
 	marks, err := s.ledger().ReadMarks(ctx)
 	for i := range infos {
 		infos[i].applyMarks(marks)
+		infos[i].Abandoned = rollbacks.Abandons(infos[i].Number)
 	}
-	return infos, err
+	if err == nil && len(infos) > 0 {
+		_, err = s.applyAnnotations(ctx, s.ledger(), infos)
+	}
+	return infos, rollbacks, err
 }
 
 // Pin exempts a checkpoint, and those it reads from, from pruning. Once it has
 // returned nil, not even a prune that is already running deletes them.
 func (s Store) Pin(ctx context.Context, number int64) error {
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = s.watchRetries(ctx)
 	slot, err := s.readNumberOrNewest(ctx, number)
 	if err != nil {
 		return err
@@ -76,7 +89,7 @@ func (s Store) Pin(ctx context.Context, number int64) error {
 
 // Unpin undoes Pin. A checkpoint that is not pinned stays as it is.
 func (s Store) Unpin(ctx context.Context, number int64) error {
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = s.watchRetries(ctx)
 	slot, err := s.readNumberOrNewest(ctx, number)
 	if err != nil {
 		return err

@@ -32,7 +32,9 @@ func (s *Saver) saveToCache(ctx context.Context, p *Pending, c *capture, capture
 	err := captureErr
 	if err == nil {
 		entry, err = u.cache.Add(ctx, p.receipt, u.newestStored(), func(stage chunk.Folder) error {
-			return c.write(ctx, ledger.Ledger{FS: stage.FS}, stage.Dir, p.receipt)
+			err := c.write(ctx, ledger.Ledger{FS: stage.FS}, stage.Dir, p.receipt)
+			p.receipt.Timing = p.timing()
+			return err
 		})
 	}
 	if unfit := s.confirmCached(ctx, p, err, confirmTime+time.Since(start)); err == nil && unfit != nil {
@@ -80,6 +82,12 @@ func (s *Saver) confirmCached(ctx context.Context, p *Pending, myErr error, time
 // tryUpload is one try at emptying the queue by one save. It returns the save that it
 // worked on, or nil if it did not get as far as picking one.
 func (s *Saver) tryUpload(ctx context.Context, u *uploader) (picked *upload, info Info, err error) {
+	began := time.Now()
+	defer func() {
+		if picked == nil && err != nil {
+			s.store.emit(newEvent(EventUpload, began, Info{}, err))
+		}
+	}()
 	op, err := u.lane.BeginWithOthers(ctx)
 	if err != nil {
 		return nil, Info{}, err
@@ -118,15 +126,20 @@ func (s *Saver) claimForUpload(ctx context.Context, next *upload) error {
 
 // commitFromCache copies a cached save to the number in receipt, which is claimed.
 func (s *Saver) commitFromCache(ctx context.Context, op *collective.Operation, t *transfer, receipt *format.Manifest) (Info, error) {
+	began := time.Now()
 	writeErr := t.copyTo(ctx, s.ledger, receipt)
 	info, err := s.publishReceipts(ctx, op, receipt, writeErr, s.ledger.CheckAncestors)
+	event := newEvent(EventUpload, began, info, err)
+	event.Number, event.Step = receipt.Number, receipt.Status.Step
+	s.store.emit(event)
 	if err == nil {
 		t.cache.MarkUploaded(ctx, t.entry)
+		s.applyRetention(ctx, receipt.Number)
 	}
 	// The files of a failed try stay for the next. If there is no room, those of
 	// earlier saves that were given up can go.
-	if err == nil || errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		s.applyRetention(ctx, receipt.Number)
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		s.tidyUp(ctx, receipt.Number, s.prune)
 	}
 	return info, err
 }

@@ -188,6 +188,19 @@ func (u *uploader) drain(ctx context.Context) error {
 	return u.awaitTry(ctx, func() bool { return len(u.queue) == 0 })
 }
 
+// waitUntilStopped returns nil once no save is waiting and the goroutine has ended, or
+// else why a try has failed.
+func (u *uploader) waitUntilStopped(ctx context.Context) error {
+	if err := u.drain(ctx); err != nil {
+		return err
+	}
+	if !u.isIdle() {
+		return fmt.Errorf("the newest save is not in the store yet: %v", u.lag().Err) //nolint:errorlint // not the caller's own failure
+	}
+	u.hurryUp()
+	return u.waitUntil(ctx, func() bool { return !u.isRunning })
+}
+
 // waitForRoom holds a save back while the cache is full of others that are being
 // uploaded, but does not hold up training for an outage.
 func (u *uploader) waitForRoom(ctx context.Context) error {

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+
+	"github.com/ckpt/ckpt/internal/retryhook"
 )
 
 // Transient marks err as a failure that may pass by itself, such as a broken
@@ -106,6 +108,7 @@ func (o RetryOptions) Do(ctx context.Context, attempt func() error) error {
 			return fmt.Errorf("%w (gave up after attempt %d)", err, attempts)
 		}
 		pause := min(pauses.NextBackOff(), left)
+		retryhook.Call(ctx, pause, err)
 		if logger != nil && time.Since(logged) >= logInterval {
 			logger.WarnContext(ctx, "retrying", "in", pause.Round(time.Millisecond), "error", err, "left", left.Round(time.Second))
 			logged = time.Now()

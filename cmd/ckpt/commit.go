@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -54,9 +53,6 @@ folders are committed as one checkpoint.`,
 			if err != nil {
 				return err
 			}
-			if options.Ranks.Rank == 0 {
-				warnOfUnknownMetric(cmd.Context(), store, options.Keep.BestBy, info)
-			}
 			return a.reportCheckpoint("committed", info)
 		},
 	}
@@ -73,23 +69,6 @@ func saveOnce(ctx context.Context, store checkpoint.Store, options checkpoint.Op
 	}
 	info, err := saver.SaveCheckpoint(ctx, status, parts...)
 	return info, errors.Join(err, saver.Close())
-}
-
-// warnOfUnknownMetric explains why a store grows: a prune keeps every checkpoint
-// while none has the metric that ranks them.
-func warnOfUnknownMetric(ctx context.Context, store checkpoint.Store, metric string, newest checkpoint.Info) {
-	hasMetric := func(info checkpoint.Info) bool {
-		_, measured := info.Status.Metrics[metric]
-		return measured && info.Problem == nil
-	}
-	if metric == "" || hasMetric(newest) {
-		return
-	}
-	// A store that cannot be listed has had its warning from the prune.
-	infos, err := store.List(ctx)
-	if err == nil && !slices.ContainsFunc(infos, hasMetric) {
-		store.Logger.Warn("no checkpoint has the metric to keep the best by, so none is pruned", "metric", metric)
-	}
 }
 
 // checkRootIsOutside refuses to make each checkpoint hold all the earlier ones.

@@ -9,13 +9,15 @@ import (
 )
 
 func (a *app) cpCommand() *cobra.Command {
-	var number int64
+	var selector checkpoint.Selector
 	cmd := &cobra.Command{
 		Use:   "cp SRC DST",
 		Short: "Copy checkpoints between two stores",
 		Long: `Copy the checkpoints of SRC that are newer than the newest that DST shares with it,
-along with their bases and pins. Every byte is verified, and running it again goes
-on where it stopped. If it copies any, it fences any other writer of DST.`,
+along with their bases, pins and annotations. Every byte is verified, and running it
+again goes on where it stopped. If it copies any, it fences any other writer of DST.
+
+To fork a run, copy one checkpoint to a new root. 'ckpt show' says where it came from.`,
 		Example: `  ckpt cp runs/exp1 s3://bucket/exp1
   ckpt cp hdfs://namenode:8020/exp1 runs/exp1 --number 42`,
 		Args: operands,
@@ -29,14 +31,18 @@ on where it stopped. If it copies any, it fences any other writer of DST.`,
 				return err
 			}
 			var numbers []int64
-			if number != checkpoint.Newest {
+			if cmd.Flags().Changed("number") {
+				number, err := src.Select(cmd.Context(), selector)
+				if err != nil {
+					return err
+				}
 				numbers = append(numbers, number)
 			}
 			copied, err := src.CopyTo(cmd.Context(), dst.FS, numbers...)
 			return errors.Join(err, a.reportCopies(copied))
 		},
 	}
-	addNumberFlag(cmd.Flags(), &number, "copy only checkpoint `N` and its bases")
+	addNumberFlag(cmd.Flags(), &selector, "copy only checkpoint `N` and its bases")
 	return cmd
 }
 

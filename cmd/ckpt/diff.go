@@ -25,18 +25,13 @@ The exit code is 0 whether or not they differ.`,
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx := cmd.Context()
-			first, errFirst := parseNumber(args[1])
-			second, errSecond := parseNumber(args[2])
-			if err := cmp.Or(errFirst, errSecond); err != nil {
-				return err
-			}
-			store, err := a.open(ctx, args[0])
+			store, numbers, err := a.openAndSelect(ctx, args)
 			if err != nil {
 				return err
 			}
 			store.Progress = nil // two readers at once would fight over the bar
-			return store.Read(ctx, first, func(from *checkpoint.Checkpoint) error {
-				return store.Read(ctx, second, func(to *checkpoint.Checkpoint) error {
+			return store.Read(ctx, numbers[0], func(from *checkpoint.Checkpoint) error {
+				return store.Read(ctx, numbers[1], func(to *checkpoint.Checkpoint) error {
 					diff, err := convert.Compare(ctx, from, to)
 					if err != nil {
 						return err

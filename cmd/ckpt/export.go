@@ -17,7 +17,7 @@ import (
 )
 
 func (a *app) exportCommand() *cobra.Command {
-	var number int64
+	var selector checkpoint.Selector
 	var force bool
 	var options convert.ExportOptions
 	cmd := &cobra.Command{
@@ -39,7 +39,7 @@ any of these forms; in it, * is any text and ? is any character.`,
 			if err != nil {
 				return err
 			}
-			return a.readCheckpoint(ctx, args[0], number, func(c *checkpoint.Checkpoint) error {
+			return a.readCheckpoint(ctx, args[0], selector, func(c *checkpoint.Checkpoint) error {
 				export, err := convert.PlanExport(ctx, c, options)
 				if err != nil {
 					return err
@@ -57,7 +57,7 @@ any of these forms; in it, * is any text and ? is any character.`,
 			})
 		},
 	}
-	addNumberFlag(cmd.Flags(), &number, "export checkpoint `N` instead of the newest")
+	addNumberFlag(cmd.Flags(), &selector, "export checkpoint `N` instead of the newest")
 	cmd.Flags().StringSliceVar(&options.Parts, "part", nil, "export only this `PART`; may be repeated")
 	cmd.Flags().StringArrayVar(&options.Match, "match", nil, "export only tensors that fit this `PATTERN`; may be repeated")
 	cmd.Flags().StringArrayVar(&options.Exclude, "exclude", nil, "leave out tensors that fit this `PATTERN`; may be repeated")
@@ -66,8 +66,12 @@ any of these forms; in it, * is any text and ? is any character.`,
 }
 
 // readCheckpoint may call read again, so that must print nothing until it has read all.
-func (a *app) readCheckpoint(ctx context.Context, root string, number int64, read func(*checkpoint.Checkpoint) error) error {
+func (a *app) readCheckpoint(ctx context.Context, root string, selector checkpoint.Selector, read func(*checkpoint.Checkpoint) error) error {
 	store, err := a.open(ctx, root)
+	if err != nil {
+		return err
+	}
+	number, err := store.Select(ctx, selector)
 	if err != nil {
 		return err
 	}

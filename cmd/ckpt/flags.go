@@ -27,35 +27,14 @@ func operands(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// parseNumber takes a checkpoint's number, or the name of its folder.
-func parseNumber(text string) (int64, error) {
-	n, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(text, "ckpt-"), "/"), 10, 64)
-	if err != nil || n < 1 {
-		return 0, usagef("%q is not a checkpoint number; they start at 1, and 'ckpt ls' lists them", text)
-	}
-	return n, nil
-}
-
-// optionalNumber parses args[i] if there is one, and otherwise means the newest.
-func optionalNumber(args []string, i int) (int64, error) {
-	if i >= len(args) {
-		return checkpoint.Newest, nil
-	}
-	return parseNumber(args[i])
-}
-
-// addNumberFlag defines --number, which is the newest unless given.
-func addNumberFlag(flags *pflag.FlagSet, number *int64, usage string) {
-	flags.Func("number", usage, func(text string) (err error) {
-		*number, err = parseNumber(text)
-		return err
-	})
-}
-
 // addStatusFlags defines the flags that say where training stands.
 func addStatusFlags(flags *pflag.FlagSet, status *trainstatus.Status) {
 	addCountFlag(flags, &status.Step, "step", 0, "completed training `STEPS`")
 	addCountFlag(flags, &status.Epoch, "epoch", 0, "completed `EPOCHS`")
+	addAnnotationFlags(flags, status)
+}
+
+func addAnnotationFlags(flags *pflag.FlagSet, status *trainstatus.Status) {
 	status.Metrics, status.Labels = trainstatus.Metrics{}, map[string]string{}
 	flags.Func("metric", "a measurement, as `NAME=VALUE`; may be repeated", func(text string) error {
 		at := strings.LastIndex(text, "=")
@@ -92,6 +71,7 @@ func addCountFlag[T int | int64](flags *pflag.FlagSet, value *T, name string, le
 func addKeepFlags(flags *pflag.FlagSet, policy *checkpoint.Policy) {
 	addCountFlag(flags, &policy.Last, "keep-last", 1, "keep the newest `K`")
 	addCountFlag(flags, &policy.Best, "keep-best", 1, "keep the best `K` by --best-by")
+	addCountFlag(flags, &policy.Unscored, "keep-unscored", 1, "keep the newest `K` that lack the --best-by metric, for 'ckpt annotate' to add")
 	addCountFlag(flags, &policy.Every, "keep-every", 1, "keep those whose step is a multiple of `STEPS`")
 	flags.Func("best-by", "the metric for --keep-best, as `NAME:min|max`", func(text string) error {
 		at := strings.LastIndex(text, ":")
@@ -103,23 +83,31 @@ func addKeepFlags(flags *pflag.FlagSet, policy *checkpoint.Policy) {
 		return nil
 	})
 	flags.Func("keep-within", "keep those no older than `DURATION`, such as 90m, 12h or 7d", func(text string) (err error) {
-		count, inDays := strings.CutSuffix(text, "d")
-		if inDays {
-			text = count + "h"
-		}
-		within, err := time.ParseDuration(text)
-		if err != nil || within <= 0 || inDays && (within > 100_000*time.Hour || strings.ContainsAny(count, "hms")) {
-			return errors.New("write a positive duration, such as 90m, 12h or 7d")
-		}
-		policy.Within = within
-		if inDays {
-			policy.Within *= 24
-		}
-		return nil
+		policy.Within, err = parseAge(text)
+		return err
 	})
 }
 
+// parseAge takes a duration, or a number of days.
+func parseAge(text string) (time.Duration, error) {
+	count, inDays := strings.CutSuffix(text, "d")
+	if inDays {
+		text = count + "h"
+	}
+	age, err := time.ParseDuration(text)
+	if err != nil || age <= 0 || inDays && (age > 100_000*time.Hour || strings.ContainsAny(count, "hms")) {
+		return 0, errors.New("write a positive duration, such as 90m, 12h or 7d")
+	}
+	if inDays {
+		age *= 24
+	}
+	return age, nil
+}
+
 func checkKeep(policy checkpoint.Policy) error {
+	if policy.Unscored > 0 && policy.Best == 0 {
+		return usagef("--keep-unscored needs --keep-best and --best-by")
+	}
 	if policy.Validate() != nil {
 		return usagef("--keep-best and --best-by go together")
 	}

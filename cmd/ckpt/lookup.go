@@ -14,7 +14,7 @@ import (
 )
 
 func (a *app) lookupCommand() *cobra.Command {
-	var number int64
+	var selector checkpoint.Selector
 	var part string
 	cmd := &cobra.Command{
 		Use:   "lookup ROOT KEY...",
@@ -29,7 +29,7 @@ table lacks is shown as absent, and is not an error.`,
 			if err != nil {
 				return err
 			}
-			return a.readCheckpoint(cmd.Context(), args[0], number, func(c *checkpoint.Checkpoint) error {
+			return a.readCheckpoint(cmd.Context(), args[0], selector, func(c *checkpoint.Checkpoint) error {
 				columns, rows, err := convert.Lookup(cmd.Context(), c, part, keys)
 				if err != nil {
 					return err
@@ -38,7 +38,7 @@ table lacks is shown as absent, and is not an error.`,
 			})
 		},
 	}
-	addNumberFlag(cmd.Flags(), &number, "read checkpoint `N` instead of the newest")
+	addNumberFlag(cmd.Flags(), &selector, "read checkpoint `N` instead of the newest")
 	cmd.Flags().StringVar(&part, "part", "", "the table's `PART`, if there are several")
 	return cmd
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -27,11 +28,7 @@ func (a *app) lsCommand() *cobra.Command {
 			if err != nil && !errors.Is(err, checkpoint.ErrNoCheckpoint) {
 				return err
 			}
-			records := make([]record, len(infos))
-			for i, info := range infos {
-				records[i] = newRecord(info)
-			}
-			return errors.Join(err, a.report(records, func(t *table) { listTable(t, infos) }))
+			return errors.Join(err, a.report(newRecords(infos), func(t *table) { listTable(t, infos) }))
 		},
 	}
 }
@@ -40,9 +37,13 @@ func (a *app) lsCommand() *cobra.Command {
 func listNonEmpty(ctx context.Context, store checkpoint.Store) ([]checkpoint.Info, error) {
 	infos, err := store.List(ctx)
 	if err == nil && len(infos) == 0 {
-		err = fmt.Errorf("%w in %s", checkpoint.ErrNoCheckpoint, store.FS)
+		err = errEmpty(store)
 	}
 	return infos, err
+}
+
+func errEmpty(store checkpoint.Store) error {
+	return fmt.Errorf("%w in %s", checkpoint.ErrNoCheckpoint, store.FS)
 }
 
 func listTable(t *table, infos []checkpoint.Info) {
@@ -56,6 +57,17 @@ func listTable(t *table, infos []checkpoint.Info) {
 		}
 		t.row(info.Number, info.Status.Step, info.Status.Epoch, size(info.Bytes), size(info.StoredBytes), humanize.Time(info.Time), notes(info))
 	}
+	if len(infos) > 0 {
+		bytes, stored := totalBytes(infos)
+		t.linef("%s of %s in all, stored in %s", english.Plural(len(infos), "checkpoint", ""), size(bytes), size(stored))
+	}
+}
+
+func totalBytes(infos []checkpoint.Info) (bytes, stored int64) {
+	for _, info := range infos {
+		bytes, stored = bytes+info.Bytes, stored+info.StoredBytes
+	}
+	return bytes, stored
 }
 
 func notes(info checkpoint.Info) string {
@@ -67,6 +79,7 @@ func notes(info checkpoint.Info) string {
 	}
 	add(errors.Is(info.Problem, checkpoint.ErrCorrupt), "DAMAGED")
 	add(errors.Is(info.Problem, checkpoint.ErrIncompatible), "NEWER FORMAT")
+	add(info.Abandoned, "abandoned")
 	add(info.Pinned, "pinned")
 	add(info.WorldSize > 1, fmt.Sprint(info.WorldSize, " ranks"))
 	add(len(info.Ancestors) > 0, fmt.Sprint("builds on ", info.Ancestors))

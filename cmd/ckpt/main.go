@@ -21,6 +21,7 @@ const (
 	exitNoCheckpoint = 3
 	exitDamage       = 4
 	exitFenced       = 5
+	exitStale        = 6
 )
 
 // A usageError is a mistake in the command line.
@@ -81,6 +82,8 @@ func exitCode(err error) int {
 	switch {
 	case errors.As(err, &usageError{}):
 		return exitUsage
+	case errors.Is(err, errStale):
+		return exitStale
 	case errors.Is(err, checkpoint.ErrFenced):
 		return exitFenced
 	case errors.Is(err, checkpoint.ErrCorrupt):

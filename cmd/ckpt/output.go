@@ -64,6 +64,15 @@ func printable(text string) string {
 
 func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
 
+// duration keeps about three digits.
+func duration(d time.Duration) string {
+	unit := time.Microsecond
+	for d >= 1000*unit {
+		unit *= 10
+	}
+	return d.Round(unit).String()
+}
+
 func pairs[V any](values map[string]V, format string) string {
 	var texts []string
 	for _, key := range slices.Sorted(maps.Keys(values)) {
@@ -74,23 +83,32 @@ func pairs[V any](values map[string]V, format string) string {
 
 // A record is one checkpoint in JSON output.
 type record struct {
-	Number      int64               `json:"number"`
-	UUID        string              `json:"uuid"`
-	Time        time.Time           `json:"time"`
-	Step        int64               `json:"step"`
-	Epoch       int64               `json:"epoch"`
-	Examples    int64               `json:"examples"`
-	Position    int64               `json:"position"`
-	Metrics     trainstatus.Metrics `json:"metrics"`
-	Labels      map[string]string   `json:"labels"`
-	Bytes       int64               `json:"bytes"`
-	StoredBytes int64               `json:"stored_bytes"`
-	WorldSize   int                 `json:"world_size"`
-	Path        string              `json:"path"`
-	Ancestors   []int64             `json:"ancestors"`
-	Pinned      bool                `json:"pinned"`
-	Problem     string              `json:"problem,omitempty"`
-	Skipped     []string            `json:"skipped,omitempty"`
+	Number       int64               `json:"number"`
+	UUID         string              `json:"uuid"`
+	Time         time.Time           `json:"time"`
+	Step         int64               `json:"step"`
+	Epoch        int64               `json:"epoch"`
+	Examples     int64               `json:"examples"`
+	Position     int64               `json:"position"`
+	Metrics      trainstatus.Metrics `json:"metrics"`
+	Labels       map[string]string   `json:"labels"`
+	Bytes        int64               `json:"bytes"`
+	StoredBytes  int64               `json:"stored_bytes"`
+	WorldSize    int                 `json:"world_size"`
+	Path         string              `json:"path"`
+	Ancestors    []int64             `json:"ancestors"`
+	Pinned       bool                `json:"pinned"`
+	Abandoned    bool                `json:"abandoned"`
+	SaveSeconds  float64             `json:"save_seconds,omitempty"`
+	StallSeconds float64             `json:"stall_seconds,omitempty"`
+	Origin       originRecord        `json:"origin,omitzero"`
+	Problem      string              `json:"problem,omitempty"`
+	Skipped      []string            `json:"skipped,omitempty"`
+}
+
+type originRecord struct {
+	Root   string `json:"root"`
+	Number int64  `json:"number"`
 }
 
 func newRecord(info checkpoint.Info) record {
@@ -101,12 +119,21 @@ func newRecord(info checkpoint.Info) record {
 		Metrics: status.Metrics, Labels: map[string]string{},
 		Bytes: info.Bytes, StoredBytes: info.StoredBytes, WorldSize: info.WorldSize, Path: info.Path,
 		Ancestors: append([]int64{}, info.Ancestors...), Pinned: info.Pinned, Skipped: messages(info.Skipped),
+		Abandoned: info.Abandoned, SaveSeconds: info.SaveTime.Seconds(), StallSeconds: info.Stall.Seconds(), Origin: originRecord(info.Origin),
 	}
 	maps.Copy(r.Labels, status.Labels)
 	if info.Problem != nil {
 		r.Problem = info.Problem.Error()
 	}
 	return r
+}
+
+func newRecords(infos []checkpoint.Info) []record {
+	records := make([]record, len(infos))
+	for i, info := range infos {
+		records[i] = newRecord(info)
+	}
+	return records
 }
 
 func messages(errs []error) []string {
@@ -119,7 +146,12 @@ func messages(errs []error) []string {
 
 // reportCheckpoint prints what a command did with one checkpoint.
 func (a *app) reportCheckpoint(did string, info checkpoint.Info) error {
-	return a.report(newRecord(info), func(t *table) {
-		t.linef("%s checkpoint %d (step %d, %s)", did, info.Number, info.Status.Step, size(info.Bytes))
-	})
+	return a.report(newRecord(info), func(t *table) { t.linef("%s %s", did, describe(info)) })
+}
+
+func describe(info checkpoint.Info) string {
+	if info.UUID == "" {
+		return fmt.Sprintf("checkpoint %d (unreadable)", info.Number)
+	}
+	return fmt.Sprintf("checkpoint %d (step %d, %s)", info.Number, info.Status.Step, size(info.Bytes))
 }

@@ -23,11 +23,11 @@ func (a *app) pinningCommand(verb, short string, act func(checkpoint.Store, cont
 		Example: "  ckpt " + verb + " runs/exp1 42",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			number, err := parseNumber(args[1])
+			store, numbers, err := a.openAndSelect(cmd.Context(), args)
 			if err != nil {
 				return err
 			}
-			store, err := a.open(cmd.Context(), args[0])
+			number, err := exactNumber(cmd.Context(), store, numbers[0])
 			if err != nil {
 				return err
 			}

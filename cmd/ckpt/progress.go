@@ -21,10 +21,15 @@ type progressBar struct {
 
 // progress returns nil unless stderr is a terminal.
 func (a *app) progress() func(checkpoint.Progress) {
-	if file, ok := a.stderr.(*os.File); !ok || !term.IsTerminal(int(file.Fd())) {
+	if !isTerminal(a.stderr) {
 		return nil
 	}
 	return func(p checkpoint.Progress) { a.bar.show(a.stderr, p) }
+}
+
+func isTerminal(w io.Writer) bool {
+	file, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
 }
 
 func (b *progressBar) show(terminal io.Writer, p checkpoint.Progress) {

@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -38,7 +37,7 @@ newest before it deletes any, and is safe to run beside a training job.`,
 				return err
 			}
 			if len(verdicts) == 0 {
-				return fmt.Errorf("%w in %s", checkpoint.ErrNoCheckpoint, store.FS)
+				return errEmpty(store)
 			}
 			return a.reportVerdicts(verdicts, options.DryRun)
 		},
@@ -71,6 +70,8 @@ func (a *app) reportVerdicts(verdicts []checkpoint.Verdict, dryRun bool) error {
 		for _, r := range records {
 			if r.Keep {
 				t.row(r.Number, r.Step, size(r.StoredBytes), "keep", strings.Join(r.Reasons, ", "))
+			} else if r.Abandoned {
+				t.row(r.Number, r.Step, size(r.StoredBytes), "delete", "abandoned")
 			} else {
 				t.row(r.Number, r.Step, size(r.StoredBytes), "delete", r.Problem)
 			}

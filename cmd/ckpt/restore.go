@@ -13,6 +13,8 @@ func (a *app) restoreCommand() *cobra.Command {
 	var options checkpoint.ExtractOptions
 	var ranks checkpoint.Ranks
 	var noFence bool
+	var selector checkpoint.Selector
+	var include []string
 	cmd := &cobra.Command{
 		Use:   "restore ROOT DIR",
 		Short: "Write a checkpoint's files to a new or empty folder",
@@ -20,14 +22,21 @@ func (a *app) restoreCommand() *cobra.Command {
 A checkpoint of several ranks gets a subfolder for each, unless --rank picks one
 or --merge unites them.
 
+A GLOB with a slash is matched against a file's path, and one without against each
+name in that path. ** crosses folders.
+
 With --world-size, every rank runs this command and reads only what it needs, and
 all get the same checkpoint. That form fences any other writer of ROOT, unless
 it is given --no-fence.`,
 		Example: `  ckpt restore runs/exp1 resumed/
-  ckpt restore s3://bucket/exp1 resumed/ --number 42 --rank 3`,
+  ckpt restore s3://bucket/exp1 resumed/ --number 42 --rank 3
+  ckpt restore runs/exp1 weights/ --number best=loss:min --include '*.safetensors'`,
 		Args: operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			collective := ranks.WorldSize > 1
+			if collective && len(include) > 0 {
+				return usagef("--include does not go with --world-size; have each rank restore one --number by itself")
+			}
 			if collective {
 				if err := checkRanks(cmd.Flags(), ranks); err != nil {
 					return err
@@ -39,11 +48,15 @@ it is given --no-fence.`,
 			if err != nil {
 				return err
 			}
+			options.Number, err = store.Select(cmd.Context(), selector)
+			if err != nil {
+				return err
+			}
 			var info checkpoint.Info
 			folder := checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: args[1], Merge: options.Merge}}
 			switch {
 			case !collective:
-				info, err = store.Extract(cmd.Context(), args[1], options)
+				info, err = store.ExtractMatching(cmd.Context(), args[1], options, include...)
 			case noFence:
 				info, err = store.LoadTogether(cmd.Context(), ranks, options.Number, folder)
 			default:
@@ -55,7 +68,8 @@ it is given --no-fence.`,
 			return a.reportCheckpoint("restored", info)
 		},
 	}
-	addNumberFlag(cmd.Flags(), &options.Number, "restore checkpoint `N`, with no fallback")
+	addNumberFlag(cmd.Flags(), &selector, "restore checkpoint `N`, with no fallback")
+	cmd.Flags().StringArrayVar(&include, "include", nil, "restore, and read, only the files that match `GLOB`; may be repeated")
 	cmd.Flags().BoolVar(&options.Merge, "merge", false, "put the files of all ranks in the one folder")
 	cmd.Flags().BoolVar(&noFence, "no-fence", false, "with --world-size, let a running job go on saving")
 	addRankFlags(cmd.Flags(), &ranks)

@@ -31,8 +31,11 @@ func (a *app) rootCommand() *cobra.Command {
 		Long: `ckpt keeps numbered, atomically committed, checksummed checkpoints under a ROOT:
 a local path, hdfs://host:port/path or s3://bucket/prefix.
 
+Wherever a command takes a checkpoint's number, it also takes latest, step=STEP
+and best=METRIC:min (or :max).
+
 Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
-5 fenced by a newer writer.`,
+5 fenced by a newer writer, 6 a run is stale.`,
 		Example: `  ckpt commit runs/exp1 out/ --step 1000 --keep-last 3
   ckpt ls runs/exp1
   ckpt restore runs/exp1 resumed/`,
@@ -48,6 +51,11 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		a.showCommand(),
 		a.verifyCommand(),
 		a.pruneCommand(),
+		a.rmCommand(),
+		a.rollbackCommand(),
+		a.annotateCommand(),
+		a.waitCommand(),
+		a.statusCommand(),
 		a.pinCommand(),
 		a.unpinCommand(),
 		a.commitCommand(),
@@ -89,7 +97,7 @@ func (a *app) open(ctx context.Context, root string) (checkpoint.Store, error) {
 
 // openSaver becomes the writer of a store. The caller closes the Saver.
 func openSaver(ctx context.Context, store checkpoint.Store, options checkpoint.Options) (*checkpoint.Saver, error) {
-	options.Logger, options.Progress = store.Logger, store.Progress
+	options.Logger, options.Progress, options.Events = store.Logger, store.Progress, store.Events
 	return checkpoint.Open(ctx, store.FS, options)
 }
 

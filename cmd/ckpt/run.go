@@ -12,13 +12,15 @@ import (
 	"golang.org/x/term"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/metrics"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/supervisor"
 )
 
 func (a *app) runCommand() *cobra.Command {
 	var (
-		saving  checkpoint.Options
-		watched string
+		saving         checkpoint.Options
+		watched        string
+		metricsAddress string
 	)
 	options := supervisor.Options{
 		Stdout:   os.Stdout,
@@ -59,7 +61,7 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 				return err
 			}
 			options.Command = args[1:]
-			return a.supervise(cmd.Context(), args[0], saving, options)
+			return a.supervise(cmd.Context(), args[0], metricsAddress, saving, options)
 		},
 	}
 	flags := cmd.Flags()
@@ -72,18 +74,28 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 	flags.StringVar(&options.Scratch, "scratch", ".", "the `FOLDER` to restore into")
 	flags.BoolVar(&options.Merge, "merge", false, "restore the files of all ranks, not only this one's")
 	flags.StringVar(&saving.CacheDir, "cache-dir", "", "commit to this local `FOLDER` first, and upload in the background")
+	flags.StringVar(&metricsAddress, "metrics-listen", "", "serve Prometheus metrics on `[HOST:]PORT`; the host is loopback unless given")
 	addWriteFlags(flags, &saving)
 	addRankFlags(flags, &saving.Ranks)
 	return cmd
 }
 
 // supervise returns the child's exit code as an exitStatus, or else what failed.
-func (a *app) supervise(ctx context.Context, root string, saving checkpoint.Options, options supervisor.Options) error {
+func (a *app) supervise(ctx context.Context, root, metricsAddress string, saving checkpoint.Options, options supervisor.Options) error {
 	store, err := a.open(ctx, root)
 	if err != nil {
 		return err
 	}
 	store.Progress = nil // the terminal is the child's
+	if metricsAddress != "" {
+		server, err := metrics.Serve(metricsAddress)
+		if err != nil {
+			return err
+		}
+		defer server.Close()
+		store.Events = server.Observe
+		store.Logger.Info("serving metrics", "url", "http://"+server.Address+"/metrics")
+	}
 	self, err := os.Executable()
 	if err != nil {
 		return err

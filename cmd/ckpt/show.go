@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -44,16 +45,12 @@ func (a *app) showCommand() *cobra.Command {
 		Example: "  ckpt show runs/exp1\n  ckpt show runs/exp1 42 --json",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			number, err := optionalNumber(args, 1)
-			if err != nil {
-				return err
-			}
-			store, err := a.open(cmd.Context(), args[0])
+			store, numbers, err := a.openAndSelect(cmd.Context(), args)
 			if err != nil {
 				return err
 			}
 			store.Progress = nil
-			return a.show(cmd.Context(), store, number)
+			return a.show(cmd.Context(), store, optional(numbers))
 		},
 	}
 }
@@ -124,6 +121,12 @@ func showStatus(t *table, info checkpoint.Info) {
 	t.row("uuid", info.UUID)
 	t.row("saved", info.Time.Local().Format(time.DateTime+" MST")+", "+humanize.Time(info.Time))
 	t.row("size", size(info.Bytes)+", stored in "+size(info.StoredBytes))
+	if info.SaveTime > 0 {
+		t.row("took", duration(info.SaveTime)+", and held up training for "+duration(info.Stall))
+	}
+	if info.Origin.Number > 0 {
+		t.row("copied from", fmt.Sprintf("checkpoint %d of %s", info.Origin.Number, info.Origin.Root))
+	}
 	t.row("step", status.Step)
 	t.row("epoch", status.Epoch)
 	t.row("position", status.Position)

@@ -25,22 +25,22 @@ func (a *app) verifyCommand() *cobra.Command {
 		Example: "  ckpt verify runs/exp1\n  ckpt verify hdfs://namenode:8020/exp1 42",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			number, err := optionalNumber(args, 1)
+			store, numbers, err := a.openAndSelect(cmd.Context(), args)
 			if err != nil {
 				return err
 			}
-			store, err := a.open(cmd.Context(), args[0])
-			if err != nil {
-				return err
-			}
-			infos := []checkpoint.Info{{Number: number}}
-			if number == checkpoint.Newest {
-				infos, err = listNonEmpty(cmd.Context(), store)
+			if len(numbers) > 0 {
+				number, err := exactNumber(cmd.Context(), store, numbers[0])
 				if err != nil {
 					return err
 				}
+				return a.verify(cmd.Context(), store, []checkpoint.Info{{Number: number}}, false)
 			}
-			return a.verify(cmd.Context(), store, infos, number == checkpoint.Newest)
+			infos, err := listNonEmpty(cmd.Context(), store)
+			if err != nil {
+				return err
+			}
+			return a.verify(cmd.Context(), store, infos, true)
 		},
 	}
 }

@@ -23,14 +23,26 @@ func checksumLine(rest []byte) []byte {
 	return fmt.Appendf(nil, "{\n  \"checksum\": \"%x\",", ChecksumOf(rest))
 }
 
+func encodeWithChecksum(record any) ([]byte, error) {
+	body, err := json.MarshalIndent(record, "", "  ")
+	if err != nil {
+		return nil, err
+	}
+	rest := append(body[1:], '\n')
+	return append(checksumLine(rest), rest...), nil
+}
+
+func hasRightChecksum(data []byte) bool {
+	lineLength := len(checksumLine(nil))
+	return len(data) >= lineLength && bytes.Equal(data[:lineLength], checksumLine(data[lineLength:]))
+}
+
 // Encode refuses whatever Decode would, so nothing unloadable is committed.
 func (m *Manifest) Encode() ([]byte, error) {
-	body, err := json.MarshalIndent(m, "", "  ")
+	data, err := encodeWithChecksum(m)
 	if err != nil {
 		return nil, fmt.Errorf("encode manifest: %w", err)
 	}
-	rest := append(body[1:], '\n')
-	data := append(checksumLine(rest), rest...)
 	if err := errors.Join(checkManifestSize(data), m.Validate()); err != nil {
 		return nil, Unfit(fmt.Errorf("encode manifest: %w", err))
 	}
@@ -51,8 +63,7 @@ func Decode(number int64, data []byte) (*Manifest, error) {
 	if err := checkManifestSize(data); err != nil {
 		return nil, Corruptf("%s: %v", name, err)
 	}
-	lineLength := len(checksumLine(nil))
-	if len(data) < lineLength || !bytes.Equal(data[:lineLength], checksumLine(data[lineLength:])) {
+	if !hasRightChecksum(data) {
 		return nil, Corruptf("%s: checksum mismatch", name)
 	}
 	m, err := parse(number, data)
@@ -60,8 +71,12 @@ func Decode(number int64, data []byte) (*Manifest, error) {
 		return m, nil
 	}
 	var header struct{ Version int }
-	if json.Unmarshal(data, &header) == nil && header.Version > Version {
-		return nil, incompatible.Errorf("%s has format %d, and this program reads up to %d; upgrade it", name, header.Version, Version)
+	switch {
+	case json.Unmarshal(data, &header) != nil:
+	case header.Version > NewestVersion:
+		return nil, incompatible.Errorf("%s has format %d, and this program reads up to %d; upgrade it", name, header.Version, NewestVersion)
+	case header.Version > Version: // its checksum is right, so a later program wrote it on purpose
+		return nil, incompatible.Errorf("%s uses format %d in a way that this program does not know (%v); upgrade it", name, header.Version, err)
 	}
 	return nil, Corruptf("%s: %v", name, err)
 }

@@ -11,8 +11,10 @@ import (
 )
 
 const (
-	// Version is the format that this program writes, and the newest that it reads.
+	// Version is the format that every release reads. It is written wherever it will do.
 	Version = 1
+	// NewestVersion is the newest format that this program reads.
+	NewestVersion = 2
 	// MaxWorldSize is the most ranks that can save one checkpoint.
 	MaxWorldSize = 1 << 20
 )
@@ -27,10 +29,28 @@ type Manifest struct {
 	Time      time.Time          `json:"time"`
 	Status    trainstatus.Status `json:"status"`
 	WorldSize int                `json:"world_size"`
+	Timing    Timing             `json:"timing,omitzero"`
+	Origin    Origin             `json:"origin,omitzero"`
+	// RollbackTo makes the manifest a rollback to that number, and no checkpoint.
+	RollbackTo int64 `json:"rollback_to,omitempty"`
 	// Ancestors are the checkpoints that shares refer to. All references are by
 	// UUID, so only this list changes when a copy is numbered anew.
 	Ancestors []Ancestor `json:"ancestors,omitempty"`
 	Shares    []Share    `json:"shares"`
+}
+
+// Timing says how long a save took on its slowest rank.
+type Timing struct {
+	// Save ends when the files are written, to the store or the cache.
+	Save time.Duration `json:"save_ns"`
+	// Stall is how much of that held up training.
+	Stall time.Duration `json:"stall_ns"`
+}
+
+// An Origin is the checkpoint that another was copied from.
+type Origin struct {
+	Root   string `json:"root"`
+	Number int64  `json:"number"`
 }
 
 // An Ancestor is an older checkpoint that another reads from.
@@ -50,6 +70,23 @@ type Share struct {
 	Files  []File          `json:"files"`
 	// Blocks is only in receipts, for Merge to check.
 	Blocks []Block `json:"blocks,omitempty"`
+}
+
+// neededVersion returns the oldest format that can say what m says. Programs that
+// read only older ones refuse it, where they would otherwise misread it.
+func (m *Manifest) neededVersion() int {
+	if m.RollbackTo != 0 {
+		return 2
+	}
+	return Version
+}
+
+// AsRollback returns m, which has no shares, as a rollback to checkpoint n.
+func (m *Manifest) AsRollback(n int64) *Manifest {
+	rollback := *m
+	rollback.RollbackTo, rollback.Shares = n, []Share{}
+	rollback.Version = rollback.neededVersion()
+	return &rollback
 }
 
 // Files returns the files of all shares.
@@ -95,6 +132,7 @@ func Merge(receipts []*Manifest) (*Manifest, error) {
 	m.Shares, m.Ancestors = []Share{}, nil
 	for _, receipt := range receipts {
 		m.Shares = append(m.Shares, receipt.Shares...)
+		m.Timing = Timing{Save: max(m.Timing.Save, receipt.Timing.Save), Stall: max(m.Timing.Stall, receipt.Timing.Stall)}
 		for _, a := range receipt.Ancestors {
 			if m.NumberOf(a.UUID) == 0 {
 				m.Ancestors = append(m.Ancestors, a)

@@ -19,13 +19,15 @@ const (
 	ClaimsDir        = ".ckpt/claims"
 	StagesDir        = ".ckpt/stages"
 	MarksDir         = ".ckpt/marks"
+	AnnotationsDir   = ".ckpt/annotations"
 	LaunchesDir      = ".ckpt/launches"
 	RoundsDir        = ".ckpt/rounds"
 	// Trash lies in the root itself, since a full disk has no room for a new folder.
 	TrashPrefix = ".ckpt-trash-"
 )
 
-const maxNumber = 1 << 53
+// MaxNumber is above every number, size and offset that can be stored.
+const MaxNumber = 1 << 53
 
 // Number spells a checkpoint's number as it appears in names.
 func Number(n int64) string { return fmt.Sprintf("%08d", n) }
@@ -34,7 +36,7 @@ func Number(n int64) string { return fmt.Sprintf("%08d", n) }
 // not taken for ours.
 func ParseNumber(text string) (int64, bool) {
 	n, err := strconv.ParseInt(text, 10, 64)
-	return n, err == nil && n > 0 && n < maxNumber && Number(n) == text
+	return n, err == nil && n > 0 && n < MaxNumber && Number(n) == text
 }
 
 // CutNumber splits a name of the form NUMBER or NUMBER.REST.

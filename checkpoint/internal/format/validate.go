@@ -11,8 +11,10 @@ import (
 // Validate refuses a manifest that would be unsafe to follow.
 func (m *Manifest) Validate() error {
 	switch {
-	case m.Version != Version:
+	case m.Version != m.neededVersion():
 		return fmt.Errorf("invalid format version %d", m.Version)
+	case m.RollbackTo < 0 || m.RollbackTo > 0 && (m.RollbackTo >= m.Number || len(m.Shares) > 0):
+		return fmt.Errorf("invalid rollback to %d", m.RollbackTo)
 	case uuid.Validate(m.UUID) != nil:
 		return errors.New("invalid UUID")
 	case m.WorldSize < 1 || m.WorldSize > MaxWorldSize:
@@ -61,7 +63,7 @@ func (f *File) validate(ancestors map[string]bool) error {
 		return fmt.Errorf("invalid chunk size %d", f.ChunkSize)
 	}
 	for _, d := range []Digest{f.Digest, f.Content()} {
-		if d.Size < 0 || d.Size > maxNumber || int64(len(d.Checksums)) != (d.Size+f.ChunkSize-1)/f.ChunkSize*checksumSize {
+		if d.Size < 0 || d.Size > MaxNumber || int64(len(d.Checksums)) != (d.Size+f.ChunkSize-1)/f.ChunkSize*checksumSize {
 			return errors.New("its size and checksums disagree")
 		}
 	}
@@ -77,7 +79,7 @@ func (f *File) validate(ancestors map[string]bool) error {
 		return errors.New("its pieces and checksums disagree")
 	}
 	for i, p := range f.Packed.Pieces {
-		if p.Source < 0 || p.Source > len(f.Packed.Sources) || p.Offset < 0 || p.Offset > maxNumber ||
+		if p.Source < 0 || p.Source > len(f.Packed.Sources) || p.Offset < 0 || p.Offset > MaxNumber ||
 			p.Length < 1 || p.Length > f.ChunkLength(int64(i)) {
 			return fmt.Errorf("invalid piece %d", i)
 		}

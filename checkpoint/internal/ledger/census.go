@@ -3,7 +3,6 @@ package ledger
 import (
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"sync"
 
@@ -19,11 +18,15 @@ type Census struct {
 	// Checkpoints are the committed numbers, in ascending order.
 	Checkpoints []int64
 	// Unsealed numbers could not be sealed for lack of room, and may yet commit.
-	Unsealed []int64
+	Unsealed  []int64
+	Rollbacks Rollbacks
 
-	ledger  Ledger
-	highest int64
-	sealed  []int64
+	ledger         Ledger
+	highest        int64
+	isHighestFinal bool
+	sealed         []int64
+	// isPartial means that older checkpoints were not looked at.
+	isPartial bool
 	// refusals are the removals that were not permitted.
 	refusals []error
 }
@@ -53,23 +56,31 @@ func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census,
 	}
 	c := &Census{ledger: l, highest: inUse.highest()}
 	var unknown []int64
-	for _, n := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(inUse.claims, inUse.folders)))) {
+	for _, n := range union(inUse.claims, inUse.folders) {
 		if _, hasFolder := slices.BinarySearch(inUse.folders, n); hasFolder && options.IsKnown(n) {
 			c.Checkpoints = append(c.Checkpoints, n)
+			c.isHighestFinal = n == c.highest
 		} else {
 			unknown = append(unknown, n)
 		}
 	}
+	return c, c.examine(ctx, unknown, options)
+}
 
+// examine records what each of the numbers holds, after sealing it if need be.
+func (c *Census) examine(ctx context.Context, numbers []int64, options CensusOptions) error {
 	var recording sync.Mutex
-	err = parallel.Each(ctx, parallelReads, len(unknown), func(ctx context.Context, i int) error {
-		n, read := unknown[i], l.sealUnlessCommitted
+	err := parallel.Each(ctx, parallelReads, len(numbers), func(ctx context.Context, i int) error {
+		n, read := numbers[i], c.ledger.sealUnlessCommitted
 		if n == c.highest || options.DryRun {
-			read = l.ReadSlot
+			read = c.ledger.ReadSlot
 		}
 		slot, err := read(ctx, n)
 		recording.Lock()
 		defer recording.Unlock()
+		if n == c.highest {
+			c.isHighestFinal = slot.isFinal()
+		}
 		switch {
 		case errors.Is(slot.Unreadable, format.ErrIncompatible):
 			return slot.Unreadable
@@ -79,6 +90,8 @@ func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census,
 			return err
 		case slot.sealed:
 			c.sealed = append(c.sealed, n)
+		case slot.Rollback != nil:
+			c.Rollbacks = c.Rollbacks.With(n, slot.Rollback.RollbackTo)
 		case slot.IsCheckpoint():
 			c.Checkpoints = append(c.Checkpoints, n)
 			options.Visit(slot)
@@ -88,29 +101,47 @@ func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census,
 	slices.Sort(c.Checkpoints)
 	slices.Sort(c.Unsealed)
 	slices.Sort(c.sealed)
-	return c, err
+	return err
 }
 
-// Delete makes a checkpoint vanish in one step before its data goes, so that a
-// crash never looks like damage. It leaves one that has just been pinned.
-func (c *Census) Delete(ctx context.Context, n int64) (pinned bool, err error) {
-	l := c.ledger
-	pinned, err = l.doomUnlessPinned(ctx, n)
-	if pinned || err != nil {
-		return pinned, err
+// TakeRecentCensus is TakeCensus for a writer that has just committed highest, and
+// will only sweep. So that its cost does not grow with the root's age, it looks no
+// further down than the second checkpoint before that one.
+func (l Ledger) TakeRecentCensus(ctx context.Context, highest int64) (*Census, error) {
+	options := CensusOptions{Highest: highest, IsKnown: func(int64) bool { return false }, Visit: func(Slot) {}}
+	claims, err := l.listClaims(ctx)
+	if err != nil {
+		return nil, err
 	}
-	c.Checkpoints = slices.DeleteFunc(c.Checkpoints, func(other int64) bool { return other == n })
-	if !l.hasRename() {
-		if err := l.Remove(ctx, format.ManifestPath(n)); err != nil {
-			return false, err
+	if last(claims) != highest {
+		return nil, format.ErrFenced
+	}
+	c := &Census{ledger: l, highest: highest, isPartial: true, Checkpoints: []int64{highest}}
+	unfinished := claims[:len(claims)-1]
+	for n := c.highest - 1; n > 0 && len(c.Checkpoints) < 3; n-- {
+		if c.highest-n > maxProbes {
+			return l.TakeCensus(ctx, options)
+		}
+		isCheckpoint, isInUse, err := l.glanceAt(ctx, n)
+		switch {
+		case err != nil:
+			return nil, err
+		case isCheckpoint:
+			c.Checkpoints = append(c.Checkpoints, n)
+		case isInUse:
+			unfinished = union(unfinished, []int64{n})
 		}
 	}
-	err = l.Discard(ctx, format.CheckpointDir(n))
-	if errors.Is(err, os.ErrPermission) {
-		// Another user's files stay in the trash, where Sweep reports them.
-		if stillThere, statErr := fs.Exists(ctx, l.FS, format.CheckpointDir(n)); !stillThere {
-			return false, statErr
-		}
+	unfinished = slices.DeleteFunc(unfinished, func(n int64) bool { return slices.Contains(c.Checkpoints, n) })
+	return c, c.examine(ctx, unfinished, options)
+}
+
+// glanceAt tells what n holds by its manifest's size, which only a tombstone's can equal.
+func (l Ledger) glanceAt(ctx context.Context, n int64) (isCheckpoint, isInUse bool, err error) {
+	entry, err := l.FS.Stat(ctx, format.ManifestPath(n))
+	if errors.Is(err, fs.ErrNotExist) {
+		isInUse, err = fs.IsDir(ctx, l.FS, format.CheckpointDir(n))
+		return false, isInUse, err
 	}
-	return false, err
+	return entry.Size != int64(len(format.Tombstone)), true, err
 }

@@ -103,23 +103,23 @@ func (l Ledger) checkLandedInTime(ctx context.Context, owner Owner, m *format.Ma
 // withdrawManifest removes m from a root that it was not meant for.
 func (l Ledger) withdrawManifest(ctx context.Context, m *format.Manifest) error {
 	slot, err := l.ReadSlot(ctx, m.Number)
-	if slot.Manifest == nil || slot.Manifest.UUID != m.UUID {
+	if slot.Record() == nil || slot.Record().UUID != m.UUID {
 		return err
 	}
 	return l.FS.Remove(ctx, format.ManifestPath(m.Number))
 }
 
-// ReadLastCommit returns the newest checkpoint if it is owner's, made durable, or else
-// nil. That is how a writer learns the outcome of a commit that was unknown.
+// ReadLastCommit returns the newest checkpoint or rollback if it is owner's, made durable,
+// or else nil. That is how a writer learns the outcome of a commit that was unknown.
 func (l Ledger) ReadLastCommit(ctx context.Context, owner Owner) (*format.Manifest, error) {
-	slot, err := l.ReadNewest(ctx, nil)
-	if slot.Manifest == nil || slot.Manifest.Writer != owner.Writer {
+	slot, err := l.ReadHead(ctx, nil)
+	if slot.Record() == nil || slot.Record().Writer != owner.Writer {
 		return nil, err
 	}
 	if err := l.syncParent(ctx, format.CheckpointDir(slot.Number)); err != nil {
 		return nil, err
 	}
-	return slot.Manifest, nil
+	return slot.Record(), nil
 }
 
 // Abandon frees the files of a checkpoint that will never be published.

@@ -12,11 +12,16 @@
 //	probe.go      refusing a store on which two rivals could both win
 //	claim.go      taking a number, and who owns the root
 //	commit.go     publishing a manifest, or sealing its number with a tombstone
-//	read.go       what a number holds, and which checkpoint is the newest
+//	rollback.go   going back to an older checkpoint, and what that abandons
+//	read.go       what a number holds
+//	newest.go     which checkpoints are the newest, at a cost that does not grow with age
+//	memory.go     sparing a writer's prunes from reading a record twice
 //	present.go    whether the objects that a manifest lists are there
 //	marks.go      pins, and marks of damage
+//	annotate.go   metrics and labels that are added after the commit
 //	notes.go      which writers may have left saves in a cache
-//	census.go     a prune's first steps: seal, list and delete
+//	census.go     a prune's first steps: seal and list
+//	delete.go     its next: delete a checkpoint, unless it has just become wanted
 //	sweep.go      a prune's last step: remove what failed saves left
 package ledger
 
@@ -39,6 +44,8 @@ type Ledger struct {
 	// Root, if set, is the root's identity. Once the root has another, or none, calls
 	// that would publish or remove something return ErrFenced.
 	Root string
+	// Memory, if set, is used in place of reading a manifest or annotation again.
+	Memory *Memory
 }
 
 func (l Ledger) hasRename() bool {
@@ -52,15 +59,18 @@ func (l Ledger) listNumbers(ctx context.Context, dir, prefix string) ([]int64, e
 	if err != nil {
 		return nil, fmt.Errorf("list checkpoints in %s: %w", l.FS, err)
 	}
-	var numbers []int64
+	return parseNumbers(slices.DeleteFunc(entries, func(entry fs.Entry) bool { return !entry.IsDir }), prefix), nil
+}
+
+func parseNumbers(entries []fs.Entry, prefix string) (numbers []int64) {
 	for _, entry := range entries {
 		text, hasPrefix := strings.CutPrefix(entry.Name, prefix)
-		if n, ok := format.ParseNumber(text); ok && hasPrefix && entry.IsDir {
+		if n, ok := format.ParseNumber(text); ok && hasPrefix {
 			numbers = append(numbers, n)
 		}
 	}
 	slices.Sort(numbers)
-	return numbers, nil
+	return numbers
 }
 
 func (l Ledger) listClaims(ctx context.Context) ([]int64, error) {
@@ -75,6 +85,10 @@ func (l Ledger) listFolders(ctx context.Context) ([]int64, error) {
 type numbersInUse struct{ claims, folders []int64 }
 
 func (u numbersInUse) highest() int64 { return max(last(u.claims), last(u.folders)) }
+
+func union(a, b []int64) []int64 {
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(a, b))))
+}
 
 // listNumbersInUse lists claims first: a claim goes only after its folder has
 // appeared, so no number slips between the two lists.

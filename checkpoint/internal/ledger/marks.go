@@ -8,8 +8,6 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/google/uuid"
-
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -18,8 +16,10 @@ import (
 const (
 	pinMark     = "pin"
 	damagedMark = "damaged"
-	// A prune sets a doomed mark and then looks for a pin; Pin does the reverse.
-	// So at least one of them sees the other.
+	// A held mark names the number under which a rollback to the checkpoint is made.
+	heldMarkPrefix = "held-"
+	// A prune sets a doomed mark and then looks for a pin, a hold or a new annotation.
+	// Whoever adds one of those does the reverse. So at least one of them sees the other.
 	doomedMarkPrefix = "doomed-"
 )
 
@@ -34,6 +34,17 @@ func (m Marks) IsDamaged(n int64) bool { return slices.Contains(m.byNumber[n], d
 
 func (m Marks) isDoomed(n int64) bool {
 	return slices.ContainsFunc(m.byNumber[n], func(what string) bool { return strings.HasPrefix(what, doomedMarkPrefix) })
+}
+
+// holders returns the numbers under which checkpoint n has been held.
+func (m Marks) holders(n int64) (numbers []int64) {
+	for _, what := range m.byNumber[n] {
+		text, isHold := strings.CutPrefix(what, heldMarkPrefix)
+		if holder, ok := format.ParseNumber(text); ok && isHold {
+			numbers = append(numbers, holder)
+		}
+	}
+	return numbers
 }
 
 // ReadMarks lists the marks.
@@ -83,19 +94,12 @@ func (l Ledger) Unpin(ctx context.Context, n int64) error {
 	return l.FS.Remove(ctx, format.MarkPath(n, pinMark))
 }
 
-// doomUnlessPinned is a prune's side of the race with Pin.
-func (l Ledger) doomUnlessPinned(ctx context.Context, n int64) (pinned bool, err error) {
-	doomed := format.MarkPath(n, doomedMarkPrefix+uuid.NewString())
-	if err := fs.Touch(ctx, l.FS, doomed); err != nil && !isDiskFull(err) {
-		return false, err
+func (l Ledger) checkNotDoomed(ctx context.Context, n int64) error {
+	marks, err := l.ReadMarks(ctx)
+	if err == nil && marks.isDoomed(n) {
+		return fmt.Errorf("%w numbered %d any more, since a prune has begun to delete it; copy it elsewhere if it is still there", format.ErrNoCheckpoint, n)
 	}
-	pinned, err = fs.Exists(ctx, l.FS, format.MarkPath(n, pinMark))
-	if pinned || err != nil {
-		ctx, cancel := AfterFailure(ctx, err)
-		defer cancel()
-		return pinned, errors.Join(err, l.FS.Remove(ctx, doomed))
-	}
-	return false, nil
+	return err
 }
 
 func isDiskFull(err error) bool {

@@ -3,7 +3,6 @@ package ledger
 import (
 	"context"
 	"errors"
-	"strings"
 
 	"github.com/google/uuid"
 
@@ -15,11 +14,13 @@ import (
 // earlier writer can commit any more.
 func (l Ledger) Open(ctx context.Context, launch string) (Owner, error) {
 	owner := Owner{Writer: uuid.NewString(), Launch: launch}
+	findFree := l.guessFreeNumber
 	for {
-		free, err := l.firstFreeNumber(ctx)
+		free, err := findFree(ctx)
 		if err != nil {
 			return Owner{}, err
 		}
+		findFree = l.firstFreeNumber
 		owner.Opened = free
 		err = l.Claim(ctx, free, owner)
 		if errors.Is(err, format.ErrFenced) && !errors.Is(err, errEmptied) {
@@ -54,21 +55,29 @@ func (l Ledger) OpenForCopy(ctx context.Context, m *format.Manifest) (Owner, err
 	return owner, l.takeOver(ctx, owner)
 }
 
-// firstFreeNumber also steps past another program's file that has a checkpoint's name.
-func (l Ledger) firstFreeNumber(ctx context.Context) (int64, error) {
-	inUse, err := l.listNumbersInUse(ctx)
+// guessFreeNumber goes by the claims alone if it can, which spares a listing of the root.
+// Claim makes that listing anyway, and fails if the guess was wrong.
+func (l Ledger) guessFreeNumber(ctx context.Context) (int64, error) {
+	claims, err := l.listClaims(ctx)
 	if err != nil {
 		return 0, err
 	}
-	highest := inUse.highest()
-	_, files, err := fs.ListNames(ctx, l.FS, ".")
-	for _, name := range files {
-		text, hasPrefix := strings.CutPrefix(name, format.CheckpointPrefix)
-		if n, ok := format.ParseNumber(text); ok && hasPrefix {
-			highest = max(highest, n)
+	if len(claims) > 0 {
+		if isTaken, err := fs.Exists(ctx, l.FS, format.CheckpointDir(last(claims)+1)); !isTaken {
+			return last(claims) + 1, err
 		}
 	}
-	return highest + 1, err
+	return l.firstFreeNumber(ctx)
+}
+
+// firstFreeNumber also steps past another program's file that has a checkpoint's name.
+func (l Ledger) firstFreeNumber(ctx context.Context) (int64, error) {
+	claims, err := l.listClaims(ctx)
+	if err != nil {
+		return 0, err
+	}
+	entries, err := l.FS.List(ctx, ".")
+	return max(last(claims), last(parseNumbers(entries, format.CheckpointPrefix))) + 1, err
 }
 
 func (l Ledger) takeOver(ctx context.Context, owner Owner) error {

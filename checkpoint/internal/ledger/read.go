@@ -1,10 +1,10 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"syscall"
 
@@ -13,17 +13,19 @@ import (
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
-// A Slot is what the store holds under one number: a checkpoint, a tombstone or nothing.
+// A Slot is what the store holds under one number: a checkpoint, a rollback, a
+// tombstone or nothing.
 type Slot struct {
 	Number   int64
 	Manifest *format.Manifest
 	// Unreadable says why a checkpoint has no Manifest. It matches ErrCorrupt or
 	// ErrIncompatible.
 	Unreadable error
+	Rollback   *format.Manifest
 	sealed     bool
 }
 
-// IsCheckpoint reports whether the number was committed.
+// IsCheckpoint reports whether a checkpoint was committed under the number.
 func (s Slot) IsCheckpoint() bool { return s.Manifest != nil || s.Unreadable != nil }
 
 // IsSameCheckpoint reports whether s, read later than earlier, still holds that checkpoint.
@@ -34,10 +36,26 @@ func (s Slot) IsSameCheckpoint(earlier Slot) bool {
 	return s.IsCheckpoint()
 }
 
-func (s Slot) isFinal() bool { return s.sealed || s.IsCheckpoint() }
+func (s Slot) isCommitted() bool { return s.IsCheckpoint() || s.Rollback != nil }
+
+func (s Slot) isFinal() bool { return s.sealed || s.isCommitted() }
+
+// Record returns the manifest of a checkpoint or a rollback, or nil.
+func (s Slot) Record() *format.Manifest { return cmp.Or(s.Manifest, s.Rollback) }
 
 // ReadSlot returns what n holds. Its error is only ever trouble in reading.
 func (l Ledger) ReadSlot(ctx context.Context, n int64) (Slot, error) {
+	if slot, ok, err := l.recallSlot(ctx, n); ok || err != nil {
+		return slot, err
+	}
+	slot, err := l.readManifest(ctx, n)
+	if errors.Is(slot.Unreadable, format.ErrCorrupt) {
+		return l.rescueRollback(ctx, slot)
+	}
+	return slot, err
+}
+
+func (l Ledger) readManifest(ctx context.Context, n int64) (Slot, error) {
 	name := format.ManifestPath(n)
 	// A folder without a manifest is damage, unless it came or went in between.
 	for range 2 {
@@ -46,8 +64,9 @@ func (l Ledger) ReadSlot(ctx context.Context, n int64) (Slot, error) {
 		case err == nil && string(data) == format.Tombstone:
 			return Slot{Number: n, sealed: true}, nil
 		case err == nil:
-			m, err := format.Decode(n, data)
-			return Slot{Number: n, Manifest: m, Unreadable: err}, nil
+			slot := decodeSlot(n, data)
+			l.Memory.rememberSlot(slot, len(data))
+			return slot, nil
 		case errors.Is(err, syscall.EBADMSG):
 			return Slot{Number: n, Unreadable: format.Corruptf("%s: %v", name, err)}, nil
 		case !errors.Is(err, fs.ErrNotExist):
@@ -60,6 +79,14 @@ func (l Ledger) ReadSlot(ctx context.Context, n int64) (Slot, error) {
 		}
 	}
 	return Slot{Number: n, Unreadable: format.Corruptf("%s is missing", name)}, nil
+}
+
+func decodeSlot(n int64, data []byte) Slot {
+	m, err := format.Decode(n, data)
+	if err == nil && m.RollbackTo != 0 {
+		return Slot{Number: n, Rollback: m}
+	}
+	return Slot{Number: n, Manifest: m, Unreadable: err}
 }
 
 // ReadCheckpoint is ReadSlot, but returns ErrNoCheckpoint unless n is committed.
@@ -86,65 +113,34 @@ func (l Ledger) ReadAncestor(ctx context.Context, child *format.Manifest, id str
 	return slot.Manifest, nil
 }
 
-// ReadNewest returns the highest checkpoint that is not in skip, or the zero Slot.
-func (l Ledger) ReadNewest(ctx context.Context, skip []int64) (Slot, error) {
-	var lastListing []int64
-	lastPick := int64(-1)
-	for {
-		listing, err := l.listFolders(ctx)
-		if err != nil {
-			return Slot{}, err
-		}
-		candidates := slices.DeleteFunc(slices.Clone(listing), func(n int64) bool { return slices.Contains(skip, n) })
-		pick, err := l.readLastCommitted(ctx, candidates)
-		if err != nil {
-			return Slot{}, err
-		}
-		if pick.IsCheckpoint() && pick.Number == last(candidates) {
-			return pick, nil
-		}
-		// What was passed over may have been pruned in favour of something newer,
-		// so believe the result only once it repeats.
-		if pick.Number == lastPick && slices.Equal(listing, lastListing) {
-			return pick, nil
-		}
-		lastListing, lastPick = listing, pick.Number
-	}
-}
-
-func (l Ledger) readLastCommitted(ctx context.Context, numbers []int64) (Slot, error) {
-	for _, n := range slices.Backward(numbers) {
-		slot, err := l.ReadSlot(ctx, n)
-		if err != nil || slot.IsCheckpoint() {
-			return slot, err
-		}
-	}
-	return Slot{}, nil
-}
-
-// ReadAll passes every checkpoint to visit, one at a time and in no order.
-func (l Ledger) ReadAll(ctx context.Context, visit func(Slot)) error {
+// ReadAll passes every checkpoint to visit, one at a time and in no order, and returns
+// the rollbacks.
+func (l Ledger) ReadAll(ctx context.Context, visit func(Slot)) (rollbacks Rollbacks, err error) {
 	var visiting sync.Mutex
 	found := false
 	// A prune may replace all that were listed with a newer one.
 	for try := 0; try < attempts && !found; try++ {
 		numbers, err := l.listFolders(ctx)
 		if err != nil || len(numbers) == 0 {
-			return err
+			return nil, err
 		}
+		rollbacks = nil
 		err = parallel.Each(ctx, parallelReads, len(numbers), func(ctx context.Context, i int) error {
 			slot, err := l.ReadSlot(ctx, numbers[i])
+			visiting.Lock()
+			defer visiting.Unlock()
+			if slot.Rollback != nil {
+				rollbacks = rollbacks.With(slot.Number, slot.Rollback.RollbackTo)
+			}
 			if slot.IsCheckpoint() {
-				visiting.Lock()
-				defer visiting.Unlock()
 				found = true
 				visit(slot)
 			}
 			return err
 		})
 		if err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return nil
+	return rollbacks, nil
 }

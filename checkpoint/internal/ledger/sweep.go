@@ -29,16 +29,32 @@ func (c *Census) Sweep(ctx context.Context) error {
 	if err := c.sweepTombstones(ctx); err != nil {
 		return err
 	}
-	if c.ledger.hasRename() {
-		if err := c.sweepDir(ctx, ".", isTrash, l.Remove); err != nil {
-			return err
-		}
+	if c.isPartial {
+		return errors.Join(c.refusals...)
+	}
+	if err := c.sweepRollbacks(ctx); err != nil {
+		return err
+	}
+	if err := c.SweepTrash(ctx); err != nil {
+		return err
+	}
+	if err := c.sweepDir(ctx, format.AnnotationsDir, c.isOfGoneCheckpoint, l.Remove); err != nil {
+		return err
 	}
 	err := c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, l.Remove)
 	if err == nil {
 		err = fs.AbortUploads(ctx, l.FS, c.isInFinalFolder)
 	}
 	return cmp.Or(err, errors.Join(c.refusals...))
+}
+
+// SweepTrash removes the folders that a crash left half deleted. Only a store with
+// rename has any, and it takes a listing of the root.
+func (c *Census) SweepTrash(ctx context.Context) error {
+	if !c.ledger.hasRename() {
+		return nil
+	}
+	return c.sweepDir(ctx, ".", isTrash, c.ledger.Remove)
 }
 
 // discardStage spares the tombstone of a stage that it cannot remove.
@@ -79,7 +95,8 @@ func (c *Census) isInFinalFolder(file string) bool {
 
 func (c *Census) isOfGoneCheckpoint(name string) bool {
 	n, _, _ := format.CutNumber(name)
-	return c.isOfFinalNumber(name) && !slices.Contains(c.Checkpoints, n)
+	_, isCheckpoint := slices.BinarySearch(c.Checkpoints, n)
+	return c.isOfFinalNumber(name) && !isCheckpoint
 }
 
 func isTrash(name string) bool { return strings.HasPrefix(name, format.TrashPrefix) }

@@ -36,7 +36,7 @@ func (l Leftovers) Offer() Offer {
 // A Restart is what rank 0 knows when a job opens a root.
 type Restart struct {
 	notes []ledger.CacheNote
-	// newest is the store's newest checkpoint whose manifest is not damaged.
+	// newest is the store's newest checkpoint or rollback whose manifest is not damaged.
 	newest       ledger.Slot
 	isStoreEmpty bool
 	entries      []Entry // rank 0's
@@ -52,13 +52,13 @@ func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left 
 	}
 	var damaged []int64
 	for {
-		r.newest, err = l.ReadNewest(ctx, damaged)
+		r.newest, err = l.ReadHead(ctx, damaged)
 		if err != nil || !errors.Is(r.newest.Unreadable, format.ErrCorrupt) {
 			break
 		}
 		damaged = append(damaged, r.newest.Number)
 	}
-	r.isStoreEmpty = !r.newest.IsCheckpoint() && len(damaged) == 0
+	r.isStoreEmpty = r.newest.Number == 0 && len(damaged) == 0
 	return r, err
 }
 
@@ -79,7 +79,7 @@ type Recovery struct {
 // the root without recovering them, only saves that were claimed are trusted.
 func (r *Restart) PlanRecovery() Recovery {
 	plan := Recovery{Numbers: map[string]int64{}}
-	if m := r.newest.Manifest; m != nil {
+	if m := r.newest.Record(); m != nil {
 		plan.Newest, plan.Numbers[m.UUID] = m.UUID, m.Number
 		for _, a := range m.Ancestors {
 			plan.Numbers[a.UUID] = a.Number
@@ -113,7 +113,7 @@ func (r *Restart) unnotedWriter() (note ledger.CacheNote, follows bool) {
 	if len(r.entries) == 0 || r.entries[len(r.entries)-1].Root != "" {
 		return note, false
 	}
-	e, m := r.entries[len(r.entries)-1], r.newest.Manifest
+	e, m := r.entries[len(r.entries)-1], r.newest.Record()
 	follows = m == nil && e.Follows == "" || m != nil && (m.UUID == e.Follows || m.Writer == e.Receipt.Writer)
 	return ledger.CacheNote{Writer: e.Receipt.Writer, Opened: e.Opened, First: math.MaxInt64}, follows
 }
@@ -128,7 +128,7 @@ func (r *Restart) wasClearedAfter(note ledger.CacheNote) bool {
 
 // isOvertaken reports whether another writer has committed since note's.
 func (r *Restart) isOvertaken(note ledger.CacheNote) bool {
-	m := r.newest.Manifest
+	m := r.newest.Record()
 	return m != nil && m.Writer != note.Writer && m.Number >= note.First
 }
 
@@ -152,7 +152,7 @@ func (r *Restart) strandedSaves(note ledger.CacheNote) []Entry {
 // that has reached the store.
 func (r *Restart) afterLastStored(entries []Entry) []Entry {
 	var stored int64
-	m := r.newest.Manifest
+	m := r.newest.Record()
 	if m != nil && len(entries) > 0 && m.Writer == entries[0].Receipt.Writer {
 		stored = m.Number
 		// An earlier recovery gave it a new number.

@@ -51,6 +51,7 @@ type keep struct {
 	Best     int           `yaml:"best"`
 	BestBy   string        `yaml:"best_by"`
 	Maximize bool          `yaml:"maximize"`
+	Unscored int           `yaml:"unscored"`
 	Every    int64         `yaml:"every"`
 	Within   time.Duration `yaml:"within"`
 }

@@ -1,0 +1,79 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+// Annotate adds metrics and labels to a committed checkpoint, replacing those of the same
+// names. It is for an evaluator in another process, and fences nobody.
+//
+// List, Inspect and the keep rules see them. A load does not: it returns the status as it
+// was saved, so that a resumed trainer does not pass a score on to later checkpoints.
+//
+// Once it has returned nil, not even a prune that is already running deletes the checkpoint
+// for want of them. If a prune was first, the error is ErrNoCheckpoint.
+func (s Store) Annotate(ctx context.Context, number int64, metrics trainstatus.Metrics, labels map[string]string) (Info, error) {
+	if len(metrics)+len(labels) == 0 {
+		return Info{}, errors.New("an annotation needs a metric or a label")
+	}
+	ctx, end := s.begin(ctx)
+	defer end()
+	slot, err := s.readNumberOrNewest(ctx, number)
+	if err != nil || slot.Unreadable != nil {
+		return Info{}, errors.Join(err, slot.Unreadable)
+	}
+	infos := []Info{s.describe(slot.Manifest)}
+	if err := s.ledger().Annotate(ctx, infos[0].reference(), format.Annotation{Metrics: metrics, Labels: labels}); err != nil {
+		return Info{}, fmt.Errorf("annotate checkpoint %d: %w", slot.Number, err)
+	}
+	_, err = s.applyAnnotations(ctx, s.ledger(), infos)
+	return infos[0], err
+}
+
+// appliedAnnotations says which annotations some statuses have been given.
+type appliedAnnotations struct {
+	index ledger.AnnotationIndex
+	// incomplete are the checkpoints with a damaged one, whose true score is not known.
+	incomplete []int64
+}
+
+func (s Store) applyAnnotations(ctx context.Context, root ledger.Ledger, infos []Info) (applied appliedAnnotations, err error) {
+	applied.index, err = root.ListAnnotations(ctx)
+	if err != nil || len(applied.index) == 0 {
+		return applied, err
+	}
+	references := make([]format.Ancestor, len(infos))
+	for i := range infos {
+		references[i] = infos[i].reference()
+	}
+	annotations, err := root.ReadAnnotations(ctx, applied.index, references)
+	for i := range infos {
+		for _, annotation := range annotations[i] {
+			if annotation.Problem != nil {
+				s.logger().Warn("ignoring a damaged annotation", "number", infos[i].Number, "error", annotation.Problem)
+				applied.incomplete = append(applied.incomplete, infos[i].Number)
+			}
+			status := &infos[i].Status
+			status.Metrics, status.Labels = merged(status.Metrics, annotation.Metrics), merged(status.Labels, annotation.Labels)
+		}
+	}
+	return applied, err
+}
+
+// merged changes neither map, since a Saver keeps the first from one prune to the next.
+func merged[M ~map[string]V, V any](old, added M) M {
+	if len(added) == 0 {
+		return old
+	}
+	result := make(M, len(old)+len(added))
+	maps.Copy(result, old)
+	maps.Copy(result, added)
+	return result
+}

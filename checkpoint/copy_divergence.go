@@ -1,0 +1,54 @@
+package checkpoint
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+
+	"github.com/ckpt/ckpt/fs"
+)
+
+// warnOfDivergence tells of a destination that a restart would resume from elsewhere than
+// its user thinks. isMirror means that all of the source has been copied.
+func (c *copier) warnOfDivergence(isMirror bool) {
+	var newest Info // the last that this call has added
+	for _, copied := range c.copied {
+		if !copied.Existed {
+			newest = copied.To
+		}
+	}
+	switch {
+	case c.head.Number == 0:
+	case newest.Number != 0 && c.isBuried(*c.head, newest):
+		c.warnWithWayBack(c.head.Number, fmt.Sprintf(
+			"THE DESTINATION HAD GONE ITS OWN WAY: a restart there now resumes from the copy of step %d, and no longer from its checkpoint %d of step %d, which keep rules may soon delete",
+			newest.Status.Step, c.head.Number, c.head.Status.Step))
+	case newest.Number == 0 && isMirror && c.head.UUID != newestOf(c.source).UUID:
+		c.warnWithWayBack(c.placed[newestOf(c.source).UUID], fmt.Sprintf(
+			"a restart in the destination resumes from its checkpoint %d of step %d, and one in the source from step %d",
+			c.head.Number, c.head.Status.Step, newestOf(c.source).Status.Step))
+	}
+}
+
+// isBuried reports whether head, the destination's newest until now, is not a forerunner of
+// newest. One that the source has pruned is known by its Origin.
+func (c *copier) isBuried(head, newest Info) bool {
+	if i := slices.IndexFunc(c.source, func(info Info) bool { return info.UUID == head.UUID }); i >= 0 {
+		return c.source[i].Abandoned
+	}
+	return head.Origin.Root != fullName(c.from.FS) || head.Status.Step > newest.Status.Step
+}
+
+func (c *copier) warnWithWayBack(number int64, message string) {
+	c.from.logger().Warn(message, "to_change_that", fmt.Sprint("ckpt rollback DST ", number), "DST", c.to.FS.String())
+}
+
+// fullName returns a path or URL that means the same in any working folder.
+func fullName(fsys fs.FS) string {
+	if _, isLocal := fsys.(*fs.LocalFS); isLocal {
+		if abs, err := filepath.Abs(fsys.String()); err == nil {
+			return abs
+		}
+	}
+	return fsys.String()
+}

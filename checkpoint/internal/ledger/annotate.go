@@ -1,0 +1,119 @@
+package ledger
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/parallel"
+)
+
+// A checkpoint's annotations are published as NUMBER.UUID.1, .2 and so on with no gaps.
+// That orders them without a clock, and a prune can tell with one look that another has come.
+
+// An AnnotationIndex says how many annotations each checkpoint has.
+type AnnotationIndex map[format.Ancestor]int64
+
+func annotationDir(of format.Ancestor, suffix string) string {
+	return path.Join(format.AnnotationsDir, format.Number(of.Number)+"."+of.UUID+"."+suffix)
+}
+
+// ListAnnotations counts the annotations of all checkpoints.
+func (l Ledger) ListAnnotations(ctx context.Context) (AnnotationIndex, error) {
+	entries, err := l.FS.List(ctx, format.AnnotationsDir)
+	index := AnnotationIndex{}
+	for _, entry := range entries {
+		n, rest, hasNumber := format.CutNumber(entry.Name)
+		id, rest, _ := strings.Cut(rest, ".")
+		if place, ok := format.ParseNumber(rest); ok && hasNumber {
+			of := format.Ancestor{Number: n, UUID: id}
+			index[of] = max(index[of], place)
+		}
+	}
+	return index, err
+}
+
+// ReadAnnotations returns the annotations of each of the checkpoints, oldest first. One
+// that is damaged comes with its Problem set.
+func (l Ledger) ReadAnnotations(ctx context.Context, index AnnotationIndex, checkpoints []format.Ancestor) ([][]format.Annotation, error) {
+	annotations := make([][]format.Annotation, len(checkpoints))
+	err := parallel.Each(ctx, parallelReads, len(checkpoints), func(ctx context.Context, i int) error {
+		for place := range min(index[checkpoints[i]], format.MaxAnnotations) {
+			annotation, err := l.readAnnotation(ctx, annotationDir(checkpoints[i], format.Number(place+1)))
+			if errors.Is(err, fs.ErrNotExist) { // it was swept along with its checkpoint
+				continue
+			}
+			if err != nil {
+				return err
+			}
+			annotations[i] = append(annotations[i], annotation)
+		}
+		return nil
+	})
+	return annotations, err
+}
+
+func (l Ledger) readAnnotation(ctx context.Context, dir string) (format.Annotation, error) {
+	if record, ok := l.Memory.recall(dir); ok {
+		return record.value.(format.Annotation), nil
+	}
+	data, err := l.readSmallFile(ctx, path.Join(dir, format.RecordFile))
+	if err != nil {
+		return format.Annotation{}, err
+	}
+	annotation := format.DecodeAnnotation(dir, data)
+	if annotation.Problem == nil {
+		l.Memory.remember(dir, annotation, len(data))
+	}
+	return annotation, nil
+}
+
+// Annotate adds an annotation after all others of a checkpoint. Once it has returned
+// nil, no prune that ranked the checkpoint without it deletes that checkpoint.
+func (l Ledger) Annotate(ctx context.Context, of format.Ancestor, annotation format.Annotation) error {
+	annotation.Nonce = uuid.NewString()
+	data, err := annotation.Encode()
+	if err != nil {
+		return err
+	}
+	publishErr := l.publishAnnotation(ctx, of, annotation.Nonce, data)
+	if fs.IsTransient(publishErr) {
+		return publishErr
+	}
+	if err := l.checkNotDoomed(ctx, of.Number); err != nil {
+		return err
+	}
+	slot, err := l.ReadCheckpoint(ctx, of.Number)
+	if slot.Manifest != nil && slot.Manifest.UUID != of.UUID {
+		return fmt.Errorf("%w with UUID %s in %s", format.ErrNoCheckpoint, of.UUID, l.FS)
+	}
+	return cmp.Or(err, publishErr)
+}
+
+func (l Ledger) publishAnnotation(ctx context.Context, of format.Ancestor, nonce string, data []byte) error {
+	index, err := l.ListAnnotations(ctx)
+	if err != nil {
+		return err
+	}
+	for place := index[of] + 1; place <= format.MaxAnnotations; place++ {
+		err := l.publishSmall(ctx, publication{
+			stage: annotationDir(of, "stage-"+nonce), dir: annotationDir(of, format.Number(place)), file: format.RecordFile, data: data,
+		})
+		if !errors.Is(err, ErrTaken) {
+			return err
+		}
+	}
+	return fmt.Errorf("it has %d annotations already, which is the limit", format.MaxAnnotations)
+}
+
+// hasNewAnnotation reports whether a checkpoint has more than index says.
+func (l Ledger) hasNewAnnotation(ctx context.Context, of format.Ancestor, index AnnotationIndex) (bool, error) {
+	return fs.Exists(ctx, l.FS, path.Join(annotationDir(of, format.Number(index[of]+1)), format.RecordFile))
+}

@@ -1,0 +1,116 @@
+package ledger
+
+import (
+	"context"
+	"math"
+	"slices"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// maxProbes is the most numbers that are tried one by one, to save listing the root.
+const maxProbes = 64
+
+// ReadNewest returns the highest checkpoint that is neither in skip nor abandoned, or
+// the zero Slot.
+func (l Ledger) ReadNewest(ctx context.Context, skip []int64) (Slot, error) {
+	return l.findHighest(ctx, skip, Slot.IsCheckpoint)
+}
+
+// ReadHead is ReadNewest, but stops at a rollback and returns that.
+func (l Ledger) ReadHead(ctx context.Context, skip []int64) (Slot, error) {
+	return l.findHighest(ctx, skip, Slot.isCommitted)
+}
+
+func (l Ledger) findHighest(ctx context.Context, skip []int64, isWanted func(Slot) bool) (Slot, error) {
+	numbers, err := l.listFolders(ctx)
+	if err != nil {
+		return Slot{}, err
+	}
+	var lastNumbers []int64
+	for lastPick := int64(-1); ; {
+		var pick Slot
+		passedOver := false
+		candidates := slices.DeleteFunc(slices.Clone(numbers), func(n int64) bool { return slices.Contains(skip, n) })
+		err := l.walkDown(ctx, candidates, func(slot Slot) (goOn bool) {
+			if isWanted(slot) {
+				pick = slot
+			}
+			passedOver = passedOver || !slot.isCommitted()
+			return pick.Number == 0
+		})
+		// What was passed over may have been pruned in favour of something newer,
+		// so believe the result only once it repeats.
+		isRepeated := pick.Number == lastPick && slices.Equal(numbers, lastNumbers)
+		if err != nil || isRepeated || pick.Number != 0 && !passedOver {
+			return pick, err
+		}
+		lastPick, lastNumbers = pick.Number, numbers
+		above, err := l.listAbove(ctx, pick.Number)
+		if err != nil {
+			return Slot{}, err
+		}
+		numbers = union(numbers, above)
+	}
+}
+
+// walkDown reads numbers from the highest down, leaving out those that a rollback
+// abandons, until visit returns false.
+func (l Ledger) walkDown(ctx context.Context, numbers []int64, visit func(Slot) (goOn bool)) error {
+	ceiling := int64(math.MaxInt64)
+	for _, n := range slices.Backward(numbers) {
+		if n > ceiling {
+			continue
+		}
+		slot, err := l.ReadSlot(ctx, n)
+		if err != nil || !visit(slot) {
+			return err
+		}
+		if slot.Rollback != nil {
+			ceiling = slot.Rollback.RollbackTo
+		}
+	}
+	return nil
+}
+
+// listAbove returns numbers that include every committed one above n. While n is
+// recent they are simply all up to the highest claim, which needs no listing of the root.
+func (l Ledger) listAbove(ctx context.Context, n int64) ([]int64, error) {
+	claims, err := l.listClaims(ctx)
+	if err != nil {
+		return nil, err
+	}
+	highest := last(claims)
+	if n > 0 && n <= highest && highest-n <= maxProbes {
+		// A checkpoint that was copied in has no claim.
+		hasUnclaimed, err := fs.Exists(ctx, l.FS, format.CheckpointDir(highest+1))
+		if !hasUnclaimed {
+			return numbersBetween(n+1, highest), err
+		}
+	}
+	folders, err := l.listFolders(ctx)
+	return slices.DeleteFunc(folders, func(folder int64) bool { return folder <= n }), err
+}
+
+func numbersBetween(low, high int64) (numbers []int64) {
+	for n := low; n <= high; n++ {
+		numbers = append(numbers, n)
+	}
+	return numbers
+}
+
+// ReadAbove passes visit the checkpoints above n that are not abandoned. It goes from
+// the highest down, so one that is committed meanwhile cannot be missed below a later one.
+func (l Ledger) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error {
+	numbers, err := l.listAbove(ctx, n)
+	if err != nil {
+		return err
+	}
+	return l.walkDown(ctx, numbers, func(slot Slot) bool {
+		if slot.IsCheckpoint() {
+			visit(slot)
+		}
+		return true
+	})
+}

@@ -1,0 +1,106 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+)
+
+// A Selector picks a checkpoint. The zero value picks the newest.
+type Selector struct {
+	number   int64
+	byStep   bool
+	step     int64
+	metric   string
+	maximize bool
+}
+
+// ParseSelector accepts a checkpoint's number or the name of its folder, "latest",
+// "step=STEP", "best=METRIC:min" and "best=METRIC:max".
+func ParseSelector(text string) (Selector, error) {
+	key, value, hasValue := strings.Cut(text, "=")
+	key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
+	switch {
+	case key == "latest" && !hasValue:
+		return Selector{}, nil
+	case key == "step":
+		step, err := strconv.ParseInt(value, 10, 64)
+		if err != nil {
+			return Selector{}, fmt.Errorf("%q does not name a step; write it as step=1000", text)
+		}
+		return Selector{byStep: true, step: step}, nil
+	case key == "best":
+		at := strings.LastIndex(value, ":")
+		direction := strings.ToLower(strings.TrimSpace(value[at+1:]))
+		if at < 1 || direction != "min" && direction != "max" {
+			return Selector{}, fmt.Errorf("%q does not say what is best; write it as best=METRIC:min or best=METRIC:max", text)
+		}
+		return Selector{metric: strings.TrimSpace(value[:at]), maximize: direction == "max"}, nil
+	}
+	n, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(key, format.CheckpointPrefix), "/"), 10, 64)
+	if err != nil || n < 1 || hasValue {
+		return Selector{}, fmt.Errorf("%q is not a checkpoint number, which start at 1, nor latest, step=STEP or best=METRIC:min|max", text)
+	}
+	return Selector{number: n}, nil
+}
+
+// Select returns the number that selector picks, or Newest for "latest". It picks no
+// abandoned or damaged checkpoint by its step or its metric, and the newer of two that tie.
+// If none fits, the error is ErrNoCheckpoint.
+func (s Store) Select(ctx context.Context, selector Selector) (int64, error) {
+	if !selector.byStep && selector.metric == "" {
+		return selector.number, nil
+	}
+	infos, err := s.List(ctx)
+	if err != nil {
+		return 0, err
+	}
+	if selector.byStep {
+		return s.selectStep(infos, selector.step)
+	}
+	return s.selectBest(infos, selector)
+}
+
+func (s Store) selectStep(infos []Info, step int64) (int64, error) {
+	var unfit error
+	for _, info := range slices.Backward(infos) {
+		switch {
+		case info.UUID == "" || info.Status.Step != step:
+		case info.Abandoned:
+			unfit = errors.Join(unfit, fmt.Errorf("checkpoint %d has that step, but is abandoned; ask for it by number", info.Number))
+		case info.Problem != nil:
+			unfit = errors.Join(unfit, info.Problem)
+		default:
+			return info.Number, nil
+		}
+	}
+	return 0, errors.Join(fmt.Errorf("%w of step %d in %s", ErrNoCheckpoint, step, s.FS), unfit)
+}
+
+func (s Store) selectBest(infos []Info, selector Selector) (int64, error) {
+	var best int64
+	var bestValue float64
+	for _, info := range infos {
+		value, isMeasured := info.Status.Metrics[selector.metric]
+		if selector.maximize {
+			value = -value
+		}
+		switch {
+		case info.Abandoned:
+		case info.Problem != nil && (isMeasured || info.UUID == ""):
+			s.logger().Warn("the best is picked without a damaged checkpoint", "number", info.Number, "error", info.Problem)
+		case isMeasured && !math.IsNaN(value) && (best == 0 || value <= bestValue):
+			best, bestValue = info.Number, value
+		}
+	}
+	if best == 0 {
+		return 0, fmt.Errorf("%w with a value for metric %q in %s", ErrNoCheckpoint, selector.metric, s.FS)
+	}
+	return best, nil
+}

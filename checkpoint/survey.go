@@ -1,0 +1,128 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"path"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/parallel"
+)
+
+const (
+	parallelFolders = 64
+	// maxSurveyDepth ends a search that would otherwise walk a whole dataset.
+	maxSurveyDepth = 8
+)
+
+// A Run is one root that [Store.Survey] found.
+type Run struct {
+	// Root is its path or URL.
+	Root string
+	// Checkpoints is what List returned, and Newest the last of them that is neither
+	// abandoned nor known to be damaged. Its Number is 0 if there is none.
+	Checkpoints []Info
+	Newest      Info
+	// SaveTime and Stall are the medians of the last few checkpoints', or 0 if none has any.
+	SaveTime, Stall time.Duration
+	// Problem is why the root could not be read, or what is wrong in it.
+	Problem error
+}
+
+// Survey finds the roots at and up to eight folders below the Store's, and lists them in
+// parallel. It does not look inside a root for others. A folder that cannot be read is
+// returned as a Run with a Problem, unless it is the Store's own.
+func (s Store) Survey(ctx context.Context) ([]Run, error) {
+	ctx = s.watchRetries(ctx)
+	var adding sync.Mutex
+	runs := []Run{}
+	level := []string{"."}
+	for depth := 0; depth <= maxSurveyDepth && len(level) > 0; depth++ {
+		var nextLevel []string
+		err := parallel.Each(ctx, parallelFolders, len(level), func(ctx context.Context, i int) error {
+			run, subfolders, err := s.surveyFolder(ctx, level[i])
+			adding.Lock()
+			defer adding.Unlock()
+			nextLevel = append(nextLevel, subfolders...)
+			if run != nil {
+				runs = append(runs, *run)
+			}
+			return err
+		})
+		if err != nil || ctx.Err() != nil {
+			return nil, cmp.Or(context.Cause(ctx), err)
+		}
+		level = nextLevel
+	}
+	slices.SortFunc(runs, func(a, b Run) int { return cmp.Compare(a.Root, b.Root) })
+	return runs, nil
+}
+
+// surveyFolder returns the Run at dir, or else the folders below it.
+func (s Store) surveyFolder(ctx context.Context, dir string) (_ *Run, subfolders []string, _ error) {
+	root := s
+	root.FS = subfolderOf(s.FS, dir)
+	names, _, err := fs.ListNames(ctx, s.FS, dir)
+	switch {
+	case err != nil && dir == ".":
+		return nil, nil, err
+	case err != nil:
+		return &Run{Root: root.FS.String(), Problem: err}, nil, nil
+	case slices.ContainsFunc(names, format.IsReserved):
+		return root.describeRun(ctx), nil, nil
+	}
+	for _, name := range names {
+		subfolders = append(subfolders, path.Join(dir, name))
+	}
+	return nil, subfolders, nil
+}
+
+func (s Store) describeRun(ctx context.Context) *Run {
+	run := &Run{Root: s.FS.String()}
+	run.Checkpoints, run.Problem = s.List(ctx)
+	if run.Problem != nil {
+		return run
+	}
+	var saveTimes, stalls []time.Duration
+	for _, info := range run.Checkpoints {
+		if info.SaveTime > 0 {
+			saveTimes, stalls = append(saveTimes, info.SaveTime), append(stalls, info.Stall)
+		}
+		switch {
+		case info.Abandoned:
+		case info.Problem != nil:
+			run.Problem = errors.Join(run.Problem, info.Problem)
+		default:
+			run.Newest = info
+		}
+	}
+	run.SaveTime, run.Stall = recentMedian(saveTimes), recentMedian(stalls)
+	run.Problem = errors.Join(run.Problem, s.checkRunCanResume(ctx, run.Newest))
+	return run
+}
+
+func recentMedian(durations []time.Duration) time.Duration {
+	const recent = 5
+	if len(durations) == 0 {
+		return 0
+	}
+	sorted := slices.Sorted(slices.Values(durations[max(0, len(durations)-recent):]))
+	return sorted[len(sorted)/2]
+}
+
+// checkRunCanResume looks for the files of the newest checkpoint, and reads none of them.
+func (s Store) checkRunCanResume(ctx context.Context, newest Info) error {
+	if newest.Number == 0 {
+		return nil
+	}
+	err := s.ledger().CheckNumberPresent(ctx, newest.Number)
+	if errors.Is(err, ErrNoCheckpoint) { // it has been pruned in favour of a newer one
+		return nil
+	}
+	return err
+}
