@@ -4,57 +4,54 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net/url"
 	"path"
+	"regexp"
+	"slices"
 	"strings"
 
+	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/safetensors"
 )
 
 func (a *app) exportCommand() *cobra.Command {
 	var selector checkpoint.Selector
-	var force bool
+	var force, pretrained bool
+	var folder convert.FolderOptions
 	var options convert.ExportOptions
 	cmd := &cobra.Command{
 		Use:   "export ROOT OUT",
-		Short: "Write a checkpoint's tensors and tables to one safetensors file",
+		Short: "Write a checkpoint as one safetensors file, or as a folder for from_pretrained",
 		Long: `Write a checkpoint's tensors and tables, merged over ranks and deltas, to one
 safetensors file, whole or not at all. OUT is a path or URL. Safetensors files
 inside a committed folder count too.
 
 A sparse table becomes PART.keys and PART.rows. Tensors keep their own names unless
 two are alike; then all become PART/NAME, or else PART/FILE/NAME. A pattern may fit
-any of these forms; in it, * is any text and ? is any character.`,
+any of these forms; in it, * is any text and ? is any character.
+
+With --pretrained, OUT is a new folder for from_pretrained. It gets one model's
+weights, in shards with an index, and its configuration and tokenizer files.`,
 		Example: `  ckpt export runs/exp1 model.safetensors --part model
-  ckpt export runs/exp1 encoder.safetensors --number 42 --match 'encoder.*' --exclude '*.bias'`,
+  ckpt export runs/exp1 encoder.safetensors --number 42 --match 'encoder.*' --exclude '*.bias'
+  ckpt export runs/exp1 best/ --number best=loss:min --pretrained --shard-size 2GB`,
 		Args: operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			ctx := cmd.Context()
-			out, name, err := a.openFolderOf(ctx, args[1])
-			if err != nil {
+			if err := checkExportFlags(cmd.Flags(), pretrained); err != nil {
 				return err
 			}
-			return a.readCheckpoint(ctx, args[0], selector, func(c *checkpoint.Checkpoint) error {
-				export, err := convert.PlanExport(ctx, c, options)
-				if err != nil {
-					return err
-				}
-				write := export.Create
-				if force {
-					write = export.Replace
-				}
-				if err := write(ctx, out, name); errors.Is(err, fs.ErrExist) {
-					return fmt.Errorf("%s already exists in %s; --force replaces a file, except on an object store", name, out)
-				} else if err != nil {
-					return err
-				}
-				return a.reportExport(c.Info, export, strings.TrimSuffix(out.String(), "/")+"/"+name)
-			})
+			if pretrained {
+				return a.exportFolder(cmd.Context(), args[0], selector, folder, args[1])
+			}
+			return a.exportFile(cmd.Context(), args[0], selector, options, args[1], force)
 		},
 	}
 	addNumberFlag(cmd.Flags(), &selector, "export checkpoint `N` instead of the newest")
@@ -62,8 +59,76 @@ any of these forms; in it, * is any text and ? is any character.`,
 	cmd.Flags().StringArrayVar(&options.Match, "match", nil, "export only tensors that fit this `PATTERN`; may be repeated")
 	cmd.Flags().StringArrayVar(&options.Exclude, "exclude", nil, "leave out tensors that fit this `PATTERN`; may be repeated")
 	cmd.Flags().BoolVar(&force, "force", false, "replace OUT if it exists")
+	cmd.Flags().BoolVar(&pretrained, "pretrained", false, "write a folder that from_pretrained opens")
+	cmd.Flags().StringVar(&folder.Model, "model", "", "with --pretrained, the model's `PATH` in a Python state (default model) or a committed folder (default .)")
+	cmd.Flags().Func("shard-size", "with --pretrained, start a new file after `SIZE` of tensors (default 5GB)", func(text string) error {
+		bytes, err := humanize.ParseBytes(text)
+		if err != nil || bytes == 0 || bytes > math.MaxInt64 {
+			return errors.New("write a size such as 500MB or 2GiB")
+		}
+		folder.ShardSize = int64(bytes)
+		return nil
+	})
 	return cmd
 }
+
+func checkExportFlags(flags *pflag.FlagSet, pretrained bool) error {
+	if pretrained && slices.ContainsFunc([]string{"part", "match", "exclude", "force"}, flags.Changed) {
+		return usagef("--pretrained writes a whole model to a new folder; leave out --part, --match, --exclude and --force")
+	}
+	if !pretrained && slices.ContainsFunc([]string{"model", "shard-size"}, flags.Changed) {
+		return usagef("--model and --shard-size need --pretrained")
+	}
+	return nil
+}
+
+func (a *app) exportFile(ctx context.Context, root string, selector checkpoint.Selector, options convert.ExportOptions, file string, force bool) error {
+	out, name, err := a.openFolderOf(ctx, file)
+	if err != nil {
+		return err
+	}
+	return a.readCheckpoint(ctx, root, selector, func(c *checkpoint.Checkpoint) error {
+		export, err := convert.PlanExport(ctx, c, options)
+		if err != nil {
+			return err
+		}
+		write := export.Create
+		if force {
+			write = export.Replace
+		}
+		if err := write(ctx, out, name); errors.Is(err, fs.ErrExist) {
+			return fmt.Errorf("%s already exists in %s; --force replaces a file, except on an object store", name, out)
+		} else if err != nil {
+			return err
+		}
+		return a.reportExport(c.Info, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
+	})
+}
+
+func (a *app) exportFolder(ctx context.Context, root string, selector checkpoint.Selector, options convert.FolderOptions, folder string) error {
+	out, name, err := a.openFolderOf(ctx, trailingSlashes.ReplaceAllString(folder, "$1$2"))
+	if err != nil {
+		return err
+	}
+	return a.readCheckpoint(ctx, root, selector, func(c *checkpoint.Checkpoint) error {
+		export, err := convert.PlanFolderExport(ctx, c, options)
+		if err != nil {
+			return err
+		}
+		if err := export.Create(ctx, out, name); errors.Is(err, fs.ErrExist) {
+			return fmt.Errorf("%s already exists in %s; export to a new or empty folder", name, out)
+		} else if err != nil {
+			return err
+		}
+		if !export.HasConfig {
+			a.logger().Warn("no config.json was saved, so from_pretrained will need config=; a Python Saver stores one if it is given pretrained=")
+		}
+		return a.reportExport(c.Info, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
+	})
+}
+
+// trailingSlashes end a path, or come before a URL's query.
+var trailingSlashes = regexp.MustCompile(`^([^?]*?)/*(\?.*)?$`)
 
 // readCheckpoint may call read again, so that must print nothing until it has read all.
 func (a *app) readCheckpoint(ctx context.Context, root string, selector checkpoint.Selector, read func(*checkpoint.Checkpoint) error) error {
@@ -92,13 +157,13 @@ func (a *app) openFolderOf(ctx context.Context, file string) (fs.FS, string, err
 		folder = "."
 	}
 	if name == "" || name == "." || name == ".." {
-		return nil, "", usagef("OUT must name a file, such as model.safetensors")
+		return nil, "", usagef("OUT must end in a name, such as model.safetensors")
 	}
 	store, err := a.open(ctx, folder)
 	return store.FS, name, err
 }
 
-func (a *app) reportExport(info checkpoint.Info, export *convert.Export, path string) error {
+func (a *app) reportExport(info checkpoint.Info, tensors []safetensors.Entry, bytes int64, path string) error {
 	type exported struct {
 		Name  string  `json:"name"`
 		DType string  `json:"dtype"`
@@ -110,12 +175,12 @@ func (a *app) reportExport(info checkpoint.Info, export *convert.Export, path st
 		Path    string     `json:"path"`
 		Bytes   int64      `json:"bytes"`
 		Tensors []exported `json:"tensors"`
-	}{Number: info.Number, Step: info.Status.Step, Path: path, Bytes: export.Size}
-	for _, t := range export.Tensors {
+	}{Number: info.Number, Step: info.Status.Step, Path: path, Bytes: bytes}
+	for _, t := range tensors {
 		result.Tensors = append(result.Tensors, exported{t.Name, t.DType, append([]int64{}, t.Shape...)})
 	}
 	return a.report(result, func(t *table) {
 		t.linef("exported %s of checkpoint %d (step %d, %s) to %s",
-			english.Plural(len(export.Tensors), "tensor", ""), info.Number, info.Status.Step, size(export.Size), path)
+			english.Plural(len(tensors), "tensor", ""), info.Number, info.Status.Step, size(bytes), path)
 	})
 }

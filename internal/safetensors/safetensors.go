@@ -95,10 +95,19 @@ type Entry struct {
 // align. It lays the entries out in the order given, and sets their Offset from
 // their Size.
 func EncodeHeader(entries []Entry, align int) ([]byte, error) {
-	out := append(make([]byte, 8, 80*len(entries)+align), '{')
+	return encodeHeader("", entries, align)
+}
+
+// EncodePyTorchHeader is EncodeHeader with the metadata that Transformers looks for.
+func EncodePyTorchHeader(entries []Entry, align int) ([]byte, error) {
+	return encodeHeader(`"__metadata__":{"format":"pt"}`, entries, align)
+}
+
+func encodeHeader(metadata string, entries []Entry, align int) ([]byte, error) {
+	out := append(append(make([]byte, 8, 80*len(entries)+align), '{'), metadata...)
 	var at int64
 	for i, e := range entries {
-		if i > 0 {
+		if i > 0 || metadata != "" {
 			out = append(out, ',')
 		}
 		out = append(appendString(out, e.Name), `:{"dtype":"`...)

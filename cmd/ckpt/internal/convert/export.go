@@ -18,6 +18,9 @@ import (
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
 
+// stagePrefix starts the name under which an export is written, before it is renamed.
+const stagePrefix = ".ckpt-export-"
+
 // ExportOptions selects tensors. The zero value selects all.
 //
 // In a pattern, * stands for any text and ? for any character. A pattern is tried
@@ -46,9 +49,13 @@ func PlanExport(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOption
 	if err != nil {
 		return nil, err
 	}
-	slices.SortStableFunc(arrays, func(a, b array) int { return widerFirst(a.dtype, b.dtype) })
+	return layOutFile(arrays, uniqueName(arrays, ownName))
+}
 
-	e, position := &Export{arrays: arrays}, uniqueName(arrays, ownName)
+// layOutFile gives each array the name at that position in its names.
+func layOutFile(arrays []array, position int) (e *Export, err error) {
+	slices.SortStableFunc(arrays, func(a, b array) int { return widerFirst(a.dtype, b.dtype) })
+	e = &Export{arrays: arrays}
 	for _, a := range arrays {
 		if err := safetensors.CheckName(a.names[position]); err != nil {
 			return nil, err
@@ -56,7 +63,7 @@ func PlanExport(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOption
 		e.Tensors = append(e.Tensors, safetensors.Entry{Name: a.names[position], DType: a.dtype, Shape: a.shape, Size: a.size})
 		e.Size += a.size
 	}
-	e.header, err = safetensors.EncodeHeader(e.Tensors, 8)
+	e.header, err = safetensors.EncodePyTorchHeader(e.Tensors, 8)
 	e.Size += int64(len(e.header))
 	return e, err
 }
@@ -139,7 +146,7 @@ func (e *Export) Replace(ctx context.Context, fsys fs.FS, name string) error {
 	if !ok {
 		return e.Create(ctx, fsys, name)
 	}
-	stage := path.Join(path.Dir(name), ".ckpt-export-"+uuid.NewString())
+	stage := path.Join(path.Dir(name), stagePrefix+uuid.NewString())
 	err := e.create(ctx, fsys, stage)
 	if err != nil {
 		return err
