@@ -157,7 +157,7 @@ func startJob(t *testing.T, root, launch string, worldSize int) (ranks []worker,
 }
 
 func TestFourProcessesKilledAtRandom(t *testing.T) {
-	testenv.Roots(t, func(t *testing.T, root string) {
+	testenv.AllRoots(t, func(t *testing.T, root string) {
 		t.Parallel()
 		rng := rand.New(rand.NewPCG(1, 1))
 		var acknowledged int64

@@ -16,6 +16,9 @@ version=${1:-}
 platforms=("${@:2}")
 ((${#platforms[@]})) || platforms=(linux/amd64 linux/arm64 darwin/amd64 darwin/arm64)
 
+# The tag drops parts of Google's SDK that only its gRPC transport uses.
+export GOFLAGS=${GOFLAGS:--tags=disable_grpc_modules}
+
 binaries=$(mktemp -d)
 trap 'rm -r "$binaries"' EXIT
 

@@ -29,7 +29,7 @@ func (a *app) rootCommand() *cobra.Command {
 		Use:   "ckpt",
 		Short: "Keep training progress safe",
 		Long: `ckpt keeps numbered, atomically committed, checksummed checkpoints under a ROOT:
-a local path, hdfs://host:port/path or s3://bucket/prefix.
+a local path, hdfs://host:port/path, or an s3://, gs:// or azblob:// URL.
 
 Wherever a command takes a checkpoint's number, it also takes latest, step=STEP
 and best=METRIC:min (or :max).

@@ -17,7 +17,7 @@ import (
 )
 
 func TestCommandsOnEveryStore(t *testing.T) {
-	testenv.Roots(t, func(t *testing.T, root string) { testscript.Run(t, scriptParams("testdata/stores", root)) })
+	testenv.AllRoots(t, func(t *testing.T, root string) { testscript.Run(t, scriptParams("testdata/stores", root)) })
 }
 
 func TestControlCharactersPrintAsText(t *testing.T) {

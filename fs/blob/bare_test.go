@@ -27,9 +27,17 @@ func (r root) bare(b *testing.B) bareClient {
 	return bareClient{b, r, s3.New(r.sdk(b).Options(), func(o *s3.Options) { o.Logger = logging.Nop{} })}
 }
 
+func (c bareClient) put(data []byte) []time.Duration {
+	return []time.Duration{c.putObjects(data, 4), c.putObjects(data, 16), c.putParts(data, 8)}
+}
+
+func (c bareClient) get(into []byte) []time.Duration {
+	return []time.Duration{c.getRanges(into, 256*mib, 4), c.getRanges(into, 64*mib, 8), c.getRanges(into, 16*mib, 16)}
+}
+
 // inPieces times a transfer of data in pieces, some at once.
-func (c bareClient) inPieces(data []byte, pieceSize, atOnce int, transfer func(offset int, piece []byte) error) time.Duration {
-	return timed(c.b, func() error {
+func inPieces(b *testing.B, data []byte, pieceSize, atOnce int, transfer func(offset int, piece []byte) error) time.Duration {
+	return timed(b, func() error {
 		var group errgroup.Group
 		group.SetLimit(atOnce)
 		for offset := 0; offset < len(data); offset += pieceSize {
@@ -42,7 +50,7 @@ func (c bareClient) inPieces(data []byte, pieceSize, atOnce int, transfer func(o
 // putObjects stores data as separate objects, all at once.
 func (c bareClient) putObjects(data []byte, count int) time.Duration {
 	defer func() { require.NoError(c.b, c.root.open(c.b).Remove(c.b.Context(), "pieces")) }()
-	return c.inPieces(data, len(data)/count, count, func(offset int, piece []byte) error {
+	return inPieces(c.b, data, len(data)/count, count, func(offset int, piece []byte) error {
 		_, err := c.client.PutObject(c.b.Context(), &s3.PutObjectInput{
 			Bucket: &c.root.Host, Key: c.root.key(fmt.Sprint("pieces/", offset)), Body: bytes.NewReader(piece),
 		})
@@ -63,7 +71,7 @@ func (c bareClient) putParts(data []byte, atOnce int) time.Duration {
 
 // getRanges reads what putParts stored.
 func (c bareClient) getRanges(into []byte, rangeSize, atOnce int) time.Duration {
-	return c.inPieces(into, rangeSize, atOnce, func(offset int, piece []byte) error {
+	return inPieces(c.b, into, rangeSize, atOnce, func(offset int, piece []byte) error {
 		out, err := c.client.GetObject(c.b.Context(), &s3.GetObjectInput{
 			Bucket: &c.root.Host, Key: c.root.key("whole"), Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+len(piece)-1)),
 		})

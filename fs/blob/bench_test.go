@@ -17,6 +17,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/testing/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -78,29 +79,42 @@ func (s speedup) report(b *testing.B, unit string) {
 	b.ReportMetric(s.baseline.Seconds()/s.ours.Seconds(), unit)
 }
 
-// BenchmarkS3Scope compares a save and a load of 1 GiB with the best of several
-// ways to use the bare client. The baseline reads straight into live memory, as a
-// load in place does; a staged load also fills a copy.
-func BenchmarkS3Scope(b *testing.B) {
-	r, m := newRoot(b), newModel(b, stateSize)
-	bare := r.bare(b)
-	var save, load, staged speedup
+// A baseline moves memory with a bare client, and returns the time of each of several
+// ways. get reads what put stored.
+type baseline interface {
+	put(data []byte) []time.Duration
+	get(into []byte) []time.Duration
+}
+
+// compareWithBare times saves, and loads in place, in turn with a bare client that reads
+// straight into the same memory. A staged load also fills a copy.
+func compareWithBare(b *testing.B, r root, size int, bare baseline) {
+	const loadsPerSave = 3
+	m := newModel(b, size)
+	var save, load, staged testenv.Race
 	for b.Loop() {
 		saver := openSaver(b, r.openRetrying(b), checkpoint.Options{})
-		put := min(bare.putObjects(m.bytes, 4), bare.putObjects(m.bytes, 16), bare.putParts(m.bytes, 8))
-		get := min(bare.getRanges(m.bytes, 256*mib, 4), bare.getRanges(m.bytes, 64*mib, 8), bare.getRanges(m.bytes, 16*mib, 16))
-		require.NoError(b, r.open(b).Remove(b.Context(), "whole"))
+		put := bare.put(m.bytes)
 		_, took := m.save(saver)
-		save.add(put, took)
-		load.add(get, m.load(saver, true))
-		staged.add(get, m.load(saver, false))
+		save.Add(took, put...)
+		var get []time.Duration
+		for range loadsPerSave {
+			get = bare.get(m.bytes)
+			load.Add(m.load(saver, true), get...)
+		}
+		staged.Add(m.load(saver, false), get...)
 		require.NoError(b, r.open(b).Remove(b.Context(), "."))
 	}
-	save.report(b, "save/bare")
-	load.report(b, "load/bare")
-	staged.report(b, "staged-load/bare")
-	b.ReportMetric(float64(b.N)*stateSize/1e6/save.ours.Seconds(), "save-MB/s")
-	b.ReportMetric(float64(b.N)*stateSize/1e6/load.ours.Seconds(), "load-MB/s")
+	b.ReportMetric(save.Ratio(), "save/bare")
+	b.ReportMetric(load.Ratio(), "load/bare")
+	b.ReportMetric(staged.Ratio(), "staged-load/bare")
+	b.ReportMetric(save.Rate(size), "save-MB/s")
+	b.ReportMetric(load.Rate(size), "load-MB/s")
+}
+
+func BenchmarkS3Scope(b *testing.B) {
+	r := newRoot(b)
+	compareWithBare(b, r, stateSize, r.bare(b))
 }
 
 // BenchmarkS3Latency adds 20 ms to every round trip, and compares with the bare
@@ -126,20 +140,22 @@ func BenchmarkS3Latency(b *testing.B) {
 	oneGet.report(b, "load/one-GET")
 }
 
-// BenchmarkS3Memory reports how far a save and a load in place raise resident memory.
-func BenchmarkS3Memory(b *testing.B) {
-	for _, size := range []int{stateSize, 2 * stateSize} {
-		b.Run(fmt.Sprint(size/mib, "MiB"), func(b *testing.B) {
-			m := newModel(b, size)
-			saver := openSaver(b, newRoot(b).openRetrying(b), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}})
-			var save, load float64
-			for b.Loop() {
-				save = max(save, extraMiB(b, func() { m.save(saver) }))
-				load = max(load, extraMiB(b, func() { m.load(saver, true) }))
-			}
-			b.ReportMetric(save, "save-MiB")
-			b.ReportMetric(load, "load-MiB")
-		})
+// BenchmarkMemory reports how far a save and a load in place raise resident memory.
+func BenchmarkMemory(b *testing.B) {
+	for name, s := range servers {
+		for _, size := range []int{stateSize, 2 * stateSize} {
+			b.Run(fmt.Sprint(name, "/", size/mib, "MiB"), func(b *testing.B) {
+				m := newModel(b, size)
+				saver := openSaver(b, s.newRoot(b).openRetrying(b), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}})
+				var save, load float64
+				for b.Loop() {
+					save = max(save, extraMiB(b, func() { m.save(saver) }))
+					load = max(load, extraMiB(b, func() { m.load(saver, true) }))
+				}
+				b.ReportMetric(save, "save-MiB")
+				b.ReportMetric(load, "load-MiB")
+			})
+		}
 	}
 }
 

@@ -1,5 +1,6 @@
-// Package blob is an [fs.FS] on an object store: S3, or any bucket of
-// gocloud.dev/blob.
+// Package blob is an [fs.FS] on an object store: S3, Google Cloud Storage, Azure
+// Blob Storage, or any bucket of gocloud.dev/blob. The build tag ckpt_slim leaves out
+// the drivers for Google and Azure.
 //
 // Every Create is conditional, so the store must honour If-None-Match or its
 // equivalent. Failures that may pass are marked [fs.Transient]; wrap the FS in
@@ -31,11 +32,13 @@ import (
 
 // Options tune an FS.
 type Options struct {
-	// Timeout is how long an S3 server may stay silent before a call fails. It does
-	// not limit a transfer that is moving. The default is one minute. Other drivers
-	// keep their own timeouts.
+	// Timeout is how long a server may stay silent before a call fails. It does not
+	// limit a transfer that is moving. The default is one minute. It applies to S3, and
+	// to GCS and Azure where [Open] makes the client.
 	Timeout time.Duration
 }
+
+func (o Options) timeout() time.Duration { return cmp.Or(o.Timeout, time.Minute) }
 
 // An FS is a bucket, or the part of one below a prefix. It is not an [fs.DirFS].
 type FS struct {
@@ -50,17 +53,18 @@ var _ fs.FS = (*FS)(nil)
 // and errors call it, so it must hold no credentials. Use [cdk.PrefixedBucket]
 // for a part of a bucket.
 //
-// A bucket from s3blob is driven through its own client, with parallel parts,
-// shared buffers and bulk deletes. Do not pass one from fileblob, which neither
-// syncs nor excludes other processes: use [fs.Local].
-func New(ctx context.Context, bucket *cdk.Bucket, name string, opts Options) (*FS, error) {
-	f := &FS{bucket: bucket, store: portableStore{bucket}, name: name}
+// A bucket from s3blob, gcsblob or azureblob is driven through its own client, and
+// refused if it is of a kind on which commits are not safe. Do not pass one from
+// fileblob, which neither syncs nor excludes other processes: use [fs.Local].
+func New(ctx context.Context, bucket *cdk.Bucket, name string, opts Options) (_ *FS, err error) {
+	f := &FS{bucket: bucket, name: name}
 	if target, ok := findS3Target(ctx, bucket); ok {
-		var err error
-		f.store, err = newS3Store(ctx, target, cmp.Or(opts.Timeout, time.Minute))
-		if err != nil {
-			return nil, errors.Join(f.fail(ctx, "open", ".", err), bucket.Close())
-		}
+		f.store, err = newS3Store(ctx, target, opts.timeout())
+	} else {
+		f.store, err = newOtherStore(ctx, bucket)
+	}
+	if err != nil {
+		return nil, errors.Join(f.fail(ctx, "open", ".", err), bucket.Close())
 	}
 	return f, nil
 }
@@ -91,7 +95,8 @@ func (f *FS) Create(ctx context.Context, name string, sizeHint int64, write func
 func (f *FS) WriteFile(ctx context.Context, name string, data []byte) error {
 	s3, ok := f.store.(*s3Store)
 	if !ok || len(data) > maxWholeSize {
-		return f.Create(ctx, name, int64(len(data)), func(w io.Writer) error {
+		sizeHint := max(int64(len(data)), 1) // 0 would mean unknown
+		return f.Create(ctx, name, sizeHint, func(w io.Writer) error {
 			_, err := w.Write(data)
 			return err
 		})

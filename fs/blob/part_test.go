@@ -43,7 +43,8 @@ func TestPartMemoryIsBounded(t *testing.T) {
 
 func TestPartsStayEqualOnR2(t *testing.T) {
 	for name, grows := range map[string]bool{"AmazonS3": true, "cloudflare": false} {
-		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			_, _ = io.Copy(io.Discard, r.Body)
 			w.Header().Set("Server", name)
 			_, _ = io.WriteString(w, "<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>")
 		}))

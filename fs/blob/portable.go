@@ -32,20 +32,13 @@ func (s portableStore) put(ctx context.Context, key string, sizeHint int64, writ
 	if err != nil {
 		return portableWriteError(err)
 	}
-	if err := write(portableWriter{w}); err != nil {
+	if err := write(classifyingWriter{w, portableWriteError}); err != nil {
 		// Close publishes whatever was written, unless its context has ended.
 		cancel()
 		_ = w.Close()
 		return err
 	}
 	return portableWriteError(w.Close())
-}
-
-type portableWriter struct{ w io.Writer }
-
-func (w portableWriter) Write(p []byte) (int, error) {
-	n, err := w.w.Write(p)
-	return n, portableWriteError(err)
 }
 
 func (s portableStore) get(ctx context.Context, key string, offset, length int64) (io.ReadCloser, int64, error) {

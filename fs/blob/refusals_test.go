@@ -22,12 +22,14 @@ var requestsOf = map[string]func(*http.Request) bool{
 	"Remove": func(r *http.Request) bool { return r.Method == http.MethodDelete || r.URL.Query().Has("delete") },
 }
 
-func TestS3RefusalsAreNotAbsence(t *testing.T) {
-	r := newRoot(t)
-	fstest.TestRefusals(t, r.open(t), func(t *testing.T, op string) fs.FS {
-		proxied, proxy := r.viaHTTP(t)
-		proxy.SetWhen(requestsOf[op], s3Failure(http.StatusForbidden, "AccessDenied"))
-		return proxied.open(t)
+func TestRefusalsAreNotAbsence(t *testing.T) {
+	onEveryServer(t, func(t *testing.T, s server) {
+		r := s.newRoot(t)
+		fstest.TestRefusals(t, r.open(t), func(t *testing.T, op string) fs.FS {
+			proxied, proxy := r.viaHTTP(t)
+			proxy.SetWhen(requestsOf[op], s3Failure(http.StatusForbidden, "AccessDenied"))
+			return proxied.open(t)
+		})
 	})
 }
 

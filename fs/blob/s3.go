@@ -48,16 +48,8 @@ func (s *s3Store) get(ctx context.Context, key string, offset, length int64) (io
 		return nil, 0, fs.ErrNotExist
 	case err != nil:
 		return nil, 0, s3Error(err)
-	case out.ContentLength == nil:
-		_ = out.Body.Close()
-		return nil, 0, storeError{text: "the reply has no Content-Length, so a broken stream would pass for a short file"}
-	case offset > 0 && *out.ContentLength > 0 && !strings.HasPrefix(aws.ToString(out.ContentRange), fmt.Sprintf("bytes %d-", offset)):
-		_ = out.Body.Close()
-		return nil, 0, storeError{text: "the server ignored the range that was asked for"}
-	case length >= 0:
-		return out.Body, min(*out.ContentLength, length), nil
 	}
-	return out.Body, *out.ContentLength, nil
+	return checkRange(out.Body, out.ContentLength, aws.ToString(out.ContentRange), offset, length)
 }
 
 func (*s3Store) readError(err error) error { return brokenStream(err) }

@@ -2,7 +2,6 @@ package blob
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/http"
 	"net/url"
@@ -40,7 +39,7 @@ func findS3Target(ctx context.Context, bucket *cdk.Bucket) (target s3Target, ok 
 	var in *transfermanager.UploadObjectInput
 	_, _ = bucket.NewWriter(ctx, key, &cdk.WriterOptions{ContentType: contentType, BeforeWrite: func(as func(any) bool) error {
 		ok = as(&in)
-		return errors.New("not to be sent")
+		return errNotToBeSent
 	}})
 	if ok {
 		target.bucket, target.kmsKey = in.Bucket, in.SSEKMSKeyID

@@ -2,18 +2,14 @@ package blob_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	iofs "io/fs"
-	"log"
-	"math"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -28,10 +24,6 @@ import (
 	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 )
 
-func TestS3Conformance(t *testing.T) {
-	fstest.TestFS(t, func(t *testing.T) fs.FS { return newRoot(t).openRetrying(t) })
-}
-
 // The portable path meets a real server only here.
 func TestPortableConformanceOnS3(t *testing.T) {
 	fstest.TestFS(t, func(t *testing.T) fs.FS { return newRoot(t).openPortable(t) })
@@ -40,7 +32,7 @@ func TestPortableConformanceOnS3(t *testing.T) {
 func TestS3PathIsThePrefix(t *testing.T) {
 	r := newRoot(t)
 	slashed := r
-	slashed.Path += "/"
+	slashed.Path = "//./" + r.Path + "//"
 	require.NoError(t, fs.WriteFile(t.Context(), slashed.open(t), "a/b", []byte("x")))
 	_, err := r.sdk(t).HeadObject(t.Context(), &s3.HeadObjectInput{Bucket: &r.Host, Key: r.key("a/b")})
 	require.NoError(t, err)
@@ -103,27 +95,6 @@ func TestS3FolderMarkersAreNotFiles(t *testing.T) {
 	require.ErrorIs(t, err, fs.ErrNotExist)
 }
 
-func TestS3RangesAtTheEdges(t *testing.T) {
-	r := newRoot(t)
-	require.NoError(t, fs.Touch(t.Context(), r.open(t), "empty"))
-	require.NoError(t, fs.WriteFile(t.Context(), r.open(t), "abc", []byte("abc")))
-	for _, fsys := range []fs.FS{r.open(t), r.openPortable(t)} {
-		for _, c := range []struct {
-			name           string
-			offset, length int64
-			want           string
-		}{{"empty", 0, 0, ""}, {"empty", 0, 9, ""}, {"empty", 1, -1, ""}, {"abc", 1, 0, ""}, {"abc", 3, 0, ""}, {"abc", 1, math.MaxInt64, "bc"}} {
-			reader, err := fsys.Open(t.Context(), c.name, c.offset, c.length)
-			require.NoError(t, err, c)
-			got, err := io.ReadAll(reader)
-			require.NoError(t, errors.Join(err, reader.Close()), c)
-			require.Equal(t, c.want, string(got), c)
-		}
-		_, err := fsys.Open(t.Context(), "none", 0, 0)
-		require.ErrorIs(t, err, fs.ErrNotExist)
-	}
-}
-
 func TestS3ListsAndDeletesPastOnePage(t *testing.T) {
 	const count = 1100
 	r := newRoot(t)
@@ -158,28 +129,6 @@ func TestS3ListsAndDeletesPastOnePage(t *testing.T) {
 	require.LessOrEqual(t, requests.Load(), int64(5))
 	_, err = fsys.Stat(t.Context(), "d")
 	require.ErrorIs(t, err, fs.ErrNotExist)
-}
-
-func TestS3MultipartCreateIsExclusive(t *testing.T) {
-	r := newRoot(t)
-	fsys := r.open(t)
-	errs := make([]error, 3)
-	var rivals sync.WaitGroup
-	for i := range errs {
-		rivals.Go(func() { errs[i] = stream(t.Context(), fsys, "f", noise(9<<20+i)) })
-	}
-	rivals.Wait()
-	winners := 0
-	for i, err := range errs {
-		if err == nil {
-			winners++
-			requireHolds(t, fsys, "f", noise(9<<20+i))
-		} else {
-			require.ErrorIs(t, err, fs.ErrExist)
-		}
-	}
-	require.Equal(t, 1, winners)
-	r.requireNoUploads(t, "f")
 }
 
 func TestS3LeavesNoUploadBehind(t *testing.T) {
@@ -251,25 +200,6 @@ func TestS3PartsOverlapWithinABudget(t *testing.T) {
 	require.LessOrEqual(t, written.Load(), int64(atOnce*8))
 }
 
-func TestS3CreatesDoNotWaitForOneAnother(t *testing.T) {
-	const writers = 24 // more than there are shared parts
-	fsys := newRoot(t).open(t)
-	var started sync.WaitGroup
-	started.Add(writers)
-	var group errgroup.Group
-	for i := range writers {
-		group.Go(func() error {
-			return fsys.Create(t.Context(), fmt.Sprint(i), 0, func(w io.Writer) error {
-				_, err := w.Write([]byte("x"))
-				started.Done()
-				started.Wait()
-				return err
-			})
-		})
-	}
-	require.NoError(t, group.Wait())
-}
-
 func TestS3HugeHintMakesLargeParts(t *testing.T) {
 	const hint = 200 << 30 // parts of 24 MiB, more than is held in memory
 	proxied, proxy := newRoot(t).viaHTTP(t)
@@ -306,27 +236,6 @@ func TestS3SettingsReachTheServer(t *testing.T) {
 	require.Error(t, fs.WriteFile(t.Context(), fsys, "small", nil))
 	require.Error(t, stream(t.Context(), fsys, "large", noise(multipart)))
 	require.EqualValues(t, 2, encrypted.Load())
-}
-
-func TestS3PrintsNothing(t *testing.T) {
-	r := newRoot(t)
-	output, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
-	require.NoError(t, err)
-	stderr := os.Stderr
-	os.Stderr = output
-	log.SetOutput(output)
-	defer func() { os.Stderr = stderr; log.SetOutput(stderr); output.Close() }()
-
-	fsys := r.open(t)
-	require.NoError(t, stream(t.Context(), fsys, "f", noise(multipart)))
-	require.ErrorIs(t, stream(t.Context(), fsys, "f", noise(multipart)), fs.ErrExist)
-	requireHolds(t, fsys, "f", noise(multipart))
-	reader, err := fsys.Open(t.Context(), "f", 5, 10)
-	require.NoError(t, err)
-	require.NoError(t, reader.Close())
-	printed, err := os.ReadFile(output.Name())
-	require.NoError(t, err)
-	require.Empty(t, string(printed))
 }
 
 func (r root) requireNoUploads(t *testing.T, name string) {

@@ -20,13 +20,9 @@ import (
 	"github.com/ckpt/ckpt/fs"
 )
 
-const (
-	// maxWholeSize is the most that WriteFile sends in one request. It exceeds every
-	// record of the commit protocol.
-	maxWholeSize = 512 << 20
-	// tokenKey names the metadata by which an upload recognizes its own object.
-	tokenKey = "ckpt-upload"
-)
+// maxWholeSize is the most that WriteFile sends in one request. It exceeds every record
+// of the commit protocol.
+const maxWholeSize = 512 << 20
 
 // An s3Object is a destination in S3.
 type s3Object struct {

@@ -67,59 +67,63 @@ func nth(n int64) func(*http.Request) bool {
 }
 
 func TestSaveSurvivesAFaultInAnyRequest(t *testing.T) {
-	for name, fault := range map[string]faultproxy.Fault{
-		"503":              faultproxy.Unavailable,
-		"503 after effect": faultproxy.AfterEffect(faultproxy.Unavailable),
-		"reply lost":       faultproxy.AfterEffect(faultproxy.HangUp),
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			r := newRoot(t)
-			proxied, proxy := r.viaHTTP(t)
-			saver, direct := openSaver(t, proxied.openRetrying(t), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}}), r.open(t)
-			require.NoError(t, saveStep(t, saver, 0, 1000))
-			for step := int64(1); ; step++ {
-				hits := proxy.SetWhen(nth(step), fault)
-				require.NoError(t, saveStep(t, saver, step, 1000), "request %d", step)
-				require.Equal(t, step, loadStep(t, direct, 1000))
-				if hits.Load() == 0 {
-					require.Greater(t, step, int64(5))
-					return
+	onEveryServer(t, func(t *testing.T, s server) {
+		for name, fault := range map[string]faultproxy.Fault{
+			"503":              faultproxy.Unavailable,
+			"503 after effect": faultproxy.AfterEffect(faultproxy.Unavailable),
+			"reply lost":       faultproxy.AfterEffect(faultproxy.HangUp),
+		} {
+			t.Run(name, func(t *testing.T) {
+				t.Parallel()
+				r := s.newRoot(t)
+				proxied, proxy := r.viaHTTP(t)
+				saver, direct := openSaver(t, proxied.openRetrying(t), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}}), r.open(t)
+				require.NoError(t, saveStep(t, saver, 0, 1000))
+				for step := int64(1); ; step++ {
+					hits := proxy.SetWhen(nth(step), fault)
+					require.NoError(t, saveStep(t, saver, step, 1000), "request %d", step)
+					require.Equal(t, step, loadStep(t, direct, 1000))
+					if hits.Load() == 0 {
+						require.Greater(t, step, int64(5))
+						return
+					}
 				}
-			}
-		})
-	}
+			})
+		}
+	})
 }
 
 func TestOutageFromAnyRequestOnEndsInAWholeCheckpoint(t *testing.T) {
-	r := newRoot(t)
-	proxied, proxy := r.viaHTTP(t)
-	saver, direct := openSaver(t, proxied.with("retry_timeout", "0").openRetrying(t), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}}), r.open(t)
-	unknown := 0
-	for n := int64(1); ; n++ {
-		proxy.Set(faultproxy.Pass)
-		require.NoError(t, saveStep(t, saver, 2*n, 1000), "after an outage from request %d", n-1)
-		// The last request to get through takes effect unheard.
-		hits := proxy.SetWhen(nth(n), faultproxy.AfterEffect(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-			proxy.Set(faultproxy.HangUp)
-			faultproxy.HangUp(w, r, server)
-		}))
-		err := saveStep(t, saver, 2*n+1, 1000)
-		switch got := loadStep(t, direct, 1000); {
-		case err == nil:
-			require.Equal(t, 2*n+1, got, "an acknowledged save was lost")
-		case errors.Is(err, checkpoint.ErrUnknownOutcome):
-			unknown++
-			require.Contains(t, []int64{2 * n, 2*n + 1}, got)
-		default:
-			requireOutage(t, err)
-			require.Equal(t, 2*n, got, "a failed save was committed")
+	onEveryServer(t, func(t *testing.T, s server) {
+		r := s.newRoot(t)
+		proxied, proxy := r.viaHTTP(t)
+		saver, direct := openSaver(t, proxied.with("retry_timeout", "0").openRetrying(t), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}}), r.open(t)
+		unknown := 0
+		for n := int64(1); ; n++ {
+			proxy.Set(faultproxy.Pass)
+			require.NoError(t, saveStep(t, saver, 2*n, 1000), "after an outage from request %d", n-1)
+			// The last request to get through takes effect unheard.
+			hits := proxy.SetWhen(nth(n), faultproxy.AfterEffect(func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+				proxy.Set(faultproxy.HangUp)
+				faultproxy.HangUp(w, r, server)
+			}))
+			err := saveStep(t, saver, 2*n+1, 1000)
+			switch got := loadStep(t, direct, 1000); {
+			case err == nil:
+				require.Equal(t, 2*n+1, got, "an acknowledged save was lost")
+			case errors.Is(err, checkpoint.ErrUnknownOutcome):
+				unknown++
+				require.Contains(t, []int64{2 * n, 2*n + 1}, got)
+			default:
+				requireOutage(t, err)
+				require.Equal(t, 2*n, got, "a failed save was committed")
+			}
+			if hits.Load() == 0 {
+				require.Positive(t, unknown)
+				return
+			}
 		}
-		if hits.Load() == 0 {
-			require.Positive(t, unknown)
-			return
-		}
-	}
+	})
 }
 
 func TestCommitWhoseReplyIsLostCountsOnce(t *testing.T) {
@@ -147,17 +151,19 @@ func TestCommitWhoseReplyIsLostCountsOnce(t *testing.T) {
 }
 
 func TestSaveAndLoadSurviveCutConnections(t *testing.T) {
-	proxied, proxy := newRoot(t).viaTCP(t, faultproxy.Link{})
-	fsys := proxied.openRetrying(t)
-	saver := openSaver(t, fsys, checkpoint.Options{})
-	for step, cutAfter := range []int64{1, 5000, 5 << 20, multipart} {
-		proxy.CutAfter(cutAfter)
-		require.NoError(t, saveStep(t, saver, int64(step), multipart))
-		require.False(t, proxy.CutPending())
-		proxy.CutAfter(cutAfter)
-		require.EqualValues(t, step, loadStep(t, fsys, multipart))
-		require.False(t, proxy.CutPending())
-	}
+	onEveryServer(t, func(t *testing.T, s server) {
+		proxied, proxy := s.newRoot(t).viaTCP(t, faultproxy.Link{})
+		fsys := proxied.openRetrying(t)
+		saver := openSaver(t, fsys, checkpoint.Options{})
+		for step, cutAfter := range []int64{1, 5000, 5 << 20, multipart} {
+			proxy.CutAfter(cutAfter)
+			require.NoError(t, saveStep(t, saver, int64(step), multipart))
+			require.False(t, proxy.CutPending())
+			proxy.CutAfter(cutAfter)
+			require.EqualValues(t, step, loadStep(t, fsys, multipart))
+			require.False(t, proxy.CutPending())
+		}
+	})
 }
 
 func requireOutage(t *testing.T, err error) {
@@ -169,59 +175,63 @@ func requireOutage(t *testing.T, err error) {
 }
 
 func TestFailedReadIsNeverAVerdict(t *testing.T) {
-	r := newRoot(t)
-	saver := openSaver(t, r.open(t), checkpoint.Options{Compress: true})
-	require.NoError(t, saveStep(t, saver, 1, 1000))
-	require.NoError(t, saveStep(t, saver, 2, 1000))
+	onEveryServer(t, func(t *testing.T, s server) {
+		r := s.newRoot(t)
+		saver := openSaver(t, r.open(t), checkpoint.Options{Compress: true})
+		require.NoError(t, saveStep(t, saver, 1, 1000))
+		require.NoError(t, saveStep(t, saver, 2, 1000))
 
-	halfReply := func(w http.ResponseWriter, r *http.Request, server http.Handler) {
-		reply := httptest.NewRecorder()
-		server.ServeHTTP(reply, r)
-		if r.Method != http.MethodHead {
-			maps.Copy(w.Header(), reply.Header())
-			w.WriteHeader(reply.Code)
-			_, _ = w.Write(reply.Body.Bytes()[:reply.Body.Len()/2])
-			_ = http.NewResponseController(w).Flush()
-		}
-		faultproxy.HangUp(w, r, server)
-	}
-	proxied, proxy := r.viaHTTP(t)
-	store := checkpoint.Store{FS: proxied.with("retry_timeout", "0").openRetrying(t)}
-	for _, fault := range []faultproxy.Fault{faultproxy.Unavailable, faultproxy.Reply(http.StatusForbidden, ""), halfReply} {
-		for n := int64(1); ; n++ {
-			hits := proxy.SetWhen(nth(n), fault)
-			info, err := store.Load(t.Context(), checkpoint.Newest, modelOf(t, make([]byte, 1000)))
-			if err != nil {
-				requireOutage(t, err)
-			} else {
-				require.EqualValues(t, 2, info.Status.Step, "fell back at request %d", n)
+		halfReply := func(w http.ResponseWriter, r *http.Request, server http.Handler) {
+			reply := httptest.NewRecorder()
+			server.ServeHTTP(reply, r)
+			if r.Method != http.MethodHead {
+				maps.Copy(w.Header(), reply.Header())
+				w.WriteHeader(reply.Code)
+				_, _ = w.Write(reply.Body.Bytes()[:reply.Body.Len()/2])
+				_ = http.NewResponseController(w).Flush()
 			}
-			if hits.Load() == 0 {
-				require.NoError(t, err)
-				break
+			faultproxy.HangUp(w, r, server)
+		}
+		proxied, proxy := r.viaHTTP(t)
+		store := checkpoint.Store{FS: proxied.with("retry_timeout", "0").openRetrying(t)}
+		for _, fault := range []faultproxy.Fault{faultproxy.Unavailable, faultproxy.Reply(http.StatusForbidden, ""), halfReply} {
+			for n := int64(1); ; n++ {
+				hits := proxy.SetWhen(nth(n), fault)
+				info, err := store.Load(t.Context(), checkpoint.Newest, modelOf(t, make([]byte, 1000)))
+				if err != nil {
+					requireOutage(t, err)
+				} else {
+					require.EqualValues(t, 2, info.Status.Step, "fell back at request %d", n)
+				}
+				if hits.Load() == 0 {
+					require.NoError(t, err)
+					break
+				}
 			}
 		}
-	}
+	})
 }
 
 func TestUnreachableRootIsNotAnEmptyOne(t *testing.T) {
-	mistyped := newRoot(t)
-	mistyped.Host += "-mistyped"
-	down, proxy := newRoot(t).with("retry_timeout", "20ms").viaTCP(t, faultproxy.Link{})
-	proxy.SetDown(true)
-	for _, r := range []root{mistyped, down} {
-		store := checkpoint.Store{FS: r.openRetrying(t)}
-		_, err := checkpoint.Open(t.Context(), store.FS, checkpoint.Options{})
-		requireOutage(t, err)
-		_, err = store.List(t.Context())
-		requireOutage(t, err)
-		for _, number := range []int64{checkpoint.Newest, 1} {
-			_, err = store.Load(t.Context(), number, modelOf(t, nil))
+	onEveryServer(t, func(t *testing.T, s server) {
+		mistyped := s.newRoot(t)
+		mistyped.Host += "-mistyped"
+		down, proxy := s.newRoot(t).viaTCP(t, faultproxy.Link{})
+		stores := []checkpoint.Store{{FS: mistyped.openRetrying(t)}, {FS: fs.Retry(down.open(t), fs.RetryOptions{Timeout: 20 * time.Millisecond})}}
+		proxy.SetDown(true)
+		for _, store := range stores {
+			_, err := checkpoint.Open(t.Context(), store.FS, checkpoint.Options{})
 			requireOutage(t, err)
-			_, err = store.Verify(t.Context(), number)
+			_, err = store.List(t.Context())
 			requireOutage(t, err)
+			for _, number := range []int64{checkpoint.Newest, 1} {
+				_, err = store.Load(t.Context(), number, modelOf(t, nil))
+				requireOutage(t, err)
+				_, err = store.Verify(t.Context(), number)
+				requireOutage(t, err)
+			}
 		}
-	}
+	})
 }
 
 func TestStoreThatIgnoresIfNoneMatchIsRefused(t *testing.T) {

@@ -3,8 +3,10 @@ package blob
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	iofs "io/fs"
+	"strings"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
@@ -43,8 +45,41 @@ type object struct {
 // pageSize is the most keys that S3 lists, or deletes, in one request.
 const pageSize = 1000
 
-// contentType is set on every object, which spares drivers sniffing one.
-const contentType = "application/octet-stream"
+const (
+	// contentType is set on every object, which spares drivers sniffing one.
+	contentType = "application/octet-stream"
+	// tokenKey names the metadata by which an upload recognizes its own object.
+	tokenKey = "ckpt-upload"
+)
+
+var (
+	errNotToBeSent = errors.New("not to be sent")
+	errNoLength    = storeError{text: "the reply has no Content-Length, so a broken stream would pass for a short file"}
+)
+
+// checkRange returns the body of a reply to a ranged read, and how much of it to take.
+func checkRange(body io.ReadCloser, contentLength *int64, contentRange string, offset, length int64) (io.ReadCloser, int64, error) {
+	switch {
+	case contentLength == nil:
+		_ = body.Close()
+		return nil, 0, errNoLength
+	case offset > 0 && *contentLength > 0 && !strings.HasPrefix(contentRange, fmt.Sprintf("bytes %d-", offset)):
+		_ = body.Close()
+		return nil, 0, storeError{text: "the server ignored the range that was asked for"}
+	}
+	return body, rangeSize(*contentLength, 0, length), nil
+}
+
+// A classifyingWriter turns the errors of a driver's writer into a store's.
+type classifyingWriter struct {
+	w        io.Writer
+	classify func(error) error
+}
+
+func (w classifyingWriter) Write(p []byte) (int, error) {
+	n, err := w.w.Write(p)
+	return n, w.classify(err)
+}
 
 // rangeSize returns how much of a range an object holds.
 func rangeSize(objectSize, offset, length int64) int64 {

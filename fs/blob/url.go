@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/url"
 	"regexp"
+	"slices"
 	"strings"
 
 	cdk "gocloud.dev/blob"
@@ -19,11 +20,13 @@ import (
 //	s3://bucket/prefix?region=eu-west-1
 //	s3://bucket/prefix?endpoint=http://host:9000&use_path_style=true
 //	s3a://bucket/prefix       the same as s3://
+//	gs://bucket/prefix
+//	azblob://container/prefix?storage_account=name
 //	scheme://bucket/prefix    any scheme registered with [cdk.DefaultURLMux]
 //
-// The driver gets the URL without its path, which becomes the key prefix. S3
-// credentials come from the AWS SDK's usual chain, and Open fails if that has
-// none. It does not check that the bucket exists. ctx covers only this call.
+// The driver gets the URL without its path, which becomes the key prefix. Credentials
+// come from each SDK's usual chain. Open does not check that the bucket exists. ctx
+// covers only this call.
 func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	u, err := url.Parse(rawURL)
 	if err != nil {
@@ -40,7 +43,7 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	if err := checkURL(u, query); err != nil {
 		return nil, fmt.Errorf("%w: %w", err, fs.ErrInvalid)
 	}
-	prefix := strings.Trim(u.Path, "/")
+	prefix := cleanPrefix(u.Path)
 	name := (&url.URL{Scheme: u.Scheme, Host: u.Host, Path: strings.TrimSuffix("/"+prefix, "/")}).String()
 	if prefix != "" {
 		if err := checkName(prefix); err != nil {
@@ -49,7 +52,7 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	}
 
 	// Drivers ignore a path, which would put every run at the top of the bucket.
-	bucket, err := openBucket(ctx, url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()})
+	bucket, err := openBucket(ctx, url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()}, opts)
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %s", name, urlSecrets.ReplaceAllString(err.Error(), "$1$2"))
 	}
@@ -59,11 +62,16 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	return New(ctx, bucket, name, opts)
 }
 
-func openBucket(ctx context.Context, u url.URL) (*cdk.Bucket, error) {
+// cleanPrefix drops what joining paths leaves behind: doubled slashes, and "./".
+func cleanPrefix(path string) string {
+	return strings.Join(slices.DeleteFunc(strings.Split(path, "/"), func(name string) bool { return name == "" || name == "." }), "/")
+}
+
+func openBucket(ctx context.Context, u url.URL, opts Options) (*cdk.Bucket, error) {
 	if u.Scheme == s3blob.Scheme {
 		return openS3(ctx, u)
 	}
-	return cdk.DefaultURLMux().OpenBucketURL(ctx, &u)
+	return openOther(ctx, u, opts.timeout())
 }
 
 // urlSecrets matches a URL in a driver's message, and captures what is neither
@@ -79,17 +87,41 @@ func checkURL(u *url.URL, query url.Values) error {
 		return errors.New("write '#' as %23 in a bucket URL")
 	case query.Has("prefix") || query.Has("key"):
 		return errors.New("give the prefix as the URL's path, not as a parameter")
-	case u.Scheme != s3blob.Scheme:
+	case slices.Contains(strings.Split(u.Path, "/"), ".."):
+		return errors.New("a bucket has no \"..\"; give the prefix in full")
+	}
+	provider, isKnown := providers[u.Scheme]
+	if !isKnown {
 		return nil
 	}
 	endpoint, err := url.Parse(query.Get("endpoint"))
 	switch {
 	case query.Has("endpoint") && (err != nil || endpoint.Host == "" || endpoint.Scheme != "http" && endpoint.Scheme != "https"):
-		return errors.New("an S3 endpoint looks like https://host:port")
-	case u.User != nil || endpoint.User != nil:
-		return errors.New("an S3 URL takes no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE")
-	case u.Host == "" || strings.Contains(u.Host, ":"):
-		return errors.New("an S3 URL looks like s3://bucket/prefix, and names a server with ?endpoint=https://host:port")
+		return errors.New("an endpoint looks like https://host:port")
+	case u.User != nil || endpoint.User != nil || query.Has("sig"):
+		return fmt.Errorf("a URL takes no credentials; set %s", provider.credentials)
+	case u.Host == "" || strings.Contains(u.Host, ":") || strings.Contains(u.Host, ".core.windows.net"):
+		return fmt.Errorf("the URL looks like %s", provider.shape)
+	}
+	return checkParameters(query)
+}
+
+var providers = map[string]struct{ shape, credentials string }{
+	"s3":     {"s3://bucket/prefix, and names a server with ?endpoint=https://host:port", "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"},
+	"gs":     {"gs://bucket/prefix, and names a server with ?endpoint=https://host:port", "GOOGLE_APPLICATION_CREDENTIALS"},
+	"azblob": {"azblob://container/prefix?storage_account=NAME", "AZURE_STORAGE_KEY or AZURE_STORAGE_SAS_TOKEN"},
+}
+
+// checkParameters refuses a path or a second query that was added to the end of a
+// URL, where it became part of the last parameter.
+func checkParameters(query url.Values) error {
+	takesPath := []string{"endpoint", "role", "role_external_id", "kmskeyid", "profile", "web_identity_token_file", "private_key_path"}
+	for name, values := range query {
+		for _, value := range values {
+			if strings.Contains(value, "?") || strings.Contains(value, "/") && !slices.Contains(takesPath, name) {
+				return fmt.Errorf("the parameter %s runs on into a path or query; a URL's path goes before its one '?'", name)
+			}
+		}
 	}
 	return nil
 }

@@ -1,5 +1,6 @@
 // Package fsurl opens the store that a path or URL names. It links every driver;
-// a program that needs only one store is smaller without it.
+// a program that needs only one store is smaller without it. The build tag
+// ckpt_slim leaves out the drivers for Google Cloud Storage and Azure.
 package fsurl
 
 import (
@@ -31,7 +32,7 @@ const (
 //
 //	runs/exp1, file:///data/runs/exp1    local disk
 //	hdfs://namenode:8020/runs/exp1       see [hdfs.Open]
-//	s3://bucket/runs/exp1                see [blob.Open]
+//	s3://bucket/runs/exp1                see [blob.Open], also for gs:// and azblob://
 //	scheme://bucket/runs/exp1            any gocloud.dev/blob driver that is linked in
 //
 // Remote stores are wrapped in [fs.Retry]. The URL parameter retry_timeout, or else
@@ -84,6 +85,8 @@ func parse(root string) (*url.URL, error) {
 	}
 	known := slices.Contains(schemes(), scheme)
 	switch {
+	case hasInnerURL(root):
+		return nil, errors.New("the root has a URL inside it; remove the quotes or the path in front of it")
 	case !known && strings.HasPrefix(separator, ":/"):
 		return nil, fmt.Errorf("unknown scheme %q; this program knows %s", scheme, strings.Join(schemes(), ", "))
 	case !known:
@@ -103,6 +106,16 @@ func parse(root string) (*url.URL, error) {
 		return nil, errors.New("write '?' as %3F and '#' as %23 in a file URL")
 	}
 	return u, nil
+}
+
+var innerURL = regexp.MustCompile(`[/"'=]([a-z0-9]+)://`)
+
+// hasInnerURL finds what a script makes by quoting a URL twice, or by joining it to a
+// folder. A root that starts with "./" is a path, whatever it holds.
+func hasInnerURL(root string) bool {
+	beforeQuery, _, _ := strings.Cut(root, "?")
+	match := innerURL.FindStringSubmatch(beforeQuery)
+	return match != nil && slices.Contains(schemes(), match[1]) && !strings.HasPrefix(root, "./")
 }
 
 func schemes() []string {
@@ -128,7 +141,7 @@ func takeRetryOptions(u *url.URL) (fs.RetryOptions, error) {
 	}
 	timeout, err := time.ParseDuration(text)
 	if err != nil || timeout < 0 {
-		return fs.RetryOptions{}, fmt.Errorf("%s must be a duration such as 30s or 5m", source)
+		return fs.RetryOptions{}, fmt.Errorf("%s must be a duration such as 30s or 5m, with nothing after it", source)
 	}
 	return fs.RetryOptions{Timeout: cmp.Or(timeout, -1)}, nil
 }

@@ -42,14 +42,14 @@ func busyServer(t *testing.T) (address string, requests *atomic.Int64) {
 }
 
 func TestEveryKindOfRoot(t *testing.T) {
-	testenv.Roots(t, func(t *testing.T, root string) {
+	testenv.AllRoots(t, func(t *testing.T, root string) {
 		fsys := open(t, root)
 		require.NoError(t, fs.WriteFile(t.Context(), fsys, "a/b", []byte("x")))
 		got, err := fs.ReadFile(t.Context(), open(t, root), "a/b")
 		require.NoError(t, err)
 		require.Equal(t, "x", string(got))
 		_, hasRename := fsys.(fs.DirFS)
-		require.Equal(t, !strings.HasPrefix(root, "s3:"), hasRename)
+		require.Equal(t, strings.HasPrefix(root, "hdfs:") || filepath.IsAbs(root), hasRename)
 		require.NotContains(t, fsys.String(), "?")
 		require.NoError(t, fsys.Remove(t.Context(), "a"))
 	})
@@ -80,8 +80,11 @@ func TestMistypedRootsAreRefused(t *testing.T) {
 	t.Chdir(t.TempDir())
 	for root, want := range map[string]string{
 		"":                                    "empty",
-		"s4://key:hunter2@bucket/a":           `file, hdfs, s3, s3a`,
+		"s4://key:hunter2@bucket/a":           `hdfs, s3, s3a`,
 		"afs:/bucket":                         `unknown scheme "afs"`,
+		`"s3://bucket/a"`:                     "URL inside it",
+		"/scratch/hdfs://namenode/a":          "URL inside it",
+		"s3://bucket/s3://bucket/a":           "URL inside it",
 		"s3:/bucket/a":                        "starts with s3://",
 		"S3:bucket":                           "starts with s3://",
 		"hdfs//namenode/a":                    "starts with hdfs://",

@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/testing/faultproxy"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -33,7 +34,7 @@ type bench struct {
 	memory []byte
 	model  checkpoint.Part
 	saver  *checkpoint.Saver
-	// extra is the most that the heap grew in a save or load, garbage included.
+	// extra is the most that the heap grew in a save, garbage included.
 	extra uint64
 }
 
@@ -49,29 +50,26 @@ func newBench(b *testing.B, dial dialFunc) *bench {
 	return &bench{B: b, f: f, memory: memory, model: checkpoint.Part{Name: "model", State: scope}, saver: saver}
 }
 
-// rate returns the MB/s at which work moves size bytes.
-func (b *bench) rate(size int, work func() error) float64 {
+func (b *bench) timed(work func() error) time.Duration {
 	runtime.GC()
 	start := time.Now()
 	require.NoError(b, work())
-	return float64(size) / 1e6 / time.Since(start).Seconds()
+	return time.Since(start)
 }
 
-func (b *bench) saveAndLoad() (save, load float64) {
-	save = b.rate(benchBytes, func() error {
+func (b *bench) save() time.Duration {
+	return b.timed(func() error {
 		defer b.watchHeap()()
 		_, err := b.saver.SaveCheckpoint(b.Context(), trainstatus.Status{}, b.model)
 		return err
 	})
-	load = b.rate(benchBytes, func() error {
-		defer b.watchHeap()()
+}
+
+func (b *bench) load() time.Duration {
+	return b.timed(func() error {
 		_, err := b.saver.LoadCheckpoint(b.Context(), b.model)
 		return err
 	})
-	b.ReportMetric(save, "save-MB/s")
-	b.ReportMetric(load, "load-MB/s")
-	b.ReportMetric(float64(b.extra>>20), "extra-MiB")
-	return save, load
 }
 
 func (b *bench) watchHeap() (stop func()) {
@@ -95,9 +93,8 @@ func (b *bench) watchHeap() (stop func()) {
 	return func() { close(done); watching.Wait() }
 }
 
-// bare returns the rates at which streams clients, connected beforehand, write
-// and read a file each.
-func (b *bench) bare(size, streams int, synced bool) (write, read float64) {
+// bare times streams clients, connected beforehand, that each move a file.
+func (b *bench) bare(size, streams int, move func(client *gohdfs.Client, name string, data []byte) error) time.Duration {
 	options := b.f.settings.client
 	options.NamenodeDialFunc, options.DatanodeDialFunc = b.f.settings.dial, b.f.settings.dial
 	clients := make([]*gohdfs.Client, streams)
@@ -107,22 +104,27 @@ func (b *bench) bare(size, streams int, synced bool) (write, read float64) {
 		require.NoError(b, err)
 		defer clients[i].Close()
 	}
-	require.NoError(b, b.f.Mkdir(b.Context(), "bare"))
-	defer func() { require.NoError(b, b.f.Remove(b.Context(), "bare")) }()
-	each := func(move func(client *gohdfs.Client, name string, data []byte) error) float64 {
-		return b.rate(size, func() error {
-			var movers errgroup.Group
-			for i, client := range clients {
-				name, data := path.Join(b.f.root.Path, "bare", fmt.Sprint(i)), b.memory[i*size/streams:(i+1)*size/streams]
-				movers.Go(func() error { return move(client, name, data) })
-			}
-			return movers.Wait()
-		})
-	}
-	write = each(func(client *gohdfs.Client, name string, data []byte) error {
-		return bareWrite(client, name, data, b.f.settings.blockSize, synced)
+	return b.timed(func() error {
+		var movers errgroup.Group
+		for i, client := range clients {
+			name, data := path.Join(b.f.root.Path, fmt.Sprint("bare", streams, "/", i)), b.memory[i*size/streams:(i+1)*size/streams]
+			movers.Go(func() error { return move(client, name, data) })
+		}
+		return movers.Wait()
 	})
-	read = each(func(client *gohdfs.Client, name string, data []byte) error {
+}
+
+func (b *bench) bareWrite(size, streams int, synced bool) time.Duration {
+	dir := fmt.Sprint("bare", streams)
+	require.NoError(b, errors.Join(b.f.Remove(b.Context(), dir), b.f.Mkdir(b.Context(), dir)))
+	return b.bare(size, streams, func(client *gohdfs.Client, name string, data []byte) error {
+		return writeFile(client, name, data, b.f.settings.blockSize, synced)
+	})
+}
+
+// bareRead reads what bareWrite stored with as many streams.
+func (b *bench) bareRead(size, streams int) time.Duration {
+	return b.bare(size, streams, func(client *gohdfs.Client, name string, data []byte) error {
 		file, err := client.Open(name)
 		if err != nil {
 			return err
@@ -130,10 +132,9 @@ func (b *bench) bare(size, streams int, synced bool) (write, read float64) {
 		_, err = io.ReadFull(file, data)
 		return errors.Join(err, file.Close())
 	})
-	return write, read
 }
 
-func bareWrite(client *gohdfs.Client, name string, data []byte, blockSize int64, synced bool) error {
+func writeFile(client *gohdfs.Client, name string, data []byte, blockSize int64, synced bool) error {
 	file, err := client.CreateFile(name, 1, blockSize, 0o644)
 	if err != nil {
 		return err
@@ -156,34 +157,54 @@ func bareWrite(client *gohdfs.Client, name string, data []byte, blockSize int64,
 	return err
 }
 
-// BenchmarkSaveAndLoad compares with the bare client's best rate over 2, 4 and 8
-// streams, both as it writes by default and with every block synced.
-func BenchmarkSaveAndLoad(b *testing.B) {
+// byStreams returns the times that work takes with 2, 4 and 8 streams.
+func byStreams(work func(streams int) time.Duration) []time.Duration {
+	return []time.Duration{work(2), work(4), work(8)}
+}
+
+// BenchmarkSave compares with the bare client's best number of streams, both as it
+// writes by default and with every block synced.
+func BenchmarkSave(b *testing.B) {
 	bench := newBench(b, nil)
+	var unsynced, synced testenv.Race
 	for b.Loop() {
-		var unsynced, synced, read float64
-		for _, streams := range []int{2, 4, 8} {
-			w, r := bench.bare(benchBytes, streams, true)
-			synced, read = max(synced, w), max(read, r)
-			w, r = bench.bare(benchBytes, streams, false)
-			unsynced, read = max(unsynced, w), max(read, r)
-		}
-		save, load := bench.saveAndLoad()
-		b.ReportMetric(save/unsynced, "save/bare")
-		b.ReportMetric(save/synced, "save/bare-synced")
-		b.ReportMetric(load/read, "load/bare")
+		lazy := byStreams(func(streams int) time.Duration { return bench.bareWrite(benchBytes, streams, false) })
+		durable := byStreams(func(streams int) time.Duration { return bench.bareWrite(benchBytes, streams, true) })
+		took := bench.save()
+		unsynced.Add(took, lazy...)
+		synced.Add(took, durable...)
 	}
+	b.ReportMetric(unsynced.Ratio(), "save/bare")
+	b.ReportMetric(synced.Ratio(), "save/bare-synced")
+	b.ReportMetric(synced.Rate(benchBytes), "MB/s")
+	b.ReportMetric(float64(bench.extra>>20), "extra-MiB")
+}
+
+// BenchmarkLoad compares with the bare client's best number of streams.
+func BenchmarkLoad(b *testing.B) {
+	bench := newBench(b, nil)
+	byStreams(func(streams int) time.Duration { return bench.bareWrite(benchBytes, streams, true) })
+	bench.save()
+	var load testenv.Race
+	for b.Loop() {
+		bare := byStreams(func(streams int) time.Duration { return bench.bareRead(benchBytes, streams) })
+		load.Add(bench.load(), bare...)
+	}
+	b.ReportMetric(load.Ratio(), "load/bare")
+	b.ReportMetric(load.Rate(benchBytes), "MB/s")
 }
 
 // BenchmarkLatency compares with one stream of the bare client, 20 ms from every server.
 // The proxies delay bytes but impose no TCP window, so one stream reads as fast as
 // the processors allow; only its writes are bound by the round trip.
 func BenchmarkLatency(b *testing.B) {
+	const blocks = 8 // the bare client moves one; all would take over a minute
 	bench := newBench(b, newNetwork(b, faultproxy.Link{RoundTrip: 20 * time.Millisecond}).dial)
+	var save, load testenv.Race
 	for b.Loop() {
-		write, read := bench.bare(benchBytes/8, 1, false) // one block; all eight would take over a minute
-		save, load := bench.saveAndLoad()
-		b.ReportMetric(save/write, "save/one-stream")
-		b.ReportMetric(load/read, "load/one-stream")
+		save.Add(bench.save(), blocks*bench.bareWrite(benchBytes/blocks, 1, false))
+		load.Add(bench.load(), blocks*bench.bareRead(benchBytes/blocks, 1))
 	}
+	b.ReportMetric(save.Ratio(), "save/one-stream")
+	b.ReportMetric(load.Ratio(), "load/one-stream")
 }

@@ -27,7 +27,8 @@ func Need(t testing.TB, variable string) string {
 }
 
 // Build compiles a main package and returns the program's path. The program is
-// removed with t, so build in a parent test to share it among subtests.
+// removed with t, so build in a parent test to share it among subtests. It lacks the
+// drivers for GCS and Azure, which are slow to link.
 func Build(t testing.TB, pkg string) string {
 	t.Helper()
 	name := path.Base(pkg)
@@ -35,7 +36,7 @@ func Build(t testing.TB, pkg string) string {
 		name = "main"
 	}
 	program := filepath.Join(t.TempDir(), name)
-	out, err := exec.Command("go", "build", "-ldflags=-s -w", "-o", program, pkg).CombinedOutput()
+	out, err := exec.Command("go", "build", "-tags=ckpt_slim", "-ldflags=-s -w", "-o", program, pkg).CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	return program
 }
@@ -45,6 +46,13 @@ func Roots(t *testing.T, test func(t *testing.T, root string)) {
 	t.Run("local", func(t *testing.T) { test(t, filepath.Join(t.TempDir(), "root")) })
 	t.Run("hdfs", func(t *testing.T) { test(t, Remote(t, "CKPT_TEST_HDFS")) })
 	t.Run("s3", func(t *testing.T) { test(t, Remote(t, "CKPT_TEST_S3")) })
+}
+
+// AllRoots is Roots, and GCS and Azure too.
+func AllRoots(t *testing.T, test func(t *testing.T, root string)) {
+	Roots(t, test)
+	t.Run("gcs", func(t *testing.T) { test(t, Remote(t, "CKPT_TEST_GCS")) })
+	t.Run("azure", func(t *testing.T) { test(t, Remote(t, "CKPT_TEST_AZURE")) })
 }
 
 // Remote returns a fresh root below the URL that an environment variable holds.

@@ -31,7 +31,7 @@ _openings: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class Saver:
-    """The one writer of a root: a path, or a file://, hdfs:// or s3:// URL.
+    """The one writer of a root: a path, or a file://, hdfs://, s3://, gs:// or azblob:// URL.
 
     Making a Saver fences every earlier writer of the root. With several ranks, making one,
     save, load and steps are collective: all ranks call them in the same order, and each

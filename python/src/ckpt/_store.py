@@ -24,7 +24,7 @@ _calls: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class Store:
-    """The checkpoints under one root: a path, or a file://, hdfs:// or s3:// URL.
+    """The checkpoints under one root: a path, or a file://, hdfs://, s3://, gs:// or azblob:// URL.
 
     With several ranks, save and restore are collective: every rank calls them in
     the same order, and waits up to timeout seconds for the others. A Store is for

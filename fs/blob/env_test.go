@@ -2,6 +2,7 @@ package blob_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"io"
 	"math/rand/v2"
@@ -28,9 +29,23 @@ import (
 // A root is a place on the test server.
 type root struct{ url.URL }
 
+// newRoot returns a fresh root on S3.
+func newRoot(t testing.TB) root { return server("CKPT_TEST_S3").newRoot(t) }
+
+// A server is the variable that holds a test server's URL.
+type server string
+
+var servers = map[string]server{"s3": "CKPT_TEST_S3", "gcs": "CKPT_TEST_GCS", "azure": "CKPT_TEST_AZURE"}
+
+func onEveryServer(t *testing.T, test func(*testing.T, server)) {
+	for name, s := range servers {
+		t.Run(name, func(t *testing.T) { test(t, s) })
+	}
+}
+
 // newRoot returns a fresh root, which is emptied after the test.
-func newRoot(t testing.TB) root {
-	u, err := url.Parse(testenv.Remote(t, "CKPT_TEST_S3"))
+func (s server) newRoot(t testing.TB) root {
+	u, err := url.Parse(testenv.Remote(t, string(s)))
 	require.NoError(t, err)
 	r := root{*u}
 	fsys := r.open(t)
@@ -73,19 +88,32 @@ func (r root) sdk(t testing.TB) (client *s3.Client) {
 	return client
 }
 
+// address returns the server's host and port.
+func (r root) address() string {
+	return cmp.Or(r.Query().Get("domain"), strings.TrimPrefix(r.Query().Get("endpoint"), "http://"))
+}
+
+// at returns the same place on another server.
+func (r root) at(address string) root {
+	if r.Scheme == "azblob" {
+		return r.with("domain", address)
+	}
+	return r.with("endpoint", "http://"+address)
+}
+
 // viaHTTP returns the same place behind a proxy.
 func (r root) viaHTTP(t testing.TB) (root, *faultproxy.HTTP) {
-	proxy := faultproxy.NewHTTP(t, r.Query().Get("endpoint"))
-	return r.with("endpoint", proxy.URL), proxy
+	proxy := faultproxy.NewHTTP(t, "http://"+r.address())
+	return r.at(strings.TrimPrefix(proxy.URL, "http://")), proxy
 }
 
 // viaTCP returns the same place at the far end of a link.
 func (r root) viaTCP(t testing.TB, link faultproxy.Link) (root, *faultproxy.TCP) {
-	proxy := faultproxy.NewTCP(t, strings.TrimPrefix(r.Query().Get("endpoint"), "http://"), link)
-	return r.with("endpoint", "http://"+proxy.Addr()), proxy
+	proxy := faultproxy.NewTCP(t, r.address(), link)
+	return r.at(proxy.Addr()), proxy
 }
 
-// multipart is a size that takes three parts.
+// multipart is a size that takes three parts, or two of GCS's chunks.
 const multipart = 16<<20 + 5
 
 func noise(size int) []byte {
@@ -115,10 +143,15 @@ func requireHolds(t *testing.T, fsys fs.FS, name string, want []byte) {
 
 func anyRequest(*http.Request) bool { return true }
 
-func isPart(r *http.Request) bool { return r.URL.Query().Has("partNumber") }
+func isPart(r *http.Request) bool {
+	return r.URL.Query().Has("partNumber") || r.URL.Query().Has("blockid") || r.URL.Query().Has("upload_id")
+}
 
 // isPublish matches the request that makes an object appear.
-func isPublish(r *http.Request) bool { return r.Header.Get("If-None-Match") != "" }
+func isPublish(r *http.Request) bool {
+	isLastChunk := r.URL.Query().Has("upload_id") && !strings.HasSuffix(r.Header.Get("Content-Range"), "/*")
+	return r.Header.Get("If-None-Match") != "" || r.URL.Query().Get("uploadType") == "multipart" || isLastChunk
+}
 
 // first matches the first n requests that match does.
 func first(n int64, match func(*http.Request) bool) func(*http.Request) bool {
