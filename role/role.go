@@ -5,8 +5,8 @@
 //
 //  1. [Options], usually set by flags.
 //  2. CKPT_RANK, CKPT_WORLD_SIZE and CKPT_LAUNCH.
-//  3. The innermost launcher: Paddle's, torchrun, Slurm's srun, or Kubernetes
-//     (Indexed Job, JobSet, StatefulSet), tried in that order.
+//  3. The innermost launcher: Paddle's, torchrun, mpirun, Slurm's srun, or
+//     Kubernetes (Kubeflow, Indexed Job, JobSet, StatefulSet), tried in that order.
 //
 // With none of them the process is rank 0 of 1. Paddle's variables also assign
 // server and heterogeneous roles. An empty variable counts as unset.
@@ -39,7 +39,7 @@ type Role struct {
 	// Rank is from 0 to WorldSize-1. Servers are ranked among servers.
 	// Heterogeneous trainers are ranked after the ordinary ones, in one world.
 	Rank, WorldSize int
-	// Launcher is "paddle", "torchrun", "slurm", "kubernetes" or empty.
+	// Launcher is "paddle", "torchrun", "mpi", "slurm", "kubeflow", "kubernetes" or empty.
 	Launcher string
 
 	// Only Paddle's variables set the fields below. An endpoint is host:port.
