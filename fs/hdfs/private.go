@@ -81,6 +81,22 @@ func (c inPlaceCipher) Write(p []byte) (int, error) {
 	return c.W.Write(p)
 }
 
+// readNoFurther makes a reader that has looked up its blocks ask the DataNodes for nothing
+// past end. It would ask for the rest of the block, much of which is sent before it hangs up.
+func readNoFurther(file *gohdfs.FileReader, end int64) {
+	blocks := new(gohdfs.FileStatus).GetLocations().GetBlocks() // for its type, which is internal
+	for _, block := range privateLike(blocks, file, "blocks") {
+		if start := block.GetOffset(); start < uint64(end) {
+			block.B.NumBytes = new(min(block.B.GetNumBytes(), uint64(end)-start))
+		}
+	}
+}
+
+func privateLike[T any](_ T, owner any, name string) T {
+	value, _ := private[T](owner, name)
+	return value
+}
+
 // keyOf returns the key that the client fetched for a new file in an encryption zone.
 func keyOf(file *gohdfs.FileWriter) ([]byte, error) {
 	encryption, _ := private[any](file, "enc")

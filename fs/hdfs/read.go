@@ -78,6 +78,7 @@ func (r *reader) open(target string, offset, length int64) (err error) {
 	if fileID(again) != fileID(info) {
 		return errReplaced
 	}
+	readNoFurther(r.file, offset+r.remaining)
 	r.buffered = bufio.NewReader(r.file)
 	return nil
 }

@@ -198,9 +198,9 @@ func (c *conn) note(err error) error {
 	return err
 }
 
-// readBufferSize holds several data packets, each of which would otherwise cost
-// the client four system calls.
-const readBufferSize = 256 << 10
+// readBufferSize holds a packet's header and checksums, which would otherwise cost the
+// client three system calls. Most of its data goes straight to the caller.
+const readBufferSize = 2 << 10
 
 type bufferedConn struct {
 	net.Conn
