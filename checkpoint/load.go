@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
@@ -190,8 +191,10 @@ func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, er
 	if err == nil {
 		staged, err = l.stage(ctx, c)
 	}
-	err = collective.Agree(ctx, l.op, err)
-	if err == nil {
+	anyOverwrites, err := collective.Decide(ctx, l.op, staged.overwrites(), err, func(overwrites []bool) (bool, error) {
+		return slices.Contains(overwrites, true), nil
+	})
+	if err == nil && anyOverwrites {
 		err = collective.Agree(ctx, l.op, staged.overwrite(ctx))
 	}
 	if err == nil && l.beforeApply != nil {

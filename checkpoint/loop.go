@@ -51,13 +51,15 @@ type Loop struct {
 
 	err         error
 	running     bool
+	isComplete  bool // whether the run has reached its total
 	unsaved     bool // whether an iteration has completed since latest began
 	latest      *Pending
 	lastSave    time.Time
+	signals     chan os.Signal
 	signalled   atomic.Bool
 	failedSaves int // in a row
 	rollbackTo  *int64
-	meetings
+	meetings    *meetings // nil for a lone process, and between runs
 }
 
 // Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
@@ -71,7 +73,7 @@ func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) 
 	if err != nil && !errors.Is(err, ErrNoCheckpoint) {
 		return nil, err
 	}
-	return &Loop{Status: info.Status.Clone(), Resumed: info, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now(), meetings: meetings{stride: 1}}, nil
+	return &Loop{Status: info.Status.Clone(), Resumed: info, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now(), signals: make(chan os.Signal, 1)}, nil
 }
 
 // Err returns what ended the loop early, or nil if nothing has.
@@ -114,7 +116,7 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 	return func(yield func(int64) bool) {
 		outermost := !l.running
 		if outermost {
-			defer l.catchSIGTERM()()
+			defer l.startRun()()
 		}
 		for l.err == nil && *counter < total {
 			if !yield(*counter) || l.err != nil {
@@ -134,36 +136,48 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 			l.err = l.afterIteration(isStep)
 		}
 		if outermost && l.err == nil {
-			l.err = l.saveAndFlush()
+			l.isComplete = true
+			l.err = l.finish()
 		}
 	}
 }
 
-// catchSIGTERM watches for the signal until the returned function is called.
-func (l *Loop) catchSIGTERM() (stop func()) {
+// startRun watches for SIGTERM and for the other ranks, until end is called.
+func (l *Loop) startRun() (end func()) {
 	outer := l.ctx
 	ctx, cancel := context.WithCancelCause(outer)
-	l.ctx, l.running, l.lastMeeting = ctx, true, time.Now()
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGTERM)
-	go func() {
-		select {
-		case <-signals:
-			l.signalled.Store(true)
-		case <-ctx.Done():
-			return
-		}
-		select {
-		case <-time.After(l.options.Grace):
-			cancel(fmt.Errorf("the grace period of %v after SIGTERM is over: %w", l.options.Grace, context.DeadlineExceeded))
-			l.saver.Abort()
-		case <-ctx.Done():
-		}
-	}()
+	l.ctx, l.running, l.isComplete = ctx, true, false
+	l.saver.runs++
+	if l.saver.group.WorldSize > 1 {
+		l.meetings = l.startMeetings()
+	}
+	signal.Notify(l.signals, syscall.SIGTERM)
+	go l.awaitSIGTERM(ctx, cancel, l.meetings)
 	return func() {
-		signal.Stop(signals)
+		signal.Stop(l.signals)
+		if l.meetings != nil {
+			l.meetings.end(l.err == nil && !l.isComplete)
+		}
 		cancel(nil)
-		l.ctx, l.running = outer, false
+		l.ctx, l.running, l.meetings = outer, false, nil
+	}
+}
+
+func (l *Loop) awaitSIGTERM(ctx context.Context, cancel context.CancelCauseFunc, m *meetings) {
+	select {
+	case <-l.signals:
+	case <-ctx.Done():
+		return
+	}
+	l.signalled.Store(true)
+	if m != nil {
+		m.hurry()
+	}
+	select {
+	case <-time.After(l.options.Grace):
+		cancel(fmt.Errorf("the grace period of %v after SIGTERM is over: %w", l.options.Grace, context.DeadlineExceeded))
+		l.saver.Abort()
+	case <-ctx.Done():
 	}
 }
 
@@ -172,12 +186,12 @@ func (l *Loop) afterIteration(isStep bool) error {
 		return err
 	}
 	isDue := isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0
-	agreed, err := l.meetOtherRanks()
+	agreed, err := l.askOtherRanks(isDue)
 	switch {
 	case err != nil && (l.signalled.Load() || !l.mayGoOnAfter(err)):
 		return err
 	case agreed.Stop:
-		return cmp.Or(l.saveAndFlush(), ErrStopped)
+		return cmp.Or(l.saveAndFlush(true), ErrStopped)
 	case agreed.Save || isDue:
 		return l.countFailure(l.save(l.options.Async))
 	case err != nil && l.isTimeToSave():
@@ -195,7 +209,8 @@ func (l *Loop) isTimeToSave() bool {
 }
 
 func (l *Loop) mayGoOnAfter(err error) bool {
-	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !errors.Is(err, ErrFenced) && !errors.Is(err, errClosed)
+	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, errClosed) || errors.Is(err, errMissedStop)
+	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !isFinal
 }
 
 // countFailure takes the result of a periodic save, and returns what ends the loop.
@@ -222,18 +237,22 @@ func (l *Loop) save(async bool) (err error) {
 	return err
 }
 
+// finish makes the save at the end, unless a periodic one has just done that.
+func (l *Loop) finish() error {
+	if l.options.MaxFailedSaves == 0 {
+		return l.saveAndFlush(l.unsaved)
+	}
+	// The last periodic save may have failed, and not all ranks need know that.
+	mustSave, err := l.agreeToSave(l.unsaved || l.waitForLatest() != nil)
+	if err != nil {
+		return err
+	}
+	return l.saveAndFlush(mustSave)
+}
+
 // saveAndFlush returns once the state as it is now is in the store. Only that save
 // matters here; Close reports the failures before it.
-func (l *Loop) saveAndFlush() error {
-	mustSave := l.unsaved
-	if l.options.MaxFailedSaves > 0 {
-		var err error
-		// The last periodic save may have failed, and not all ranks need know that.
-		mustSave, err = l.agreeToSave(l.unsaved || l.waitForLatest() != nil)
-		if err != nil {
-			return err
-		}
-	}
+func (l *Loop) saveAndFlush(mustSave bool) error {
 	if mustSave {
 		if err := l.save(false); err != nil {
 			return err

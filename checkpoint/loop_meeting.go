@@ -2,98 +2,186 @@ package checkpoint
 
 import (
 	"cmp"
-	"math/bits"
-	"slices"
+	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 )
 
-// meetings say when a Loop's ranks agree on what the clock and signals ask for.
+// A Loop's ranks must act on a signal or a clock at the same iteration. A rank that
+// stopped at any other could wait in the store for a peer that is waiting for it in the
+// trainer's own all-reduce. So they agree on that iteration in the background:
 //
-// They meet only at iterations that were fixed beforehand: a rank that waited at any
-// other could block a peer in the trainer's own collectives. Those are the multiples of
-// stride, a power of two, so ranks that an outage left with different strides meet again.
+//  1. The rank that wants to stop or save raises a flag. That names an iteration so far
+//     ahead that all ranks should have seen the flag by then.
+//  2. Each rank that sees it promises not to pass that iteration, or its own next if that
+//     is later, before it knows the decision.
+//  3. The decision is the latest of the promises.
+//
+// This file is the goroutine that does that. loop_agenda.go is what it shares with the trainer.
+
+// A meetingFlag calls a meeting.
+type meetingFlag struct {
+	At int64
+	// Left means instead that a rank has left the loop, so no meeting can be held.
+	Left bool
+}
+
+// A proposal is one rank's promise and wishes, or what all ranks' come to.
+type proposal struct {
+	At         int64
+	Stop, Save bool
+}
+
+func joinProposals(proposals []proposal) (joined proposal) {
+	for _, p := range proposals {
+		joined = proposal{At: max(joined.At, p.At), Stop: joined.Stop || p.Stop, Save: joined.Save || p.Save}
+	}
+	return joined
+}
+
+// meetings attends the meetings of one run of a Loop.
 type meetings struct {
-	iterations, stride int64
-	lastIteration      int64
-	lastMeeting        time.Time
-	failedMeetings     int // in a row
+	saver     *Saver
+	lane      *collective.Lane
+	agenda    *agenda
+	signalled *atomic.Bool
+	grace     time.Duration
+
+	hurried chan struct{}      // this rank wants a meeting
+	lookNow chan chan struct{} // the trainer asks for a look, and hears when it is done
+	leaving chan struct{}
+	cancel  context.CancelFunc
+	ended   chan struct{}
 }
 
-// maxStrideDoublings bounds how far failed meetings, each slow, are spread out.
-const maxStrideDoublings = 6
-
-type report struct {
-	Signalled bool
-	NextSave  int64
-}
-
-type agreement struct {
-	Stop, Save       bool
-	Stride, NextSave int64
-}
-
-func (l *Loop) meetOtherRanks() (agreement, error) {
-	l.iterations++
-	l.saver.iterations++
-	if l.iterations%l.stride != 0 {
-		return agreement{}, nil
-	}
-	iterationTime := time.Since(l.lastMeeting) / time.Duration(l.iterations-l.lastIteration)
-	agreed, err := l.holdMeeting(iterationTime)
-	l.lastIteration, l.lastMeeting = l.iterations, time.Now()
-	if err != nil {
-		l.failedMeetings++
-		if l.failedMeetings <= maxStrideDoublings {
-			l.stride *= 2
-		}
-		return agreement{}, err
-	}
-	l.stride, l.failedMeetings = agreed.Stride, 0
-	return agreed, nil
-}
-
-func (l *Loop) holdMeeting(iterationTime time.Duration) (agreement, error) {
+func (l *Loop) startMeetings() *meetings {
 	s := l.saver
-	if s.group.WorldSize == 1 {
-		return agreement{Stop: l.signalled.Load(), Save: l.isTimeToSave(), Stride: 1}, nil
+	interval := min(l.options.Grace/8, cmp.Or(l.options.Every/4, time.Hour))
+	ctx, cancel := context.WithCancel(l.ctx)
+	m := &meetings{
+		saver: s, lane: s.group.NewLane(s.owner, "meetings"), agenda: newAgenda(max(interval, time.Millisecond), l.stepsToSave()),
+		signalled: &l.signalled, grace: l.options.Grace,
+		hurried: make(chan struct{}, 1), lookNow: make(chan chan struct{}, 1), leaving: make(chan struct{}),
+		cancel: cancel, ended: make(chan struct{}),
 	}
-	ctx, end := s.store.begin(l.ctx)
+	// Ranks may end a run at different meetings, so each run starts from a number of its own.
+	m.lane.SkipTo(s.runs << 32)
+	go m.run(ctx)
+	return m
+}
+
+func (m *meetings) run(ctx context.Context) {
+	defer close(m.ended)
+	ctx, end := m.saver.store.begin(ctx)
 	defer end()
-	release, err := s.takeTurn(ctx)
-	if err != nil {
-		return agreement{}, err
-	}
-	defer release()
-	mine := report{Signalled: l.signalled.Load(), NextSave: s.next}
-	agreed, err := collective.Decide(ctx, s.steps.BeginAt(2*s.iterations), mine, nil, func(reports []report) (agreement, error) {
-		a := agreement{Save: l.isTimeToSave(), Stride: l.nextStride(iterationTime)}
-		for _, theirs := range reports {
-			a.Stop, a.NextSave = a.Stop || theirs.Signalled, max(a.NextSave, theirs.NextSave)
+	// The ranks take turns, so that the store sees an even load.
+	pause := m.agenda.interval - m.shareOf(m.agenda.interval)
+	for {
+		looked, isLeaving := m.awaitReasonToLook(ctx, pause)
+		if ctx.Err() != nil {
+			return
 		}
-		return a, nil
-	})
-	// A rank that missed a meeting has also missed the save that it called for.
-	for err == nil && s.next < agreed.NextSave {
-		s.commits.Begin()
-		s.skipSave()
+		f, isRaised, err := m.lookForFlag(ctx, isLeaving)
+		if f.Left || isLeaving && err != nil {
+			return
+		}
+		if !isRaised {
+			close(looked)
+			pause = m.agenda.interval
+			continue
+		}
+		mine := m.agenda.promise(f.At, m.signalled.Load())
+		close(looked)
+		agreed, err := collective.Meet(ctx, m.lane, mine, joinProposals, m.agenda.recordDoubt)
+		m.agenda.recordOutcome(agreed, err)
+		if agreed.Stop {
+			return
+		}
+		pause = m.shareOf(m.agenda.interval)
+		if err != nil {
+			pause = 0 // this rank may be behind
+		}
 	}
-	return agreed, err
 }
 
-// nextStride aims at five or more meetings in a grace period.
-func (l *Loop) nextStride(iterationTime time.Duration) int64 {
-	interval := min(l.options.Grace/5, cmp.Or(l.options.Every/2, time.Hour))
-	// Grow with care: the first iterations may not be typical.
-	stride := min(4*l.stride, max(1, int64(interval/(iterationTime+1))))
-	return 1 << (bits.Len64(uint64(stride)) - 1)
+func (m *meetings) shareOf(d time.Duration) time.Duration {
+	return d / time.Duration(m.saver.group.WorldSize) * time.Duration(m.saver.group.Rank)
 }
 
-// agreeToSave reports whether any rank wants a last save.
-func (l *Loop) agreeToSave(wanted bool) (bool, error) {
-	ctx, end := l.saver.store.begin(l.ctx)
-	defer end()
-	op := l.saver.steps.BeginAt(2*l.saver.iterations + 1)
-	return collective.Decide(ctx, op, wanted, nil, func(wishes []bool) (bool, error) { return slices.Contains(wishes, true), nil })
+// awaitReasonToLook returns a channel to close after the look.
+func (m *meetings) awaitReasonToLook(ctx context.Context, pause time.Duration) (looked chan struct{}, isLeaving bool) {
+	looked = make(chan struct{})
+	select {
+	case <-time.After(pause):
+		return looked, false
+	case looked = <-m.lookNow:
+		return looked, false
+	case <-m.hurried:
+	case <-m.leaving:
+		isLeaving = true
+	case <-ctx.Done():
+	}
+	// All ranks may have the same reason at once. Most should find the flag raised.
+	select {
+	case <-time.After(m.shareOf(min(m.agenda.interval/8, time.Duration(m.saver.group.WorldSize)*time.Millisecond))):
+	case <-ctx.Done():
+	}
+	return looked, isLeaving
+}
+
+// lookForFlag raises the flag itself if this rank has a reason to.
+func (m *meetings) lookForFlag(ctx context.Context, isLeaving bool) (f meetingFlag, isRaised bool, err error) {
+	isRaised, err = m.lane.PollFlag(ctx, &f)
+	at, isWanted := m.agenda.wantedMeeting(m.signalled.Load())
+	if !isRaised && err == nil && (isWanted || isLeaving) {
+		f = meetingFlag{At: at, Left: isLeaving}
+		err = m.lane.RaiseFlag(ctx, &f)
+		isRaised = err == nil
+	}
+	switch {
+	case err == nil || ctx.Err() != nil:
+	case isWanted:
+		m.agenda.recordFailure(err)
+	default:
+		m.saver.store.logger().Warn("could not look for the other ranks' signals; training goes on", "error", err)
+	}
+	return f, isRaised, err
+}
+
+// hurry calls a meeting without waiting for the next look.
+func (m *meetings) hurry() {
+	select {
+	case m.hurried <- struct{}{}:
+	default:
+	}
+}
+
+// lookWithin looks for a flag now, and waits only so long for the answer.
+func (m *meetings) lookWithin(limit time.Duration) {
+	looked := make(chan struct{})
+	select {
+	case m.lookNow <- looked:
+	default:
+		return // the last look is still to come
+	}
+	select {
+	case <-looked:
+	case <-time.After(limit):
+	}
+}
+
+// end stops attending. After a break no last save has shown that the other ranks are as
+// far as this one, and they must not be left waiting for it at a meeting.
+func (m *meetings) end(isBreak bool) {
+	if isBreak {
+		close(m.leaving)
+		select {
+		case <-m.ended:
+		case <-time.After(m.grace):
+		}
+	}
+	m.cancel()
+	<-m.ended
 }

@@ -133,7 +133,7 @@ func TestLoopCatchesUpWithASaveThatItNeverHeardOf(t *testing.T) {
 		bucket := fstest.NewBucket()
 		var hasMissed atomic.Bool
 		deaf := failWhen(bucket, errUnplugged, func(call fstest.Call) bool {
-			if call.Op != "Open" || call.Phase != fstest.After || !strings.Contains(call.Name, "/steps/") {
+			if call.Op != "Open" || call.Phase != fstest.After || !strings.Contains(call.Name, "/decision-") {
 				return false
 			}
 			decision, _ := fs.ReadFile(t.Context(), bucket, call.Name)

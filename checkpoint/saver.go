@@ -20,11 +20,11 @@ type Saver struct {
 	ledger  ledger.Ledger // bound to the root as it was opened
 	owner   ledger.Owner
 	group   collective.Group
-	// Saves and loads use commits. A Loop uses steps, also while a save is under way.
+	// Saves and loads use commits. A Loop ends on steps, perhaps while a save is under way.
 	commits, steps *collective.Lane
-	// iterations counts those of all Loops, to number their meetings.
-	iterations int64
-	uploader   *uploader // nil without a CacheDir
+	// runs counts those of all Loops, to number their meetings.
+	runs     int64
+	uploader *uploader // nil without a CacheDir
 	// inherited describes the saves of earlier writers that Open could not recover,
 	// and first is the number of this writer's first save.
 	inherited []error

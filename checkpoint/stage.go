@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/ckpt/ckpt/internal/incompatible"
 )
@@ -34,6 +35,10 @@ func stageParts(parts []Part, rank, worldSize int) stager {
 
 // stagedParts is what one rank has staged of a checkpoint.
 type stagedParts []*Staged
+
+func (parts stagedParts) overwrites() bool {
+	return slices.ContainsFunc(parts, func(part *Staged) bool { return part.Overwrite != nil })
+}
 
 func (parts stagedParts) overwrite(ctx context.Context) error {
 	for _, part := range parts {

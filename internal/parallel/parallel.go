@@ -7,6 +7,10 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
+// Requests returns how many of count small requests to a store should be in flight at
+// once. It grows with count, so that thousands take about as long as a hundred do.
+func Requests(count int) int { return min(max(count/8, 12), 256) }
+
 // Each calls work for each index below count, at most limit at a time. It starts no
 // more after the first error, and returns that once the running calls have ended.
 func Each(ctx context.Context, limit, count int, work func(ctx context.Context, i int) error) error {

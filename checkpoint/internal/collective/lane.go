@@ -24,6 +24,8 @@ type Lane struct {
 	// owner, if set, is checked now and then, so as not to wait for a job that is over.
 	owner *ledger.Owner
 	next  int64
+	// hasFolder means that a listing has shown dir.
+	hasFolder bool
 }
 
 // NewLane returns a lane of the job that has joined as owner.
@@ -66,7 +68,7 @@ func (l *Lane) BeginWithOthers(ctx context.Context) (*Operation, error) {
 		return l.Begin(), nil
 	}
 	latest := slices.Max(numbers)
-	isOver, err := l.group.Ledger.PollRecord(ctx, path.Join(roundDir(l.dir, latest, 0), decisionName), new(struct{}))
+	isOver, err := l.group.Ledger.PollRecord(ctx, decisionDir(l.dir, latest, 0), new(struct{}))
 	if err != nil {
 		return nil, err
 	}
@@ -93,12 +95,20 @@ func (l *Lane) listOperations(ctx context.Context) ([]int64, error) {
 }
 
 func (o *Operation) nextRound() round {
+	r := round{Group: o.lane.group, operation: o, reports: reportsDir(o.lane.dir, o.number, o.round), decision: decisionDir(o.lane.dir, o.number, o.round)}
 	o.round++
-	return round{Group: o.lane.group, operation: o, dir: roundDir(o.lane.dir, o.number, o.round-1)}
+	return r
 }
 
-func roundDir(lane string, operation int64, round int) string {
-	return path.Join(lane, fmt.Sprint(operation), fmt.Sprint(round))
+func operationDir(lane string, operation int64) string { return path.Join(lane, fmt.Sprint(operation)) }
+
+func reportsDir(lane string, operation int64, round int) string {
+	return path.Join(operationDir(lane, operation), fmt.Sprint(round))
+}
+
+// decisionDir is not among the reports, because on a mount each poll lists its parent.
+func decisionDir(lane string, operation int64, round int) string {
+	return path.Join(operationDir(lane, operation), fmt.Sprint("decision-", round))
 }
 
 // checkWanted returns an error if it is known that nobody will answer this operation.
@@ -128,7 +138,7 @@ func (o *Operation) removeEarlier(ctx context.Context) error {
 	numbers, err := o.lane.listOperations(ctx)
 	for _, number := range numbers {
 		if err == nil && number < o.number {
-			err = o.lane.group.Ledger.FS.Remove(ctx, path.Join(o.lane.dir, fmt.Sprint(number)))
+			err = o.lane.group.Ledger.FS.Remove(ctx, operationDir(o.lane.dir, number))
 		}
 	}
 	if !fs.IsTransient(err) {

@@ -11,13 +11,27 @@ import (
 	"github.com/cenkalti/backoff/v5"
 )
 
+// All ranks together poll at most so often a second: as a wait begins, and as it goes
+// on. S3 serves 5,500 reads a second for one prefix.
+const burstPollRate, steadyPollRate = 4_500, 2_500
+
 var errWaitedTooLong = errors.New("waited too long")
 
-func (r round) awaitReports(ctx context.Context) error {
-	var missing []int
-	err := r.poll(ctx, func() (done bool, err error) {
-		missing, err = r.listMissingRanks(ctx)
-		return len(missing) == 0, err
+// awaitReports passes each rank to arrived once, and returns when all have reported.
+func (r round) awaitReports(ctx context.Context, arrived func(ranks []int) error) error {
+	missing := r.allRanks()
+	pauses := r.newPauses()
+	err := r.poll(ctx, pauses, func() (done bool, err error) {
+		if err := r.checkNotCalledOff(ctx); err != nil {
+			return false, err
+		}
+		var came []int
+		came, missing, err = r.listReported(ctx, missing)
+		if err != nil || len(came) == 0 {
+			return false, err
+		}
+		pauses.Reset() // more are likely to follow
+		return len(missing) == 0, arrived(came)
 	})
 	if errors.Is(err, errWaitedTooLong) {
 		return r.errTimedOut(missing)
@@ -26,11 +40,16 @@ func (r round) awaitReports(ctx context.Context) error {
 }
 
 func (r round) pollForDecision(ctx context.Context, read func() (done bool, err error)) error {
-	err := r.poll(ctx, read)
+	pauses := r.newPauses()
+	// The decision takes rank 0 a while, so to ask at once would be a waste.
+	if err := sleep(ctx, min(pauses.InitialInterval, r.Timeout)); err != nil {
+		return err
+	}
+	err := r.poll(ctx, pauses, read)
 	if !errors.Is(err, errWaitedTooLong) {
 		return err
 	}
-	missing, err := r.listMissingRanks(ctx)
+	_, missing, err := r.listReported(ctx, r.allRanks())
 	if err != nil {
 		return err
 	}
@@ -38,20 +57,31 @@ func (r round) pollForDecision(ctx context.Context, read func() (done bool, err 
 		return r.errTimedOut(missing)
 	}
 	// The last rank may have only just come, and rank 0 has work to do.
-	err = r.poll(ctx, read)
+	err = r.poll(ctx, r.newPauses(), read)
 	if errors.Is(err, errWaitedTooLong) {
 		return r.errTimedOut([]int{0})
 	}
 	return err
 }
 
-// poll calls check, less and less often, until it is done or the timeout passes.
-func (r round) poll(ctx context.Context, check func() (done bool, err error)) error {
-	const firstCheck, checkEvery = 10, 16
-	deadline := time.Now().Add(r.Timeout)
+// newPauses returns the pauses between this rank's polls, which grow to about a second.
+// In a large job they start and end longer, so that all ranks together leave the store
+// room for the work that they are waiting for.
+func (r round) newPauses() *backoff.ExponentialBackOff {
+	first, longest := 2*time.Millisecond, time.Second
+	if r.Rank != 0 {
+		crowd := time.Duration(r.WorldSize)
+		first, longest = max(first, crowd*time.Second/burstPollRate), max(longest, crowd*time.Second/steadyPollRate)
+	}
 	// Each rank has a pace of its own, from 0.7 to 1.3, so that they do not all ask at once.
 	pace := time.Duration(700 + (r.Rank*371+300)%600)
-	pauses := backoff.ExponentialBackOff{InitialInterval: 2 * time.Microsecond * pace, Multiplier: 1.4, MaxInterval: time.Millisecond * pace}
+	return &backoff.ExponentialBackOff{InitialInterval: first / 1000 * pace, Multiplier: 1.4, MaxInterval: longest / 1000 * pace}
+}
+
+// poll calls check, less and less often, until it is done or the timeout passes.
+func (r round) poll(ctx context.Context, pauses backoff.BackOff, check func() (done bool, err error)) error {
+	const firstCheck, checkEvery = 10, 16
+	deadline := time.Now().Add(r.Timeout)
 	for polls := 1; ; polls++ {
 		late := !time.Now().Before(deadline)
 		// Asking first lets an answer that came in between still count.
@@ -68,30 +98,47 @@ func (r round) poll(ctx context.Context, check func() (done bool, err error)) er
 		case late:
 			return errWaitedTooLong
 		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(min(pauses.NextBackOff(), time.Until(deadline))):
+		if err := sleep(ctx, min(pauses.NextBackOff(), time.Until(deadline))); err != nil {
+			return err
 		}
 	}
 }
 
-func (r round) listMissingRanks(ctx context.Context) ([]int, error) {
-	entries, err := r.Ledger.FS.List(ctx, r.dir)
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(d):
+		return nil
+	}
+}
+
+func (r round) allRanks() []int {
+	ranks := make([]int, r.WorldSize)
+	for rank := range ranks {
+		ranks[rank] = rank
+	}
+	return ranks
+}
+
+// listReported divides ranks into those that have reported and those that have not.
+func (r round) listReported(ctx context.Context, ranks []int) (reported, missing []int, err error) {
+	entries, err := r.Ledger.FS.List(ctx, r.reports)
 	if err != nil {
-		return nil, err
+		return nil, ranks, err
 	}
 	present := make(map[string]bool, len(entries))
 	for _, entry := range entries {
 		present[entry.Name] = true
 	}
-	var missing []int
-	for rank := range r.WorldSize {
-		if !present[strconv.Itoa(rank)] {
+	for _, rank := range ranks {
+		if present[strconv.Itoa(rank)] {
+			reported = append(reported, rank)
+		} else {
 			missing = append(missing, rank)
 		}
 	}
-	return missing, nil
+	return reported, missing, nil
 }
 
 func (r round) errTimedOut(missing []int) error {

@@ -15,17 +15,16 @@ import (
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
-const (
-	decisionName  = "decision"
-	parallelReads = 12
-)
-
-// A round is one exchange of reports for a decision, in a folder of its own.
+// A round is one exchange of reports for a decision.
 type round struct {
 	Group
-	operation *Operation
-	dir       string
+	operation         *Operation
+	reports, decision string // folders
+	// isMeeting means that any rank may publish a failure as the decision.
+	isMeeting bool
 }
+
+func (r round) reportDir(rank int) string { return path.Join(r.reports, strconv.Itoa(rank)) }
 
 // A message is a rank's report, or rank 0's decision.
 type message[T any] struct {
@@ -48,7 +47,7 @@ func Decide[T, D any](ctx context.Context, op *Operation, mine T, myErr error, r
 	}
 	r := op.nextRound()
 	op.outage = nil
-	if err := post(ctx, r, strconv.Itoa(r.Rank), mine, myErr); err != nil {
+	if err := post(ctx, r, r.reportDir(r.Rank), mine, myErr); err != nil {
 		return decision, err
 	}
 	if r.Rank != 0 {
@@ -58,7 +57,7 @@ func Decide[T, D any](ctx context.Context, op *Operation, mine T, myErr error, r
 	if err == nil {
 		decision, err = rule(values)
 	}
-	if postErr := post(ctx, r, decisionName, decision, err); postErr != nil {
+	if postErr := post(ctx, r, r.decision, decision, err); postErr != nil {
 		// The decision stands; the others will time out.
 		r.Logger.Warn("could not tell the other ranks", "error", postErr)
 		if fs.IsTransient(postErr) {
@@ -74,7 +73,7 @@ func Agree(ctx context.Context, op *Operation, myErr error) error {
 	return err
 }
 
-func post[T any](ctx context.Context, r round, name string, value T, failed error) error {
+func post[T any](ctx context.Context, r round, dir string, value T, failed error) error {
 	m := message[T]{Nonce: uuid.NewString(), Time: time.Now().UTC(), WorldSize: r.WorldSize, Failure: newFailure(r.Rank, failed)}
 	if failed == nil {
 		m.Value = value
@@ -82,7 +81,7 @@ func post[T any](ctx context.Context, r round, name string, value T, failed erro
 	// A rank that is cancelled still tells the others, so they need not time out.
 	ctx, cancel := ledger.AfterFailure(ctx, failed)
 	defer cancel()
-	err := r.Ledger.PublishRecord(ctx, path.Join(r.dir, "stage-"+m.Nonce), path.Join(r.dir, name), m)
+	err := r.Ledger.PublishRecord(ctx, path.Join(r.reports, "stage-"+m.Nonce), dir, m)
 	if errors.Is(err, ledger.ErrTaken) {
 		return fmt.Errorf("rank %d of launch %q has been here before: every restart needs a new launch ID, and every process its own rank", r.Rank, r.Launch)
 	}
@@ -95,14 +94,13 @@ func post[T any](ctx context.Context, r round, name string, value T, failed erro
 	return nil
 }
 
-// gatherReports is rank 0's side of a round.
+// gatherReports is rank 0's side of a round. It reads the reports as they come.
 func gatherReports[T any](ctx context.Context, r round, myErr error) ([]T, error) {
-	if err := r.awaitReports(ctx); err != nil {
-		return nil, err
-	}
 	reports := make([]message[T], r.WorldSize)
-	err := parallel.Each(ctx, parallelReads, len(reports), func(ctx context.Context, rank int) error {
-		return r.Ledger.ReadRecord(ctx, path.Join(r.dir, strconv.Itoa(rank)), &reports[rank])
+	err := r.awaitReports(ctx, func(ranks []int) error {
+		return parallel.Each(ctx, parallel.Requests(r.WorldSize), len(ranks), func(ctx context.Context, i int) error {
+			return r.Ledger.ReadRecord(ctx, r.reportDir(ranks[i]), &reports[ranks[i]])
+		})
 	})
 	if err != nil {
 		return nil, err
@@ -129,11 +127,17 @@ func gatherReports[T any](ctx context.Context, r round, myErr error) ([]T, error
 func awaitDecision[D any](ctx context.Context, r round, myErr error) (D, error) {
 	var m message[D]
 	err := r.pollForDecision(ctx, func() (bool, error) {
-		return r.Ledger.PollRecord(ctx, path.Join(r.dir, decisionName), &m)
+		return r.Ledger.PollRecord(ctx, r.decision, &m)
 	})
-	switch {
-	case err != nil:
+	if err != nil {
 		return m.Value, unanswered{err}
+	}
+	return m.outcome(r, myErr)
+}
+
+// outcome is what the decision m means to this rank, which has reported myErr.
+func (m message[D]) outcome(r round, myErr error) (D, error) {
+	switch {
 	case m.WorldSize != r.WorldSize:
 		return m.Value, errWorldSize(r.Rank, r.WorldSize, m.WorldSize)
 	case m.Failure == nil:

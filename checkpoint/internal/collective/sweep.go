@@ -65,20 +65,21 @@ func (s *sweeper) isFencedJob(ctx context.Context, name string) (bool, error) {
 }
 
 func (s *sweeper) isDeadLaunch(ctx context.Context, name string) (bool, error) {
-	joinRound := roundDir(path.Join(format.LaunchesDir, name), 0, 0)
+	lane := path.Join(format.LaunchesDir, name)
 	var decision message[Opening[json.RawMessage]]
-	err := s.ledger.ReadRecord(ctx, path.Join(joinRound, decisionName), &decision)
+	err := s.ledger.ReadRecord(ctx, decisionDir(lane, 0, 0), &decision)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return false, err
 	}
 	if owner := decision.Value.Owner; owner.Opened > 0 {
 		return s.isFenced(ctx, owner.Opened, owner.Writer)
 	}
-	entries, err := s.ledger.FS.List(ctx, joinRound)
+	reports := reportsDir(lane, 0, 0)
+	entries, err := s.ledger.FS.List(ctx, reports)
 	if err != nil || len(entries) == 0 {
 		return false, err
 	}
 	var report message[json.RawMessage]
-	err = s.ledger.ReadRecord(ctx, path.Join(joinRound, entries[0].Name), &report)
+	err = s.ledger.ReadRecord(ctx, path.Join(reports, entries[0].Name), &report)
 	return err == nil && time.Since(report.Time) > abandonedLaunchAge, nil
 }

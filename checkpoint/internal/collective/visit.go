@@ -3,7 +3,6 @@ package collective
 import (
 	"context"
 	"path"
-	"strconv"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 )
@@ -22,10 +21,10 @@ func (o *Operation) Leave(ctx context.Context) error {
 		return nil
 	}
 	r := o.nextRound()
-	if err := post(ctx, r, strconv.Itoa(r.Rank), struct{}{}, nil); err != nil || r.Rank != 0 {
+	if err := post(ctx, r, r.reportDir(r.Rank), struct{}{}, nil); err != nil || r.Rank != 0 {
 		return err
 	}
-	if err := r.awaitReports(ctx); err != nil {
+	if err := r.awaitReports(ctx, func([]int) error { return nil }); err != nil {
 		return err
 	}
 	return r.Ledger.Remove(ctx, o.lane.dir)

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
@@ -107,15 +108,46 @@ func (l Ledger) newNeededObjects() neededObjects {
 func objectName(n int64, object string) string { return path.Join(format.CheckpointDir(n), object) }
 
 func (needed neededObjects) check(ctx context.Context, n int64) error {
-	names := slices.Sorted(maps.Keys(needed.sizes))
-	err := parallel.Each(ctx, parallelReads, len(names), func(ctx context.Context, i int) error {
-		entry, err := needed.ledger.FS.Stat(ctx, names[i])
-		return format.CheckStat(names[i], needed.sizes[names[i]], entry, err)
-	})
+	names, err := needed.ruleOutListed(ctx)
+	if err == nil {
+		err = parallel.Each(ctx, parallel.Requests(len(names)), len(names), func(ctx context.Context, i int) error {
+			entry, err := needed.ledger.FS.Stat(ctx, names[i])
+			return format.CheckStat(names[i], needed.sizes[names[i]], entry, err)
+		})
+	}
 	if err != nil {
 		return fmt.Errorf("check checkpoint %d: %w", n, err)
 	}
 	return nil
+}
+
+// minListed is how many objects of one folder make it worth a listing.
+const minListed = 3
+
+// ruleOutListed returns the names still to be checked, in order. An object store's listing
+// vouches for many in one request. It never condemns one: that is left to Stat.
+func (needed neededObjects) ruleOutListed(ctx context.Context) ([]string, error) {
+	counts := map[string]int{}
+	for name := range needed.sizes {
+		counts[path.Dir(name)]++
+	}
+	maps.DeleteFunc(counts, func(_ string, count int) bool { return count < minListed || needed.ledger.hasRename() })
+	dirs := slices.Sorted(maps.Keys(counts))
+	listings := make([][]fs.Entry, len(dirs))
+	err := parallel.Each(ctx, parallel.Requests(len(dirs)), len(dirs), func(ctx context.Context, i int) (err error) {
+		listings[i], err = needed.ledger.FS.List(ctx, dirs[i])
+		return err
+	})
+	left := maps.Clone(needed.sizes)
+	for i, dir := range dirs {
+		for _, entry := range listings[i] {
+			name := path.Join(dir, entry.Name)
+			if format.CheckStat(name, left[name], entry, nil) == nil {
+				delete(left, name)
+			}
+		}
+	}
+	return slices.Sorted(maps.Keys(left)), err
 }
 
 func (needed neededObjects) readAncestor(ctx context.Context, child *format.Manifest, id string) (m *format.Manifest, err error) {

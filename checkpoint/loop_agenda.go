@@ -1,0 +1,179 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ckpt/ckpt/internal/wait"
+)
+
+var errMissedStop = errors.New("the other ranks stopped at a step that this rank passed in an outage")
+
+// An agenda is what a Loop's trainer and its meetings know of each other. It does no I/O.
+type agenda struct {
+	// interval is the time between two looks for a flag.
+	interval time.Duration
+
+	mu sync.Mutex
+	// passed is the last iteration that the trainer has gone on from.
+	passed    int64
+	passedAt  time.Time
+	wantsSave bool
+	// lead is how many iterations ahead a meeting is called, or 0 if that is not measured yet.
+	lead int64
+	// timed iterations have taken timedFor, since lead was last set.
+	timed    int64
+	timedFor time.Duration
+	// stepsToSave is how many steps after passed the next save by the step is due.
+	stepsToSave int64
+
+	// The trainer does not pass iteration promised until released is closed.
+	promised int64
+	released chan struct{}
+	// inDoubt means that it was released without the outcome. savedInDoubt holds the
+	// iterations after which it has saved since.
+	inDoubt      bool
+	savedInDoubt []int64
+
+	// The trainer has yet to hear of these.
+	upcoming    []proposal
+	missedSaves int64
+	failure     error
+}
+
+// An agendaItem is what the trainer is to do after one iteration.
+type agendaItem struct {
+	agreed          proposal
+	missedSaves     int64
+	failure         error
+	isMeetingWanted bool
+}
+
+func newAgenda(interval time.Duration, stepsToSave int64) *agenda {
+	return &agenda{interval: interval, passedAt: time.Now(), stepsToSave: stepsToSave}
+}
+
+// isSlow reports whether an iteration is so long that all ranks look for a flag after it.
+func (a *agenda) isSlow(iteration time.Duration) bool { return iteration >= 2*a.interval }
+
+// timeIteration returns how long the iteration that has just ended took, without saves.
+func (a *agenda) timeIteration(lastSave time.Time) time.Duration {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	took := min(time.Since(a.passedAt), time.Since(lastSave))
+	a.timed++
+	a.timedFor += took
+	if a.timedFor < a.interval {
+		return took
+	}
+	// The iteration under way counts for nothing, since it may be about to end.
+	a.lead = 1
+	if mean := a.timedFor / time.Duration(a.timed); !a.isSlow(mean) {
+		a.lead += 1 + int64(a.interval*5/4/(mean+1))
+	}
+	a.timed, a.timedFor = 0, 0
+	return took
+}
+
+// pass waits until the trainer may go on from its next iteration.
+func (a *agenda) pass(ctx context.Context, isDue bool, stepsToSave int64, isTimeToSave func() bool) (item agendaItem, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for a.released != nil && a.passed+1 >= a.promised {
+		released := a.released
+		a.mu.Unlock()
+		err := wait.For(ctx, released)
+		a.mu.Lock()
+		if err != nil {
+			return item, err
+		}
+	}
+	a.passed++
+	a.passedAt, a.stepsToSave = time.Now(), stepsToSave
+
+	isNow := func(p proposal) bool { return p.At == a.passed }
+	for _, p := range a.upcoming {
+		if isNow(p) {
+			item.agreed = joinProposals([]proposal{item.agreed, p})
+		}
+	}
+	a.upcoming = slices.DeleteFunc(a.upcoming, isNow)
+	item.missedSaves, item.failure = a.missedSaves, a.failure
+	a.missedSaves, a.failure = 0, nil
+
+	saves := isDue || item.agreed.Save
+	if saves && a.inDoubt {
+		a.savedInDoubt = append(a.savedInDoubt, a.passed)
+	}
+	wantsSave := !saves && item.failure == nil && isTimeToSave()
+	item.isMeetingWanted = wantsSave && !a.wantsSave
+	a.wantsSave = wantsSave
+	return item, nil
+}
+
+// wantedMeeting reports whether this rank has a reason to call a meeting, and for when.
+func (a *agenda) wantedMeeting(isSignalled bool) (at int64, isWanted bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	// The first iterations may not be typical, so they are not extrapolated.
+	lead := cmp.Or(a.lead, a.timed+1)
+	// The lead allows no time for saves, and several could use up the grace period.
+	return a.passed + min(lead, a.stepsToSave), a.failure == nil && (isSignalled || a.lacksSave())
+}
+
+func (a *agenda) lacksSave() bool { return a.wantsSave && len(a.upcoming) == 0 }
+
+// promise holds the trainer at the flag's iteration, or at its next if that is later.
+func (a *agenda) promise(at int64, isSignalled bool) proposal {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.promised, a.released = max(at, a.passed+1), make(chan struct{})
+	return proposal{At: a.promised, Stop: isSignalled, Save: a.lacksSave()}
+}
+
+// recordDoubt lets the trainer go on, although the others may have reached a decision.
+func (a *agenda) recordDoubt(err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.fail(err)
+	a.release()
+	a.inDoubt = true
+}
+
+func (a *agenda) recordOutcome(agreed proposal, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	switch {
+	case err != nil && a.inDoubt: // the trainer has heard of it
+	case err != nil:
+		a.fail(err)
+	case agreed.At > a.passed:
+		a.upcoming = append(a.upcoming, agreed)
+	case agreed.Stop:
+		a.failure = errMissedStop
+	case agreed.Save && !slices.Contains(a.savedInDoubt, agreed.At):
+		a.missedSaves++
+	}
+	a.release()
+	a.inDoubt, a.savedInDoubt = false, nil
+}
+
+// recordFailure is for a meeting that this rank could not call.
+func (a *agenda) recordFailure(err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.fail(err)
+}
+
+func (a *agenda) fail(err error) { a.failure, a.wantsSave = err, false }
+
+func (a *agenda) release() {
+	if a.released != nil {
+		close(a.released)
+		a.released = nil
+	}
+}
