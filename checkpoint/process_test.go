@@ -194,6 +194,42 @@ func TestFourProcessesKilledAtRandom(t *testing.T) {
 	})
 }
 
+// In each life a few ranks are killed at a random point of a save, and the rest soon after.
+func TestSixteenProcessesKilledAtRandomOnS3(t *testing.T) {
+	const worldSize = 16
+	root, lives := testenv.Remote(t, "CKPT_TEST_S3"), 3
+	if os.Getenv("CKPT_TEST_LONG") != "" {
+		lives = 12
+	}
+	t.Parallel()
+	rng := rand.New(rand.NewPCG(16, 16))
+	var acknowledged int64
+	for life := range lives {
+		ranks, loaded := startJob(t, root, fmt.Sprint("launch-", life), worldSize)
+		require.GreaterOrEqual(t, loaded.Step, acknowledged, "an acknowledged save is lost")
+		rng.Shuffle(worldSize, func(i, j int) { ranks[i], ranks[j] = ranks[j], ranks[i] })
+		began := time.Now()
+		acknowledged = ranks[0].expect("saved").Step
+		saveTime := int64(time.Since(began))
+		first := 1 + rng.IntN(4)
+		for _, victims := range [][]worker{ranks[:first], ranks[first:]} {
+			time.Sleep(time.Duration(rng.Int64N(saveTime)))
+			for _, w := range victims {
+				acknowledged = max(acknowledged, w.kill())
+			}
+		}
+	}
+	store := checkpoint.Store{FS: openRoot(t, root)}
+	infos, err := store.List(t.Context())
+	require.NoError(t, err)
+	require.GreaterOrEqual(t, infos[len(infos)-1].Status.Step, acknowledged, "an acknowledged save is lost")
+	for _, info := range infos {
+		damage, err := store.Verify(t.Context(), info.Number)
+		require.NoError(t, errors.Join(append(damage, err)...))
+	}
+	t.Logf("%d saves were acknowledged in %d lives", acknowledged, lives)
+}
+
 // Writers are killed, or taken over while they run, beside two pruners and a reader.
 func TestSoak(t *testing.T) {
 	testenv.Roots(t, func(t *testing.T, root string) {
