@@ -19,6 +19,7 @@ type Checkpoint struct {
 	manifest *format.Manifest
 	sources  map[string]*Source
 	meter    *chunk.Meter
+	reader   *chunk.Reader
 }
 
 // Inspect opens a checkpoint by number, or the Newest, reading only manifests. Beside
@@ -108,7 +109,7 @@ func (o *chainOpener) readAncestor(ctx context.Context, child *format.Manifest, 
 }
 
 func (o *chainOpener) open(ctx context.Context, m *format.Manifest) (*Checkpoint, error) {
-	c := &Checkpoint{Info: o.store.describe(m), manifest: m, sources: map[string]*Source{}, meter: o.meter}
+	c := &Checkpoint{Info: o.store.describe(m), manifest: m, sources: map[string]*Source{}, meter: o.meter, reader: o.reader}
 	home := &chunk.Home{UUID: m.UUID, Copies: o.copies, Locate: func(id string) chunk.Folder {
 		if folder, ok := o.copies[id]; ok && o.unstored[id] != nil {
 			return folder

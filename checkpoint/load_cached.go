@@ -18,6 +18,8 @@ func (s *Saver) loadThroughCache(ctx context.Context, l loader, number int64) (i
 		if err := s.finishCommonUploads(ctx, l.op, err); err != nil {
 			return Info{}, err
 		}
+		l.stage = s.withSharedFetches(l.stage)
+		defer s.uploader.cache.RemoveFetches()
 		return l.load(ctx, number)
 	}
 	if err == nil && s.uploader.lag().Err == nil {
@@ -51,6 +53,18 @@ func (s *Saver) loadThroughCache(ctx context.Context, l loader, number int64) (i
 	}
 	info.Skipped = append(damage, info.Skipped...)
 	return info, err
+}
+
+// withSharedFetches makes stage fetch only once what other ranks on this host want too.
+func (s *Saver) withSharedFetches(stage stager) stager {
+	return func(ctx context.Context, c *Checkpoint) (stagedParts, error) {
+		// A rank that gives up on a neighbour must have time left to read for itself.
+		patience := s.group.Timeout / 10
+		if fetches := s.uploader.cache.ShareFetches(c.Info.WorldSize == s.group.WorldSize, patience); fetches != nil {
+			c.reader.UseShortcut(fetches.Open)
+		}
+		return stage(ctx, c)
+	}
 }
 
 // finishCommonUploads fails unless the store has the newest save that all ranks have.

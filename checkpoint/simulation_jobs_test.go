@@ -54,6 +54,7 @@ type simJob struct {
 // rankState holds ten times the step, plus the rank.
 type rankState struct {
 	counter
+	t           *testing.T
 	failCapture bool
 	// pause lets the scheduler order work on the cache, whose calls it does not see.
 	pause func(before string)
@@ -65,6 +66,18 @@ func (s *rankState) Capture(ctx context.Context, req checkpoint.CaptureRequest) 
 		return nil, errInjected
 	}
 	return s.counter.Capture(ctx, req)
+}
+
+// Restore also reads a file of every rank, as a load of replicated state does.
+func (s *rankState) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	for _, share := range src.Shares {
+		text, err := share.Files[1].ReadAll(ctx)
+		if err != nil {
+			return nil, err
+		}
+		assert.Equal(s.t, frozenText, string(text))
+	}
+	return s.counter.Restore(ctx, src)
 }
 
 func (s *rankState) part() checkpoint.Part { return checkpoint.Part{Name: "counter", State: s} }
@@ -144,7 +157,7 @@ func (h *simRun) startJob() *simJob {
 	for rank := range h.worldSize {
 		p := &process{name: fmt.Sprintf("job%d.%d", j.index, rank)}
 		j.processes = append(j.processes, p)
-		j.states = append(j.states, &rankState{pause: func(before string) { _ = h.awaitTurn(p, before) }})
+		j.states = append(j.states, &rankState{t: h.t, pause: func(before string) { _ = h.awaitTurn(p, before) }})
 	}
 	h.oracle.beginOpen(j.index, j.cache)
 	err := errors.Join(eachRank(h.worldSize, j.open)...)

@@ -1,7 +1,20 @@
 // Package wait joins channels and contexts.
 package wait
 
-import "context"
+import (
+	"context"
+	"time"
+)
+
+// Sleep blocks for d, or until ctx ends.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(d):
+		return nil
+	}
+}
 
 // For blocks until done is closed or ctx ends. If both have happened it returns nil.
 func For(ctx context.Context, done <-chan struct{}) error {

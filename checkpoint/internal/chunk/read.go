@@ -23,12 +23,23 @@ const parallelSpans = 12
 type Reader struct {
 	requests *semaphore.Weighted
 	meter    *Meter
+	shortcut Shortcut
+}
+
+// A Shortcut opens a range of a file in store by a cheaper way than store's own Open.
+type Shortcut func(ctx context.Context, store fs.FS, name string, offset, length int64) (io.ReadCloser, error)
+
+func openDirectly(ctx context.Context, store fs.FS, name string, offset, length int64) (io.ReadCloser, error) {
+	return store.Open(ctx, name, offset, length)
 }
 
 // NewReader returns a Reader that reports to meter, which may be nil.
 func NewReader(meter *Meter) *Reader {
-	return &Reader{semaphore.NewWeighted(parallelSpans), meter}
+	return &Reader{requests: semaphore.NewWeighted(parallelSpans), meter: meter}
 }
+
+// UseShortcut makes reads try shortcut before the store. It must come before any read.
+func (r *Reader) UseShortcut(shortcut Shortcut) { r.shortcut = shortcut }
 
 // A Folder holds the objects of one checkpoint.
 type Folder struct {
@@ -102,14 +113,21 @@ func (f *File) readNearest(ctx context.Context, s span) error {
 	defer f.reader.requests.Release(1)
 	// The manifest's checksums vouch for a copy, and the store makes up for a bad one.
 	if folder, ok := f.home.Copies[s.object.UUID]; ok {
-		if err := f.readSpan(ctx, folder, s); err == nil {
+		if err := f.readSpan(ctx, openDirectly, folder, s); err == nil {
 			return nil
+		}
+	}
+	stored := f.home.Locate(s.object.UUID)
+	if f.reader.shortcut != nil && len(s.chunks) > 0 {
+		// Only the store can prove damage, but an outage need not be waited out twice.
+		if err := f.readSpan(ctx, f.reader.shortcut, stored, s); err == nil || fs.IsTransient(err) {
+			return err
 		}
 	}
 	if err := f.checkSize(ctx); err != nil {
 		return err
 	}
-	return f.readSpan(ctx, f.home.Locate(s.object.UUID), s)
+	return f.readSpan(ctx, openDirectly, stored, s)
 }
 
 // checkSize notices what checksums cannot: a missing empty file, or added bytes.

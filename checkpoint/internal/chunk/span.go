@@ -72,12 +72,12 @@ func cutAtChunks(ranges []Range, chunkSize int64) []Range {
 	return cut
 }
 
-func (f *File) readSpan(ctx context.Context, folder Folder, s span) error {
+func (f *File) readSpan(ctx context.Context, open Shortcut, folder Folder, s span) error {
 	if len(s.chunks) == 0 {
 		return nil
 	}
 	name := path.Join(folder.Dir, s.object.Path)
-	r, err := folder.FS.Open(ctx, name, s.offset, s.length)
+	r, err := open(ctx, folder.FS, name, s.offset, s.length)
 	if err == nil {
 		defer r.Close()
 		var blocks lazyBlocks

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // A meeting is a round that no rank expects. One rank calls it by raising a flag, which
@@ -105,10 +106,8 @@ func callOff[D any](ctx context.Context, r round, cause error, inDoubt func(erro
 		if tries == 1 {
 			inDoubt(cause)
 		}
-		select {
-		case <-ctx.Done():
+		if wait.Sleep(ctx, time.Second) != nil {
 			return decision, cause
-		case <-time.After(time.Second):
 		}
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
+
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // All ranks together poll at most so often a second: as a wait begins, and as it goes
@@ -42,7 +44,7 @@ func (r round) awaitReports(ctx context.Context, arrived func(ranks []int) error
 func (r round) pollForDecision(ctx context.Context, read func() (done bool, err error)) error {
 	pauses := r.newPauses()
 	// The decision takes rank 0 a while, so to ask at once would be a waste.
-	if err := sleep(ctx, min(pauses.InitialInterval, r.Timeout)); err != nil {
+	if err := wait.Sleep(ctx, min(pauses.InitialInterval, r.Timeout)); err != nil {
 		return err
 	}
 	err := r.poll(ctx, pauses, read)
@@ -98,18 +100,9 @@ func (r round) poll(ctx context.Context, pauses backoff.BackOff, check func() (d
 		case late:
 			return errWaitedTooLong
 		}
-		if err := sleep(ctx, min(pauses.NextBackOff(), time.Until(deadline))); err != nil {
+		if err := wait.Sleep(ctx, min(pauses.NextBackOff(), time.Until(deadline))); err != nil {
 			return err
 		}
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(d):
-		return nil
 	}
 }
 

@@ -9,4 +9,5 @@
 //	evict.go      what leaves the cache: its policy
 //	queue.go      which of the waiting saves the ranks upload next
 //	recovery.go   what a restarted job uploads, and what it must report as lost
+//	fetch.go      how the ranks of one host share what a load fetches
 package tier

@@ -30,9 +30,10 @@ func (c *Cache) Evict(ctx context.Context, needed []int64) {
 	}
 }
 
-// removeUnfinished frees what earlier writers were writing or deleting when they were
-// killed. Evict comes too late for that, as the first save may need the room.
+// removeUnfinished frees what earlier writers were writing, fetching or deleting when they
+// were killed. Evict comes too late for that, as the first save may need the room.
 func (c *Cache) removeUnfinished(ctx context.Context) {
+	c.RemoveFetches()
 	l, err := list(ctx, c.disk)
 	for _, dir := range l.trash {
 		err = errors.Join(err, c.disk.Remove(ctx, dir))
