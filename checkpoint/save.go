@@ -13,6 +13,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/internal/savestart"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -35,7 +36,7 @@ func (s *Saver) SaveCheckpoint(ctx context.Context, status trainstatus.Status, p
 }
 
 func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, parts []Part) (*Pending, Info, error) {
-	began := time.Now()
+	began := savestart.Time(ctx)
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		s.missedSaves.Add(1)
@@ -58,7 +59,7 @@ func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, part
 // this method, Flush or Close. So a non-nil Pending means that this save has
 // started, even beside an error, which is then an earlier save's.
 func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Status, parts ...Part) (*Pending, error) {
-	began := time.Now()
+	began := savestart.Time(ctx)
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		s.missedSaves.Add(1)
