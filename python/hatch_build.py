@@ -98,6 +98,8 @@ def _build(checkout: Path, target: str | None, binary: Path) -> None:
     subprocess.run(
         ["go", "build", "-trimpath", "-ldflags=-s -w", "-o", binary, "./cmd/ckpt"],
         cwd=checkout,
-        env={"GOFLAGS": "-tags=disable_grpc_modules"} | os.environ | {"CGO_ENABLED": "0", "GOOS": system, "GOARCH": arch},
+        env={"GOFLAGS": "-tags=disable_grpc_modules"}
+        | os.environ
+        | {"CGO_ENABLED": "0", "GOOS": system, "GOARCH": arch},
         check=True,
     )

@@ -10,31 +10,42 @@ Reader loads without disturbing the trainer. Store commits files that you write 
 
 from ._command import CorruptError, Error, FencedError, NoCheckpointError, UsageError
 from ._errors import IncompatibleError, Stopped
+from ._events import Event
 from ._lag import Lag
 from ._objects import Replicated
+from ._operate import RolledBack, Run, copy, remove, rollback, status
 from ._ranks import Ranks
 from ._reader import Reader
 from ._saver import Saver
 from ._steps import Steps
 from ._store import Store
-from ._types import Checkpoint, Keep, Restored
+from ._types import Checkpoint, Exported, Keep, Origin, Restored
 
 __all__ = [
     "Checkpoint",
     "CorruptError",
     "Error",
+    "Event",
+    "Exported",
     "FencedError",
     "IncompatibleError",
     "Keep",
     "Lag",
     "NoCheckpointError",
+    "Origin",
     "Ranks",
     "Reader",
     "Replicated",
     "Restored",
+    "RolledBack",
+    "Run",
     "Saver",
     "Steps",
     "Stopped",
     "Store",
     "UsageError",
+    "copy",
+    "remove",
+    "rollback",
+    "status",
 ]

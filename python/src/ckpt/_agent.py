@@ -13,13 +13,14 @@ from typing import Any
 
 from ._command import Error, UsageError, log
 from ._errors import from_failure
+from ._events import EventPipe
 from ._memory import Memory
 from ._presence import Presence
 
 Message = dict[str, Any]
 Progress = Callable[[int, int], object]
 
-_PROTOCOL_VERSION = 1
+_PROTOCOL_VERSION = 2
 _FRAME_HEADER = struct.Struct("<II")  # the lengths of the JSON message and of the body
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -31,9 +32,16 @@ class Agent:
     first finishes the saves that it was handed.
     """
 
-    def __init__(self, binary: str, progress: Progress | None, presence: Presence | None = None) -> None:
+    def __init__(
+        self,
+        binary: str,
+        progress: Progress | None,
+        presence: Presence | None = None,
+        events: EventPipe | None = None,
+    ) -> None:
         self.is_inherited = False  # by a forked child
         self.presence = presence
+        self._events = events
         self._progress = progress
         self._last_id = 0
         self._lock = threading.RLock()
@@ -42,10 +50,16 @@ class Agent:
         self._unusable: Error | None = None
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(None)  # whatever socket.setdefaulttimeout says
-        with theirs:
+        with theirs, contextlib.ExitStack() as stack:
+            if events:
+                stack.callback(events.hand_over)
             # A session of its own keeps it clear of signals to the trainer's group.
             self.process = subprocess.Popen(
-                [binary, "agent"], stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+                [binary, "agent"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+                pass_fds=[events.descriptor] if events else [],
             )
         self._end = weakref.finalize(self, _end, self._socket, self.process)
         self.memory = Memory(self._receive_greeting(binary))
@@ -191,6 +205,8 @@ class Agent:
         self.memory.close()
         if self.presence:
             self.presence.remove()
+        if self._events:
+            self._events.wait_for_end()
 
     def _forget(self) -> None:
         """Runs in a forked child, which must neither reach the agent nor keep it alive."""

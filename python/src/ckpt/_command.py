@@ -8,9 +8,9 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 log = logging.getLogger("ckpt")
 
@@ -57,6 +57,25 @@ def flags(**values: object) -> list[str]:
     ]
 
 
+def annotation_flags(
+    metrics: Mapping[str, SupportsFloat] | None, labels: Mapping[str, str] | None
+) -> list[str]:
+    numbers = {name: float(value) for name, value in (metrics or {}).items()}
+    return _pairs("metric", numbers) + _pairs("label", labels or {})
+
+
+def _pairs(flag: str, values: Mapping[str, object]) -> list[str]:
+    for name in values:
+        if not name or "=" in name:
+            raise UsageError(f"{flag} name {name!r} must not be empty or hold '='")
+    return [f"--{flag}={name}={value}" for name, value in values.items()]
+
+
+def repeated(flag: str, values: str | Sequence[str]) -> list[str]:
+    """Spells a flag once for each value. A string is one value."""
+    return [f"--{flag}={value}" for value in ([values] if isinstance(values, str) else values)]
+
+
 @functools.cache
 def _installed_binary() -> Path | None:
     """Returns the binary that came in this package's wheel. PATH may lack it, or hold another release's."""
@@ -77,8 +96,18 @@ class Command:
             raise Error(f"cannot find the program {name!r}: put ckpt on PATH, or set CKPT_BIN to it")
         self._binary = os.path.abspath(found)
 
-    def run(self, verb: str, options: Sequence[str], *operands: str, inherit: Sequence[int] = ()) -> Any:  # noqa: ANN401
-        """Returns the decoded JSON output. The process also holds the descriptors in inherit."""
+    def run(
+        self,
+        verb: str,
+        options: Sequence[str],
+        *operands: str,
+        inherit: Sequence[int] = (),
+        also_accept: int = 0,
+    ) -> Any:  # noqa: ANN401
+        """Returns the decoded JSON output. The process also holds the descriptors in inherit.
+
+        also_accept is an exit code that is no failure.
+        """
         result = subprocess.run(
             [self._binary, verb, "--json", *options, "--", *operands],
             stdin=subprocess.DEVNULL,
@@ -92,7 +121,7 @@ class Command:
         diagnostics = result.stderr.decode(errors="replace").strip()
         if result.returncode < 0:
             raise Error(f"ckpt {verb} was killed by signal {-result.returncode}")
-        if result.returncode > 0:
+        if result.returncode not in (0, also_accept):
             raise _ERRORS.get(result.returncode, Error)(diagnostics)
         if diagnostics:
             log.warning("%s", diagnostics)

@@ -12,6 +12,7 @@ from ._blocks import Blocks
 from ._command import NoCheckpointError
 from ._errors import from_failure, to_failure
 from ._memory import Memory
+from ._types import Number
 from ._values import Node
 
 
@@ -68,7 +69,9 @@ class Staged(Protocol):
         """Makes the other changes. It runs once every rank has applied."""
 
 
-def load(agent: Agent, number: int | None, stage: Callable[[Candidate], Staged]) -> Message | None:
+def load(
+    agent: Agent, number: Number | None, stage: Callable[[Candidate], Staged], *, roll_back: bool = False
+) -> Message | None:
     """Loads one checkpoint on all ranks or on none, and returns its record.
 
     Without a number it falls back past damage, so stage may be called again, and returns
@@ -77,7 +80,7 @@ def load(agent: Agent, number: int | None, stage: Callable[[Candidate], Staged])
     staged: Staged | None = None
     own_error: Exception | None = None
     try:
-        reply = agent.receive(agent.send("load", number=number or 0))
+        reply = agent.receive(agent.send("rollback" if roll_back else "load", selector=str(number or "")))
         while "phase" in reply:
             try:
                 if reply["phase"] == "stage":
@@ -107,12 +110,13 @@ def load(agent: Agent, number: int | None, stage: Callable[[Candidate], Staged])
     raise failure from own_error
 
 
-def load_folder(agent: Agent, number: int | None, folder: str, *, merge: bool) -> Message | None:
+def load_folder(agent: Agent, number: Number | None, folder: str, *, merge: bool) -> Message | None:
     """Like load, for a checkpoint that is a folder. It must be missing or empty."""
     try:
-        record: Message = agent.call("load", number=number or 0, folder=folder, merge=merge)["checkpoint"]
+        reply = agent.call("load", selector=str(number or ""), folder=folder, merge=merge)
     except NoCheckpointError:
         if number is None:
             return None
         raise
+    record: Message = reply["checkpoint"]
     return record

@@ -13,6 +13,7 @@ from ._errors import IncompatibleError
 from ._load import Candidate, load
 from ._memory import Memory
 from ._ranks import Ranks
+from ._types import Number
 from ._values import Node, Value, children_of
 
 
@@ -24,6 +25,7 @@ class Restore:
     ranks: Ranks
     allow_pickle: bool
     generators: bool = False
+    roll_back: bool = False
 
     def __post_init__(self) -> None:
         # The checkpoint's keys that the state does not ask for.
@@ -34,8 +36,8 @@ class Restore:
         self._memory: Memory | None = None
         self._undo: list[tuple[Call, Value]] = []
 
-    def run(self, agent: Agent, number: int | None) -> Message | None:
-        return load(agent, number, self._stage)
+    def run(self, agent: Agent, number: Number | None) -> Message | None:
+        return load(agent, number, self._stage, roll_back=self.roll_back)
 
     def _stage(self, candidate: Candidate) -> "Restore":
         if not isinstance(self.state, dict):

@@ -6,7 +6,8 @@ import math
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat, SupportsIndex
 
 from . import _load
@@ -15,14 +16,16 @@ from ._command import Command, Error, UsageError, log
 from ._encode import Encoded, encode
 from ._errors import from_failure, to_failure
 from ._estimate import estimate
+from ._events import Event, EventPipe
 from ._lag import Lag, to_lag
 from ._presence import Presence
+from ._pretrained import pretrained_files
 from ._ranks import Ranks, detect
 from ._restore import Restore
 from ._status import Status
-from ._steps import Schedule, Steps
+from ._steps import Rollback, Schedule, Steps
 from ._store import _absolute, _identity
-from ._types import Checkpoint, Keep, checkpoint_fields
+from ._types import Checkpoint, Keep, Number, check_number, checkpoint_fields
 
 State = dict[Any, Any]
 
@@ -34,11 +37,15 @@ class Saver:
     """The one writer of a root: a path, or a file://, hdfs://, s3://, gs:// or azblob:// URL.
 
     Making a Saver fences every earlier writer of the root. With several ranks, making one,
-    save, load and steps are collective: all ranks call them in the same order, and each
+    save, load, rollback and steps are collective: all ranks call them in the same order, and each
     waits up to timeout seconds for the others.
 
     A state is a dict, nested at will, of tensors, DTensors, NumPy arrays, objects with
     state_dict and load_state_dict, and plain values.
+
+    pretrained lists a Transformers model and its tokenizer, whose configuration is then
+    saved with each state, for an export. events is called on another thread. Rank 0 serves
+    Prometheus metrics on metrics_listen, a port on loopback or "HOST:PORT".
     """
 
     def __init__(
@@ -54,7 +61,10 @@ class Saver:
         ranks: Ranks | None = None,
         timeout: float | None = None,
         allow_pickle: bool = False,
+        pretrained: Sequence[object] = (),
         progress: Progress | None = None,
+        events: Callable[[Event], object] | None = None,
+        metrics_listen: int | str | None = None,
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
         self.root = absolute_root(root)
@@ -64,10 +74,14 @@ class Saver:
                 f"ckpt run is the writer of {self.root}: start a trainer that has a Saver without it"
             )
         _check_positive(max_chain=max_chain, cache_size=cache_size, timeout=timeout)
+        if not (events is None or callable(events)):
+            raise UsageError(f"events must be a function, not {events!r}")
         command = Command(binary)
         self.ranks = ranks or _find_ranks(command)
         self._allow_pickle = allow_pickle
-        writer = {
+        self._last_rollback: Rollback | None = None
+        files = pretrained_files(pretrained)  # on every rank, since state_dict may be collective
+        writer: Message = {
             "keep": _keep_message(keep or Keep()),
             "rank": self.ranks.rank,
             "world_size": self.ranks.world_size,
@@ -79,15 +93,22 @@ class Saver:
             "cache_dir": cache_dir and os.path.abspath(cache_dir),
             "cache_size": cache_size,
         }
-        presence = Presence(identity)
-        self._agent = Agent(command._binary, progress, presence)
+        if self.ranks.rank == 0:
+            writer |= {
+                "pretrained": files,
+                "metrics_listen": "" if metrics_listen is None else str(metrics_listen),
+            }
+        presence, pipe = Presence(identity), EventPipe(events) if events else None
+        writer |= {"presence": presence.path, "event_pipe": pipe and pipe.descriptor}
+        self._agent = Agent(command._binary, progress, presence, pipe)
         self._closed = False
         try:
-            self._agent.call("open", open={"root": self.root, "writer": writer | {"presence": presence.path}})
+            opened = self._agent.call("open", open={"root": self.root, "writer": writer})
         except BaseException:
             self._agent.process.kill()  # it may be waiting for other ranks, and has no save to lose
             self._release()
             raise
+        self.metrics_address: str | None = opened.get("metrics_address")
 
     def __enter__(self) -> "Saver":  # noqa: PYI034 (typing.Self needs Python 3.11)
         return self
@@ -120,7 +141,9 @@ class Saver:
             lambda: self._encode(state), Status(step, epoch, metrics, labels), background
         )
 
-    def load(self, state: State, *, number: int | None = None, generators: bool = False) -> Checkpoint | None:
+    def load(
+        self, state: State, *, number: Number | None = None, generators: bool = False
+    ) -> Checkpoint | None:
         """Fills the state from the newest checkpoint that verifies, or returns None on a first run.
 
         Tensors and arrays are filled in place, and plain values are replaced. Only the keys
@@ -128,6 +151,22 @@ class Saver:
         falls back, and raises NoCheckpointError if it is not there.
         """
         return self._restore(Restore(state, self.ranks, self._allow_pickle, generators), number)
+
+    def rollback(self, state: State, number: Number, *, generators: bool = False) -> Checkpoint:
+        """Loads that checkpoint and makes every restart resume from it. This Saver stays the writer.
+
+        The checkpoints after it are abandoned. In a loop over steps, the current step does not
+        count, and the next is the checkpoint's. Changes to the state after this call stay, such
+        as a lower learning rate, so train no more in that step.
+        """
+        if number is None:
+            raise UsageError("a rollback needs a number or a selector")
+        found = self._restore(
+            Restore(state, self.ranks, self._allow_pickle, generators, roll_back=True), number
+        )
+        assert found
+        self._last_rollback = Rollback(state, found)
+        return found
 
     def steps(
         self,
@@ -198,7 +237,7 @@ class Saver:
         with self._agent.turn():
             self._agent.call("deadline", grace=0 if seconds is None else max(seconds, 1e-3))
 
-    def _restore(self, restore: Restore, number: int | None) -> Checkpoint | None:
+    def _restore(self, restore: Restore, number: Number | None) -> Checkpoint | None:
         check_number(number)
         with self._agent.turn():
             record = restore.run(self._agent, number)
@@ -216,7 +255,7 @@ class Saver:
 
     def _start_save(self, make: Callable[[], Encoded], status: Status, background: bool) -> Message:
         """Returns the agent's reply. If this rank cannot encode its state, the others are told."""
-        agent = self._agent
+        agent, began = self._agent, time.monotonic()
         with agent.turn():
             try:
                 fields: Message = {"status": status.message(), "background": background}
@@ -228,6 +267,7 @@ class Saver:
             except Exception as error:
                 self._fail_save(error)
                 raise
+            fields["elapsed"] = time.monotonic() - began
             if background:
                 return agent.call("save", encoded.values, **fields)
 
@@ -267,7 +307,7 @@ class Saver:
             return _finish_save(self._agent.call("save", b"", background=background, **fields))
 
     def _load_with(
-        self, stage: Callable[[_load.Candidate], _load.Staged], number: int | None
+        self, stage: Callable[[_load.Candidate], _load.Staged], number: Number | None
     ) -> Checkpoint | None:
         """Like load, for a caller that picks its own blocks."""
         check_number(number)
@@ -275,7 +315,7 @@ class Saver:
             return to_checkpoint(_load.load(self._agent, number, stage))
 
     def _load_folder(
-        self, folder: str | os.PathLike[str], number: int | None, merge: bool
+        self, folder: str | os.PathLike[str], number: Number | None, merge: bool
     ) -> Checkpoint | None:
         """Like load, into a missing or empty folder."""
         check_number(number)
@@ -302,11 +342,6 @@ def absolute_root(root: str | os.PathLike[str]) -> str:
     return _absolute(os.fspath(root))
 
 
-def check_number(number: int | None) -> None:
-    if number is not None and not (type(number) is int and 0 < number < 2**63):
-        raise UsageError(f"{number!r} is not a checkpoint number; they start at 1")
-
-
 def _check_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not 0 < value < math.inf:
@@ -322,6 +357,12 @@ def _find_ranks(command: Command) -> Ranks:
 
 def _keep_message(keep: Keep) -> Message:
     within = None if keep.within is None else keep.within.total_seconds()
-    rules = {"last": keep.last, "best": keep.best, "every": keep.every, "within": within}
+    rules = {
+        "last": keep.last,
+        "best": keep.best,
+        "every": keep.every,
+        "within": within,
+        "unscored": keep.unscored,
+    }
     _check_positive(**{f"keep.{name}": value for name, value in rules.items()})
     return rules | {"best_by": keep.best_by}

@@ -13,6 +13,7 @@ from ._command import Error, FencedError, UsageError, log
 from ._errors import Stopped, from_failure
 from ._restore import Restore
 from ._status import Status
+from ._types import Checkpoint
 
 if TYPE_CHECKING:
     from ._saver import Saver, State
@@ -32,22 +33,41 @@ class Schedule:
     max_failed_saves: int
 
 
+@dataclass(frozen=True, eq=False)
+class Rollback:
+    """The state that a Saver's rollback has filled, and from where."""
+
+    state: "State"
+    to: Checkpoint
+
+
 class Steps:
     """What Saver.steps returns. It yields the number of completed steps.
 
     A step is complete when the loop's body has ended, so leaving by break or by an
     exception saves nothing more. epoch, metrics and labels are the trainer's to set, and
-    are saved with each checkpoint. resumed is the one that was loaded, if any.
+    are saved with each checkpoint. resumed is the one that was loaded, if any, at the start
+    or after the Saver's last rollback.
     """
 
     def __init__(self, saver: "Saver", state: "State", schedule: Schedule, generators: bool) -> None:
         self._saver, self._state, self._schedule = saver, state, schedule
         self._meetings = _Meetings(saver.ranks.world_size, schedule)
-        self._restore: Restore | None = Restore(state, saver.ranks, saver._allow_pickle, generators)
-        self.resumed = saver._restore(self._restore, None)
+        self._generators = generators
+        self._signalled_at: float | None = None
+        self._rollback_seen = saver._last_rollback
+        self._restore: Restore | None = None
+        self._load()
+
+    def _load(self) -> None:
+        saver = self._saver
+        self._restore = Restore(self._state, saver.ranks, saver._allow_pickle, self._generators)
+        self._go_on_from(saver._restore(self._restore, None))
         if self._restore.keys_left_out:
             log.warning("the state lacks %s, so the next checkpoints will too", self._restore.keys_left_out)
 
+    def _go_on_from(self, resumed: Checkpoint | None) -> None:
+        self.resumed = resumed
         self.step = self.resumed.step if self.resumed else 0
         self.epoch = self.resumed.epoch if self.resumed else 0
         # A metric describes one step. Carried over, it could make a worse one the best.
@@ -56,9 +76,22 @@ class Steps:
         self._stored_step = self.step  # known to be in the store
         self._last_save = time.monotonic()
         self._failures = 0
-        self._signalled_at: float | None = None
+
+    def _follow_rollback(self) -> bool:
+        """Reports whether the Saver has rolled back since the last look."""
+        rollback = self._saver._last_rollback
+        if rollback is None or rollback is self._rollback_seen:
+            return False
+        self._rollback_seen = rollback
+        if rollback.state is self._state:
+            self._go_on_from(rollback.to)
+        else:
+            self._load()  # or the next save would hold parts of the abandoned state
+        self._restore = None
+        return True
 
     def __iter__(self) -> Iterator[int]:
+        self._follow_rollback()
         if self._restore:
             # The code since the load has drawn what a first run drew before its first step.
             self._restore.restore_generators()
@@ -67,6 +100,10 @@ class Steps:
         with self._catching_sigterm():
             while self.step < self._schedule.total:
                 yield self.step
+                if self._follow_rollback():
+                    if self._meetings.agree(self._signalled_at is not None, False, True)[0]:
+                        raise Stopped(self.step)  # that step is in the store
+                    continue
                 self.step += 1
                 if self.step < self._schedule.total:
                     self._after_step()

@@ -13,10 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, SupportsFloat, SupportsIndex
 
-from ._command import Command, Error, NoCheckpointError, UsageError, flags, log
+from ._command import Command, Error, NoCheckpointError, UsageError, annotation_flags, flags, log, repeated
 from ._ranks import Ranks, detect, supervised
 from ._scratch import Scratch
-from ._types import Checkpoint, Keep, Restored, checkpoint_fields, keep_flags, list_checkpoints
+from ._types import Checkpoint, Keep, Number, Restored, checkpoint_fields, keep_flags, list_checkpoints
 
 # Every collective call needs a launch ID of its own. The count is shared by all
 # of a process's Stores on one root, or a second Store would reuse the first's IDs.
@@ -90,8 +90,7 @@ class Store:
         # Counted first, so that the ranks stay in step if this one raises.
         collective = self._collective_flags()
         status = flags(step=operator.index(step), epoch=operator.index(epoch))
-        status += _pairs("metric", {name: float(value) for name, value in (metrics or {}).items()})
-        status += _pairs("label", labels or {})
+        status += annotation_flags(metrics, labels)
         self.wait()
         scratch = Scratch(self._scratch)
         try:
@@ -113,7 +112,7 @@ class Store:
         return self._committed
 
     @contextlib.contextmanager
-    def restore(self, *, number: int | None = None, merge: bool = False) -> Iterator[Restored | None]:
+    def restore(self, *, number: Number | None = None, merge: bool = False) -> Iterator[Restored | None]:
         """Yields the newest checkpoint that verifies, or None if the store holds none.
 
         Its files last until the block ends. Each rank gets the files it saved or, with
@@ -136,16 +135,26 @@ class Store:
             scratch.remove()
 
     def restore_to(
-        self, directory: str | os.PathLike[str], *, number: int | None = None, merge: bool = False
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        number: Number | None = None,
+        merge: bool = False,
+        include: str | Sequence[str] = (),
     ) -> Restored:
-        """Restores into a new or empty folder, which stays. Raises NoCheckpointError on an empty store."""
+        """Restores into a new or empty folder, which stays. Raises NoCheckpointError on an empty store.
+
+        include picks files by glob, as in `ckpt restore`.
+        """
         directory = Path(directory).absolute()
-        options = flags(number=number, merge=merge)
+        options = flags(number=number, merge=merge) + repeated("include", include)
         if not merge and self.ranks.world_size > 1:
             options += flags(rank=self.ranks.rank)
         if not self._run:
             options += self._collective_flags(with_rank=merge)
             options += flags(no_fence=self.ranks.world_size > 1)
+        elif number is None and include:
+            raise UsageError("under ckpt run, include needs a number")
         elif number is None:
             return self._copy_resumed(directory, merge)
         self.wait()
@@ -153,7 +162,10 @@ class Store:
         return Restored(**checkpoint_fields(record), directory=directory)
 
     def list(self) -> Sequence[Checkpoint]:
-        """Returns the committed checkpoints, oldest first, damaged ones too. It is not collective."""
+        """Returns the committed checkpoints, oldest first, damaged and abandoned ones too.
+
+        It is not collective.
+        """
         return list_checkpoints(self._command, self.root)
 
     def _collective_flags(self, *, with_rank: bool = True) -> Sequence[str]:
@@ -231,10 +243,3 @@ def _identity(root: str) -> str:
     """Gives the usual spellings of one root the same value."""
     root = root.removeprefix("file://")
     return root.partition("?")[0].rstrip("/") if "://" in root else os.path.realpath(root)
-
-
-def _pairs(flag: str, values: Mapping[str, object]) -> list[str]:
-    for name in values:
-        if not name or "=" in name:
-            raise UsageError(f"{flag} name {name!r} must not be empty or hold '='")
-    return [f"--{flag}={name}={value}" for name, value in values.items()]

@@ -165,6 +165,19 @@ def test_resharding_and_damage_that_one_rank_meets(root: Path) -> None:
     jobs.succeed(partial(load_shards, root, 1, True), 2)
 
 
+def load_selected(root: Path, selector: str, step: int) -> None:
+    reader = StorageReader(ckpt.Reader(root), number=selector)
+    dcp.load(sharded_at(0, True), storage_reader=reader)
+    assert reader.loaded.step == step
+
+
+def test_ranks_select_together_and_skip_what_is_abandoned(root: Path) -> None:
+    jobs.succeed(partial(save_shards, root), 2)
+    jobs.succeed(partial(load_selected, root, "step=1", 1), 2)
+    ckpt.rollback(root, 1)
+    jobs.succeed(partial(load_shards, root, 1, True), 2)
+
+
 def test_killed_example_ends_as_an_unbroken_one(tmp_path: Path, root: Path) -> None:
     want, got = tmp_path / "want", tmp_path / "got"
     jobs.succeed(partial(jobs.run_example, "dcp", want, tmp_path / "unbroken"), 2)

@@ -127,6 +127,24 @@ def test_damage_falls_back_and_a_finished_run_stays(tmp_path: Path, root: Path) 
         assert rig.stored_steps(root) == [10, 12]
 
 
+def test_a_rollback_is_resumed_from_and_the_best_is_exported(tmp_path: Path, root: Path) -> None:
+    want, got = tmp_path / "want", tmp_path / "got"
+    ckpt.transformers.train(make_trainer(tmp_path / "output", **BEST), root)
+    ckpt.rollback(root, "step=2")
+    trainer = make_trainer(tmp_path / "output", max_steps=6, **BEST)
+    ckpt.transformers.train(trainer, root)
+    assert rig.stored_steps(root) == [2, 4, 6, 8, 10, 12, 4, 6]
+    ckpt.Reader(root).export(tmp_path / "best", number="best=eval_score:max", pretrained=True)
+    jobs.write_weights(trainer.model, want)
+    jobs.write_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "best"), got)
+    jobs.assert_same_weights(got, want)
+
+    # The abandoned checkpoint of that step does not stand in for it.
+    ckpt.remove(root, "step=4")
+    with pytest.raises(ckpt.Error, match="best model"):
+        ckpt.transformers.train(make_trainer(tmp_path / "new disk", max_steps=6, **BEST), root)
+
+
 def test_what_would_lose_state_is_refused(tmp_path: Path, root: Path) -> None:
     with pytest.raises(ckpt.UsageError, match="save_only_model"):
         ckpt.transformers.train(make_trainer(tmp_path, save_only_model=True), root)

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -32,6 +33,8 @@ type agent struct {
 	link     *link
 	memory   *memory
 	progress progress
+	// isLeaving keeps the save that tellOtherRanks fails from being an event.
+	isLeaving atomic.Bool
 
 	// abort gives up the saves, loads and waits, now and from then on.
 	abort    context.CancelCauseFunc
@@ -42,12 +45,19 @@ type agent struct {
 	ranks   checkpoint.Ranks
 	closers []func() error
 
+	// pretrained is stored with every state.
+	pretrained files
+	// nextWatched is set once a reader has begun to watch.
+	nextWatched func() (checkpoint.Info, error, bool)
+
 	// released is closed once the last save no longer reads the memory.
 	released <-chan struct{}
 	// The last save that started is pending if it ran in the background, and saved
 	// if it blocked and succeeded.
 	pending *checkpoint.Pending
 	saved   *checkpoint.Info
+	// unheard are failures of saves that the Saver has reported, and the trainer is yet to get.
+	unheard error
 }
 
 // Serve answers requests on socket until the trainer closes it or dies, and then
@@ -92,7 +102,7 @@ func (a *agent) answer(ctx context.Context, r *request) {
 func (a *agent) dispatch(ctx context.Context, r *request) (reply, error) {
 	switch {
 	case r.Op == opOpen:
-		return reply{}, a.open(ctx, r.Open)
+		return a.open(ctx, r.Open)
 	case a.store.FS == nil:
 		return reply{}, usagef("%q came before a root was open", r.Op)
 	case r.Op == opMemory:
@@ -101,8 +111,12 @@ func (a *agent) dispatch(ctx context.Context, r *request) (reply, error) {
 		return a.reserveMemory(ctx, r.Size)
 	case r.Op == opLoad:
 		return a.load(ctx, r)
+	case r.Op == opWatch && a.saver == nil:
+		return a.watch(ctx, r)
 	case a.saver == nil:
 		return reply{}, usagef("a reader takes no request %q", r.Op)
+	case r.Op == opRollback:
+		return a.load(ctx, r)
 	case r.Op == opSave:
 		return a.save(ctx, r)
 	case r.Op == opWait:

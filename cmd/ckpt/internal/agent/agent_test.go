@@ -81,8 +81,9 @@ var malformedBlocks = []string{
 var malformedRequests = []string{
 	``, `{`, `[]`, `null`, "\xff", `{"op": 1}`, `{"op": "wait"} {}`, `{"op": "dance"}`, `{"op": "wait", "extra": 1}`,
 	`{"op": "open", "open": {"root": ""}}`, `{"op": "next"}`, `{"op": "read"}`,
-	`{"op": "memory", "size": -1}`, `{"op": "memory", "size": 9000000000000000000}`, `{"op": "load", "number": -1}`,
+	`{"op": "memory", "size": -1}`, `{"op": "memory", "size": 9000000000000000000}`, `{"op": "load", "selector": "-1"}`,
 	`{"op": "save", "status": {"metrics": {"loss": "low"}}}`, `{"op": "save", "filling": true, "background": true}`,
+	`{"op": "rollback", "selector": "soon"}`, `{"op": "watch"}`,
 	`{"op": "save", "blocks": {"names": ["w", "w"], "positions": [0, 0], "form_indexes": [0, 0], "forms": [{"dtype": "U8"}]}}`,
 }
 

@@ -57,7 +57,7 @@ func (a *agent) setDeadline(grace time.Duration) {
 // trainer has not heard of.
 func (a *agent) finish(ctx context.Context) (err error) {
 	if a.saver != nil {
-		err = a.saver.Flush(context.WithoutCancel(ctx))
+		err = a.withUnheard(a.saver.Flush(context.WithoutCancel(ctx)))
 		if a.ranks.WorldSize > 1 {
 			a.tellOtherRanks(ctx)
 		}
@@ -72,6 +72,7 @@ func (a *agent) finish(ctx context.Context) (err error) {
 // tellOtherRanks fails this rank's side of the next save, so that ranks which have
 // begun it need not time out. It does not wait for them.
 func (a *agent) tellOtherRanks(ctx context.Context) {
+	a.isLeaving.Store(true)
 	ctx, cancel := context.WithCancel(ctx)
 	cancel()
 	_, _ = a.saver.SaveCheckpoint(ctx, trainstatus.Status{}, failingPart(errTrainerGone))

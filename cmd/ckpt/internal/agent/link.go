@@ -83,11 +83,11 @@ func (l *link) reply(to *request, r reply, err error) {
 	l.replies <- r
 }
 
-// notify reports whether it could queue an event. It never waits, since the trainer
+// notify reports whether it could queue a notice. It never waits, since the trainer
 // reads only while it is in a call.
-func (l *link) notify(event reply) bool {
+func (l *link) notify(notice reply) bool {
 	select {
-	case l.replies <- event:
+	case l.replies <- notice:
 		return true
 	default:
 		return false

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
 )
@@ -12,28 +13,48 @@ import (
 // For each candidate the trainer reads what it needs into
 // the shared memory, and says whether that fits. Once all ranks have, it makes the
 // changes that can fail, and says how that went. The last reply tells it to make
-// the others, or to undo.
+// the others, or to undo. A rollback is the same conversation.
 
 func (a *agent) load(ctx context.Context, r *request) (reply, error) {
 	c := &conversation{agent: a, last: r}
 	parts := []checkpoint.Part{{Name: valuesPart, State: restorer(c.noteValues)}, {Name: tensorsPart, State: restorer(c.stage)}}
+	number, notSelected := a.selectNumber(ctx, r.Selector)
+	failure := cmp.Or(r.failed(), notSelected)
 	switch {
-	case r.failed() != nil:
-		parts = []checkpoint.Part{failingPart(r.failed())}
+	case failure != nil:
+		parts = []checkpoint.Part{failingPart(failure)}
 	case r.Folder != "":
 		parts = []checkpoint.Part{{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: r.Folder, Merge: r.Merge}}}
 	}
 
 	load := a.store.Load
-	if a.saver != nil {
+	if r.Op == opRollback {
+		load = a.saver.Rollback
+	} else if a.saver != nil {
 		load = a.saver.LoadNumber
 	}
-	info, err := load(ctx, r.Number, parts...)
+	info, err := load(ctx, number, parts...)
 	r.ID = c.last.ID // the request that is now waiting for its reply
 	if err != nil {
-		return reply{}, err
+		return reply{}, cmp.Or(notSelected, err)
+	}
+	if r.Op == opRollback {
+		a.pending, a.saved = nil, nil // the last save may be abandoned now
 	}
 	return reply{Checkpoint: a.Describe(info)}, nil
+}
+
+// selectNumber runs on every rank, and the Saver goes by rank 0's answer.
+func (a *agent) selectNumber(ctx context.Context, text string) (int64, error) {
+	selector, err := checkpoint.ParseSelector(cmp.Or(text, "latest"))
+	if err != nil {
+		return 0, usageError{err}
+	}
+	if a.saver != nil && strings.Contains(text, "=") {
+		// A step or a score is looked up in the store, which a save may not have reached.
+		a.unheard = errors.Join(a.unheard, a.saver.Flush(ctx))
+	}
+	return a.store.Select(ctx, selector)
 }
 
 // A restorer is a part that can only be loaded.

@@ -9,19 +9,21 @@ import (
 )
 
 // protocolVersion changes whenever the Python package has to change with the agent.
-const protocolVersion = 1
+const protocolVersion = 2
 
 // The requests, each with the fields that it reads.
 const (
 	opOpen     = "open"    // Open
 	opMemory   = "memory"  // Size. Waits until no save reads the memory, and grows it
 	opReserve  = "reserve" // Size. Grows the memory only if it is free
-	opSave     = "save"    // Status, Background, and Failure, Folder, or Blocks, Shared, Filling and the body
+	opSave     = "save"    // Status, Elapsed, Background, and Failure, Folder, or Blocks, Shared, Filling and the body
 	opFilled   = "filled"  // Size or Failure. Tells a save how far the memory is filled. It has no reply
 	opWait     = "wait"
 	opDeadline = "deadline" // Grace
 	opLag      = "lag"
-	opLoad     = "load" // Number, and Failure or Folder and Merge if it is not a load of tensors
+	opLoad     = "load"     // Selector, and Failure or Folder and Merge if it is not a load of tensors
+	opRollback = "rollback" // Like a load
+	opWatch    = "watch"    // Number, Interval, Timeout
 
 	// These follow a reply whose Phase is set.
 	opValues  = "values" // Rank
@@ -40,7 +42,7 @@ const (
 type request struct {
 	ID int64  `json:"id"`
 	Op string `json:"op"`
-	// Progress asks for events until the reply.
+	// Progress asks for notices until the reply.
 	Progress bool `json:"progress"`
 	// Failure is the trainer's own, which the other ranks must hear of.
 	Failure *failure `json:"failure"`
@@ -53,32 +55,38 @@ type request struct {
 	Blocks     blocks             `json:"blocks"`
 	// Shared describes what the ranks split among them. All must give the same.
 	Shared string `json:"shared"`
+	// Elapsed is how long the trainer has spent on a save before this request.
+	Elapsed seconds `json:"elapsed"`
 	// Filling says that the memory is still being filled, from its start.
-	Filling bool        `json:"filling"`
-	Folder  string      `json:"folder"`
-	Merge   bool        `json:"merge"`
-	Number  int64       `json:"number"`
-	Rank    int         `json:"rank"`
-	Pairs   [][2]string `json:"pairs"`
+	Filling  bool        `json:"filling"`
+	Folder   string      `json:"folder"`
+	Merge    bool        `json:"merge"`
+	Number   int64       `json:"number"`
+	Selector string      `json:"selector"` // the newest if empty
+	Interval seconds     `json:"interval"`
+	Timeout  seconds     `json:"timeout"`
+	Rank     int         `json:"rank"`
+	Pairs    [][2]string `json:"pairs"`
 
 	body      []byte
 	malformed error
 }
 
-// A reply answers the request with its ID. With ID 0 it is an event instead.
+// A reply answers the request with its ID. With ID 0 it is a notice instead.
 type reply struct {
 	ID      int64    `json:"id"`
 	Failure *failure `json:"failure,omitempty"`
 	// Earlier is what went wrong with saves before the one that was asked about.
 	Earlier *failure `json:"earlier,omitempty"`
 
-	Checkpoint any            `json:"checkpoint,omitempty"`
-	Size       int64          `json:"size,omitempty"`
-	Phase      string         `json:"phase,omitempty"`
-	WorldSize  int            `json:"world_size,omitempty"`
-	Tensors    []storedTensor `json:"tensors,omitempty"`
-	Lag        *lag           `json:"lag,omitempty"`
-	Different  []string       `json:"different,omitempty"`
+	Checkpoint     any            `json:"checkpoint,omitempty"`
+	Size           int64          `json:"size,omitempty"`
+	Phase          string         `json:"phase,omitempty"`
+	WorldSize      int            `json:"world_size,omitempty"`
+	Tensors        []storedTensor `json:"tensors,omitempty"`
+	Lag            *lag           `json:"lag,omitempty"`
+	Different      []string       `json:"different,omitempty"`
+	MetricsAddress string         `json:"metrics_address,omitempty"`
 
 	Warning  string    `json:"warning,omitempty"`
 	Progress *[2]int64 `json:"progress,omitempty"`
@@ -103,6 +111,25 @@ func newLag(l checkpoint.Lag) *lag {
 		result.Error = l.Err.Error()
 	}
 	return result
+}
+
+type eventMessage struct {
+	Kind         checkpoint.EventKind `json:"kind"`
+	Number       int64                `json:"number"`
+	Step         int64                `json:"step"`
+	Seconds      float64              `json:"seconds"`
+	StallSeconds float64              `json:"stall_seconds"`
+	Bytes        int64                `json:"bytes"`
+	StoredBytes  int64                `json:"stored_bytes"`
+	Deleted      []int64              `json:"deleted,omitempty"`
+	Failure      *failure             `json:"failure,omitempty"`
+}
+
+func newEventMessage(e checkpoint.Event) eventMessage {
+	return eventMessage{
+		Kind: e.Kind, Number: e.Number, Step: e.Step, Seconds: e.Duration.Seconds(), StallSeconds: e.Stall.Seconds(),
+		Bytes: e.Bytes, StoredBytes: e.StoredBytes, Deleted: e.Deleted, Failure: newFailure(e.Err),
+	}
 }
 
 type seconds float64

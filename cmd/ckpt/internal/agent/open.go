@@ -32,18 +32,23 @@ type writerOptions struct {
 	CacheSize   int       `json:"cache_size"`
 	// Presence is the trainer's presence file, if it could make one.
 	Presence string `json:"presence"`
+	// EventPipe is a descriptor that the agent has inherited, or 0.
+	EventPipe     uintptr `json:"event_pipe"`
+	MetricsListen string  `json:"metrics_listen"`
+	Pretrained    files   `json:"pretrained"`
 }
 
 type keepRules struct {
-	Last   int     `json:"last"`
-	Best   int     `json:"best"`
-	BestBy string  `json:"best_by"`
-	Every  int64   `json:"every"`
-	Within seconds `json:"within"`
+	Last     int     `json:"last"`
+	Best     int     `json:"best"`
+	BestBy   string  `json:"best_by"`
+	Every    int64   `json:"every"`
+	Within   seconds `json:"within"`
+	Unscored int     `json:"unscored"`
 }
 
 func (k keepRules) policy() (checkpoint.Policy, error) {
-	policy := checkpoint.Policy{Last: k.Last, Best: k.Best, Every: k.Every, Within: k.Within.duration()}
+	policy := checkpoint.Policy{Last: k.Last, Best: k.Best, Every: k.Every, Within: k.Within.duration(), Unscored: k.Unscored}
 	if k.BestBy != "" {
 		at := strings.LastIndex(k.BestBy, ":")
 		direction := strings.ToLower(k.BestBy[at+1:])
@@ -58,50 +63,56 @@ func (k keepRules) policy() (checkpoint.Policy, error) {
 	return policy, nil
 }
 
-func (a *agent) open(ctx context.Context, r openRequest) error {
+func (a *agent) open(ctx context.Context, r openRequest) (result reply, err error) {
 	if a.store.FS != nil {
-		return usagef("a root is open already")
+		return reply{}, usagef("a root is open already")
 	}
 	fsys, closeFS, err := fsurl.Open(ctx, r.Root)
 	if errors.Is(err, fs.ErrInvalid) {
-		return usageError{err}
+		return reply{}, usageError{err}
 	}
 	if err != nil {
-		return err
+		return reply{}, err
 	}
 	a.closers = append(a.closers, closeFS)
 	store := checkpoint.Store{FS: fsys, Logger: a.trainerLogger(), Progress: a.noteProgress}
 	if r.Writer != nil {
-		if err := a.becomeWriter(ctx, store, *r.Writer); err != nil {
-			return err
+		result, err = a.becomeWriter(ctx, store, *r.Writer)
+		if err != nil {
+			return reply{}, err
 		}
 	}
 	a.store = store
-	return nil
+	return result, nil
 }
 
-func (a *agent) becomeWriter(ctx context.Context, store checkpoint.Store, w writerOptions) error {
+func (a *agent) becomeWriter(ctx context.Context, store checkpoint.Store, w writerOptions) (reply, error) {
 	keep, err := w.Keep.policy()
 	if err != nil {
-		return err
+		return reply{}, err
 	}
 	a.ranks = checkpoint.Ranks{Rank: w.Rank, WorldSize: w.WorldSize, Launch: w.Launch, Timeout: cmp.Or(w.Timeout.duration(), 10*time.Minute)}
 	if w.Presence != "" {
 		leave, err := announce(w.Presence)
 		if err != nil {
-			return err
+			return reply{}, err
 		}
 		a.closers = append(a.closers, leave)
 		waitForOrphans(ctx, w.Presence, a.ranks.Timeout, store.Logger)
 	}
+	// An orphan may have held the port until now. If another does, nobody is fenced.
+	observe, address, err := a.startMonitoring(w)
+	if err != nil {
+		return reply{}, err
+	}
 	saver, err := checkpoint.Open(ctx, store.FS, checkpoint.Options{
 		Keep: keep, Ranks: a.ranks, Compress: w.Compress, Incremental: w.Incremental, MaxChain: w.MaxChain,
-		CacheDir: w.CacheDir, CacheSize: w.CacheSize, Logger: store.Logger, Progress: store.Progress,
+		CacheDir: w.CacheDir, CacheSize: w.CacheSize, Logger: store.Logger, Progress: store.Progress, Events: observe,
 	})
 	if err != nil {
-		return err
+		return reply{}, err
 	}
-	a.saver = saver
+	a.saver, a.pretrained = saver, w.Pretrained
 	context.AfterFunc(ctx, saver.Abort)
-	return nil
+	return reply{MetricsAddress: address}, nil
 }

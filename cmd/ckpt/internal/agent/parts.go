@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
+	"maps"
+	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/tensor"
@@ -14,6 +17,8 @@ import (
 const (
 	tensorsPart = "tensors"
 	valuesPart  = "values"
+	// A third, which only an export reads, may hold a model's configuration and tokenizer.
+	pretrainedPart = "pretrained"
 
 	// The values are laid out as checkpoint.JSON does, so that it can load them.
 	valuesKind = "json"
@@ -70,4 +75,23 @@ func (v values) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint
 
 func (values) Restore(context.Context, *checkpoint.Source) (*checkpoint.Staged, error) {
 	return nil, usagef("values are loaded through the trainer")
+}
+
+// files are contents by name.
+type files map[string][]byte
+
+func (f files) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	snapshot := &checkpoint.Snapshot{Kind: "files"}
+	for _, name := range slices.Sorted(maps.Keys(f)) {
+		write := func(_ context.Context, w io.Writer) error {
+			_, err := w.Write(f[name])
+			return err
+		}
+		snapshot.Files = append(snapshot.Files, checkpoint.File{Name: name, SizeHint: int64(len(f[name])), Write: write})
+	}
+	return snapshot, nil
+}
+
+func (files) Restore(context.Context, *checkpoint.Source) (*checkpoint.Staged, error) {
+	return nil, errors.ErrUnsupported
 }

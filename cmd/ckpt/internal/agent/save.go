@@ -2,14 +2,18 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"sync"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/savestart"
 )
 
 // save makes a call to the Saver whatever is wrong with the request, so that the
 // ranks stay in step.
 func (a *agent) save(ctx context.Context, r *request) (reply, error) {
+	ctx = savestart.With(ctx, time.Now().Add(-max(0, r.Elapsed.duration())))
 	a.pending, a.saved = nil, nil
 	if err := r.failed(); err != nil {
 		return a.saveBlocking(ctx, r, failingPart(err))
@@ -30,8 +34,11 @@ func (a *agent) save(ctx context.Context, r *request) (reply, error) {
 		tensors.fill = newFill(a.memory)
 		defer a.listenToFill(tensors.fill)()
 	}
-	return a.saveParts(ctx, r,
-		checkpoint.Part{Name: tensorsPart, State: tensors}, checkpoint.Part{Name: valuesPart, State: values(r.body)})
+	parts := []checkpoint.Part{{Name: tensorsPart, State: tensors}, {Name: valuesPart, State: values(r.body)}}
+	if len(a.pretrained) > 0 {
+		parts = append(parts, checkpoint.Part{Name: pretrainedPart, State: a.pretrained})
+	}
+	return a.saveParts(ctx, r, parts...)
 }
 
 // listenToFill gives f the trainer's requests until stop is called.
@@ -54,7 +61,13 @@ func (a *agent) saveParts(ctx context.Context, r *request, parts ...checkpoint.P
 		return reply{}, err
 	}
 	a.pending = pending
-	return reply{Earlier: newFailure(err)}, nil
+	return reply{Earlier: newFailure(a.withUnheard(err))}, nil
+}
+
+// withUnheard adds the failures that the trainer has not got, once.
+func (a *agent) withUnheard(err error) error {
+	err, a.unheard = errors.Join(a.unheard, err), nil
+	return err
 }
 
 func (a *agent) saveBlocking(ctx context.Context, r *request, parts ...checkpoint.Part) (reply, error) {
@@ -77,7 +90,7 @@ func (a *agent) waitForSaves(ctx context.Context) (reply, error) {
 		}
 	}
 	// An abort ends the saves, and so this wait.
-	result := reply{Earlier: newFailure(a.saver.Flush(context.WithoutCancel(ctx)))}
+	result := reply{Earlier: newFailure(a.withUnheard(a.saver.Flush(context.WithoutCancel(ctx))))}
 	if a.saved != nil {
 		result.Checkpoint = a.Describe(*a.saved)
 	}

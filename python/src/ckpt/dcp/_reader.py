@@ -28,8 +28,8 @@ from .._errors import IncompatibleError
 from .._load import Candidate, Staged
 from .._plugin import NothingToApply, read_values
 from .._reader import Reader
-from .._saver import Saver, check_number
-from .._types import Checkpoint
+from .._saver import Saver
+from .._types import Checkpoint, Number, check_number
 from .._values import Node, children_of
 from ._together import load_together
 from ._writer import FORMAT, check_same_ranks
@@ -47,7 +47,7 @@ class StorageReader(storage.StorageReader):
         self,
         source: Saver | Reader,
         *,
-        number: int | None = None,
+        number: Number | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         if not isinstance(source, Saver | Reader):

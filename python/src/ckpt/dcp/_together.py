@@ -9,17 +9,22 @@ from .._command import CorruptError, NoCheckpointError, UsageError, log
 from .._errors import from_failure, to_failure
 from .._load import Candidate, Staged
 from .._reader import Reader
-from .._types import Checkpoint
+from .._types import Checkpoint, Number
 
 Stage = Callable[[Candidate], Staged]
 
 
 def load_together(
-    reader: Reader, stage: Stage, number: int | None, group: dist.ProcessGroup | None, world_size: int
+    reader: Reader, stage: Stage, number: Number | None, group: dist.ProcessGroup | None, world_size: int
 ) -> Checkpoint:
     """Loads on all ranks or on none. Without a number it falls back past damage that any rank meets."""
     if dist.get_world_size(group) != world_size:
         raise UsageError("pass StorageReader the process_group that dcp.load has")
+    if number == "latest":
+        number = None
+    if isinstance(number, str):
+        selector = number
+        return _load_number(reader, stage, _ask_first_rank(group, lambda: reader._select(selector)), group)
     if number is not None:
         return _load_number(reader, stage, number, group)
     damage: list[CorruptError] = []
@@ -38,14 +43,17 @@ def load_together(
 
 
 def _list_numbers(reader: Reader, group: dist.ProcessGroup | None) -> set[int]:
-    numbers: list[int] = []
-    failure = None
+    return set(_ask_first_rank(group, lambda: [c.number for c in reader.list() if not c.abandoned]))
+
+
+def _ask_first_rank(group: dist.ProcessGroup | None, ask: Callable[[], object]) -> Any:  # noqa: ANN401
+    answer = failure = None
     try:
         if dist.get_rank(group) == 0:
-            numbers = [checkpoint.number for checkpoint in reader.list()]
+            answer = ask()
     except Exception as error:  # noqa: BLE001 (raised on all ranks by the vote)
         failure = error
-    return set(_vote(group, failure, numbers))
+    return _vote(group, failure, answer)
 
 
 def _load_number(reader: Reader, stage: Stage, number: int, group: dist.ProcessGroup | None) -> Checkpoint:

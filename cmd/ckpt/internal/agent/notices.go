@@ -34,7 +34,7 @@ func (w warningWriter) Write(line []byte) (int, error) {
 
 // progress follows the bytes that saves and loads move.
 type progress struct {
-	// reporting is set during a request that asked for events.
+	// reporting is set during a request that asked for notices.
 	reporting atomic.Bool
 	// These are in Unix nanoseconds.
 	lastMoved, lastReported atomic.Int64

@@ -1,0 +1,59 @@
+"""What a Saver tells monitoring."""
+
+import json
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ._command import Error, log
+from ._errors import from_failure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that has happened. Fields that do not apply to its kind are zero."""
+
+    kind: str  # save, upload, load, fallback, retry, prune or rollback
+    number: int
+    step: int
+    seconds: float
+    stall_seconds: float
+    bytes: int
+    stored_bytes: int
+    deleted: tuple[int, ...]
+    error: Error | None
+
+
+class EventPipe:
+    """Calls back, on a thread of its own, with the events that an agent writes to descriptor."""
+
+    def __init__(self, callback: Callable[[Event], object]) -> None:
+        ours, self.descriptor = os.pipe()
+        self._thread = threading.Thread(
+            target=_deliver, args=(ours, callback), name="ckpt-events", daemon=True
+        )
+        self._thread.start()
+
+    def hand_over(self) -> None:
+        """Call it once the agent has the descriptor, so that the events end when the agent does."""
+        os.close(self.descriptor)
+
+    def wait_for_end(self) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+
+def _deliver(descriptor: int, callback: Callable[[Event], object]) -> None:
+    with open(descriptor, "rb") as lines:
+        for line in lines:
+            try:
+                callback(_parse(line))
+            except Exception:  # noqa: BLE001 (later events are still wanted)
+                log.exception("the events callback failed")
+
+
+def _parse(line: bytes) -> Event:
+    fields = json.loads(line)
+    deleted, failure = fields.pop("deleted", ()), fields.pop("failure", None)
+    return Event(**fields, deleted=tuple(deleted), error=from_failure(failure) if failure else None)

@@ -1,0 +1,62 @@
+"""Exports that from_pretrained opens."""
+
+from functools import partial
+from pathlib import Path
+
+import jobs
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+import ckpt
+
+
+def make_model() -> GPT2LMHeadModel:
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    return GPT2LMHeadModel(config).to(torch.bfloat16)
+
+
+def assert_opens(folder: Path) -> None:
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(model.state_dict(), make_model().state_dict(), rtol=0, atol=0)
+
+
+def save(root: Path, wrap: type) -> None:
+    model = wrap(make_model())
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    with ckpt.Saver(root, pretrained=[model], incremental=True) as saver:
+        saver.save(state, step=1)
+        saver.save(state, step=2, background=True)
+        assert saver.load(state).step == 2
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.parallel.DistributedDataParallel, fully_shard])
+def test_the_shares_of_ranks_become_shards_with_an_index(root: Path, tmp_path: Path, wrap: type) -> None:
+    jobs.succeed(partial(save, root, wrap), 2)
+    ckpt.Reader(root).export(tmp_path / "out", pretrained=True, shard_size="4KB")
+    assert (tmp_path / "out/model.safetensors.index.json").exists()
+    assert_opens(tmp_path / "out")
+
+
+def test_a_model_under_another_key_must_be_named(root: Path, tmp_path: Path) -> None:
+    model, reader = make_model(), ckpt.Reader(root)
+    with ckpt.Saver(root, pretrained=[model]) as saver:
+        saver.save({"nets": {"student": model}, "body": model.transformer}, step=1)
+    for wrong in (None, "body"):
+        with pytest.raises(ckpt.Error):
+            reader.export(tmp_path / "out", pretrained=True, model=wrong)
+        assert not (tmp_path / "out").exists()
+    reader.export(tmp_path / "out", pretrained=True, model="nets.student")
+    assert_opens(tmp_path / "out")
+    assert reader.export(tmp_path / "one.safetensors").tensors
+
+
+def test_what_has_no_configuration_is_refused_before_the_root_is_opened(root: Path) -> None:
+    model = make_model()
+    for pretrained in (model, [torch.nn.Linear(1, 1)], [model, model]):
+        with pytest.raises(ckpt.UsageError, match="pretrained takes"):
+            ckpt.Saver(root, pretrained=pretrained)
+    assert not root.exists()
