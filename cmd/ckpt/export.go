@@ -32,7 +32,7 @@ func (a *app) exportCommand() *cobra.Command {
 		Short: "Write a checkpoint as one safetensors file, or as a folder for from_pretrained",
 		Long: `Write a checkpoint's tensors and tables, merged over ranks and deltas, to one
 safetensors file, whole or not at all. OUT is a path or URL. Safetensors files
-inside a committed folder count too.
+inside a committed folder count too; beside an index, only as it lists them.
 
 A sparse table becomes PART.keys and PART.rows. Tensors keep their own names unless
 two are alike; then all become PART/NAME, or else PART/FILE/NAME. A pattern may fit
@@ -101,6 +101,7 @@ func (a *app) exportFile(ctx context.Context, root string, selector checkpoint.S
 		} else if err != nil {
 			return err
 		}
+		a.printNotes(export.Notes)
 		return a.reportExport(c.Info, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
 	})
 }
@@ -123,6 +124,7 @@ func (a *app) exportFolder(ctx context.Context, root string, selector checkpoint
 		if !export.HasConfig {
 			a.logger().Warn("no config.json was saved, so from_pretrained will need config=; a Python Saver stores one if it is given pretrained=")
 		}
+		a.printNotes(export.Notes)
 		return a.reportExport(c.Info, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
 	})
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
@@ -47,9 +49,7 @@ then is any other writer of ROOT fenced.`,
 			if err != nil {
 				return err
 			}
-			for _, note := range input.Notes {
-				fmt.Fprintln(a.stderr, "note:", printable(note))
-			}
+			a.printNotes(input.Notes)
 			if !cmd.Flags().Changed("epoch") {
 				status.Epoch = input.Status.Epoch
 			}
@@ -71,6 +71,12 @@ then is any other writer of ROOT fenced.`,
 	return cmd
 }
 
+func (a *app) printNotes(notes []string) {
+	for _, note := range notes {
+		fmt.Fprintln(a.stderr, "note:", printable(note))
+	}
+}
+
 func addImportFlags(flags *pflag.FlagSet, options *convert.ImportOptions) {
 	flags.Func("names", "the variables of a combined LoDTensor file, in its order, as `A,B,...` or @FILE", func(text string) error {
 		if path, ok := strings.CutPrefix(text, "@"); ok {
@@ -78,7 +84,10 @@ func addImportFlags(flags *pflag.FlagSet, options *convert.ImportOptions) {
 			if err != nil {
 				return err
 			}
-			text = strings.TrimPrefix(string(data), "\ufeff")
+			text, _, err = transform.String(unicode.BOMOverride(transform.Nop), string(data))
+			if err != nil {
+				return err
+			}
 		}
 		options.Names = append(options.Names, strings.Fields(strings.ReplaceAll(text, ",", " "))...)
 		if len(options.Names) == 0 {

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 )
@@ -22,6 +23,8 @@ type partRecord struct {
 	Table   *ps.Stored     `json:"table,omitempty"`
 	// Problem says why its tensors or table could not be described.
 	Problem string `json:"problem,omitempty"`
+	// Notes tells of tensor files that were passed over.
+	Notes []string `json:"notes,omitempty"`
 }
 
 type fileRecord struct {
@@ -107,10 +110,11 @@ func describePart(ctx context.Context, name string, src *checkpoint.Source) (par
 		part.Table, err = ps.OpenStored(src)
 		return part, err
 	}
-	tensors, err := tensor.Catalog(ctx, src)
+	tensors, notes, err := convert.ListTensors(ctx, name, src)
 	for _, t := range tensors {
-		part.Tensors = append(part.Tensors, tensorRecord{t.Name, t.DType, append([]int64{}, t.Shape...), t.Size()})
+		part.Tensors = append(part.Tensors, tensorRecord{t.Name, tensor.DType(t.DType), append([]int64{}, t.Shape...), t.Size})
 	}
+	part.Notes = notes
 	return part, err
 }
 
@@ -147,6 +151,9 @@ func showPart(t *table, part partRecord) {
 	}
 	if part.Problem != "" {
 		t.linef("  %s", part.Problem)
+	}
+	for _, note := range part.Notes {
+		t.linef("  %s", note)
 	}
 	for i, file := range part.Files {
 		if i == 0 {

@@ -95,19 +95,26 @@ type Entry struct {
 // align. It lays the entries out in the order given, and sets their Offset from
 // their Size.
 func EncodeHeader(entries []Entry, align int) ([]byte, error) {
-	return encodeHeader("", entries, align)
+	return Header{Entries: entries}.Encode(align)
 }
 
-// EncodePyTorchHeader is EncodeHeader with the metadata that Transformers looks for.
-func EncodePyTorchHeader(entries []Entry, align int) ([]byte, error) {
-	return encodeHeader(`"__metadata__":{"format":"pt"}`, entries, align)
+// A Header is the entries of a file along with its metadata.
+type Header struct {
+	Entries  []Entry
+	Metadata map[string]string
 }
 
-func encodeHeader(metadata string, entries []Entry, align int) ([]byte, error) {
-	out := append(append(make([]byte, 8, 80*len(entries)+align), '{'), metadata...)
+// Encode is EncodeHeader with the metadata.
+func (h Header) Encode(align int) ([]byte, error) {
+	entries := h.Entries
+	out := append(make([]byte, 8, 80*len(entries)+align), '{')
+	if len(h.Metadata) > 0 {
+		text, _ := json.Marshal(h.Metadata) // strings always marshal
+		out = append(append(appendString(out, metadataKey), ':'), text...)
+	}
 	var at int64
 	for i, e := range entries {
-		if i > 0 || metadata != "" {
+		if i > 0 || len(h.Metadata) > 0 {
 			out = append(out, ',')
 		}
 		out = append(appendString(out, e.Name), `:{"dtype":"`...)
@@ -164,32 +171,43 @@ func HeaderSize(start []byte, fileSize int64) (int64, error) {
 
 // ReadHeader leaves r at the first tensor, and returns the entries in file order.
 func ReadHeader(r io.Reader, fileSize int64) ([]Entry, error) {
+	h, err := Read(r, fileSize)
+	return h.Entries, err
+}
+
+// Read is ReadHeader with the metadata.
+func Read(r io.Reader, fileSize int64) (Header, error) {
 	header := make([]byte, min(8, fileSize))
 	if _, err := io.ReadFull(r, header); err != nil {
-		return nil, err
+		return Header{}, err
 	}
 	size, err := HeaderSize(header, fileSize)
 	if err != nil {
-		return nil, err
+		return Header{}, err
 	}
 	header = append(header, make([]byte, size-8)...)
 	if _, err := io.ReadFull(r, header[8:]); err != nil {
-		return nil, err
+		return Header{}, err
 	}
-	return ParseHeader(header, fileSize)
+	return parse(header, fileSize)
 }
 
 // ParseHeader returns the entries of a whole header in file order. They are known
 // to tile the rest of the file exactly.
 func ParseHeader(header []byte, fileSize int64) ([]Entry, error) {
+	h, err := parse(header, fileSize)
+	return h.Entries, err
+}
+
+func parse(header []byte, fileSize int64) (h Header, err error) {
 	text := header[8:]
 	if !utf8.Valid(text) || !json.Valid(text) {
-		return nil, invalid("the header is not JSON")
+		return Header{}, invalid("the header is not JSON")
 	}
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	open, _ := decoder.Token()
 	if open != json.Delim('{') {
-		return nil, invalid("the header is not a JSON object")
+		return Header{}, invalid("the header is not a JSON object")
 	}
 	var entries []Entry
 	seen := map[string]bool{}
@@ -197,18 +215,19 @@ func ParseHeader(header []byte, fileSize int64) ([]Entry, error) {
 		key, _ := decoder.Token() // valid JSON has a string here
 		name, _ := key.(string)
 		if seen[name] || len(entries) == MaxTensors {
-			return nil, invalid("%.200q is listed twice, or beyond the limit of %d tensors", name, MaxTensors)
+			return Header{}, invalid("%.200q is listed twice, or beyond the limit of %d tensors", name, MaxTensors)
 		}
 		seen[name] = true
 		if name == metadataKey {
-			if err := decoder.Decode(&struct{}{}); err != nil {
-				return nil, invalid("metadata: %v", err)
+			h.Metadata, err = parseMetadata(decoder)
+			if err != nil {
+				return Header{}, invalid("metadata: %v", err)
 			}
 			continue
 		}
 		entry, err := parseEntry(decoder)
 		if err != nil {
-			return nil, invalid("tensor %.200q: %v", name, err)
+			return Header{}, invalid("tensor %.200q: %v", name, err)
 		}
 		entry.Name, entry.Offset = name, entry.Offset+int64(len(header))
 		entries = append(entries, entry)
@@ -218,14 +237,30 @@ func ParseHeader(header []byte, fileSize int64) ([]Entry, error) {
 	at := int64(len(header))
 	for _, e := range entries {
 		if e.Offset != at || e.Size > fileSize-at {
-			return nil, invalid("tensor %.200q overlaps another, follows a gap or runs past the end", e.Name)
+			return Header{}, invalid("tensor %.200q overlaps another, follows a gap or runs past the end", e.Name)
 		}
 		at += e.Size
 	}
 	if at != fileSize {
-		return nil, invalid("%d bytes follow the last tensor", fileSize-at)
+		return Header{}, invalid("%d bytes follow the last tensor", fileSize-at)
 	}
-	return entries, nil
+	h.Entries = entries
+	return h, nil
+}
+
+// parseMetadata keeps a value that is not a string, as the format wants, as its JSON.
+func parseMetadata(decoder *json.Decoder) (map[string]string, error) {
+	var raw map[string]json.RawMessage
+	if err := decoder.Decode(&raw); err != nil {
+		return nil, err
+	}
+	metadata := map[string]string{}
+	for key, value := range raw {
+		text := string(value)
+		_ = json.Unmarshal(value, &text) // leaves text alone unless value is a string
+		metadata[key] = text
+	}
+	return metadata, nil
 }
 
 func parseEntry(decoder *json.Decoder) (Entry, error) {

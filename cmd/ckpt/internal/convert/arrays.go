@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -27,7 +26,11 @@ type array struct {
 	shape []int64
 	size  int64
 
-	// One of these gives the data.
+	// file and metadata are those of the safetensors file that it comes from, if known.
+	file     string
+	metadata map[string]string
+
+	// The first of these that is set gives the data.
 	stored *tensor.Stored
 	write  func(ctx context.Context, w io.Writer) error
 }
@@ -58,47 +61,45 @@ func isTable(src *checkpoint.Source) bool {
 	return src.Shares[0].Kind == ps.SparseKind || src.Shares[0].Kind == ps.DenseKind
 }
 
-// arraysOf lists what a part holds, merged over ranks and deltas. A file that has
-// only the name of a safetensors file is an error, unless ignore accepts "PART/FILE/".
-func arraysOf(ctx context.Context, part string, src *checkpoint.Source, ignore func(string) bool) (arrays []array, err error) {
+// arraysOf lists what a part holds, merged over ranks and deltas, and tells what it passed over.
+func arraysOf(ctx context.Context, part string, src *checkpoint.Source, choice fileChoice) (arrays []array, notes []string, err error) {
 	switch {
 	case isTable(src):
 		arrays, err = tableArrays(part, src)
 	case src.Shares[0].Kind == tensor.Kind:
-		arrays, err = tensorArrays(ctx, part, "", src)
+		arrays, err = tensorArrays(ctx, part, src)
 	default:
-		arrays, err = fileArrays(ctx, part, src, ignore)
+		return openStoredFolder(part, src).arrays(ctx, choice)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("part %s: %w", part, err)
-	}
-	return arrays, nil
+	return arrays, nil, err
 }
 
-func tensorArrays(ctx context.Context, part, file string, src *checkpoint.Source) ([]array, error) {
+func arrayNames(part, file, name string) [3]string {
+	return [3]string{name, part + "/" + name, path.Join(part, file) + "/" + name}
+}
+
+func storedArray(part string, t *tensor.Stored) array {
+	return array{names: arrayNames(part, "", t.Name), dtype: string(t.DType), shape: t.Shape, size: t.Size(), stored: t}
+}
+
+func tensorArrays(ctx context.Context, part string, src *checkpoint.Source) ([]array, error) {
 	tensors, err := tensor.Catalog(ctx, src)
+	if err != nil || len(tensors) == 0 {
+		return nil, err
+	}
+	// Only an import has metadata. It has one rank, and writes the same into each file.
+	var metadata map[string]string
+	if share := src.Shares[0]; len(src.Shares) == 1 && isSafetensorsName(share.Files[0].Name()) {
+		header, err := storedWeightFile(share.Files[0], share.Files[0].Name(), 0).readHeader(ctx)
+		if err != nil {
+			return nil, err
+		}
+		metadata = header.Metadata
+	}
 	arrays := make([]array, len(tensors))
 	for i, t := range tensors {
-		names := [3]string{t.Name, part + "/" + t.Name, path.Join(part, file) + "/" + t.Name}
-		arrays[i] = array{names: names, dtype: string(t.DType), shape: t.Shape, size: t.Size(), stored: t}
-	}
-	return arrays, err
-}
-
-// fileArrays takes one file at a time, since unrelated files of a directory may
-// use the same tensor names.
-func fileArrays(ctx context.Context, part string, src *checkpoint.Source, ignore func(string) bool) ([]array, error) {
-	var arrays []array
-	for _, share := range src.Shares {
-		for i, file := range share.Files {
-			alone := &checkpoint.Source{Shares: []*checkpoint.Share{{Kind: share.Kind, Files: share.Files[i : i+1]}}}
-			name := fileName(src, share, file)
-			found, err := tensorArrays(ctx, part, name, alone)
-			if err != nil && (!errors.Is(err, checkpoint.ErrIncompatible) || !ignore(part+"/"+name+"/")) {
-				return nil, err
-			}
-			arrays = append(arrays, found...)
-		}
+		arrays[i] = storedArray(part, t)
+		arrays[i].file, arrays[i].metadata = part, metadata
 	}
 	return arrays, nil
 }
@@ -203,6 +204,11 @@ func readArrays(ctx context.Context, arrays []array) (data io.Reader, stop func(
 		r.CloseWithError(context.Canceled)
 		<-done
 	}
+}
+
+// entry gives the array the name at that position in its names.
+func (a array) entry(position int) safetensors.Entry {
+	return safetensors.Entry{Name: a.names[position], DType: a.dtype, Shape: a.shape, Size: a.size}
 }
 
 func (a array) describe() string { return fmt.Sprintf("%s %v", a.dtype, a.shape) }

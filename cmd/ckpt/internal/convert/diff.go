@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -92,7 +93,7 @@ func openPart(ctx context.Context, c *checkpoint.Checkpoint, part string) (p par
 	case src.Shares[0].Kind == ps.SparseKind:
 		p.sparse, err = ps.OpenStored(src)
 	case src.Shares[0].Kind == ps.DenseKind || src.Shares[0].Kind == tensor.Kind:
-		p.arrays, err = arraysOf(ctx, part, src, nil)
+		p.arrays, _, err = arraysOf(ctx, part, src, fileChoice{})
 	default:
 		p.files = map[string]*checkpoint.StoredFile{}
 		for _, share := range src.Shares {
@@ -100,11 +101,12 @@ func openPart(ctx context.Context, c *checkpoint.Checkpoint, part string) (p par
 				p.files[part+"/"+fileName(src, share, file)] = file
 			}
 		}
-		// A file that only has the name of a safetensors file is still compared as a file.
-		p.arrays, err = arraysOf(ctx, part, src, func(string) bool { return true })
+		// What is passed over, or only has the name of a safetensors file, is still compared as a file.
+		isMisnamed := func(_ string, err error) bool { return errors.Is(err, checkpoint.ErrIncompatible) }
+		p.arrays, _, err = arraysOf(ctx, part, src, fileChoice{canDoWithout: isMisnamed})
 	}
 	if err != nil {
-		err = fmt.Errorf("checkpoint %d: %w", c.Info.Number, err)
+		err = fmt.Errorf("checkpoint %d: part %s: %w", c.Info.Number, part, err)
 	}
 	return p, err
 }

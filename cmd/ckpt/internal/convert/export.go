@@ -24,7 +24,8 @@ const stagePrefix = ".ckpt-export-"
 // ExportOptions selects tensors. The zero value selects all.
 //
 // In a pattern, * stands for any text and ? for any character. A pattern is tried
-// against a tensor's own name, PART/NAME and PART/FILE/NAME.
+// against a tensor's own name, PART/NAME and PART/FILE/NAME. A file that the index
+// beside it does not list is taken only for a Match that starts with PART/FILE/.
 type ExportOptions struct {
 	Parts          []string
 	Match, Exclude []string
@@ -35,6 +36,8 @@ type Export struct {
 	// Tensors are those of the file, in its order.
 	Tensors []safetensors.Entry
 	Size    int64
+	// Notes tells of files and tensors that were passed over.
+	Notes []string
 
 	header []byte
 	arrays []array
@@ -45,56 +48,77 @@ type Export struct {
 // Tensors keep their own names unless two are alike; then all are qualified. A
 // sparse table becomes PART.keys and PART.rows, and a dense one PART.w and so on.
 func PlanExport(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOptions) (*Export, error) {
-	arrays, err := selectArrays(ctx, c, opts)
+	arrays, notes, err := selectArrays(ctx, c, opts)
 	if err != nil {
 		return nil, err
 	}
-	return layOutFile(arrays, uniqueName(arrays, ownName))
+	e, err := layOutFile(arrays, uniqueName(arrays, ownName))
+	if err != nil {
+		return nil, err
+	}
+	e.Notes = notes
+	return e, nil
 }
 
 // layOutFile gives each array the name at that position in its names.
 func layOutFile(arrays []array, position int) (e *Export, err error) {
 	slices.SortStableFunc(arrays, func(a, b array) int { return widerFirst(a.dtype, b.dtype) })
 	e = &Export{arrays: arrays}
+	sources := metadataByFile{}
 	for _, a := range arrays {
 		if err := safetensors.CheckName(a.names[position]); err != nil {
 			return nil, err
 		}
-		e.Tensors = append(e.Tensors, safetensors.Entry{Name: a.names[position], DType: a.dtype, Shape: a.shape, Size: a.size})
+		e.Tensors = append(e.Tensors, a.entry(position))
 		e.Size += a.size
+		sources[strings.TrimSuffix(a.names[nameWithFile], "/"+a.names[ownName])] = a.metadata
 	}
-	e.header, err = safetensors.EncodePyTorchHeader(e.Tensors, 8)
+	metadata := sources.merge()
+	metadata["format"] = cmp.Or(metadata["format"], "pt") // Transformers looks for it
+	e.header, err = safetensors.Header{Entries: e.Tensors, Metadata: metadata}.Encode(8)
 	e.Size += int64(len(e.header))
 	return e, err
 }
 
-func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOptions) ([]array, error) {
+func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOptions) (all []array, notes []string, err error) {
 	for _, part := range opts.Parts {
 		if c.Source(part) == nil {
-			return nil, errNoPart(c, part)
+			return nil, nil, errNoPart(c, part)
 		}
 	}
-	matches, excluded := globMatcher(opts.Match...), globMatcher(opts.Exclude...)
-	var all []array
+	excluded := globMatcher(opts.Exclude...)
+	choice := fileChoice{
+		canDoWithout: func(file string, err error) bool {
+			return excluded(file) && (errors.Is(err, checkpoint.ErrIncompatible) || errors.Is(err, errIncomplete))
+		},
+		isWanted: func(file string) bool {
+			return slices.ContainsFunc(opts.Match, func(pattern string) bool { return strings.HasPrefix(pattern, file) })
+		},
+	}
 	for _, part := range c.Parts() {
 		if len(opts.Parts) == 0 || slices.Contains(opts.Parts, part) {
-			arrays, err := arraysOf(ctx, part, c.Source(part), excluded)
+			arrays, partNotes, err := arraysOf(ctx, part, c.Source(part), choice)
 			if err != nil {
-				return nil, err
+				return nil, nil, fmt.Errorf("part %s: %w", part, err)
 			}
-			all = append(all, arrays...)
+			all, notes = append(all, arrays...), append(notes, partNotes...)
 		}
 	}
 	if len(all) == 0 {
-		return nil, fmt.Errorf("checkpoint %d has no tensors, tables or safetensors files to export", c.Info.Number)
+		return nil, nil, fmt.Errorf("checkpoint %d has no tensors, tables or safetensors files to export", c.Info.Number)
 	}
+	all, err = opts.filter(all)
+	return all, notes, err
+}
 
+func (opts ExportOptions) filter(all []array) ([]array, error) {
 	// A mistyped pattern would otherwise leave out tensors without a word.
 	for _, pattern := range opts.Match {
 		if fits := globMatcher(pattern); !slices.ContainsFunc(all, func(a array) bool { return a.isNamed(fits) }) {
 			return nil, fmt.Errorf("no tensor matches %q; names look like %q", pattern, all[0].names[nameWithPart])
 		}
 	}
+	matches, excluded := globMatcher(opts.Match...), globMatcher(opts.Exclude...)
 	all = slices.DeleteFunc(all, func(a array) bool { return len(opts.Match) > 0 && !a.isNamed(matches) || a.isNamed(excluded) })
 	if len(all) == 0 {
 		return nil, errors.New("every tensor is excluded")

@@ -39,6 +39,8 @@ type FolderExport struct {
 	Tensors   []safetensors.Entry
 	Size      int64
 	HasConfig bool
+	// Notes tells of tensors that were passed over.
+	Notes []string
 
 	// files ends with the one without which from_pretrained finds no weights.
 	files []checkpoint.File
@@ -59,7 +61,7 @@ func PlanFolderExport(ctx context.Context, c *checkpoint.Checkpoint, opts Folder
 	if err != nil {
 		return nil, fmt.Errorf("checkpoint %d: %w", c.Info.Number, err)
 	}
-	e := &FolderExport{HasConfig: m.files[configFile] != nil}
+	e := &FolderExport{HasConfig: m.files[configFile] != nil, Notes: m.notes}
 	for _, name := range slices.Sorted(maps.Keys(m.files)) {
 		e.add(name, m.files[name].Size(), copyOf(m.files[name]))
 	}

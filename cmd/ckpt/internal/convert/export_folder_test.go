@@ -193,14 +193,15 @@ func TestFolderExportRefusesPartOfAModel(t *testing.T) {
 	folder := func(files tree) parts { return files.parts(t, checkpoint.DirPart) }
 	const index = `{"weight_map": {"a": "1.safetensors", "b": "%d.safetensors"}}`
 	for want, ranks := range map[string][]parts{
-		"lacks its file 2.safetensors":      {folder(tree{indexFile: fmt.Sprintf(index, 2), "1.safetensors": one.file(t)})},
-		"lacks 1 of its tensors, such as b": {folder(tree{indexFile: fmt.Sprintf(index, 1), "1.safetensors": one.file(t)})},
-		"has neither model.safetensors":     {folder(tree{"model-00001-of-00002.safetensors": one.file(t)})},
-		"model.safetensors differs":         {folder(tree{weightsFile: one.file(t)}), folder(tree{weightsFile: other.file(t)})},
-		"w differs":                         {pythonState(t, `{"model": {"w": {"$tensor": "a"}}}`, one), pythonState(t, `{"model": {"w": {"$tensor": "b"}}}`, other)},
-		"q is not stored as a plain tensor": {pythonState(t, `{"model": {"w": {"$tensor": "a"}, "q": {"$pickle": ""}}}`, one)},
-		`may start with one of ["net"]`:     {pythonState(t, `{"net": {"w": {"$tensor": "a"}}}`, one)},
-		"neither a committed folder":        {{one.part(t, "model")}},
+		"its shard 2.safetensors is missing":    {folder(tree{indexFile: fmt.Sprintf(index, 2), "1.safetensors": one.file(t)})},
+		`"b" is not in 1.safetensors`:           {folder(tree{indexFile: fmt.Sprintf(index, 1), "1.safetensors": one.file(t)})},
+		"has neither model.safetensors":         {folder(tree{"other.safetensors": one.file(t)})},
+		"00002-of-00002.safetensors is missing": {folder(tree{"model-00001-of-00002.safetensors": one.file(t)})},
+		"model.safetensors differs":             {folder(tree{weightsFile: one.file(t)}), folder(tree{weightsFile: other.file(t)})},
+		"w differs":                             {pythonState(t, `{"model": {"w": {"$tensor": "a"}}}`, one), pythonState(t, `{"model": {"w": {"$tensor": "b"}}}`, other)},
+		"q is not stored as a plain tensor":     {pythonState(t, `{"model": {"w": {"$tensor": "a"}, "q": {"$pickle": ""}}}`, one)},
+		`may start with one of ["net"]`:         {pythonState(t, `{"net": {"w": {"$tensor": "a"}}}`, one)},
+		"neither a committed folder":            {{one.part(t, "model")}},
 	} {
 		_, err := PlanFolderExport(t.Context(), saveRanks(t, ranks...), FolderOptions{})
 		require.ErrorContains(t, err, want)

@@ -15,18 +15,18 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/tensor"
 )
 
 // A model is what from_pretrained needs, by the names that it expects.
 type model struct {
-	weights map[string]*tensor.Stored
+	weights map[string]array
 	// files are the configuration and the tokenizer.
 	files map[string]*checkpoint.StoredFile
+	notes []string
 }
 
 func findModel(ctx context.Context, c *checkpoint.Checkpoint, where string) (*model, error) {
-	m := &model{weights: map[string]*tensor.Stored{}, files: map[string]*checkpoint.StoredFile{}}
+	m := &model{weights: map[string]array{}, files: map[string]*checkpoint.StoredFile{}}
 	switch {
 	case c.Source(tensorsPart) != nil && c.Source(valuesPart) != nil:
 		return m, m.takeFromState(ctx, c, cmp.Or(where, "model"))
@@ -53,9 +53,6 @@ func mergeFolder(src *checkpoint.Source, dir string) mergedFolder {
 
 // file fails unless all that saved the file saved the same.
 func (f mergedFolder) file(ctx context.Context, name string) (*checkpoint.StoredFile, error) {
-	if len(f[name]) == 0 {
-		return nil, fmt.Errorf("the model lacks its file %s", name)
-	}
 	first := f[name][0]
 	for _, other := range f[name][1:] {
 		if err := checkSameOnRanks(ctx, name, copyOf(first), copyOf(other)); err != nil {
@@ -66,21 +63,10 @@ func (f mergedFolder) file(ctx context.Context, name string) (*checkpoint.Stored
 }
 
 func (m *model) takeFromFolder(ctx context.Context, src *checkpoint.Source, dir string) (err error) {
-	folder := mergeFolder(src, dir)
-	switch {
-	case folder[weightsFile] != nil: // from_pretrained prefers it too
-		err = m.takeWeightsFile(ctx, folder, weightsFile)
-	case folder[indexFile] != nil:
-		err = m.takeIndexedWeights(ctx, folder)
-	default:
-		err = fmt.Errorf("its folder %q has neither %s nor %s; --model names another folder", dir, weightsFile, indexFile)
-	}
-	if err == nil && len(m.weights) == 0 {
-		err = errors.New("the model has no tensors")
-	}
-	if err != nil {
+	if err := m.takeWeights(ctx, src, dir); err != nil {
 		return err
 	}
+	folder := mergeFolder(src, dir)
 	for name := range folder {
 		if isConfigOrTokenizer(name) {
 			m.files[name], err = folder.file(ctx, name)
@@ -92,36 +78,52 @@ func (m *model) takeFromFolder(ctx context.Context, src *checkpoint.Source, dir 
 	return nil
 }
 
-func (m *model) takeIndexedWeights(ctx context.Context, folder mergedFolder) error {
-	file, err := folder.file(ctx, indexFile)
+// takeWeights chooses among the models of a folder as from_pretrained does.
+func (m *model) takeWeights(ctx context.Context, src *checkpoint.Source, dir string) error {
+	folder := openStoredFolder(checkpoint.DirPart, src)
+	for _, isEntrance := range []func(string) bool{
+		func(name string) bool { return name == weightsFile },
+		func(name string) bool { return name == indexFile },
+		func(name string) bool { return strings.HasPrefix(name, "model-") && shardName.MatchString(name) },
+		rankName.MatchString,
+	} {
+		chosen := folder.weightFolder
+		chosen.files = slices.DeleteFunc(slices.Clone(chosen.files), func(f *weightFile) bool {
+			return path.Dir(f.name) != dir || !isEntrance(path.Base(f.name))
+		})
+		if len(chosen.files) > 0 {
+			return m.takeFirstSet(ctx, folder, chosen.sets(ctx), mergeFolder(src, "."))
+		}
+	}
+	return fmt.Errorf("its folder %q has neither %s nor shards of it; --model names another folder", dir, weightsFile)
+}
+
+// takeFirstSet fails unless the other sets are the copies of other ranks.
+func (m *model) takeFirstSet(ctx context.Context, folder *storedFolder, sets []*weightSet, copies mergedFolder) error {
+	set := sets[0]
+	arrays, err := folder.arraysOfSet(ctx, set)
 	if err != nil {
 		return err
 	}
-	var index weightIndex
-	if err := readJSON(ctx, file, &index); err != nil {
-		return err
+	if len(arrays) == 0 {
+		return errors.New("the model has no tensors")
 	}
-	for _, name := range slices.Compact(slices.Sorted(maps.Values(index.WeightMap))) {
-		if err := m.takeWeightsFile(ctx, folder, name); err != nil {
+	names := map[string]bool{set.first.name: true}
+	for _, file := range set.files {
+		names[file.name] = true
+	}
+	for _, other := range sets {
+		if !names[other.first.name] {
+			return fmt.Errorf("%s and %s are of different models, and no index says which counts", set.first.label, other.first.label)
+		}
+	}
+	for name := range names {
+		if _, err := copies.file(ctx, name); err != nil {
 			return err
 		}
 	}
-	return m.checkHas(slices.Sorted(maps.Keys(index.WeightMap)))
-}
-
-func (m *model) takeWeightsFile(ctx context.Context, folder mergedFolder, name string) error {
-	file, err := folder.file(ctx, name)
-	if err != nil {
-		return err
-	}
-	tensors, err := tensor.Catalog(ctx, &checkpoint.Source{Shares: []*checkpoint.Share{{Files: []*checkpoint.StoredFile{file}}}})
-	for _, t := range tensors {
-		if m.weights[t.Name] != nil {
-			return fmt.Errorf("two of the model's files hold %s", t.Name)
-		}
-		m.weights[t.Name] = t
-	}
-	return err
+	m.weights, m.notes = byName(arrays, ownName), set.notes
+	return nil
 }
 
 func isConfigOrTokenizer(name string) bool {
@@ -129,11 +131,11 @@ func isConfigOrTokenizer(name string) bool {
 		return dir == "additional_chat_templates"
 	}
 	extensions := []string{".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", ".codes"}
-	return slices.Contains(extensions, path.Ext(name)) && name != "trainer_state.json" && !strings.HasSuffix(name, ".index.json")
+	return slices.Contains(extensions, path.Ext(name)) && name != "trainer_state.json" && !strings.Contains(name, ".index.")
 }
 
 func (m *model) checkHas(names []string) error {
-	missing := slices.DeleteFunc(names, func(name string) bool { return m.weights[name] != nil })
+	missing := slices.DeleteFunc(names, func(name string) bool { _, has := m.weights[name]; return has })
 	if len(missing) > 0 {
 		return fmt.Errorf("the model lacks %d of its tensors, such as %s", len(missing), missing[0])
 	}
@@ -146,12 +148,12 @@ func (m *model) splitIntoShards(shardSize int64) [][]array {
 	var shard []array
 	var size int64
 	for _, name := range slices.Sorted(maps.Keys(m.weights)) {
-		t := m.weights[name]
-		if len(shard) > 0 && size+t.Size() > shardSize {
+		a := m.weights[name]
+		if len(shard) > 0 && size+a.size > shardSize {
 			shards, shard, size = append(shards, shard), nil, 0
 		}
-		shard = append(shard, array{names: [3]string{ownName: name}, dtype: string(t.DType), shape: t.Shape, size: t.Size(), stored: t})
-		size += t.Size()
+		shard = append(shard, a)
+		size += a.size
 	}
 	return append(shards, shard)
 }

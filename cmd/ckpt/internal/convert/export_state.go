@@ -25,13 +25,9 @@ const (
 )
 
 func (m *model) takeFromState(ctx context.Context, c *checkpoint.Checkpoint, where string) error {
-	catalog, err := tensor.Catalog(ctx, c.Source(tensorsPart))
+	stored, err := catalogByName(ctx, c.Source(tensorsPart))
 	if err != nil {
 		return err
-	}
-	stored := map[string]*tensor.Stored{}
-	for _, t := range catalog {
-		stored[t.Name] = t
 	}
 
 	topKeys := map[string]bool{}
@@ -63,9 +59,11 @@ func (m *model) addWeight(ctx context.Context, name string, t *tensor.Stored) er
 	if t == nil {
 		return fmt.Errorf("%s is not stored as a plain tensor", name)
 	}
-	known := m.weights[name]
+	known := m.weights[name].stored
 	if known == nil || known == t {
-		m.weights[name] = t
+		a := storedArray(tensorsPart, t)
+		a.names[ownName] = name
+		m.weights[name] = a
 		return nil
 	}
 	return checkSameOnRanks(ctx, name,

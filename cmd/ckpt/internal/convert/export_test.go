@@ -108,10 +108,10 @@ func TestExportSelectsAndNames(t *testing.T) {
 		require.Equal(t, test.want, exported(t, c, test.opts).floats())
 	}
 	for want, opts := range map[string]ExportOptions{
-		`"notes.safetensors": invalid safetensors`: {},
-		`has no part "other"`:                      {Parts: []string{"other"}},
-		`no tensor matches "x*"`:                   {Parts: []string{"model"}, Match: []string{"w", "x*"}},
-		"every tensor is excluded":                 {Exclude: []string{"*"}},
+		`notes.safetensors: invalid safetensors`: {},
+		`has no part "other"`:                    {Parts: []string{"other"}},
+		`no tensor matches "x*"`:                 {Parts: []string{"model"}, Match: []string{"w", "x*"}},
+		"every tensor is excluded":               {Exclude: []string{"*"}},
 	} {
 		_, err := PlanExport(t.Context(), c, opts)
 		require.ErrorContains(t, err, want)

@@ -111,6 +111,9 @@ func (im *importer) buildParts(ctx context.Context) error {
 	}
 	for _, name := range slices.Sorted(maps.Keys(im.tensors)) {
 		files := im.tensors[name]
+		if err := im.addWeightSets(ctx, files); err != nil {
+			return err
+		}
 		if len(files.tensors) > 0 {
 			if err := files.layOut(); err != nil {
 				return fmt.Errorf("part %s: %w", name, err)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -94,14 +95,21 @@ func (im *importer) readTable(ctx context.Context, files []dumpFile) (checkpoint
 // scanSparse calls row for every row of every file.
 func scanSparse(ctx context.Context, files []dumpFile, row func(key uint64, values []float32) error) error {
 	for _, file := range files {
-		err := withFile(file.path, func(f *os.File, _ os.FileInfo) error {
-			return paddle.ScanSparse(contextReader{ctx, f}, row)
-		})
-		if err != nil {
+		if err := file.read(ctx, func(r io.Reader) error { return paddle.ScanSparse(r, row) }); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (file dumpFile) read(ctx context.Context, scan func(io.Reader) error) error {
+	return withFile(file.path, func(f *os.File, info os.FileInfo) error {
+		// A plain shard with no rows is empty, but gzip always writes something.
+		if info.Size() == 0 && filepath.Ext(file.path) == ".gz" {
+			return errors.New("the gzip file is empty, so it was cut short")
+		}
+		return scan(contextReader{ctx, f})
+	})
 }
 
 // readSparse reads the dump twice, since the table's width is known only at its end.
@@ -172,13 +180,19 @@ func (im *importer) readDense(ctx context.Context, files []dumpFile) (*ps.DenseT
 		}
 		return nil
 	}
-	for _, file := range files {
-		err := withFile(file.path, func(f *os.File, _ os.FileInfo) error {
-			return paddle.ScanDense(contextReader{ctx, f}, addLine)
-		})
-		if err != nil {
+	var previousLines int
+	for i, file := range files {
+		before := len(arrays[0])
+		if err := file.read(ctx, func(r io.Reader) error { return paddle.ScanDense(r, addLine) }); err != nil {
 			return nil, "", err
 		}
+		// Elements are known only by their position, so a short file would shift all later ones.
+		lines := len(arrays[0]) - before
+		if i > 0 && file.Position > files[i-1].Position && lines > previousLines {
+			return nil, "", fmt.Errorf("%s has %d lines, and so was cut short: Paddle gives no later server more, and %s has %d",
+				files[i-1].path, previousLines, file.path, lines)
+		}
+		previousLines = lines
 	}
 
 	size, where := len(arrays[0]), filepath.Dir(files[0].path)

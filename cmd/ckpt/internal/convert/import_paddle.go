@@ -2,8 +2,10 @@ package convert
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"os"
 	"path/filepath"
@@ -18,10 +20,16 @@ import (
 const infoSuffix = ".pdiparams.info"
 
 func (im *importer) addPaddleTensor(at location, file os.FileInfo, name string, t paddle.Tensor) error {
-	return im.partFor(at).addTensor(inputTensor{
-		Entry: safetensors.Entry{Name: at.prefix + name, DType: t.DType, Shape: t.Shape, Size: t.Size()},
-		path:  at.path, file: file, copy: t.Copy,
-	})
+	write := func(_ context.Context, w io.Writer) error {
+		return withFile(at.path, func(f *os.File, _ os.FileInfo) error {
+			if err := t.Copy(w, f); err != nil {
+				return err
+			}
+			return checkUnchanged(f, file)
+		})
+	}
+	entry := safetensors.Entry{Name: at.prefix + name, DType: t.DType, Shape: t.Shape, Size: t.Size()}
+	return im.partFor(at).addTensor(inputTensor{entry, at.path, write})
 }
 
 func stem(path string) string {
@@ -73,6 +81,10 @@ func (im *importer) addRecords(at location) error {
 	})
 }
 
+func isCombinedName(name string) bool {
+	return strings.EqualFold(filepath.Ext(name), ".pdiparams") || name == paddle.FleetParams || name == "__params__"
+}
+
 // nameRecords names the variables of a LoDTensor file, which does not store names.
 func (im *importer) nameRecords(path string, count int) ([]string, error) {
 	if names := im.opts.Names; names != nil {
@@ -87,8 +99,7 @@ func (im *importer) nameRecords(path string, count int) ([]string, error) {
 	}
 
 	base := filepath.Base(path)
-	combined := strings.EqualFold(filepath.Ext(base), ".pdiparams") || base == paddle.FleetParams || base == "__params__"
-	if !combined && count == 1 {
+	if !isCombinedName(base) && count == 1 {
 		return []string{base}, nil
 	}
 	if !im.opts.ByPosition {

@@ -19,8 +19,8 @@ type format int
 const (
 	unknownFormat   format = iota
 	companionFormat        // lies beside weights and holds none
-	safetensorsFormat
-	indexFormat
+	foreignFormat          // known, and not read
+	weightsFormat          // safetensors, or an index of them
 	recordsFormat
 	pickleFormat
 	statusFormat
@@ -28,14 +28,13 @@ const (
 	pointerFormat // named like weights, but only Git LFS's pointer to them
 )
 
-const (
-	indexSuffix = ".safetensors.index.json"
-	lfsPointer  = "version https://git-lfs"
-)
+const lfsPointer = "version https://git-lfs"
+
+var errLFSPointer = errors.New("a Git LFS pointer, not the file itself; fetch it with git lfs pull")
 
 var (
 	extensions = map[string]format{
-		".safetensors": safetensorsFormat,
+		".safetensors": weightsFormat,
 		".pdiparams":   recordsFormat,
 		".pdparams":    pickleFormat,
 		".pdopt":       pickleFormat,
@@ -44,7 +43,10 @@ var (
 	companionSuffixes = []string{
 		"__model__", ".pdmodel", ".prototxt", ".flag", "_success", ".crc",
 		".json", ".yaml", ".yml", ".txt", ".md", ".py", "license",
+		".pbtxt", ".conf", ".cfg", ".ini", ".toml", ".log", ".sh", ".csv", ".tsv", ".jsonl", ".ipynb", ".html", ".jinja", ".model", ".md5", ".sha256",
 	}
+	// companionNames are whole names. Paddle Serving reloads a model when its time file is touched.
+	companionNames = []string{"fluid_time_file", "fluid_time_stamp", "donefile", "success", "model", "readme", "notice", "version"}
 )
 
 // recognizeFormat goes by a file's contents where it can. Going by the name as well
@@ -57,8 +59,8 @@ func recognizeFormat(path string) (format, error) {
 		return dumpFormat, nil
 	case paddle.IsStatusFile(name):
 		return statusFormat, nil
-	case strings.HasSuffix(name, indexSuffix):
-		return indexFormat, nil
+	case indexName.MatchString(name):
+		return weightsFormat, nil
 	case strings.HasSuffix(name, infoSuffix):
 		return companionFormat, nil
 	}
@@ -68,13 +70,17 @@ func recognizeFormat(path string) (format, error) {
 	case err != nil:
 		return unknownFormat, err
 	case len(head) > 8 && head[8] == '{' && bytes.Equal(head[4:8], []byte{0, 0, 0, 0}) && !paddle.LooksLikeRecords(head):
-		return safetensorsFormat, nil // a length below 4 GiB, then JSON
+		return weightsFormat, nil // a length below 4 GiB, then JSON
+	case extensions[filepath.Ext(name)] == unknownFormat && describeForeign(name, head) != "":
+		return foreignFormat, nil
 	case paddle.LooksLikePickle(head):
 		return pickleFormat, nil
 	case paddle.LooksLikeRecords(head) || name == paddle.FleetParams:
 		return recordsFormat, nil
-	case slices.ContainsFunc(companionSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) }):
+	case slices.Contains(companionNames, name) || slices.ContainsFunc(companionSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) }):
 		return companionFormat, nil
+	case isSafetensorsName(name):
+		return weightsFormat, nil // whether it is needed, and so whether it matters, depends on the index
 	case bytes.HasPrefix(head, []byte(lfsPointer)) && extensions[filepath.Ext(name)] != unknownFormat:
 		return pointerFormat, nil
 	}
@@ -83,19 +89,23 @@ func recognizeFormat(path string) (format, error) {
 
 func readHead(path string) (head []byte, err error) {
 	err = withFile(path, func(f *os.File, _ os.FileInfo) error {
-		head, err = io.ReadAll(io.LimitReader(f, 64))
+		head, err = io.ReadAll(io.LimitReader(f, 512))
 		return err
 	})
 	return head, err
 }
 
+// openRegular refuses a pipe, which would wait for its writer.
+func openRegular(path string) (*os.File, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s: not a regular file", path)
+	}
+	return os.Open(path)
+}
+
 // withFile opens a regular file for read, and names the file in any error.
 func withFile(path string, read func(*os.File, os.FileInfo) error) error {
-	// Opening a pipe would wait for its writer.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return fmt.Errorf("%s: not a regular file", path)
-	}
-	f, err := os.Open(path)
+	f, err := openRegular(path)
 	if err != nil {
 		return err
 	}
@@ -110,18 +120,19 @@ func withFile(path string, read func(*os.File, os.FileInfo) error) error {
 	return nil
 }
 
-// explainUnknown says why a file is in no known format.
+// explainUnknown says why a file is not read.
 func explainUnknown(path string) error {
 	head, err := readHead(path)
+	foreign := describeForeign(strings.ToLower(filepath.Base(path)), head)
 	switch {
 	case err != nil:
 		return err
 	case len(head) == 0:
 		err = errors.New("the file is empty")
 	case bytes.HasPrefix(head, []byte(lfsPointer)):
-		err = errors.New("a Git LFS pointer, not the file itself; fetch it with git lfs pull")
-	case bytes.HasPrefix(head, []byte("PK\x03\x04")):
-		err = errors.New("a zip archive, as torch.save writes; convert it to safetensors, or store it as it is with ckpt commit")
+		err = errLFSPointer
+	case foreign != "":
+		err = errors.New(foreign)
 	default:
 		err = errors.New("not safetensors, a LoDTensor file, a pickle of protocol 2 to 4 or a table dump")
 	}

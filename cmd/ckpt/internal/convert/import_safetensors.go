@@ -1,80 +1,114 @@
 package convert
 
 import (
-	"encoding/json"
+	"context"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
-	"github.com/ckpt/ckpt/internal/safetensors"
 )
 
-func (im *importer) addSafetensors(at location) error {
-	return withFile(at.path, func(f *os.File, info os.FileInfo) error {
-		entries, err := safetensors.ReadHeader(f, info.Size())
-		if err != nil {
-			return err
-		}
-		for _, entry := range entries {
-			entry.Name = at.prefix + entry.Name
-			copyData := func(w io.Writer, file io.ReaderAt) error {
-				_, err := io.CopyN(w, io.NewSectionReader(file, entry.Offset, entry.Size), entry.Size)
-				return err
-			}
-			if err := im.partFor(at).addTensor(inputTensor{entry, at.path, info, copyData}); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+// localWeights is the safetensors files and indexes that go into one part. They are
+// read once all are known, since an index decides which of them count.
+type localWeights struct {
+	weightFolder
+	known map[string]*weightFile // by name
+	// prefixes and isNamed hold for the files that were given or found in a folder.
+	prefixes map[*weightFile]string
+	isNamed  map[*weightFile]bool
 }
 
-// addIndex adds the shards that an index lists, and checks that each tensor is
-// where the index says.
-func (im *importer) addIndex(at location) error {
-	return withFile(at.path, func(f *os.File, info os.FileInfo) error {
-		shardOf, err := readIndex(f, info.Size())
-		if err != nil {
-			return err
-		}
-		for _, name := range slices.Sorted(maps.Keys(shardOf)) {
-			if !filepath.IsLocal(shardOf[name]) {
-				return fmt.Errorf("the shard %q is outside the index's directory", shardOf[name])
-			}
-			shard := at
-			shard.path = filepath.Join(filepath.Dir(at.path), shardOf[name])
-			if err := im.addFile(shard, safetensorsFormat); err != nil {
-				return err
-			}
-			if im.partFor(at).origins[at.prefix+name] != shard.path {
-				return fmt.Errorf("the tensor %q is not in %s, where the index puts it", name, shard.path)
-			}
-		}
-		return nil
-	})
+func (im *importer) addWeightFile(at location, isNamed bool) error {
+	part := im.partFor(at)
+	if part.local == nil {
+		part.local = &localWeights{known: map[string]*weightFile{}, prefixes: map[*weightFile]string{}, isNamed: map[*weightFile]bool{}}
+		part.local.find = part.local.lookUp
+	}
+	local := part.local
+	file := local.lookUp(filepath.ToSlash(filepath.Clean(at.path)), 0)
+	if file == nil {
+		return fmt.Errorf("%s: %w", at.path, fs.ErrNotExist)
+	}
+	if _, isListed := local.prefixes[file]; !isListed {
+		local.files, local.prefixes[file] = append(local.files, file), at.prefix
+	}
+	local.isNamed[file] = local.isNamed[file] || isNamed
+	return nil
 }
 
-// readIndex returns the file of each tensor of a sharded set.
-func readIndex(r io.Reader, size int64) (map[string]string, error) {
-	if size > safetensors.MaxHeaderBytes {
-		return nil, fmt.Errorf("the index is larger than the limit of %d bytes", safetensors.MaxHeaderBytes)
+// lookUp leaves any trouble but absence to the first read of the file.
+func (l *localWeights) lookUp(name string, _ int) *weightFile {
+	if file := l.known[name]; file != nil {
+		return file
 	}
-	var index struct {
-		WeightMap map[string]string `json:"weight_map"`
+	path := filepath.FromSlash(name)
+	checked, statErr := os.Stat(path)
+	if errors.Is(statErr, fs.ErrNotExist) {
+		return nil
 	}
-	text := transform.NewReader(r, unicode.BOMOverride(transform.Nop))
-	if err := json.NewDecoder(text).Decode(&index); err != nil {
-		return nil, fmt.Errorf("not a safetensors index: %w", err)
+	file := &weightFile{name: name, label: path}
+	if statErr == nil {
+		file.size = checked.Size()
 	}
-	if len(index.WeightMap) == 0 {
-		return nil, errors.New("the index has no weight_map")
+	file.open = func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
+		if statErr != nil {
+			return nil, statErr
+		}
+		f, err := openRegular(path)
+		if err != nil {
+			return nil, err
+		}
+		return localRange{io.NewSectionReader(f, offset, length), f, checked}, nil
 	}
-	return index.WeightMap, nil
+	l.known[name] = file
+	return file
+}
+
+// A localRange fails to close if its file is no longer the one that was checked.
+type localRange struct {
+	io.Reader
+	file    *os.File
+	checked os.FileInfo
+}
+
+func (r localRange) Close() error {
+	defer r.file.Close()
+	if err := checkUnchanged(r.file, r.checked); err != nil {
+		return fmt.Errorf("%s: %w", r.file.Name(), err)
+	}
+	return nil
+}
+
+// addWeightSets adds the tensors and metadata of the part's safetensors files.
+func (im *importer) addWeightSets(ctx context.Context, part *tensorFiles) error {
+	local := part.local
+	if local == nil {
+		return nil
+	}
+	for _, set := range local.sets(ctx) {
+		isNamed := slices.ContainsFunc(set.files, func(file *weightFile) bool { return local.isNamed[file] })
+		if set.passedOverFor != nil && !isNamed {
+			im.notef("skipped %s, which %s does not list; name it to import it", set.first.label, set.passedOverFor.label)
+			continue
+		}
+		if set.err != nil {
+			return set.err
+		}
+		im.Notes = append(im.Notes, set.notes...)
+		prefix := local.prefixes[set.first]
+		for _, file := range set.files {
+			part.metadata[prefix+filepath.Base(file.label)] = file.header.Metadata
+		}
+		for _, w := range set.weights {
+			t := inputTensor{w.Entry, w.pieces[0].file.label, w.write}
+			t.Name = prefix + w.Name
+			if err := part.addTensor(t); err != nil {
+				return fmt.Errorf("%s: %w", t.path, err)
+			}
+		}
+	}
+	return nil
 }

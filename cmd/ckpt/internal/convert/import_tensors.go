@@ -25,44 +25,41 @@ const (
 // An inputTensor is a tensor whose data is still in an input file.
 type inputTensor struct {
 	safetensors.Entry
-	path string
-	file os.FileInfo // as it was when it was checked
-	copy func(w io.Writer, file io.ReaderAt) error
+	path  string
+	write func(context.Context, io.Writer) error
 }
 
-func (t inputTensor) writeTo(w io.Writer) error {
-	return withFile(t.path, func(f *os.File, _ os.FileInfo) error {
-		if err := t.copy(w, f); err != nil {
-			return err
-		}
-		now, err := f.Stat()
-		if err == nil && (!os.SameFile(now, t.file) || now.Size() != t.file.Size() || !now.ModTime().Equal(t.file.ModTime())) {
-			return errors.New("the file changed while it was being imported")
-		}
-		return err
-	})
+// checkUnchanged is called after a file's data has been read.
+func checkUnchanged(f *os.File, checked os.FileInfo) error {
+	now, err := f.Stat()
+	if err == nil && (!os.SameFile(now, checked) || now.Size() != checked.Size() || !now.ModTime().Equal(checked.ModTime())) {
+		return errors.New("the file changed while it was being imported")
+	}
+	return err
 }
 
 // tensorFiles is a part that streams tensors from input files, in the form that a
 // tensor.Scope loads.
 type tensorFiles struct {
-	tensors []inputTensor
-	origins map[string]string // the path of each tensor, by name
-	values  map[string]any    // what was pickled along with them
-	files   []checkpoint.File
+	tensors  []inputTensor
+	origins  map[string]string // the path of each tensor, by name
+	values   map[string]any    // what was pickled along with them
+	metadata metadataByFile
+	local    *localWeights
+	files    []checkpoint.File
 }
 
 func (im *importer) partFor(at location) *tensorFiles {
 	part := cmp.Or(at.part, "model")
 	if im.tensors[part] == nil {
-		im.tensors[part] = &tensorFiles{origins: map[string]string{}, values: map[string]any{}}
+		im.tensors[part] = &tensorFiles{origins: map[string]string{}, values: map[string]any{}, metadata: metadataByFile{}}
 	}
 	return im.tensors[part]
 }
 
 func (p *tensorFiles) addTensor(t inputTensor) error {
 	if other, ok := p.origins[t.Name]; ok {
-		return fmt.Errorf("the tensor %q is also in %s; give one of the files as PART=PATH", t.Name, other)
+		return fmt.Errorf("the tensor %q is also in %s; name just one of the files, or give one as PART=PATH", t.Name, other)
 	}
 	_, err := safetensors.SizeOf(t.DType, t.Shape)
 	if err = cmp.Or(err, safetensors.CheckName(t.Name)); err != nil {
@@ -86,6 +83,7 @@ func widerFirst(a, b string) int { return cmp.Compare(safetensors.Bits(b), safet
 // layOut deals the tensors into files.
 func (p *tensorFiles) layOut() error {
 	slices.SortStableFunc(p.tensors, func(a, b inputTensor) int { return widerFirst(a.DType, b.DType) })
+	metadata := p.metadata.merge()
 	for rest := p.tensors; len(rest) > 0; {
 		var entries []safetensors.Entry
 		var size int64
@@ -93,7 +91,7 @@ func (p *tensorFiles) layOut() error {
 			size += rest[len(entries)].Size
 			entries = append(entries, rest[len(entries)].Entry)
 		}
-		header, err := safetensors.EncodeHeader(entries, 8)
+		header, err := safetensors.Header{Entries: entries, Metadata: metadata}.Encode(8)
 		if err != nil {
 			return err
 		}
@@ -101,7 +99,7 @@ func (p *tensorFiles) layOut() error {
 		p.files = append(p.files, checkpoint.File{
 			Name:     "tensors.safetensors",
 			SizeHint: int64(len(header)) + size,
-			Write:    func(_ context.Context, w io.Writer) error { return writeInput(w, header, tensors) },
+			Write:    func(ctx context.Context, w io.Writer) error { return writeInput(ctx, w, header, tensors) },
 		})
 		rest = rest[len(entries):]
 	}
@@ -111,11 +109,11 @@ func (p *tensorFiles) layOut() error {
 	return nil
 }
 
-func writeInput(w io.Writer, header []byte, tensors []inputTensor) error {
+func writeInput(ctx context.Context, w io.Writer, header []byte, tensors []inputTensor) error {
 	out := bufio.NewWriterSize(w, 1<<20)
 	_, err := out.Write(header)
 	for i := 0; i < len(tensors) && err == nil; i++ {
-		err = tensors[i].writeTo(out)
+		err = tensors[i].write(ctx, out)
 	}
 	return cmp.Or(err, out.Flush())
 }

@@ -139,7 +139,7 @@ func TestRefusesBadInput(t *testing.T) {
 		"w_0: the file is empty":                                 {"b_0": record(1), "w_0": ""},
 		"holds 1 variables, but m.pdiparams.info names 0":        {"m.pdiparams": record(1), "m.pdiparams.info": "\x80\x02}."},
 		`the tensor "a" is also in`:                              {"x.safetensors": one, "y.safetensors": one},
-		"gone.safetensors: no such file":                         {index: `{"weight_map": {"a": "gone.safetensors"}}`},
+		"its shard gone.safetensors is missing":                  {index: `{"weight_map": {"a": "gone.safetensors"}}`},
 		`the tensor "b" is not in`:                               {index: `{"weight_map": {"b": "x.safetensors"}}`, "x.safetensors": one},
 		"is outside the index's directory":                       {index: `{"weight_map": {"a": "../x.safetensors"}}`},
 		"the checkpoint has no train status":                     {"__paddle_checkpoint__.0/_paddle_fleet_param__": record(1)},
@@ -149,7 +149,10 @@ func TestRefusesBadInput(t *testing.T) {
 		"part-000-00000: line 3: the row has 8 values":           {"000/part-000-00000": row + "2 0 0 0 1 0 0.5 3 1 2 3\n3 0 0 0 1 0 0.5 3 1\n"},
 		"line 1: set rows: weight of key 1 is NaN":               {"000/part-000-00000": "1 0 0 0 1 0 nan 3\n"},
 		"line 2: the line has 1 values; a dense table wit":       {"000/part-000": "1 2 3\n4\n"},
-		"line 2: the row has 6 values, which does not fit a ctr": {"000/part-000-00000": row + "2 0 0 0 1 0 0.5"},
+		"line 2: the row has 6 values, which does not fit a ctr": {"000/part-000-00000": row + "2 0 0 0 1 0 0.5\n"},
+		"part-000-00000: line 2: it has no line end":             {"000/part-000-00000": row + row[:len(row)-1]},
+		"part-000-00001.gz: the gzip file is empty":              {"000/part-000-00000": row, "000/part-000-00001.gz": ""},
+		"part-000 has 1 lines, and so was cut short":             {"000/part-000": "1\n", "000/part-001": "3\n4\n"},
 		"the dense table is empty":                               {"000/part-000": "\n"},
 	} {
 		_, err := ReadImport(t.Context(), []string{files.write(t)}, ImportOptions{})

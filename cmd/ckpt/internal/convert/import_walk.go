@@ -3,6 +3,7 @@ package convert
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -35,6 +36,9 @@ func (im *importer) addInput(ctx context.Context, at location) error {
 			return nil
 		}
 	}
+	if kind == weightsFormat {
+		return im.addWeightFile(at, true)
+	}
 	return im.addFile(at, kind)
 }
 
@@ -54,18 +58,32 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 	if err := checkComplete(at.path, files); err != nil {
 		return err
 	}
-	// Paddle's separate format names files after variables, so beside one such
-	// file, any that is not recognized may be a damaged variable.
-	strict := slices.ContainsFunc(files, func(f inputFile) bool { return f.kind == recordsFormat })
-	for _, file := range files {
-		if file.kind == unknownFormat && !strict {
-			im.notef("skipped %v", explainUnknown(file.path))
-		} else if err := im.addFile(file.location, file.kind); err != nil {
-			return err
-		}
+	if err := im.addFiles(files); err != nil {
+		return err
 	}
 	for _, dir := range dirs {
 		if err := im.addDir(ctx, dir, append(parents, self)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// addFiles adds the files of one directory, and notes those of other kinds.
+func (im *importer) addFiles(files []inputFile) error {
+	// Paddle's separate format names files after variables, so beside one such
+	// file, any that is not recognized may be a damaged variable.
+	isStrict := slices.ContainsFunc(files, func(f inputFile) bool { return f.kind == recordsFormat && !isCombinedName(filepath.Base(f.path)) })
+	for _, file := range files {
+		if file.kind == foreignFormat || file.kind == unknownFormat && !isStrict {
+			im.notef("skipped %v", explainUnknown(file.path))
+			continue
+		}
+		err := im.addFile(file.location, file.kind)
+		// Trainers pickle their arguments and generators beside the weights.
+		if errors.Is(err, paddle.ErrForeignObject) && !strings.HasPrefix(strings.ToLower(filepath.Ext(file.path)), ".pd") {
+			im.notef("skipped %v", err)
+		} else if err != nil {
 			return err
 		}
 	}
@@ -144,7 +162,7 @@ func checkComplete(dir string, files []inputFile) error {
 
 func (im *importer) addFile(at location, kind format) error {
 	at.path = filepath.Clean(at.path)
-	if im.seen[at] { // as when a shard is given along with its index
+	if im.seen[at] { // as when a file is given along with its folder
 		return nil
 	}
 	im.seen[at] = true
@@ -155,10 +173,8 @@ func (im *importer) addFile(at location, kind format) error {
 			im.notef("skipped %s: not a file of weights", at.path)
 		}
 		return nil
-	case safetensorsFormat:
-		return im.addSafetensors(at)
-	case indexFormat:
-		return im.addIndex(at)
+	case weightsFormat:
+		return im.addWeightFile(at, false)
 	case recordsFormat:
 		return im.addRecords(at)
 	case pickleFormat:

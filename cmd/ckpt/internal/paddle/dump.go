@@ -7,6 +7,7 @@ import (
 	"io"
 	"regexp"
 	"strconv"
+	"strings"
 )
 
 // A sparse line has a key and six values or more. A dense line has up to five.
@@ -40,8 +41,13 @@ func ParseDumpName(name string) (DumpName, bool) {
 
 // SniffDump reports whether r may be a text dump, and if so of a sparse table.
 func SniffDump(r io.Reader) (sparse, ok bool) {
-	errStop := errors.New("stop")
-	_ = scanLines(r, func(fields [][]byte) error {
+	text, err := decompress(r)
+	if err != nil {
+		return false, false
+	}
+	// One that is cut short in its first line is a dump too.
+	ended, errStop := io.MultiReader(decodeText(text), strings.NewReader("\n")), errors.New("stop")
+	_ = scanText(ended, func(fields [][]byte) error {
 		sparse, ok = len(fields) > minSparseValues, dumpStart.Match(fields[0])
 		return errStop
 	})

@@ -24,15 +24,27 @@ const (
 
 var gzipMagic = []byte{0x1f, 0x8b}
 
-// scanLines calls line with the fields of each line that has any.
+var errCutLine = errors.New("it has no line end, so the dump was cut short; if you know that it is whole, add one")
+
+// scanLines calls line with the fields of each line that has any. Paddle ends every
+// line, and the start of a number is a number too, so a line with no end is an error.
 func scanLines(r io.Reader, line func(fields [][]byte) error) error {
 	text, err := decompress(r)
 	if err != nil {
 		return err
 	}
-	lines := bufio.NewScanner(decodeText(text))
+	return scanText(decodeText(text), line)
+}
+
+func scanText(text io.Reader, line func(fields [][]byte) error) error {
+	lines := bufio.NewScanner(text)
 	lines.Buffer(make([]byte, 64<<10), maxLine)
-	lines.Split(splitLines)
+	var isEnded bool
+	lines.Split(func(data []byte, atEOF bool) (advance int, token []byte, err error) {
+		advance, token, err = splitLines(data, atEOF)
+		isEnded = advance > len(token)
+		return advance, token, err
+	})
 	var fields [][]byte
 	number := 1
 	// After a failed read the last line may be cut short, so it is not parsed.
@@ -41,7 +53,11 @@ func scanLines(r io.Reader, line func(fields [][]byte) error) error {
 		if len(fields) == 0 {
 			continue
 		}
-		if err := line(fields); err != nil {
+		err := errCutLine
+		if isEnded {
+			err = line(fields)
+		}
+		if err != nil {
 			return fmt.Errorf("line %d: %w", number, err)
 		}
 	}

@@ -1,9 +1,13 @@
 package paddle
 
 import (
+	"errors"
 	"io"
 	"strings"
 )
+
+// ErrForeignObject is matched by the error for a pickle of some program's own objects.
+var ErrForeignObject = errors.New("only NumPy arrays and plain data are read")
 
 // The only globals a pickle may name.
 const (
@@ -68,7 +72,7 @@ func (u *unpickler) global(module, name string) pyGlobal {
 	}
 	global := pyGlobal(module + "." + name)
 	if _, ok := arities[global]; !ok {
-		u.failf("refusing to load %.100q: only NumPy arrays and plain data are read", global)
+		u.failf("refusing to load %.100q: %w", global, ErrForeignObject)
 	}
 	return global
 }

@@ -29,6 +29,8 @@ var elements = map[uint64]element{
 	22: {dtype: "BF16", size: 2},
 	23: {dtype: "C64", size: 8},
 	24: complex128Pair,
+	32: {dtype: "F8_E4M3", size: 1},
+	33: {dtype: "F8_E5M2", size: 1},
 }
 
 // A Record is one variable of a LoDTensor file. Files do not store variable

@@ -32,7 +32,8 @@ func readRecords(file string) ([]Record, error) {
 }
 
 func TestReadsCombinedRecords(t *testing.T) {
-	file := plainRecord + lodRecord + selectedRecord + complexRecord
+	file := plainRecord + lodRecord + selectedRecord + complexRecord +
+		version + u64(0) + values("\x08\x20\x10\x02", "ab") + version + u64(0) + values("\x08\x21\x10\x01", "c")
 	records, err := readRecords(file)
 	require.NoError(t, err)
 	var got []map[string]string
@@ -44,6 +45,8 @@ func TestReadsCombinedRecords(t *testing.T) {
 		{"": "U8 [2, 1] 6162", ".lod.0": "U64 [2] 00000000000000000200000000000000"},
 		{"": "BF16 [2, 1] 61626364", ".rows": "I64 [2] 08000000000000000300000000000000", ".height": "I64 [] 6400000000000000"},
 		{"": "F64 [2] 01000000000000000200000000000000"},
+		{"": "F8_E4M3 [2] 6162"},
+		{"": "F8_E5M2 [1] 63"},
 	}, got)
 }
 

@@ -33,15 +33,14 @@ func TestUntidyDumpsReadLikeCleanOnes(t *testing.T) {
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(cleanDump)
 	require.NoError(t, err)
 	for name, dump := range map[string]string{
-		"clean":            cleanDump,
-		"CRLF":             strings.ReplaceAll(cleanDump, "\n", "\r\n"),
-		"CR":               strings.ReplaceAll(cleanDump, "\n", "\r"),
-		"blank lines":      "\n" + strings.ReplaceAll(cleanDump, "\n", "\n \r\n\n"),
-		"trailing spaces":  strings.ReplaceAll(cleanDump, "\n", "  \n"),
-		"tabs":             strings.ReplaceAll(cleanDump, " ", "\t"),
-		"no final newline": strings.TrimSpace(cleanDump),
-		"byte order mark":  "\ufeff" + cleanDump,
-		"UTF-16":           utf16,
+		"clean":           cleanDump,
+		"CRLF":            strings.ReplaceAll(cleanDump, "\n", "\r\n"),
+		"CR":              strings.ReplaceAll(cleanDump, "\n", "\r"),
+		"blank lines":     "\n" + strings.ReplaceAll(cleanDump, "\n", "\n \r\n\n"),
+		"trailing spaces": strings.ReplaceAll(cleanDump, "\n", "  \n"),
+		"tabs":            strings.ReplaceAll(cleanDump, " ", "\t"),
+		"byte order mark": "\ufeff" + cleanDump,
+		"UTF-16":          utf16,
 	} {
 		for _, file := range []string{dump, gzipped(dump), gzipped(dump[:9]) + gzipped(dump[9:])} {
 			rows, err := scanSparse(file)
@@ -65,6 +64,27 @@ func TestRefusesBadDumps(t *testing.T) {
 	} {
 		_, err := scanSparse(dump)
 		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestDumpCutAtAnyByteGivesNoOtherNumbers(t *testing.T) {
+	whole, err := scanSparse(cleanDump)
+	require.NoError(t, err)
+	for size := 1; size < len(cleanDump); size++ {
+		cut := cleanDump[:size]
+		rows, err := scanSparse(cut)
+		require.Subset(t, whole, rows, cut)
+		if !strings.HasSuffix(cut, "\n") {
+			require.ErrorIs(t, err, errCutLine, cut)
+			require.ErrorIs(t, ScanDense(strings.NewReader(cut), func([]float32) error { return nil }), errCutLine, cut)
+		}
+		_, isDump := SniffDump(strings.NewReader(cut))
+		require.True(t, isDump, cut)
+	}
+	packed := gzipped(cleanDump)
+	for size := 1; size < len(packed); size++ {
+		_, err := scanSparse(packed[:size])
+		require.Error(t, err, "gzip cut to %d bytes", size)
 	}
 }
 

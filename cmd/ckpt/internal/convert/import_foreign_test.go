@@ -1,0 +1,39 @@
+package convert
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestFolderImportsDespiteItsOtherFiles(t *testing.T) {
+	dir := tree{
+		"fc.w_0": record(1), "fluid_time_file": "", "__model__": "", "serving_server_conf.prototxt": "feed_var {}", "_SUCCESS": "",
+		"plot.png": "\x89PNG\r\n\x1a\n", "model.onnx": "\x08\x07", "args.pkl": "\x80\x02cargparse\nNamespace\n.",
+	}.write(t)
+	im, err := ReadImport(t.Context(), []string{dir}, ImportOptions{})
+	require.NoError(t, err)
+	require.Equal(t, map[string]string{"model": "1 tensor"}, im.Contents)
+	require.Len(t, im.Notes, 7)
+}
+
+func TestFileOfAnotherKindIsNamed(t *testing.T) {
+	const zip = "PK\x03\x04\x14\x00"
+	for name, c := range map[string]struct{ head, what, how string }{
+		"w.npz":             {zip + "arr_0.npy", "NumPy .npz", "numpy.load"},
+		"w.npy":             {"\x93NUMPY\x01\x00", "NumPy .npy", "numpy.load"},
+		"pytorch_model.bin": {zip + "archive/data.pkl", "as torch.save writes", "torch.load"},
+		"old.pt":            {"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.", "before PyTorch 1.6", "torch.load"},
+		"__0_0.distcp":      {zip + "archive/data.pkl", "distributed checkpoint", "dcp_to_torch"},
+		"tf_model.h5":       {"\x89HDF\r\n\x1a\n", "HDF5", "save_file"},
+		"m.gguf":            {"GGUF\x03\x00\x00\x00", "GGUF", "gguf_file"},
+		"model.tar.gz":      {gzipped("model/"), "an archive", "unpack"},
+	} {
+		dir := tree{name: c.head}.write(t)
+		for _, input := range []string{dir, dir + "/" + name} {
+			_, err := ReadImport(t.Context(), []string{input}, ImportOptions{})
+			require.ErrorContains(t, err, c.what, name)
+			require.ErrorContains(t, err, c.how, name)
+		}
+	}
+}
