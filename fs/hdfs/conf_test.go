@@ -54,6 +54,7 @@ func TestHadoopXMLAsPeopleWriteIt(t *testing.T) {
 		conf(`<xi:include href="core-site.xml"/>`):     "cycle",
 		conf(`<xi:include href="http://host/a.xml"/>`): "only local files",
 		"<configuration>\n" + right:                    "core-site.xml: XML syntax error on line 2",
+		"":                                             "core-site.xml has no <configuration>",
 	} {
 		_, err := loadSettings("nn", Options{ConfDir: folderOf(t, map[string]string{"core-site.xml": text})})
 		require.ErrorContains(t, err, want)
@@ -120,6 +121,7 @@ func TestKrb5ConfAsDistributionsWriteIt(t *testing.T) {
 		"include $DIR/krb5.conf\n":           "cycle",
 		"includedir $DIR/none\n":             "none: no such file",
 		"[libdefaults]\n\ndefault_realm X\n": "krb5.conf:3",
+		"[libdefaults]\rdefault_realm = X\r": "must end in LF",
 	} {
 		_, err := loadProfile(filepath.Join(folderOf(t, map[string]string{"krb5.conf": text}), "krb5.conf"))
 		require.ErrorContains(t, err, want)

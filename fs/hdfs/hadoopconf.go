@@ -91,11 +91,16 @@ func (p properties) readFile(path string, depth int) (exists bool, err error) {
 		}
 		return charset.NewReaderLabel(label, r)
 	}
-	for { // an included file may be a bare run of properties
+	for isFirst := true; ; isFirst = false { // an included file may be a bare run of properties
 		var root element
-		if err := decoder.Decode(&root); err == io.EOF { //nolint:errorlint // a file cut short is a syntax error
+		err := decoder.Decode(&root)
+		isEnd := err == io.EOF //nolint:errorlint // a file cut short is a syntax error
+		switch {
+		case isEnd && isFirst && depth == 0:
+			return true, fmt.Errorf("%s has no <configuration>", path)
+		case isEnd:
 			return true, nil
-		} else if err != nil {
+		case err != nil:
 			return true, fmt.Errorf("%s: %w", path, err)
 		}
 		if err := p.add(root, path, depth); err != nil {

@@ -75,6 +75,8 @@ func (p *profile) read(path string, depth int) error {
 		key, value, isSetting := strings.Cut(line, "=")
 		key, value = strings.Trim(key, " \t*"), strings.Trim(value, " \t\"")
 		switch include, section := includeLine.FindStringSubmatch(line), sectionLine.FindStringSubmatch(line); {
+		case strings.Contains(line, "\r"):
+			return fmt.Errorf("%s:%d: lines must end in LF or CRLF", path, number)
 		case include != nil:
 			if err := p.read(include[1], depth+1); err != nil {
 				return err
