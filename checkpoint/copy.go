@@ -113,7 +113,7 @@ func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info
 	} else if len(infos) == 0 {
 		return nil, c.from.errEmpty()
 	}
-	c.source = infos
+	c.source = slices.Clone(infos)
 	wanted := map[int64]bool{}
 	for _, n := range numbers {
 		// Going by the listing, since a second look could name one that is not in it.

@@ -1,0 +1,56 @@
+package checkpoint_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+)
+
+func TestForkKnowsItsOriginAndWarnsWhenBuried(t *testing.T) {
+	var log logbook
+	from, to := fs.Local(t.TempDir()), fs.Local(t.TempDir())
+	source := checkpoint.Store{FS: from, Logger: log.logger()}
+	mustCopy := func(number int64) {
+		_, err := source.CopyTo(t.Context(), to, number)
+		require.NoError(t, err)
+	}
+	mustOpen(t, from, checkpoint.Options{}).mustSave(t, 10, 20, 30)
+	require.NoError(t, score(t, from, 1, 0.5))
+	mustCopy(1)
+	fork, err := checkpoint.Store{FS: to}.Inspect(t.Context(), checkpoint.Newest)
+	require.NoError(t, err)
+	require.Equal(t, checkpoint.Origin{Root: from.String(), Number: 1}, fork.Info.Origin)
+	require.Contains(t, fork.Info.Status.Metrics, "loss")
+	mustCopy(2)
+	require.Empty(t, log.take(), "it has only followed its source")
+
+	own := mustOpen(t, to, checkpoint.Options{}).mustSave(t, 25)
+	mustCopy(3)
+	warning := log.take()
+	require.Contains(t, warning, "GONE ITS OWN WAY")
+	require.Contains(t, warning, "ckpt rollback DST 3")
+	mustRollBack(t, to, own.Number)
+	require.EqualValues(t, 25, loadStep(t, to))
+}
+
+func TestCopyOfARolledBackRootResumesAlike(t *testing.T) {
+	var log logbook
+	from, to, mirror := fs.Local(t.TempDir()), fs.Local(t.TempDir()), fs.Local(t.TempDir())
+	source := checkpoint.Store{FS: from, Logger: log.logger()}
+	mustOpen(t, from, checkpoint.Options{Deltas: true}).mustSave(t, 10, 20, 30)
+	_, err := source.CopyTo(t.Context(), mirror)
+	require.NoError(t, err)
+	mustRollBack(t, from, 2)
+
+	_, err = source.CopyTo(t.Context(), to)
+	require.NoError(t, err)
+	require.Equal(t, []int64{10, 20}, loadableSteps(t, to))
+	require.Empty(t, log.take())
+
+	_, err = source.CopyTo(t.Context(), mirror)
+	require.NoError(t, err)
+	require.Contains(t, log.take(), "ckpt rollback DST 2")
+}
