@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"path"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -134,7 +137,15 @@ func loadableSteps(t testing.TB, fsys fs.FS) (steps []int64) {
 	return steps
 }
 
-func allFiles(t testing.TB, fsys fs.FS, dir string) (names []string) {
+func isWitness(name string) bool { return strings.HasPrefix(path.Base(name), ".committed.") }
+
+// allFiles leaves out the witnesses, which only object stores have.
+func allFiles(t testing.TB, fsys fs.FS, dir string) []string {
+	t.Helper()
+	return slices.DeleteFunc(allFilesWithWitnesses(t, fsys, dir), isWitness)
+}
+
+func allFilesWithWitnesses(t testing.TB, fsys fs.FS, dir string) (names []string) {
 	t.Helper()
 	require.NoError(t, fs.Walk(t.Context(), fsys, dir, func(name string, entry fs.Entry) error {
 		if !entry.IsDir {
@@ -339,4 +350,27 @@ func timeTaken(work func()) time.Duration {
 	start := time.Now()
 	work()
 	return time.Since(start)
+}
+
+func mustPrune(t *testing.T, fsys fs.FS, policy checkpoint.Policy) {
+	t.Helper()
+	_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), policy, checkpoint.PruneOptions{})
+	require.NoError(t, err)
+}
+
+// racePruneAtEveryCall fills a new root, and runs rival in the middle of a prune of it:
+// once for each of the prune's storage calls. The check runs when the prune has ended.
+func racePruneAtEveryCall(t *testing.T, newFS func() fs.FS, policy checkpoint.Policy, fill func(fs.FS), rival func(fs.FS) (check func())) {
+	for n := int64(1); ; n++ {
+		fsys := newFS()
+		fill(fsys)
+		var callsLeft atomic.Int64
+		var check func()
+		callsLeft.Store(n)
+		mustPrune(t, withCountdown(fsys, &callsLeft, func() { check = rival(fsys) }), policy)
+		if check == nil {
+			return
+		}
+		check()
+	}
 }

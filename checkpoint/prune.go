@@ -98,7 +98,7 @@ func (p *pruner) takeCensus(ctx context.Context) (err error) {
 	p.census, err = p.ledger.TakeCensus(ctx, ledger.CensusOptions{
 		DryRun:  p.dryRun,
 		Highest: p.highest,
-		IsKnown: func(n int64) bool { return p.known[n].Number == n },
+		Known:   func(n int64) ([]int64, bool) { return p.known[n].Ancestors, p.known[n].Number == n },
 		Visit:   func(slot ledger.Slot) { found[slot.Number] = p.store.describeSlot(slot) },
 	})
 	if err != nil {

@@ -25,6 +25,8 @@ type Census struct {
 	highest        int64
 	isHighestFinal bool
 	sealed         []int64
+	// bases are the numbers that the checkpoints build on.
+	bases []int64
 	// isPartial means that older checkpoints were not looked at.
 	isPartial bool
 	// refusals are the removals that were not permitted.
@@ -38,8 +40,9 @@ type CensusOptions struct {
 	// Highest, if set, is the writer's own number. With a higher one in use the census
 	// fails with ErrFenced, so that a writer never prunes its successor's checkpoints.
 	Highest int64
-	// IsKnown reports that an earlier census found n committed, which saves reading it.
-	IsKnown func(n int64) bool
+	// Known gives the ancestors of n if an earlier census found it committed, which saves
+	// reading it.
+	Known func(n int64) (ancestors []int64, isKnown bool)
 	// Visit is given each other checkpoint, one at a time and in no order.
 	Visit func(Slot)
 }
@@ -57,7 +60,9 @@ func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census,
 	c := &Census{ledger: l, highest: inUse.highest()}
 	var unknown []int64
 	for _, n := range union(inUse.claims, inUse.folders) {
-		if _, hasFolder := slices.BinarySearch(inUse.folders, n); hasFolder && options.IsKnown(n) {
+		ancestors, isKnown := options.Known(n)
+		if _, hasFolder := slices.BinarySearch(inUse.folders, n); hasFolder && isKnown {
+			c.bases = append(c.bases, ancestors...)
 			c.Checkpoints = append(c.Checkpoints, n)
 			c.isHighestFinal = n == c.highest
 		} else {
@@ -69,12 +74,32 @@ func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census,
 
 // examine records what each of the numbers holds, after sealing it if need be.
 func (c *Census) examine(ctx context.Context, numbers []int64, options CensusOptions) error {
-	var recording sync.Mutex
-	err := parallel.Each(ctx, parallelReads, len(numbers), func(ctx context.Context, i int) error {
-		n, read := numbers[i], c.ledger.sealUnlessCommitted
-		if n == c.highest || options.DryRun {
-			read = c.ledger.ReadSlot
+	undecided, err := c.recordEach(ctx, numbers, c.ledger.ReadSlot, options.Visit)
+	if err != nil {
+		return err
+	}
+	_, err = c.recordEach(ctx, undecided, func(ctx context.Context, n int64) (Slot, error) {
+		switch {
+		case !c.ledger.hasRename() && slices.Contains(c.bases, n):
+			// A base was committed, even if it has no witness. Sealed, it would lose its data.
+			return slotWithoutManifest(n), nil
+		case n == c.highest || options.DryRun:
+			return Slot{Number: n}, nil
 		}
+		return c.ledger.sealUnlessCommitted(ctx, n)
+	}, options.Visit)
+	slices.Sort(c.Checkpoints)
+	slices.Sort(c.Unsealed)
+	slices.Sort(c.sealed)
+	return err
+}
+
+// recordEach returns the numbers that read finds neither committed nor sealed.
+func (c *Census) recordEach(ctx context.Context, numbers []int64, read func(context.Context, int64) (Slot, error), visit func(Slot)) (undecided []int64, _ error) {
+	var recording sync.Mutex
+	var bases []int64
+	err := parallel.Each(ctx, parallelReads, len(numbers), func(ctx context.Context, i int) error {
+		n := numbers[i]
 		slot, err := read(ctx, n)
 		recording.Lock()
 		defer recording.Unlock()
@@ -94,21 +119,23 @@ func (c *Census) examine(ctx context.Context, numbers []int64, options CensusOpt
 			c.Rollbacks = c.Rollbacks.With(n, slot.Rollback.RollbackTo)
 		case slot.IsCheckpoint():
 			c.Checkpoints = append(c.Checkpoints, n)
-			options.Visit(slot)
+			bases = append(bases, slot.ancestors()...)
+			visit(slot)
+		default:
+			undecided = append(undecided, n)
 		}
 		return nil
 	})
-	slices.Sort(c.Checkpoints)
-	slices.Sort(c.Unsealed)
-	slices.Sort(c.sealed)
-	return err
+	c.bases = append(c.bases, bases...)
+	slices.Sort(undecided)
+	return undecided, err
 }
 
 // TakeRecentCensus is TakeCensus for a writer that has just committed highest, and
 // will only sweep. So that its cost does not grow with the root's age, it looks no
 // further down than the second checkpoint before that one.
 func (l Ledger) TakeRecentCensus(ctx context.Context, highest int64) (*Census, error) {
-	options := CensusOptions{Highest: highest, IsKnown: func(int64) bool { return false }, Visit: func(Slot) {}}
+	options := CensusOptions{Highest: highest, Known: func(int64) ([]int64, bool) { return nil, false }, Visit: func(Slot) {}}
 	claims, err := l.listClaims(ctx)
 	if err != nil {
 		return nil, err
@@ -122,13 +149,15 @@ func (l Ledger) TakeRecentCensus(ctx context.Context, highest int64) (*Census, e
 		if c.highest-n > maxProbes {
 			return l.TakeCensus(ctx, options)
 		}
-		isCheckpoint, isInUse, err := l.glanceAt(ctx, n)
+		seen, err := l.glanceAt(ctx, n)
 		switch {
 		case err != nil:
 			return nil, err
-		case isCheckpoint:
+		case seen == seenCommitted:
 			c.Checkpoints = append(c.Checkpoints, n)
-		case isInUse:
+		case seen == seenOnlyData && !slices.Contains(claims, n): // it may be a base that has lost its manifest
+			return l.TakeCensus(ctx, options)
+		case seen != seenNothing:
 			unfinished = union(unfinished, []int64{n})
 		}
 	}
@@ -136,12 +165,26 @@ func (l Ledger) TakeRecentCensus(ctx context.Context, highest int64) (*Census, e
 	return c, c.examine(ctx, unfinished, options)
 }
 
+type glance int
+
+const (
+	seenNothing glance = iota
+	seenOnlyData
+	seenTombstone
+	seenCommitted
+)
+
 // glanceAt tells what n holds by its manifest's size, which only a tombstone's can equal.
-func (l Ledger) glanceAt(ctx context.Context, n int64) (isCheckpoint, isInUse bool, err error) {
+func (l Ledger) glanceAt(ctx context.Context, n int64) (glance, error) {
 	entry, err := l.FS.Stat(ctx, format.ManifestPath(n))
-	if errors.Is(err, fs.ErrNotExist) {
-		isInUse, err = fs.IsDir(ctx, l.FS, format.CheckpointDir(n))
-		return false, isInUse, err
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		if hasFolder, err := fs.IsDir(ctx, l.FS, format.CheckpointDir(n)); !hasFolder {
+			return seenNothing, err
+		}
+		return seenOnlyData, nil
+	case entry.Size == int64(len(format.Tombstone)):
+		return seenTombstone, err
 	}
-	return entry.Size != int64(len(format.Tombstone)), true, err
+	return seenCommitted, err
 }

@@ -63,7 +63,11 @@ func (l Ledger) Commit(ctx context.Context, owner Owner, m *format.Manifest) err
 	if err != nil || l.hasRename() {
 		return err
 	}
-	return l.checkLandedInTime(wait.Linger(ctx), owner, m)
+	if err := l.checkLandedInTime(wait.Linger(ctx), owner, m); err != nil {
+		return err
+	}
+	l.leaveWitness(ctx, m.Number)
+	return nil
 }
 
 func (l Ledger) checkStillHighest(ctx context.Context, owner Owner, n int64) error {

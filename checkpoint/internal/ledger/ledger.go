@@ -13,6 +13,7 @@
 //	claim.go      taking a number, and who owns the root
 //	commit.go     publishing a manifest, or sealing its number with a tombstone
 //	rollback.go   going back to an older checkpoint, and what that abandons
+//	witness.go    telling a deleted manifest from one that was never published
 //	read.go       what a number holds
 //	newest.go     which checkpoints are the newest, at a cost that does not grow with age
 //	memory.go     sparing a writer's prunes from reading a record twice

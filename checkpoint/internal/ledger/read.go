@@ -40,6 +40,15 @@ func (s Slot) isCommitted() bool { return s.IsCheckpoint() || s.Rollback != nil 
 
 func (s Slot) isFinal() bool { return s.sealed || s.isCommitted() }
 
+func (s Slot) ancestors() (numbers []int64) {
+	if s.Manifest != nil {
+		for _, a := range s.Manifest.Ancestors {
+			numbers = append(numbers, a.Number)
+		}
+	}
+	return numbers
+}
+
 // Record returns the manifest of a checkpoint or a rollback, or nil.
 func (s Slot) Record() *format.Manifest { return cmp.Or(s.Manifest, s.Rollback) }
 
@@ -57,7 +66,7 @@ func (l Ledger) ReadSlot(ctx context.Context, n int64) (Slot, error) {
 
 func (l Ledger) readManifest(ctx context.Context, n int64) (Slot, error) {
 	name := format.ManifestPath(n)
-	// A folder without a manifest is damage, unless it came or went in between.
+	// A committed folder without a manifest is damage, unless it came or went in between.
 	for range 2 {
 		data, err := l.readSmallFile(ctx, name)
 		switch {
@@ -71,14 +80,23 @@ func (l Ledger) readManifest(ctx context.Context, n int64) (Slot, error) {
 			return Slot{Number: n, Unreadable: format.Corruptf("%s: %v", name, err)}, nil
 		case !errors.Is(err, fs.ErrNotExist):
 			return Slot{}, err
-		case !l.hasRename():
-			return Slot{Number: n}, nil
 		}
-		if exists, err := fs.Exists(ctx, l.FS, format.CheckpointDir(n)); !exists {
+		if isExpected, err := l.expectsManifest(ctx, n); !isExpected {
 			return Slot{Number: n}, err
 		}
 	}
-	return Slot{Number: n, Unreadable: format.Corruptf("%s is missing", name)}, nil
+	return slotWithoutManifest(n), nil
+}
+
+func (l Ledger) expectsManifest(ctx context.Context, n int64) (bool, error) {
+	if l.hasRename() {
+		return fs.Exists(ctx, l.FS, format.CheckpointDir(n))
+	}
+	return l.wasCommitted(ctx, n)
+}
+
+func slotWithoutManifest(n int64) Slot {
+	return Slot{Number: n, Unreadable: format.Corruptf("%s is missing", format.ManifestPath(n))}
 }
 
 func decodeSlot(n int64, data []byte) Slot {
