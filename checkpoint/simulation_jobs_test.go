@@ -128,6 +128,7 @@ func (h *simRun) runJobs() {
 			j.end()
 		}
 		h.strike(nil)
+		h.operate()
 	}
 	// The last job lives through faults, and has to save once they stop.
 	j := h.startJob()
@@ -216,6 +217,9 @@ func (j *simJob) train() {
 		time.Sleep(j.upTo(4 * time.Second))
 		if j.oneIn(10) {
 			j.load()
+		}
+		if j.oneIn(10) {
+			j.rollBack()
 		}
 	}
 }
@@ -415,16 +419,18 @@ func (h *simRun) damageBase() {
 	}
 	newest := infos[len(infos)-1]
 	numbers := append(newest.Ancestors, newest.Number)
-	names := allFiles(h.t, h.store, fmt.Sprintf("ckpt-%08d", numbers[h.script.IntN(len(numbers))]))
+	listed := allFilesWithWitnesses(h.t, h.store, fmt.Sprintf("ckpt-%08d", numbers[h.script.IntN(len(numbers))]))
+	names := slices.DeleteFunc(slices.Clone(listed), isWitness)
 	if len(names) == 0 {
 		return
 	}
 	name, remove := names[h.script.IntN(len(names))], h.oneIn(2)
 	h.logf("%s is damaged; removed: %v", name, remove)
 	h.oracle.damage()
+	hasWitness := slices.ContainsFunc(listed, isWitness)
 	rewrite(h.t, h.store, name, func(data []byte) []byte {
-		// In an object store, a checkpoint without a manifest looks uncommitted.
-		if len(data) == 0 || remove && path.Base(name) != "manifest.json" {
+		// In an object store, only a witness shows that a manifest is missing.
+		if len(data) == 0 || remove && (path.Base(name) != "manifest.json" || hasWitness) {
 			return nil
 		}
 		return flip(data)
@@ -438,7 +444,7 @@ func TestSimulatedJobs(t *testing.T) {
 	})
 	t.Log(seen)
 	if count >= 200 {
-		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced} {
+		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced, rolledBack, undidRollback, lostItsNewest} {
 			require.Positive(t, seen[event], "no schedule in which a job %s", event)
 		}
 	}

@@ -2,6 +2,7 @@ package checkpoint_test
 
 import (
 	"errors"
+	"maps"
 	"slices"
 	"sync"
 	"testing"
@@ -19,6 +20,8 @@ import (
 //     destroyed the only copy, and then it is told so.
 //  2. Nothing that a job saves after it was fenced is ever stored or loaded, and it
 //     never fences its successor.
+//  3. After a rollback, no load gets what that abandoned, and the first rule holds for
+//     the rest. The same goes for a checkpoint that was removed.
 type oracle struct {
 	t    *testing.T
 	log  *scheduler
@@ -43,7 +46,21 @@ type simSave struct {
 	acknowledged, stored bool
 	// stranded means that a copy in the cache may be out of reach.
 	stranded bool
+	standing standing
+	// lineage is how the earlier saves stood when this one began.
+	lineage standings
 }
+
+type standing int
+
+const (
+	live standing = iota
+	// doubtful is what a rollback or removal of unknown outcome may have changed.
+	doubtful
+	abandoned
+)
+
+type standings map[int64]standing // by step
 
 // A tally counts what happened in all schedules, to show that they reach it.
 type tally map[string]int
@@ -53,6 +70,9 @@ const (
 	resumedFromCache = "resumed from a save not known to be uploaded"
 	toldOfLoss       = "was told of a loss"
 	savedWhileFenced = "saved while fenced"
+	rolledBack       = "was rolled back"
+	undidRollback    = "had a rollback undone"
+	lostItsNewest    = "had its newest checkpoint removed"
 )
 
 func newOracle(t *testing.T, log *scheduler, seen tally) *oracle {
@@ -115,7 +135,7 @@ func (o *oracle) damage() {
 func (o *oracle) beginSave(job int, step int64, worldSize int) {
 	defer o.lock()()
 	if o.saves[step] == nil {
-		o.saves[step] = &simSave{job: job, missing: worldSize}
+		o.saves[step] = &simSave{job: job, missing: worldSize, lineage: o.standings()}
 	}
 	// A save is not complete until its last rank has captured its state.
 	if job < o.firstAlive {
@@ -162,16 +182,78 @@ func (o *oracle) acknowledgeFlush(job int) {
 	}
 }
 
+func (o *oracle) standings() standings {
+	now := standings{}
+	for step, save := range o.saves {
+		now[step] = save.standing
+	}
+	return now
+}
+
+// An outcome is what the caller of a rollback or a removal was told.
+type outcome int
+
+const (
+	unknown outcome = iota
+	done
+	refused
+)
+
+func (o *oracle) beginRollback(target int64) (end func(outcome)) {
+	defer o.lock()()
+	event, after := rolledBack, standings{}
+	if o.saves[target].standing == abandoned {
+		event = undidRollback
+	}
+	for step := range o.saves {
+		after[step] = o.saves[target].lineage[step]
+		if step > target {
+			after[step] = abandoned
+		}
+	}
+	return o.beginChange(event, after)
+}
+
+// beginRemoval also gives up what was pruned already, which no load can fall back to.
+func (o *oracle) beginRemoval(removed int64, listed []checkpoint.Info) (end func(outcome)) {
+	defer o.lock()()
+	for step, save := range o.saves {
+		isListed := slices.ContainsFunc(listed, func(info checkpoint.Info) bool { return info.Status.Step == step })
+		save.stored, save.acknowledged = save.stored && isListed, save.acknowledged && isListed
+	}
+	return o.beginChange(lostItsNewest, standings{removed: abandoned})
+}
+
+func (o *oracle) beginChange(event string, after standings) (end func(outcome)) {
+	before := o.standings()
+	maps.DeleteFunc(after, func(step int64, s standing) bool { return before[step] == s })
+	for step := range after {
+		o.saves[step].standing = doubtful
+	}
+	return func(told outcome) {
+		defer o.lock()()
+		for step := range after {
+			o.saves[step].standing = map[outcome]standing{unknown: doubtful, done: after[step], refused: before[step]}[told]
+		}
+		if told == done {
+			o.seen[event]++
+		}
+	}
+}
+
 // A promise is the highest steps that were acknowledged, and known to be in the store.
 type promise struct{ acknowledged, stored int64 }
 
 func (o *oracle) promise() (p promise) {
 	defer o.lock()()
 	for step, save := range o.saves {
-		if save.acknowledged && save.job >= o.firstInRoot {
+		if save.job < o.firstInRoot || save.standing != live {
+			continue
+		}
+		if save.acknowledged {
 			p.acknowledged = max(p.acknowledged, step)
 		}
-		if save.stored && save.job >= o.firstInRoot {
+		if save.stored {
 			p.stored = max(p.stored, step)
 		}
 	}
@@ -203,6 +285,7 @@ func (o *oracle) checkResumed(step int64, p promise, wasTold bool) {
 	if save := o.saves[step]; save != nil {
 		o.check(!save.forbidden, "step %d was loaded, which its job saved after it was fenced", step)
 		o.check(save.job >= o.firstInRoot, "step %d was loaded, which belongs to the root before it was emptied", step)
+		o.check(save.standing != abandoned, "step %d was loaded, which a rollback had abandoned or an operator removed", step)
 		o.seen[resumed]++
 		if save.acknowledged && !save.stored {
 			o.seen[resumedFromCache]++

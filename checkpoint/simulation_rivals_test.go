@@ -15,9 +15,11 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/trainstatus"
 )
 
-// rivals are three writers, two pruners, a reader and a pinner that race for one root.
+// rivals are three writers, two pruners, two evaluators, a reader, a pinner and a remover
+// that race for one root.
 type rivals struct {
 	*scheduler
 	t     *testing.T
@@ -27,6 +29,7 @@ type rivals struct {
 	acknowledged atomic.Int64
 	committed    sync.Map
 	pinned       []int64
+	scores       sync.Map // a set of givenScore
 	// Of the writers that have opened, the first superseded did so before another
 	// even began to.
 	opens, superseded atomic.Int64
@@ -93,6 +96,49 @@ func (s *rivals) pin(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
 	}
 }
 
+type givenScore struct {
+	number int64
+	name   string
+}
+
+// evaluate scores each checkpoint that a watch yields.
+func (s *rivals) evaluate(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
+	store, name := checkpoint.Store{FS: fsys}, fmt.Sprint("score", rng.Uint32())
+	var last int64
+	promised := s.acknowledged.Load()
+	for info, err := range store.Watch(ctx, checkpoint.WatchOptions{Interval: 100 * time.Millisecond, Timeout: 200 * time.Millisecond}) {
+		if errors.Is(err, errInjected) || !assert.NoError(s.t, err) {
+			return
+		}
+		assert.Greater(s.t, info.Number, last, "a watch went back, or repeated itself")
+		last = info.Number
+		if _, err := store.Annotate(ctx, info.Number, trainstatus.Metrics{name: 1}, nil); err == nil {
+			s.scores.Store(givenScore{info.Number, name}, true)
+		}
+	}
+	assert.GreaterOrEqual(s.t, last, promised, "a watch missed the newest checkpoint")
+}
+
+// remove deletes one that is not the newest, unless that is refused.
+func (s *rivals) remove(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
+	s.read(ctx, fsys, rng)
+	if newest := s.acknowledged.Load(); newest > 1 {
+		_, _ = checkpoint.Store{FS: fsys}.Remove(ctx, []int64{max(1, newest-1-rng.Int64N(2))}, checkpoint.RemoveOptions{})
+	}
+}
+
+func (s *rivals) checkScores() {
+	infos, err := checkpoint.Store{FS: s.store}.List(s.t.Context())
+	require.NoError(s.t, err)
+	for key := range s.scores.Range {
+		for _, info := range infos {
+			if given := key.(givenScore); given.number == info.Number {
+				require.Contains(s.t, info.Status.Metrics, given.name, "checkpoint %d has lost an annotation", info.Number)
+			}
+		}
+	}
+}
+
 // raceRivals reports whether anything was committed.
 func raceRivals(t *testing.T, schedule *scheduler, store fs.FS) bool {
 	s := &rivals{scheduler: schedule, t: t, store: store}
@@ -104,6 +150,9 @@ func raceRivals(t *testing.T, schedule *scheduler, store fs.FS) bool {
 	s.start("pruner1", s.prune)
 	s.start("reader", s.read)
 	s.start("pinner", s.pin)
+	s.start("evaluator0", s.evaluate)
+	s.start("evaluator1", s.evaluate)
+	s.start("remover", s.remove)
 	s.run()
 
 	s.read(t.Context(), store, nil)
@@ -122,6 +171,7 @@ func raceRivals(t *testing.T, schedule *scheduler, store fs.FS) bool {
 		require.NoError(t, err)
 	}
 	loadableSteps(t, store)
+	s.checkScores()
 	return s.acknowledged.Load() > 0
 }
 

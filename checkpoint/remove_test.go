@@ -1,0 +1,83 @@
+package checkpoint_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
+)
+
+func remove(t *testing.T, fsys fs.FS, numbers ...int64) error {
+	_, err := checkpoint.Store{FS: fsys}.Remove(t.Context(), numbers, checkpoint.RemoveOptions{})
+	return err
+}
+
+func TestRemoveRefusesPinsAndBases(t *testing.T) {
+	everywhere(t, func(t *testing.T, fsys fs.FS) {
+		store := checkpoint.Store{FS: fsys}
+		mustOpen(t, fsys, checkpoint.Options{Deltas: true}).mustSave(t, 1, 2)
+		tr := mustOpen(t, fsys, checkpoint.Options{})
+		tr.mustSave(t, 3, 4, 5)
+		require.NoError(t, store.Pin(t.Context(), 3))
+
+		require.ErrorContains(t, remove(t, fsys, 4, 1), "checkpoint 1 is the base of [2]")
+		require.ErrorContains(t, remove(t, fsys, 4, 3), "checkpoint 3 is pinned")
+		require.ErrorIs(t, remove(t, fsys, 4, 9), checkpoint.ErrNoCheckpoint)
+		planned, err := store.Remove(t.Context(), []int64{2, 1}, checkpoint.RemoveOptions{DryRun: true})
+		require.NoError(t, err)
+		require.Len(t, planned, 2)
+		require.Equal(t, []int64{1, 2, 3, 4, 5}, loadableSteps(t, fsys))
+
+		rewrite(t, fsys, "ckpt-00000004/manifest.json", flip)
+		require.NoError(t, remove(t, fsys, 1, 2, 4))
+		require.Empty(t, allFiles(t, fsys, "ckpt-00000004"))
+		tr.mustSave(t, 6)
+		require.Equal(t, []int64{3, 5, 6}, loadableSteps(t, fsys))
+	})
+}
+
+func TestRemovingTheNewestFencesAWriterThatBuildsOnIt(t *testing.T) {
+	withAndWithoutCache(t, func(t *testing.T, fsys fs.FS, options checkpoint.Options) {
+		options.Deltas = true
+		j := startRanks(t, options, fsys)
+		j.mustStore(t, 1, 2)
+		require.NoError(t, remove(t, fsys, checkpoint.Newest))
+		_, err := j[0].save(t.Context(), 3)
+		if err == nil {
+			err = j.flush(t.Context())
+		}
+		require.ErrorIs(t, err, checkpoint.ErrFenced)
+		j.kill()
+		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
+
+		info, err := startAlone(t, fsys, options).LoadCheckpoint(t.Context(), j[0].part())
+		require.NoError(t, err)
+		require.NotEqual(t, int64(2), info.Status.Step)
+	})
+}
+
+func TestRemovingTheNewestRacesAPruneOfTheOneBefore(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		racePruneAtEveryCall(t, newFS, checkpoint.Policy{Last: 1}, func(fsys fs.FS) {
+			mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2)
+		}, func(fsys fs.FS) (check func()) {
+			wasThere := len(loadableSteps(t, fsys)) == 2
+			_ = remove(t, fsys, 2) // it may refuse
+			return func() {
+				require.Equal(t, wasThere, len(loadableSteps(t, fsys)) > 0, "each deleted what the other kept")
+			}
+		})
+	})
+}
+
+func TestRemovingARollbacksTargetDoesNotReviveWhatItAbandoned(t *testing.T) {
+	disk := fstest.NewDisk()
+	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
+	mustRollBack(t, disk, 2)
+	require.NoError(t, remove(t, disk, checkpoint.Newest))
+	require.EqualValues(t, 1, loadStep(t, disk))
+	require.Equal(t, []int64{3}, abandonedSteps(t, disk))
+}

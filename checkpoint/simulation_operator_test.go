@@ -1,0 +1,99 @@
+package checkpoint_test
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+// operate may have an operator roll back, undo that, or remove the newest checkpoint,
+// between two jobs. The last job may still be running.
+func (h *simRun) operate() {
+	for h.oneIn(3) {
+		listed := h.listSound()
+		if len(listed) == 0 {
+			return
+		}
+		// Like a job without a cache, the operator takes the root over.
+		h.jobs++
+		operator := h.jobs
+		h.oracle.beginOpen(operator, "")
+		store := checkpoint.Store{FS: h.connect(&process{name: fmt.Sprint("operator", operator)}, h.store)}
+		if h.oneIn(4) {
+			h.removeNewest(store, listed)
+		} else if h.rollBackFromOutside(store, listed[h.script.IntN(len(listed))]) {
+			h.oracle.endOpen(operator)
+		}
+	}
+}
+
+func (h *simRun) listSound() []checkpoint.Info {
+	infos, _ := checkpoint.Store{FS: h.store}.List(h.t.Context()) // the root may be gone
+	return slices.DeleteFunc(infos, func(info checkpoint.Info) bool { return info.Problem != nil })
+}
+
+func outcomeOfRollback(err error) outcome {
+	switch {
+	case err == nil:
+		return done
+	case errors.Is(err, checkpoint.ErrUnknownOutcome):
+		return unknown
+	}
+	return refused
+}
+
+func (h *simRun) rollBackFromOutside(store checkpoint.Store, target checkpoint.Info) (succeeded bool) {
+	end := h.oracle.beginRollback(target.Status.Step)
+	_, err := store.Rollback(h.t.Context(), target.Number, checkpoint.RollbackOptions{SkipVerify: h.oneIn(2)})
+	h.logf("an operator rolls back to step %d, checkpoint %d: %v", target.Status.Step, target.Number, err)
+	end(outcomeOfRollback(err))
+	if err == nil {
+		h.oracle.beginRollback(target.Status.Step)(done) // for saves that a running job began meanwhile
+		h.oracle.acknowledgeStored(target.Status.Step)
+	} else if outcomeOfRollback(err) == unknown {
+		h.oracle.beginRollback(target.Status.Step)(unknown)
+	}
+	return err == nil
+}
+
+func (h *simRun) removeNewest(store checkpoint.Store, listed []checkpoint.Info) {
+	newest := listed[len(listed)-1]
+	if len(listed) > 1 && listed[len(listed)-2].Status.Step == newest.Status.Step {
+		return // a Loop has saved one step twice, and the oracle goes by steps
+	}
+	end := h.oracle.beginRemoval(newest.Status.Step, listed)
+	_, err := store.Remove(h.t.Context(), []int64{newest.Number}, checkpoint.RemoveOptions{})
+	h.logf("an operator removes step %d, checkpoint %d: %v", newest.Status.Step, newest.Number, err)
+	if err == nil {
+		end(done)
+	}
+	h.oracle.beginRemoval(newest.Status.Step, h.listSound()) // a prune may have run meanwhile
+}
+
+// rollBack has all ranks of a running job go back to one of the stored checkpoints.
+func (j *simJob) rollBack() {
+	listed := j.listSound()
+	if len(listed) == 0 {
+		return
+	}
+	target := listed[j.script.IntN(len(listed))]
+	end := j.oracle.beginRollback(target.Status.Step)
+	errs := eachRank(j.worldSize, func(rank int) error {
+		state := j.states[rank]
+		state.pause("roll back")
+		_, err := j.savers[rank].Rollback(j.t.Context(), target.Number, state.part())
+		if err == nil {
+			assert.Equal(j.t, 10*target.Status.Step+int64(rank), state.value, "the state is not that of the rollback")
+		}
+		return err
+	})
+	j.logf("job %d rolls back to step %d, checkpoint %d: %v", j.index, target.Status.Step, target.Number, errs)
+	end(outcomeOfRollback(errs[0]))
+	if errs[0] == nil {
+		j.oracle.acknowledgeStored(target.Status.Step)
+	}
+}

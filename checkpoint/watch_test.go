@@ -1,0 +1,64 @@
+package checkpoint_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
+)
+
+// watchSteps returns what a watch yields until it ends.
+func watchSteps(ctx context.Context, fsys fs.FS, options checkpoint.WatchOptions) (steps []int64, _ error) {
+	for info, err := range (checkpoint.Store{FS: fsys}).Watch(ctx, options) {
+		if err != nil {
+			return steps, err
+		}
+		steps = append(steps, info.Status.Step)
+	}
+	return steps, nil
+}
+
+func TestWatchYieldsEachCheckpointOnce(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		view, unplugged := pluggable(fsys)
+		tr := mustOpen(t, fsys, checkpoint.Options{})
+		tr.mustSave(t, 1, 2)
+		wait := inBackground(func() ([]int64, error) {
+			return watchSteps(t.Context(), view, checkpoint.WatchOptions{After: 1, Timeout: time.Hour})
+		})
+		time.Sleep(time.Minute)
+		unplugged.Store(true)
+		tr.mustSave(t, 3, 4, 5)
+		mustRollBack(t, fsys, 4)
+		for range 100 { // more restarts than a look tries numbers
+			tr = mustOpen(t, fsys, checkpoint.Options{})
+		}
+		tr.mustSave(t, 6)
+		time.Sleep(time.Minute)
+		unplugged.Store(false)
+		time.Sleep(time.Minute)
+		tr.mustSave(t, 7)
+
+		steps, err := wait()
+		require.NoError(t, err)
+		require.Equal(t, []int64{2, 3, 4, 6, 7}, steps)
+	})
+}
+
+func TestWatchDoesNotTakeAnOutageForATimeout(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		view, unplugged := pluggable(fsys)
+		unplugged.Store(true)
+		_, err := watchSteps(t.Context(), view, checkpoint.WatchOptions{Timeout: time.Minute})
+		require.ErrorIs(t, err, errUnplugged)
+
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		_, err = watchSteps(ctx, fsys, checkpoint.WatchOptions{})
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+	})
+}
