@@ -157,13 +157,14 @@ def test_the_loop_goes_on_from_the_checkpoint_with_later_changes(root: Path, spi
 
 
 def test_the_loop_loads_what_a_rollback_left_out(root: Path) -> None:
-    state, has_spiked = {"seen": []}, False
+    state, trained = {"seen": []}, []
     with ckpt.Saver(root) as saver:
         for step in saver.steps(state, 5, every=2):
             state["seen"].append(step)
-            if step == 3 and not has_spiked:
-                has_spiked = True
+            trained.append(step)
+            if trained == [0, 1, 2, 3]:
                 saver.rollback({}, 1)
+    assert trained == [0, 1, 2, 3, 2, 3, 4]
     assert state["seen"] == [*range(5)]
 
 
