@@ -17,7 +17,7 @@ import (
 )
 
 // emulatedSize is less than stateSize, since the emulators are slow or keep all in memory.
-const emulatedSize = stateSize / 2
+const emulatedSize = stateSize / 4
 
 // A bareCloud is an SDK that moves memory as several objects at once. It has two ways
 // to put one.

@@ -131,6 +131,9 @@ func writing(data []byte) func(io.Writer) error {
 
 // stream is fs.WriteFile by way of Create, which sends a large file in parts.
 func stream(ctx context.Context, fsys fs.FS, name string, data []byte) error {
+	if len(data) >= multipart { // GCS would take it in one request if it knew the size
+		return fsys.Create(ctx, name, 0, writing(data))
+	}
 	return fsys.Create(ctx, name, int64(len(data)), writing(data))
 }
 

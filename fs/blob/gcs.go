@@ -23,14 +23,20 @@ import (
 	"github.com/ckpt/ckpt/fs"
 )
 
-// gcsChunkSize is how much of a large object is sent, and buffered, at a time.
-const gcsChunkSize = 16 << 20
+const (
+	// gcsChunkSize is how much of a large object is sent, and buffered, at a time.
+	gcsChunkSize = 16 << 20
+	// gcsMaxStreamSize bounds what has to be sent again when an upload in one request breaks.
+	gcsMaxStreamSize = 256 << 20
+)
 
 // A gcsStore calls Google Cloud Storage directly. Going through gcsblob would report a
 // refusal as a missing key, and a busy server as a final error.
 type gcsStore struct {
 	bucket *storage.BucketHandle
 	prefix string
+	// hasBroken is set once an upload has failed in a way that may pass.
+	hasBroken atomic.Bool
 }
 
 func (s *gcsStore) object(key string) *storage.ObjectHandle { return s.bucket.Object(s.prefix + key) }
@@ -39,9 +45,15 @@ func (s *gcsStore) put(ctx context.Context, key string, sizeHint int64, write fu
 	sending, cancel := context.WithCancel(ctx)
 	defer cancel() // which abandons the upload, where Close would publish it
 	token := uuid.NewString()
-	w := newGCSWriter(sending, s.object(key).If(storage.Conditions{DoesNotExist: true}), sizeHint)
+	w := s.newWriter(sending, s.object(key).If(storage.Conditions{DoesNotExist: true}), sizeHint)
 	w.ContentType, w.Metadata = contentType, map[string]string{tokenKey: token}
-	classify := func(err error) error { return s.writeError(ctx, err) }
+	classify := func(err error) error {
+		err = s.writeError(ctx, err)
+		if fs.IsTransient(err) {
+			s.hasBroken.Store(true)
+		}
+		return err
+	}
 	if err := write(classifyingWriter{w, classify}); err != nil {
 		return err
 	}
@@ -51,10 +63,11 @@ func (s *gcsStore) put(ctx context.Context, key string, sizeHint int64, write fu
 	})
 }
 
-// newGCSWriter streams a small object in one request. Any other goes in chunks, each of
-// which is repeated for a few seconds, as the parts of an upload to S3 are.
-func newGCSWriter(ctx context.Context, object *storage.ObjectHandle, sizeHint int64) *storage.Writer {
-	if sizeHint > 0 && sizeHint <= gcsChunkSize {
+// newWriter streams an object in one request, which is fastest. A very large one goes in
+// chunks, each of which is repeated for a few seconds, as the parts of an upload to S3 are.
+// So does any that exceeds a chunk once an upload has broken, since a long one might never end.
+func (s *gcsStore) newWriter(ctx context.Context, object *storage.ObjectHandle, sizeHint int64) *storage.Writer {
+	if sizeHint > 0 && (sizeHint <= gcsChunkSize || sizeHint <= gcsMaxStreamSize && !s.hasBroken.Load()) {
 		w := object.NewWriter(ctx)
 		w.ChunkSize = 0
 		return w

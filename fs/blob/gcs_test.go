@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
+	"io"
 	iofs "io/fs"
 	"net/http"
 	"net/http/httptest"
@@ -86,6 +87,28 @@ func TestGCSCredentials(t *testing.T) {
 	_, err = blob.Open(t.Context(), proxied.String(), blob.Options{})
 	require.ErrorContains(t, err, "no Google credentials")
 	require.NotErrorIs(t, err, fs.ErrNotExist)
+}
+
+func TestGCSSendsOneRequestUntilOneBreaks(t *testing.T) {
+	proxied, proxy := servers["gcs"].newRoot(t).viaHTTP(t)
+	fsys, data := proxied.openRetrying(t), noise(multipart)
+	chunks := proxy.SetWhen(isPart, faultproxy.Pass)
+	require.NoError(t, fsys.Create(t.Context(), "whole", multipart, writing(data)))
+	require.ErrorIs(t, fsys.Create(t.Context(), "whole", multipart, writing(data)), fs.ErrExist)
+	require.Zero(t, chunks.Load())
+
+	require.Error(t, fsys.Create(t.Context(), "half", multipart, func(w io.Writer) error {
+		_, _ = w.Write(data[:multipart/2])
+		return io.ErrNoProgress
+	}))
+	_, err := fsys.Stat(t.Context(), "half")
+	require.ErrorIs(t, err, fs.ErrNotExist)
+
+	isOneRequest := func(r *http.Request) bool { return r.URL.Query().Get("uploadType") == "multipart" }
+	cut := proxy.SetWhen(first(2, isOneRequest), faultproxy.HangUp)
+	require.NoError(t, fsys.Create(t.Context(), "chunked", multipart, writing(data)))
+	require.EqualValues(t, 1, cut.Load())
+	requireHolds(t, fsys, "chunked", data)
 }
 
 func TestGCSStreamThatAlwaysBreaksEnds(t *testing.T) {
