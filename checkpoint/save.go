@@ -165,7 +165,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 	}
 	p.chain.add(info, p.receipt, c.hasDelta)
 	if p.op.Outage() == nil {
-		s.applyRetention(ctx, info.Number)
+		p.op.TidyDuring(ctx, func() { s.applyRetention(ctx, info.Number) })
 	}
 	return info, nil
 }

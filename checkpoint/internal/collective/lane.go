@@ -6,6 +6,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
@@ -128,19 +129,38 @@ func (o *Operation) checkWanted(ctx context.Context) error {
 	return nil
 }
 
-// removeEarlier is for rank 0 once all ranks are here, so that none needs the
-// earlier operations any more. What it fails to remove, the next operation does, so
-// it returns an error only if the whole store is out of reach.
-func (o *Operation) removeEarlier(ctx context.Context) error {
-	if o.number == 0 || o.round > 1 {
-		return nil
+// TidyDuring runs work, while rank 0 removes what the ranks wrote in earlier operations.
+// All ranks must have reported in this one.
+//
+// Thousands of deletes take seconds. An operation that calls this once it is decided
+// spares a later one from making all ranks wait for them.
+func (o *Operation) TidyDuring(ctx context.Context, work func()) {
+	var removal sync.WaitGroup
+	if g := o.lane.group; g.Rank == 0 && g.WorldSize > 1 {
+		removal.Go(func() { _ = o.lane.removeBefore(ctx, o.number) }) // or the next operation does
 	}
-	numbers, err := o.lane.listOperations(ctx)
+	work()
+	removal.Wait()
+}
+
+func (l *Lane) removeBefore(ctx context.Context, first int64) error {
+	numbers, err := l.listOperations(ctx)
 	for _, number := range numbers {
-		if err == nil && number < o.number {
-			err = o.lane.group.Ledger.FS.Remove(ctx, operationDir(o.lane.dir, number))
+		if err == nil && number < first {
+			err = l.group.Ledger.FS.Remove(ctx, operationDir(l.dir, number))
 		}
 	}
+	return err
+}
+
+// removeEarlier is for rank 0 once all ranks are here, so that none needs the earlier
+// operations any more. It leaves the last of them to TidyDuring. What it fails to remove,
+// the next operation does, so it returns an error only if the whole store is out of reach.
+func (o *Operation) removeEarlier(ctx context.Context) error {
+	if o.number < 2 || o.round > 1 {
+		return nil
+	}
+	err := o.lane.removeBefore(ctx, o.number-1)
 	if !fs.IsTransient(err) {
 		return nil
 	}
