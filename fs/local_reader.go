@@ -10,6 +10,9 @@ import (
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
+// maxBufferedRead lets a caller use what was copied while that is still in the processor's cache.
+const maxBufferedRead = 1 << 20
+
 // A localReader reads one range: from the page cache if the range is small or
 // already there, and otherwise straight from the disk.
 type localReader struct {
@@ -54,7 +57,7 @@ func (r *localReader) Read(p []byte) (int, error) {
 func (r *localReader) readAtOffset(p []byte) (int, error) {
 	if len(r.unread) == 0 {
 		if !r.direct {
-			return r.disk.readAt(r.file, p, r.offset)
+			return r.disk.readAt(r.file, p[:min(len(p), maxBufferedRead)], r.offset)
 		}
 		if len(p) >= minDirect && mem.IsAligned(p) && r.offset%mem.PageSize == 0 {
 			return r.disk.readAt(r.file, p[:len(p)&^(mem.PageSize-1)], r.offset)

@@ -5,15 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"path"
 	"slices"
 	"syscall"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/codec"
-	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // A span is read in one request. It is long enough to hide the round trips.
@@ -80,11 +77,7 @@ func (f *File) readSpan(ctx context.Context, open Shortcut, folder Folder, s spa
 	r, err := open(ctx, folder.FS, name, s.offset, s.length)
 	if err == nil {
 		defer r.Close()
-		var blocks lazyBlocks
-		defer blocks.release()
-		for i := 0; i < len(s.chunks) && err == nil; i++ {
-			err = f.readChunk(r, s.chunks[i], &blocks)
-		}
+		err = f.readChunks(r, s.chunks)
 	}
 	var wrong wrongBytes
 	switch {
@@ -98,68 +91,4 @@ func (f *File) readSpan(ctx context.Context, open Shortcut, folder Folder, s spa
 		return format.Corruptf("%s: %v", name, err)
 	}
 	return fmt.Errorf("read %s: %w", name, err)
-}
-
-// wrongBytes is damage found in bytes that arrived without trouble.
-type wrongBytes string
-
-func (w wrongBytes) Error() string { return string(w) }
-
-func (f *File) readChunk(r io.Reader, c wantedChunk, blocks *lazyBlocks) error {
-	start, length := c.index*f.record.ChunkSize, f.record.ChunkLength(c.index)
-	chunk, copies := c.ranges[0].Data, c.ranges[1:]
-	if int64(len(chunk)) != length {
-		chunk, copies = blocks.get(0)[:length], c.ranges
-	}
-	stored := chunk
-	if c.storedLength != length {
-		stored = blocks.get(1)[:c.storedLength]
-	}
-	// All of a piece is read before any is decoded, so a broken stream cannot
-	// pass for damage.
-	if err := readPiece(r, stored); err != nil {
-		return err
-	}
-	if c.storedLength != length && codec.Decode(chunk, stored) != nil || format.ChecksumOf(chunk) != f.record.Content().Checksum(c.index) {
-		return wrongBytes(fmt.Sprintf("checksum mismatch in bytes %d to %d", start, start+length))
-	}
-	for _, r := range copies {
-		copy(r.Data, chunk[r.Offset-start:r.end()-start])
-	}
-	f.reader.meter.advance(length)
-	return nil
-}
-
-// readPiece is io.ReadFull, except that it tells the file's end from a stream that
-// broke with io.ErrUnexpectedEOF.
-func readPiece(r io.Reader, piece []byte) error {
-	for len(piece) > 0 {
-		n, err := r.Read(piece)
-		piece = piece[n:]
-		if len(piece) > 0 && err == io.EOF {
-			return wrongBytes("it is cut short")
-		}
-		if len(piece) > 0 && err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// lazyBlocks borrows blocks only when a read cannot go straight to its place.
-type lazyBlocks [2][]byte
-
-func (b *lazyBlocks) get(i int) []byte {
-	if b[i] == nil {
-		b[i] = mem.GetBlock()
-	}
-	return b[i]
-}
-
-func (b *lazyBlocks) release() {
-	for _, block := range b {
-		if block != nil {
-			mem.PutBlock(block)
-		}
-	}
 }
