@@ -183,3 +183,17 @@ func TestIncrementalStoresOnlyChangedChunks(t *testing.T) {
 		}
 	}
 }
+
+func TestManyFilesAreRestoredTogether(t *testing.T) {
+	files := map[string]string{"large": strings.Repeat("x", 1<<20)}
+	for i := range 300 {
+		files[fmt.Sprintf("%d/%d", i%7, i)] = fmt.Sprint(i)
+	}
+	dir, disk, target := makeDir(t, files), fstest.NewBucket(), filepath.Join(t.TempDir(), "new")
+	require.NoError(t, os.Chmod(filepath.Join(dir, "0", "0"), 0o755))
+	_, err := commitDir(t, disk, checkpoint.Options{}, dir)
+	require.NoError(t, err)
+	_, err = checkpoint.Store{FS: disk}.Extract(t.Context(), target, checkpoint.ExtractOptions{})
+	require.NoError(t, err)
+	require.Equal(t, describeDir(t, dir), describeDir(t, target))
+}

@@ -18,9 +18,12 @@ import (
 // matches ErrNotExist once the name is found to be gone.
 type LocalFS struct {
 	root string
+	// isBatch leaves the syncs to SyncTogether.
+	isBatch bool
 
 	// Tests replace these, to see the order of syncs and to answer as NFS does.
 	sync     func(*os.File) error
+	syncAll  func(*os.File) error
 	openFile func(string, int, os.FileMode) (*os.File, error)
 	readAt   func(*os.File, []byte, int64) (int, error)
 	stat     func(string) (os.FileInfo, error)
@@ -33,7 +36,8 @@ var _ DirFS = (*LocalFS)(nil)
 func Local(root string) *LocalFS {
 	return &LocalFS{
 		root: filepath.Clean(root),
-		sync: (*os.File).Sync, openFile: os.OpenFile, readAt: (*os.File).ReadAt, stat: os.Stat, readDir: os.ReadDir,
+		sync: (*os.File).Sync, syncAll: syncFilesystem,
+		openFile: os.OpenFile, readAt: (*os.File).ReadAt, stat: os.Stat, readDir: os.ReadDir,
 	}
 }
 
@@ -62,7 +66,7 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 	}
 	w := &localWriter{ctx: ctx, file: file, sizeHint: sizeHint}
 	err = w.finish(write(w))
-	if err == nil {
+	if err == nil && !l.isBatch {
 		err = l.sync(file)
 	}
 	err = errors.Join(err, file.Close())
@@ -269,6 +273,9 @@ func (l *LocalFS) shareWithGroup(dir string) {
 }
 
 func (l *LocalFS) syncDir(path string) error {
+	if l.isBatch {
+		return nil
+	}
 	var dir *os.File
 	err := l.lookUp(func() (err error) {
 		dir, err = os.OpenFile(path, os.O_RDONLY|syscall.O_DIRECTORY, 0)

@@ -2,6 +2,7 @@ package fs
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"unsafe"
 
@@ -47,4 +48,29 @@ func isCached(file *os.File, offset, length int64) bool {
 	var state byte
 	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&page[0])), uintptr(size), uintptr(unsafe.Pointer(&state)))
 	return errno == 0 && state&1 != 0
+}
+
+// canSyncFilesystem reports whether syncFilesystem is as good as a sync of each file.
+// Network and FUSE mounts may not pass it on, and before Linux 5.17 it can lose errors.
+func canSyncFilesystem(dir *os.File) bool {
+	var system unix.Utsname
+	var disk unix.Statfs_t
+	if unix.Uname(&system) != nil || unix.Fstatfs(int(dir.Fd()), &disk) != nil {
+		return false
+	}
+	var major, minor int
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(system.Release[:]), "%d.%d", &major, &minor) // or it counts as old
+	switch uint32(disk.Type) {
+	case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.TMPFS_MAGIC:
+		return major > 5 || major == 5 && minor >= 17
+	}
+	return false
+}
+
+// syncFilesystem fails if any write to dir's filesystem has failed since dir was opened.
+func syncFilesystem(dir *os.File) error {
+	if err := unix.Syncfs(int(dir.Fd())); err != nil {
+		return &os.PathError{Op: "sync the filesystem of", Path: dir.Name(), Err: err}
+	}
+	return nil
 }

@@ -39,6 +39,31 @@ func TestLocalReportsAFailedSync(t *testing.T) {
 	require.NoFileExists(t, filepath.Join(local.root, "f"))
 }
 
+func TestLocalSyncsTogetherAfterTheLastWrite(t *testing.T) {
+	local := Local(t.TempDir())
+	root, err := os.Open(local.root)
+	require.NoError(t, err)
+	defer root.Close()
+	want := []string{"sync", "sync", "sync", "written"}
+	if canSyncFilesystem(root) {
+		want = []string{"written", "sync all", "sync"}
+	}
+	var events []string
+	local.sync = func(*os.File) error { events = append(events, "sync"); return nil }
+	local.syncAll = func(dir *os.File) error { events = append(events, "sync all"); return syncFilesystem(dir) }
+	require.NoError(t, local.SyncTogether(func(batch *LocalFS) error {
+		defer func() { events = append(events, "written") }()
+		return WriteFile(t.Context(), batch, "dir/f", []byte("x"))
+	}))
+	require.Equal(t, want, events)
+
+	local.syncAll = func(*os.File) error { return syscall.EIO }
+	if canSyncFilesystem(root) {
+		require.ErrorIs(t, local.SyncTogether(func(*LocalFS) error { return nil }), syscall.EIO)
+	}
+	require.ErrorIs(t, local.SyncTogether(func(*LocalFS) error { return syscall.ENOSPC }), syscall.ENOSPC)
+}
+
 func TestLocalRootThatIsAFileIsNotMissing(t *testing.T) {
 	root := filepath.Join(t.TempDir(), "file")
 	require.NoError(t, os.WriteFile(root, nil, 0o666))

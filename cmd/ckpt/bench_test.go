@@ -45,6 +45,29 @@ func BenchmarkCommit(b *testing.B) {
 	b.ReportMetric(ours/dd, "time/dd")
 }
 
+// BenchmarkRestoreSmallFiles restores 100,000 files of 1 KiB in 1,000 folders, beside
+// cp -r and a sync. Both read from the page cache.
+func BenchmarkRestoreSmallFiles(b *testing.B) {
+	dir, root := b.TempDir(), b.TempDir()
+	random, data := rand.NewChaCha8([32]byte{}), make([]byte, 1024)
+	for i := range 100_000 {
+		name := filepath.Join(dir, fmt.Sprint(i/100), fmt.Sprint(i))
+		_, _ = random.Read(data) // never fails
+		require.NoError(b, os.MkdirAll(filepath.Dir(name), 0o777))
+		require.NoError(b, os.WriteFile(name, data, 0o666))
+	}
+	timeProgram(b, "ckpt", "commit", root, dir)
+	var ours, cp float64
+	for b.Loop() {
+		// Nothing is removed in between, as ext4 is slow to reuse inodes that were just freed.
+		out := b.TempDir()
+		cp += timeProgram(b, "sh", "-c", `cp -r "$0" "$1" && sync`, dir, filepath.Join(out, "cp"))
+		ours += timeProgram(b, "ckpt", "restore", root, filepath.Join(out, "restored"))
+	}
+	b.ReportMetric(ours/float64(b.N), "s/restore")
+	b.ReportMetric(ours/cp, "time/cp")
+}
+
 // BenchmarkList lists 1,000 and 10,000 checkpoints. Linear growth is a ratio of 10.
 func BenchmarkList(b *testing.B) {
 	roots := map[int]string{1000: b.TempDir(), 10_000: b.TempDir()}

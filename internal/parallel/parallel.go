@@ -3,6 +3,7 @@ package parallel
 
 import (
 	"context"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 )
@@ -18,13 +19,20 @@ func Each(ctx context.Context, limit, count int, work func(ctx context.Context, 
 		return work(ctx, 0)
 	}
 	workers, workCtx := errgroup.WithContext(ctx)
-	workers.SetLimit(limit)
-	for i := range count {
-		if workCtx.Err() != nil {
-			workers.Go(func() error { return context.Cause(workCtx) })
-			break
-		}
-		workers.Go(func() error { return work(workCtx, i) })
+	// A goroutine for each call would spend more on growing its stack than a small call takes.
+	var next atomic.Int64
+	for range min(max(limit, 1), count) {
+		workers.Go(func() error {
+			for i := next.Add(1) - 1; i < int64(count); i = next.Add(1) - 1 {
+				if err := context.Cause(workCtx); err != nil {
+					return err
+				}
+				if err := work(workCtx, int(i)); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
 	}
 	return workers.Wait()
 }

@@ -28,6 +28,15 @@ func (f *File) Open(ctx context.Context, offset, length int64) io.ReadCloser {
 
 // CopyTo writes the whole file to w.
 func (f *File) CopyTo(ctx context.Context, w io.Writer) error {
+	if 0 < f.Size() && f.Size() <= mem.BlockSize { // there is nothing to read ahead
+		block := mem.GetBlock()
+		defer mem.PutBlock(block)
+		if err := f.Read(ctx, Range{Data: block[:f.Size()]}); err != nil {
+			return err
+		}
+		_, err := w.Write(block[:f.Size()])
+		return err
+	}
 	r := f.Open(ctx, 0, -1)
 	defer r.Close()
 	_, err := io.Copy(w, r)

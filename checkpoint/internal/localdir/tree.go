@@ -82,8 +82,18 @@ func (t *Tree) Stage(ctx context.Context, target string) (*Placement, error) {
 	return p, nil
 }
 
+// manyFiles is where a sync for each file costs more than one of the whole filesystem
+// is likely to, which also waits for what other programs have written.
+const manyFiles = 256
+
 func (t *Tree) write(ctx context.Context, root string) error {
-	disk := fs.Local(root)
+	if len(t.files) < manyFiles {
+		return t.writeTo(ctx, fs.Local(root))
+	}
+	return fs.Local(root).SyncTogether(func(disk *fs.LocalFS) error { return t.writeTo(ctx, disk) })
+}
+
+func (t *Tree) writeTo(ctx context.Context, disk *fs.LocalFS) error {
 	for _, dir := range t.dirs {
 		if err := disk.Mkdir(ctx, dir); err != nil {
 			return err
@@ -96,7 +106,7 @@ func (t *Tree) write(ctx context.Context, root string) error {
 		if err != nil || !t.executables[name] {
 			return err
 		}
-		return makeExecutable(filepath.Join(root, name))
+		return makeExecutable(filepath.Join(disk.String(), name))
 	})
 }
 
