@@ -278,7 +278,7 @@ func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
 	return pending
 }
 
-// trainInLoop trains through an outage of one rank, or of all.
+// trainInLoop trains through an outage of one rank, or of all, and perhaps a SIGTERM.
 func (j *simJob) trainInLoop() {
 	const steps = 6
 	first := int64(1000*j.index) + j.saves
@@ -288,6 +288,10 @@ func (j *simJob) trainInLoop() {
 		options.Every = 2 * time.Second
 	}
 	outageAt, victim, outage := first+j.script.Int64N(steps), j.script.IntN(j.worldSize+1), j.upTo(20*time.Second)
+	signalAt, signalled, stoppedAt := int64(-1), j.script.IntN(j.worldSize), make([]int64, j.worldSize)
+	if j.oneIn(2) {
+		signalAt, options.Grace = first+j.script.Int64N(steps), 8*time.Second
+	}
 	errs := eachRank(j.worldSize, func(rank int) error {
 		loop, err := j.savers[rank].Resume(j.t.Context(), options, j.states[rank].part())
 		if err != nil {
@@ -298,18 +302,28 @@ func (j *simJob) trainInLoop() {
 			if step == outageAt && (victim == rank || victim == j.worldSize) {
 				j.cutOff(j.processes[rank], outage)
 			}
+			if step == signalAt && rank == signalled {
+				loop.Signal()
+			}
 			time.Sleep(time.Second)
 			j.states[rank].value = 10*(step+1) + int64(rank)
 			j.oracle.beginSave(j.index, step+1, j.worldSize)
 		}
+		if errors.Is(loop.Err(), checkpoint.ErrStopped) {
+			stoppedAt[rank] = loop.Status.Step
+			j.oracle.acknowledgeStored(loop.Status.Step)
+		}
 		return loop.Err()
 	})
+	stoppedAt = slices.DeleteFunc(stoppedAt, func(step int64) bool { return step == 0 })
+	assert.LessOrEqual(j.t, len(slices.Compact(stoppedAt)), 1, "ranks stopped at different steps")
 	j.logf("job %d ends a loop with %+v: %v", j.index, options, errs)
 	if slices.Contains(errs, nil) {
 		j.oracle.acknowledgeStored(first + steps)
 	}
-	// Ranks whose loops ended at different points no longer make the same calls.
-	if j.worldSize > 1 && errors.Join(errs...) != nil {
+	// Ranks whose loops ended at different points no longer make the same calls, and the
+	// end of a grace period aborts the Saver.
+	if (j.worldSize > 1 || signalAt >= 0) && errors.Join(errs...) != nil {
 		j.oracle.retire(j.index)
 	}
 }
