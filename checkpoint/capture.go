@@ -5,17 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"path"
 	"reflect"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/internal/parallel"
 )
 
 // A capture is one rank's snapshots for one checkpoint, and how to store them.
@@ -28,11 +23,17 @@ type capture struct {
 	writer    chunk.Writer
 	base      *format.Manifest // this rank's shares of the parent, or nil for a full save
 	reuse     bool             // whether chunks found in base are left out
+
+	worldSize      int
+	maxInlineBytes int64
+	// footprint is what this rank is expected to add to the manifest.
+	footprint format.Footprint
 }
 
 // captureParts freezes the parts of p. After an error no snapshot is held.
 func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *capture, err error) {
 	c = &capture{rank: s.group.Rank, async: async, parts: p.parts, reuse: s.options.Incremental}
+	c.worldSize, c.maxInlineBytes = s.group.WorldSize, s.maxInlineBytes
 	c.writer = chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
 	if err := errors.Join(checkParts(p.parts), p.receipt.Status.Validate()); err != nil {
 		return c, err
@@ -71,6 +72,10 @@ func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Par
 		}
 		c.hasDelta = c.hasDelta || snapshot.Delta
 	}
+	if err := c.checkLimits(); err != nil {
+		c.release()
+		return err
+	}
 	return nil
 }
 
@@ -96,6 +101,8 @@ func checkSnapshot(snapshot *Snapshot, request CaptureRequest) error {
 		return errors.New("it returned a delta where a full snapshot was asked for")
 	case len(snapshot.Meta) > 0 && !json.Valid(snapshot.Meta):
 		return errors.New("its Meta is not JSON")
+	case len(snapshot.Detail) > 0 && !json.Valid(snapshot.Detail):
+		return errors.New("its Detail is not JSON")
 	}
 	names := make([]string, len(snapshot.Files))
 	for i, file := range snapshot.Files {
@@ -129,82 +136,4 @@ func (c *capture) release() {
 		}
 	}
 	c.snapshots = nil
-}
-
-// write stores the snapshots under dir, completes the receipt and releases them.
-func (c *capture) write(ctx context.Context, to ledger.Ledger, dir string, receipt *format.Manifest) error {
-	defer c.release()
-	if c.reuse && c.base != nil {
-		c.writer.Known = chunk.NewIndex(c.base)
-	}
-	files := c.listShares(receipt)
-	records := receipt.Files()
-	var describing sync.WaitGroup
-	describing.Go(func() { c.describeShards(receipt) })
-	err := parallel.Each(ctx, chunk.ParallelFiles, len(files), func(ctx context.Context, i int) error {
-		file, record := files[i], records[i]
-		err := to.CreatePrivate(ctx, path.Join(dir, record.Path), file.SizeHint, func(out io.Writer) error {
-			return c.writer.Write(out, record, func(w io.Writer) error { return file.Write(ctx, w) })
-		})
-		if err != nil {
-			return fmt.Errorf("write %s: %w", record.Path, err)
-		}
-		return nil
-	})
-	describing.Wait()
-	if err != nil {
-		return err
-	}
-	c.listAncestors(receipt)
-	return nil
-}
-
-// listShares adds a share for each snapshot, and returns their files in the same order.
-func (c *capture) listShares(receipt *format.Manifest) (files []File) {
-	for i, snapshot := range c.snapshots {
-		share := format.Share{
-			Part: c.parts[i].Name, Rank: c.rank, Kind: snapshot.Kind, Meta: snapshot.Meta, Shared: snapshot.Shared,
-			Files: make([]format.File, len(snapshot.Files)),
-		}
-		if snapshot.Delta {
-			share.Base = c.base.UUID
-		}
-		for j, file := range snapshot.Files {
-			storedPath := format.StoredPath(share.Part, c.rank, receipt.WorldSize, file.Name)
-			share.Files[j] = c.writer.Plan(file.Name, storedPath, file.SizeHint)
-		}
-		receipt.Shares = append(receipt.Shares, share)
-		files = append(files, snapshot.Files...)
-	}
-	return files
-}
-
-// describeShards gives rank 0 what it needs to check that the shards make wholes.
-func (c *capture) describeShards(receipt *format.Manifest) {
-	for i, snapshot := range c.snapshots {
-		for _, shard := range snapshot.Shards {
-			block := format.Block{Name: shard.Name, Type: shard.Type, Whole: shard.Whole, Offset: shard.Offset, Shape: shard.Shape}
-			if receipt.WorldSize > 1 {
-				sum := format.ChecksumOf(shard.Data)
-				block.Checksum = sum[:]
-			}
-			receipt.Shares[i].Blocks = append(receipt.Shares[i].Blocks, block)
-		}
-	}
-}
-
-func (c *capture) listAncestors(receipt *format.Manifest) {
-	add := func(id string) {
-		if id != "" && receipt.NumberOf(id) == 0 {
-			receipt.Ancestors = append(receipt.Ancestors, format.Ancestor{Number: c.base.NumberOf(id), UUID: id})
-		}
-	}
-	for _, share := range receipt.Shares {
-		add(share.Base)
-	}
-	for _, file := range receipt.Files() {
-		for _, source := range file.Sources() {
-			add(source.UUID)
-		}
-	}
 }

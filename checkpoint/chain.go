@@ -158,7 +158,7 @@ func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
 	receipt.Shares = slices.DeleteFunc(slices.Clone(receipt.Shares), func(share format.Share) bool { return share.Rank != rank })
 	var files []*chunk.File
 	for _, share := range receipt.Shares {
-		files = append(files, c.Source(share.Part).shareOf(rank).chunkFiles()...)
+		files = append(files, c.Source(share.Part).shareOf(rank).stored.Objects()...)
 	}
 	damage, err := chunk.Verify(ctx, files)
 	if len(damage) > 0 {
@@ -166,6 +166,12 @@ func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
 	}
 	if len(damage) > 0 || err != nil {
 		return nil, err
+	}
+	for i, share := range receipt.Shares {
+		receipt.Shares[i].Files, err = c.Source(share.Part).shareOf(rank).stored.Records(ctx)
+		if err != nil {
+			return nil, err
+		}
 	}
 	return &receipt, nil
 }

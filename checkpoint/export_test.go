@@ -9,3 +9,6 @@ func (l *Loop) Signal() {
 	default:
 	}
 }
+
+// SetMaxInlineBytes lets a small save take format 2, as one of 400 GB would.
+func (s *Saver) SetMaxInlineBytes(n int64) { s.maxInlineBytes = n }

@@ -97,7 +97,7 @@ func (o ExtractOptions) layOut(c *Checkpoint) (tree *localdir.Tree, others []*ch
 			}
 			for ; share != nil; share, dir = share.Base, path.Join(dir, "base") {
 				if o.Rank != nil && share.Rank != *o.Rank {
-					others = append(others, share.chunkFiles()...)
+					others = append(others, share.stored.Objects()...)
 				} else if err := addToTree(tree, dir, share); err != nil {
 					return nil, nil, err
 				}

@@ -62,7 +62,9 @@ func (s Store) describe(m *format.Manifest) Info {
 	info.SaveTime, info.Stall, info.Origin = m.Timing.Save, m.Timing.Stall, Origin(m.Origin)
 	for _, file := range m.Files() {
 		info.Bytes += file.Content().Size
-		info.StoredBytes += file.Size
+	}
+	for _, object := range m.Objects() {
+		info.StoredBytes += object.Size
 	}
 	for _, a := range m.Ancestors {
 		info.Ancestors = append(info.Ancestors, a.Number)

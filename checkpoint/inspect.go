@@ -116,14 +116,14 @@ func (o *chainOpener) open(ctx context.Context, m *format.Manifest) (*Checkpoint
 		}
 		return chunk.Folder{FS: o.store.FS, Dir: format.CheckpointDir(m.NumberOf(id))}
 	}}
-	for _, record := range m.Shares {
+	for i, record := range m.Shares {
 		base, err := o.openBase(ctx, m, record)
 		if err != nil {
 			return nil, err
 		}
-		share := &Share{Rank: record.Rank, Kind: record.Kind, Meta: record.Meta, Base: base}
-		for i := range record.Files {
-			share.Files = append(share.Files, &StoredFile{o.reader.File(home, &record.Files[i])})
+		share := &Share{Rank: record.Rank, Kind: record.Kind, Meta: record.Meta, Base: base, stored: o.reader.Share(home, m, &m.Shares[i])}
+		for _, file := range share.stored.Files {
+			share.Files = append(share.Files, &StoredFile{file})
 		}
 		if c.sources[record.Part] == nil {
 			c.sources[record.Part] = &Source{WorldSize: 1}
@@ -189,7 +189,7 @@ func (c *Checkpoint) allFiles() []*chunk.File {
 	for _, part := range c.Parts() {
 		for _, share := range c.sources[part].Shares {
 			for ; share != nil; share = share.Base {
-				files = append(files, share.chunkFiles()...)
+				files = append(files, share.stored.Objects()...)
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -66,6 +67,7 @@ func newSaver(ctx context.Context, fsys fs.FS, options Options) *Saver {
 	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
 	ranks := options.Ranks
 	s := &Saver{store: store, options: options, turn: semaphore.NewWeighted(1), mayAdopt: options.Incremental, known: map[int64]Info{}}
+	s.maxInlineBytes = format.MaxInlineBytes
 	s.group = collective.Group{
 		Rank: ranks.Rank, WorldSize: ranks.WorldSize, Launch: ranks.Launch, Timeout: ranks.Timeout,
 		Ledger: store.ledger(), Logger: store.logger(),

@@ -147,7 +147,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 	if s.fenced.Load() {
 		return Info{}, ErrFenced
 	}
-	mine := intent{Number: p.receipt.Number, Step: p.receipt.Status.Step, Base: c.baseNumber()}
+	mine := intent{Number: p.receipt.Number, Step: p.receipt.Status.Step, Base: c.baseNumber(), Footprint: c.footprint}
 	err := s.agreeAndClaim(ctx, p.op, mine, captureErr)
 	if errors.Is(err, format.ErrBaseDamaged) {
 		s.store.logger().Warn("starting a new chain with a full checkpoint", "error", err)
@@ -175,13 +175,16 @@ type intent struct {
 	Number, Step int64
 	// Base is the checkpoint that it builds on, or 0.
 	Base int64
+	// Footprint is what it will add to the manifest.
+	Footprint format.Footprint
 }
 
 // agreeAndClaim is the first round: rank 0 checks that all ranks are saving the same
-// step on a sound base, and claims its number. A rank that has failed passes that on.
+// step, within the limits and on a sound base, and claims its number. A rank that has
+// failed passes that on.
 func (s *Saver) agreeAndClaim(ctx context.Context, op *collective.Operation, mine intent, failed error) error {
 	_, err := collective.Decide(ctx, op, mine, failed, func(intents []intent) (struct{}, error) {
-		if err := checkSameSave(intents); err != nil {
+		if err := cmp.Or(checkSameSave(intents), checkFootprints(intents)); err != nil {
 			return struct{}{}, err
 		}
 		if err := s.claimThrough(ctx, mine.Number); err != nil {
@@ -203,6 +206,14 @@ func checkSameSave(intents []intent) error {
 	return nil
 }
 
+func checkFootprints(intents []intent) error {
+	var total format.Footprint
+	for _, theirs := range intents {
+		total = total.Add(theirs.Footprint)
+	}
+	return total.CheckManifest()
+}
+
 // claimThrough skips no number: one of them may be a newer writer's, whom this
 // writer must not overtake.
 func (s *Saver) claimThrough(ctx context.Context, n int64) error {
@@ -218,13 +229,11 @@ func (s *Saver) claimThrough(ctx context.Context, n int64) error {
 // publishReceipts is the second round: rank 0 joins the ranks' receipts into the
 // manifest, runs check on that if there is one, and publishes it.
 func (s *Saver) publishReceipts(ctx context.Context, op *collective.Operation, receipt *format.Manifest, writeErr error, check func(context.Context, *format.Manifest) error) (Info, error) {
-	info, err := collective.Decide(ctx, op, receipt, writeErr, func(receipts []*format.Manifest) (Info, error) {
-		m, err := format.Merge(receipts)
-		if err == nil && check != nil {
-			err = check(ctx, m)
-		}
-		if err != nil {
-			return Info{}, err
+	info, err := joinReceipts(ctx, op, s.group.Rank, receipt, writeErr, func(m *format.Manifest) (Info, error) {
+		if check != nil {
+			if err := check(ctx, m); err != nil {
+				return Info{}, err
+			}
 		}
 		return s.store.describe(m), s.ledger.Commit(ctx, s.owner, m)
 	})

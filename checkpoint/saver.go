@@ -29,7 +29,9 @@ type Saver struct {
 	// and first is the number of this writer's first save.
 	inherited []error
 	first     int64
-	fenced    atomic.Bool
+	// maxInlineBytes is format.MaxInlineBytes, except in tests.
+	maxInlineBytes int64
+	fenced         atomic.Bool
 	// These count the calls that ended before their turn came. The other ranks have
 	// counted theirs, so the next turn makes up for them.
 	missedSaves, missedLoads atomic.Int64

@@ -162,6 +162,11 @@ func (h *simRun) startJob() *simJob {
 	}
 	h.oracle.beginOpen(j.index, j.cache)
 	err := errors.Join(eachRank(h.worldSize, j.open)...)
+	if err == nil && h.oneIn(3) {
+		for _, saver := range j.savers[h.script.IntN(h.worldSize):] {
+			saver.SetMaxInlineBytes(alwaysDetails)
+		}
+	}
 	h.logf("job %d opens with cache %q: %v", j.index, filepath.Base(j.cache), err)
 	if err == nil {
 		h.oracle.endOpen(j.index)

@@ -53,6 +53,9 @@ func (s *rivals) write(ctx context.Context, fsys fs.FS, rng *rand.Rand) {
 	if err != nil {
 		return
 	}
+	if rng.IntN(3) == 0 {
+		tr.SetMaxInlineBytes(alwaysDetails)
+	}
 	opens := s.opens.Add(1)
 	s.superseded.Store(max(s.superseded.Load(), opensBefore))
 	for range 1 + rng.IntN(4) {

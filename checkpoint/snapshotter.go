@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 )
 
 // A Part is one named piece of training state. A name has up to 100 letters,
@@ -47,6 +49,9 @@ type Snapshot struct {
 	Kind string
 	// Meta is a small JSON value kept in the manifest. It may be nil.
 	Meta json.RawMessage
+	// Detail is a JSON value too long for every rank to put in the manifest. It is stored
+	// beside this rank's files, for [Share.ReadDetail]. Using it takes format 2.
+	Detail json.RawMessage
 	// Delta marks a snapshot that needs the previous one. See CaptureRequest.
 	Delta bool
 	// Shared is set by state that is the same on all ranks and splits its writing
@@ -105,6 +110,16 @@ type Share struct {
 	Files []*StoredFile // in the order of the snapshot
 	// Base is the share that this delta builds on, or nil if this one is full.
 	Base *Share
+
+	stored *chunk.Share
+}
+
+// ReadDetail fetches the Detail of the snapshot, or returns nil if it had none.
+func (s *Share) ReadDetail(ctx context.Context) (json.RawMessage, error) {
+	if s.stored == nil {
+		return nil, nil
+	}
+	return s.stored.ReadValue(ctx)
 }
 
 // Staged is restored state that is not live yet. Every field is optional.

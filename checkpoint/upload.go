@@ -57,18 +57,8 @@ func (s *Saver) saveToCache(ctx context.Context, p *Pending, c *capture, capture
 func (s *Saver) confirmCached(ctx context.Context, p *Pending, myErr error, timeout time.Duration) error {
 	ctx, cancel := wait.WithTimeout(ctx, timeout)
 	defer cancel()
-	_, err := collective.Decide(ctx, p.op, p.receipt, format.Unfit(myErr), func(receipts []*format.Manifest) (struct{}, error) {
-		intents := make([]intent, len(receipts))
-		for rank, receipt := range receipts {
-			intents[rank] = intent{Number: receipt.Number, Step: receipt.Status.Step}
-		}
-		if err := checkSameSave(intents); err != nil {
-			return struct{}{}, err
-		}
-		m, err := format.Merge(receipts)
-		if err == nil {
-			_, err = m.Encode()
-		}
+	_, err := joinReceipts(ctx, p.op, s.group.Rank, p.receipt, format.Unfit(myErr), func(m *format.Manifest) (struct{}, error) {
+		_, err := m.Encode()
 		return struct{}{}, err
 	})
 	if err == nil || errors.Is(err, format.ErrUnfit) || errors.Is(err, ErrFenced) {

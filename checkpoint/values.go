@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"bytes"
 	"context"
 	"encoding"
 	"encoding/json"
@@ -52,12 +53,15 @@ func (v value) Capture(context.Context, CaptureRequest) (*Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}
-	data := string(encoded) // a marshaler may return live memory
-	write := func(_ context.Context, w io.Writer) error {
-		_, err := io.WriteString(w, data)
+	// A marshaler may return live memory.
+	return &Snapshot{Kind: v.kind, Files: []File{fileOf(v.file, bytes.Clone(encoded))}}, nil
+}
+
+func fileOf(name string, data []byte) File {
+	return File{name, int64(len(data)), func(_ context.Context, w io.Writer) error {
+		_, err := w.Write(data)
 		return err
-	}
-	return &Snapshot{Kind: v.kind, Files: []File{{v.file, int64(len(data)), write}}}, nil
+	}}
 }
 
 func (v value) Restore(ctx context.Context, src *Source) (*Staged, error) {

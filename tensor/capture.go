@@ -3,7 +3,6 @@ package tensor
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"slices"
@@ -20,27 +19,13 @@ const Kind = "tensors"
 
 const (
 	extension = ".safetensors"
+	shardStem = "shards"
 	// Several files keep a store busy where one stream cannot.
 	wantedFiles       = 8
 	minFileSize       = 32 << 20
 	maxFileSize       = 4 << 30
 	maxTensorsPerFile = 100_000
 )
-
-// shareMeta lists a rank's shards in the manifest, so that a loader need not open
-// the files of ranks it wants nothing from.
-type shareMeta struct {
-	Shards []shardRecord `json:"shards,omitempty"`
-}
-
-type shardRecord struct {
-	Name  string  `json:"name"`
-	DType DType   `json:"dtype"`
-	Shape []int64 `json:"shape"`
-	Shard
-	File     string `json:"file"`
-	Position int64  `json:"position"` // of its first byte in the file
-}
 
 // Capture implements [checkpoint.Snapshotter]. Only an asynchronous save copies the
 // variables, into a buffer that the Scope keeps for the next one.
@@ -53,21 +38,12 @@ func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*chec
 	if req.WorldSize > 1 {
 		snapshot.Shared = s.describeReplicated()
 	}
-	var meta shareMeta
 	for _, f := range files {
 		write := func(_ context.Context, w io.Writer) error { return f.write(w) }
 		snapshot.Files = append(snapshot.Files, checkpoint.File{Name: f.name, SizeHint: f.size, Write: write})
-		for i, v := range f.variables {
-			if v.shard != nil {
-				meta.Shards = append(meta.Shards, shardRecord{v.name, v.dtype, v.shape, *v.shard, f.name, f.entries[i].Offset})
-			}
-		}
 	}
-	if meta.Shards != nil {
-		snapshot.Meta, err = json.Marshal(meta)
-		if err != nil {
-			return nil, err
-		}
+	if err := describeShards(snapshot, files, req.WorldSize); err != nil {
+		return nil, err
 	}
 	if req.Async {
 		snapshot.Release, err = s.freeze(files)
@@ -139,18 +115,21 @@ func (s *Scope) planFiles(rank, worldSize int) ([]*file, error) {
 	if err != nil {
 		return nil, err
 	}
-	shardFiles, err := splitIntoFiles("shards", sharded)
+	shardFiles, err := splitIntoFiles(shardStem, sharded)
 	return append(files, shardFiles...), err
 }
 
+func isShardFile(f *checkpoint.StoredFile) bool { return strings.HasPrefix(f.Name(), shardStem) }
+
 // dealTo hands each variable, largest first, to the rank with the fewest bytes so
-// far. Every rank computes the same deal.
+// far. Every rank computes the same deal. Each loading rank reads every file of it, so
+// little data goes to few ranks.
 func dealTo(rank, worldSize int, variables []*variable) []*variable {
 	if worldSize == 1 {
 		return variables
 	}
 	slices.SortStableFunc(variables, func(a, b *variable) int { return cmp.Compare(len(b.value.data), len(a.value.data)) })
-	loads := make([]int, worldSize)
+	loads := make([]int, min(worldSize, max(wantedFiles, totalSize(variables)/minFileSize)))
 	var mine []*variable
 	for _, v := range variables {
 		lightest := slices.Index(loads, slices.Min(loads))
@@ -162,12 +141,15 @@ func dealTo(rank, worldSize int, variables []*variable) []*variable {
 	return mine
 }
 
-func splitIntoFiles(stem string, variables []*variable) ([]*file, error) {
-	total := 0
+func totalSize(variables []*variable) (total int) {
 	for _, v := range variables {
 		total += len(v.value.data)
 	}
-	target := min(max(total/wantedFiles, minFileSize), maxFileSize)
+	return total
+}
+
+func splitIntoFiles(stem string, variables []*variable) ([]*file, error) {
+	target := min(max(totalSize(variables)/wantedFiles, minFileSize), maxFileSize)
 	var files []*file
 	for len(variables) > 0 {
 		count := 0

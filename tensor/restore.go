@@ -29,7 +29,7 @@ func (s *Scope) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 		live[i] = v.value.data
 	}
 	if s.InPlace {
-		reads, err := s.planReads(stored, live)
+		reads, err := s.planReads(ctx, stored, live)
 		return &checkpoint.Staged{Overwrite: reads.run}, err
 	}
 
@@ -37,7 +37,7 @@ func (s *Scope) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 	if err != nil {
 		return nil, err
 	}
-	reads, err := s.planReads(stored, copies)
+	reads, err := s.planReads(ctx, stored, copies)
 	if err == nil {
 		err = reads.run(ctx)
 	}
@@ -79,16 +79,16 @@ func (s *Scope) checkFit(stored map[string]*Stored) error {
 	return nil
 }
 
-func (s *Scope) planReads(stored map[string]*Stored, into [][]byte) (reads, error) {
-	plan := reads{}
+func (s *Scope) planReads(ctx context.Context, stored map[string]*Stored, into [][]byte) (*plan, error) {
+	plan := newPlan()
 	for i, v := range s.persistables {
-		want := box{shape: v.shape}
+		block := Block{From: stored[v.name], Data: into[i]}
 		if v.shard != nil {
-			want.offset = v.shard.Offset
+			block.Offset, block.Shape = v.shard.Offset, v.shape
 		}
-		if err := plan.add(stored[v.name], want, into[i]); err != nil {
+		if err := plan.addBlock(block); err != nil {
 			return nil, err
 		}
 	}
-	return plan, nil
+	return plan, plan.locate(ctx)
 }

@@ -2,7 +2,6 @@ package tensor_test
 
 import (
 	"errors"
-	"sync"
 	"testing"
 	"testing/synctest"
 
@@ -12,7 +11,6 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/tensor"
-	"github.com/ckpt/ckpt/trainstatus"
 )
 
 // A slab is one rank's shard of a vector. Its elements are their own indexes, plus bias.
@@ -22,8 +20,7 @@ type slab struct {
 }
 
 func saveSlabs(t *testing.T, fsys fs.FS, options checkpoint.Options, whole int64, slabs []slab) []error {
-	errs := make([]error, len(slabs))
-	var ranks sync.WaitGroup
+	scopes := make([]*tensor.Scope, len(slabs))
 	for rank, s := range slabs {
 		values := make([]uint8, s.length)
 		for i := range values {
@@ -31,19 +28,9 @@ func saveSlabs(t *testing.T, fsys fs.FS, options checkpoint.Options, whole int64
 		}
 		scope := new(tensor.Scope)
 		require.NoError(t, scope.AddShard("w", tensor.Of(values, s.length), tensor.Shard{Whole: []int64{whole}, Offset: []int64{s.offset}}))
-		options := options
-		options.Ranks = checkpoint.Ranks{Rank: rank, WorldSize: len(slabs), Launch: "first"}
-		ranks.Go(func() {
-			saver, err := checkpoint.Open(t.Context(), fsys, options)
-			if err == nil {
-				_, err = saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, model(scope))
-				_ = saver.Close() // the save itself must fail
-			}
-			errs[rank] = err
-		})
+		scopes[rank] = scope
 	}
-	ranks.Wait()
-	return errs
+	return saveScopes(t, fsys, options, scopes)
 }
 
 func TestShardsMustMakeAWhole(t *testing.T) {

@@ -63,10 +63,12 @@ type File struct {
 	home        *Home
 	record      *format.File
 	sizeChecked atomic.Bool
+	// share has the checksums of an abridged file, which is its index-th.
+	share *Share
+	index int
 }
 
-// File returns the file that record describes. It does no I/O.
-func (r *Reader) File(home *Home, record *format.File) *File {
+func (r *Reader) file(home *Home, record *format.File) *File {
 	return &File{reader: r, home: home, record: record}
 }
 
@@ -78,7 +80,7 @@ func (f *File) Size() int64 { return f.record.Content().Size }
 
 // HasSameContent reports whether two files hold the same bytes, reading neither.
 func (f *File) HasSameContent(other *File) bool {
-	return bytes.Equal(f.record.Content().Checksums, other.record.Content().Checksums)
+	return bytes.Equal(f.record.ContentFingerprint(), other.record.ContentFingerprint())
 }
 
 // A Range is a part of a file and the memory to read it into.
@@ -95,6 +97,13 @@ func (f *File) Read(ctx context.Context, ranges ...Range) error {
 		if r.Offset < 0 || r.Offset > f.Size()-int64(len(r.Data)) {
 			return f.errOutOfRange(r.Offset, int64(len(r.Data)))
 		}
+	}
+	if f.record.IsAbridged() {
+		files, err := f.share.unabridgedFiles(ctx)
+		if err != nil {
+			return err
+		}
+		f = files[f.index]
 	}
 	spans := f.planSpans(ranges)
 	return parallel.Each(ctx, parallelSpans, len(spans), func(ctx context.Context, i int) error {
@@ -167,11 +176,12 @@ type Put func(ctx context.Context, name string, size int64, write func(io.Writer
 // put. Packed files stay packed.
 func (r *Reader) CopyObjects(ctx context.Context, m *format.Manifest, from Folder, put Put) error {
 	home := &Home{UUID: m.UUID, Locate: func(string) Folder { return from }}
-	records := m.Files()
-	return parallel.Each(ctx, ParallelFiles, len(records), func(ctx context.Context, i int) error {
-		object := *records[i]
-		object.Packed = nil
-		file := r.File(home, &object)
-		return put(ctx, object.Path, object.Size, func(w io.Writer) error { return file.CopyTo(ctx, w) })
+	var files []*File
+	for i := range m.Shares {
+		files = append(files, r.storedShare(home, m, &m.Shares[i]).Objects()...)
+	}
+	return parallel.Each(ctx, ParallelFiles, len(files), func(ctx context.Context, i int) error {
+		file := files[i]
+		return put(ctx, file.record.Path, file.Size(), func(w io.Writer) error { return file.CopyTo(ctx, w) })
 	})
 }

@@ -19,7 +19,6 @@ func (w Writer) packs() bool { return w.Compress || w.Known != nil }
 
 // Plan starts the record of a file that will be stored under storedPath.
 func (w Writer) Plan(name, storedPath string, sizeHint int64) format.File {
-	w.Meter.Expect(sizeHint)
 	record := format.File{Name: format.EscapedName(name), Path: storedPath, ChunkSize: 1 << 20}
 	// Larger chunks keep the manifest small, at the cost of coarser reads and reuse.
 	if sizeHint > 4<<30 {

@@ -12,10 +12,8 @@ import (
 // Tombstone takes the place of the manifest under a number that was sealed.
 const Tombstone = `{"aborted":true}`
 
-// MaxManifestBytes is the size of the largest manifest.
-const MaxManifestBytes = 256 << 20
-
-const maxManifestValues = 8 << 20
+// A longer record is not indented, which would double its size.
+const maxIndentedBytes = 1 << 20
 
 // Every format version starts a manifest with this line, which covers the rest
 // byte for byte. So damage can be told from a newer format.
@@ -24,7 +22,12 @@ func checksumLine(rest []byte) []byte {
 }
 
 func encodeWithChecksum(record any) ([]byte, error) {
-	body, err := json.MarshalIndent(record, "", "  ")
+	body, err := json.Marshal(record)
+	if err == nil && len(body) <= maxIndentedBytes {
+		var indented bytes.Buffer
+		err = json.Indent(&indented, body, "", "  ")
+		body = indented.Bytes()
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -43,24 +46,17 @@ func (m *Manifest) Encode() ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("encode manifest: %w", err)
 	}
-	if err := errors.Join(checkManifestSize(data), m.Validate()); err != nil {
+	if err := errors.Join(footprintOf(data).check("it"), m.Validate()); err != nil {
 		return nil, Unfit(fmt.Errorf("encode manifest: %w", err))
 	}
 	return data, nil
-}
-
-func checkManifestSize(data []byte) error {
-	if len(data) > MaxManifestBytes || bytes.Count(data, []byte(",")) > maxManifestValues {
-		return fmt.Errorf("it exceeds the limit of %d MiB or %d values", MaxManifestBytes>>20, maxManifestValues)
-	}
-	return nil
 }
 
 // Decode parses the manifest of checkpoint number. Its error matches ErrCorrupt or,
 // for a newer format, ErrIncompatible.
 func Decode(number int64, data []byte) (*Manifest, error) {
 	name := ManifestPath(number)
-	if err := checkManifestSize(data); err != nil {
+	if err := footprintOf(data).check("it"); err != nil {
 		return nil, Corruptf("%s: %v", name, err)
 	}
 	if !hasRightChecksum(data) {

@@ -22,6 +22,8 @@ type File struct {
 	ChunkSize int64       `json:"chunk_size"`
 	Digest
 	Packed *Packing `json:"packed,omitempty"`
+	// Fingerprint is set in place of checksums and pieces that are in a detail file.
+	Fingerprint []byte `json:"fingerprint,omitempty"`
 }
 
 // A Checksum is an XXH3-128 hash.

@@ -68,24 +68,42 @@ type Share struct {
 	Base   string          `json:"base,omitempty"` // of a delta
 	Shared string          `json:"shared,omitempty"`
 	Files  []File          `json:"files"`
-	// Blocks is only in receipts, for Merge to check.
-	Blocks []Block `json:"blocks,omitempty"`
+	// Detail is the share's detail file, if it has one.
+	Detail *File `json:"detail,omitempty"`
+	// Blocks, or a Summary of them, are only in receipts, for Merge to check.
+	Blocks  []Block       `json:"blocks,omitempty"`
+	Summary *BlockSummary `json:"summary,omitempty"`
+}
+
+// Objects returns all that the share stores: its files, and its detail file.
+func (s *Share) Objects() []*File {
+	objects := make([]*File, 0, len(s.Files)+1)
+	for i := range s.Files {
+		objects = append(objects, &s.Files[i])
+	}
+	if s.Detail != nil {
+		objects = append(objects, s.Detail)
+	}
+	return objects
 }
 
 // neededVersion returns the oldest format that can say what m says. Programs that
 // read only older ones refuse it, where they would otherwise misread it.
 func (m *Manifest) neededVersion() int {
-	if m.RollbackTo != 0 {
+	if m.RollbackTo != 0 || slices.ContainsFunc(m.Shares, func(s Share) bool { return s.Detail != nil }) {
 		return 2
 	}
 	return Version
 }
 
+// SetVersion gives m the version that its contents need.
+func (m *Manifest) SetVersion() { m.Version = m.neededVersion() }
+
 // AsRollback returns m, which has no shares, as a rollback to checkpoint n.
 func (m *Manifest) AsRollback(n int64) *Manifest {
 	rollback := *m
 	rollback.RollbackTo, rollback.Shares = n, []Share{}
-	rollback.Version = rollback.neededVersion()
+	rollback.SetVersion()
 	return &rollback
 }
 
@@ -98,6 +116,15 @@ func (m *Manifest) Files() []*File {
 		}
 	}
 	return files
+}
+
+// Objects returns the objects of all shares.
+func (m *Manifest) Objects() []*File {
+	var objects []*File
+	for i := range m.Shares {
+		objects = append(objects, m.Shares[i].Objects()...)
+	}
+	return objects
 }
 
 // NumberOf returns the number of m or of one of its ancestors, or 0.
@@ -126,7 +153,8 @@ func (m *Manifest) Renumber(n int64, numbers map[string]int64) (*Manifest, error
 }
 
 // Merge joins the ranks' receipts into one manifest, with the status of the first.
-// If they do not make a whole checkpoint, the error matches ErrUnfit.
+// If they do not make a whole checkpoint, the error matches ErrUnfit. If their
+// summaries leave that open, it is a NeedBlocks.
 func Merge(receipts []*Manifest) (*Manifest, error) {
 	m := *receipts[0]
 	m.Shares, m.Ancestors = []Share{}, nil
@@ -139,11 +167,12 @@ func Merge(receipts []*Manifest) (*Manifest, error) {
 			}
 		}
 	}
-	err := cmp.Or(m.checkSharedState(), m.checkBlocks())
+	m.SetVersion()
+	err := cmp.Or(Unfit(m.checkSharedState()), m.checkBlocks())
 	for i := range m.Shares {
-		m.Shares[i].Blocks = nil
+		m.Shares[i].Blocks, m.Shares[i].Summary = nil, nil
 	}
-	return &m, Unfit(err)
+	return &m, err
 }
 
 // checkSharedState refuses a checkpoint of which each rank wrote only its part of

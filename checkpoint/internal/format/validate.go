@@ -48,6 +48,14 @@ func (s *Share) validate(ancestors map[string]bool) error {
 	names := make([]string, len(s.Files))
 	for i, file := range s.Files {
 		names[i] = string(file.Name)
+		if file.IsAbridged() && s.Detail == nil {
+			return fmt.Errorf("file %q has no checksums", file.Name)
+		}
+	}
+	if d := s.Detail; d != nil && (d.IsAbridged() || d.Packed != nil || d.Size > MaxManifestBytes) {
+		return fmt.Errorf("the detail file of part %q is invalid", s.Part)
+	}
+	for _, file := range s.Objects() {
 		if err := file.validate(ancestors); err != nil {
 			return fmt.Errorf("file %q: %w", file.Name, err)
 		}
@@ -62,18 +70,28 @@ func (f *File) validate(ancestors map[string]bool) error {
 	if f.ChunkSize < minChunkSize || f.ChunkSize > MaxChunkSize {
 		return fmt.Errorf("invalid chunk size %d", f.ChunkSize)
 	}
+	if min(f.Size, f.Content().Size) < 0 || max(f.Size, f.Content().Size) > MaxNumber {
+		return errors.New("invalid size")
+	}
+	for _, source := range f.Sources() {
+		if !ancestors[source.UUID] || !IsBelowRoot(source.Path) {
+			return errors.New("a source is not a file of an ancestor")
+		}
+	}
+	if f.IsAbridged() {
+		return nil
+	}
+	return f.validateChunks()
+}
+
+func (f *File) validateChunks() error {
 	for _, d := range []Digest{f.Digest, f.Content()} {
-		if d.Size < 0 || d.Size > MaxNumber || int64(len(d.Checksums)) != (d.Size+f.ChunkSize-1)/f.ChunkSize*checksumSize {
+		if int64(len(d.Checksums)) != (d.Size+f.ChunkSize-1)/f.ChunkSize*checksumSize {
 			return errors.New("its size and checksums disagree")
 		}
 	}
 	if f.Packed == nil {
 		return nil
-	}
-	for _, source := range f.Packed.Sources {
-		if !ancestors[source.UUID] || !IsBelowRoot(source.Path) {
-			return errors.New("a source is not a file of an ancestor")
-		}
 	}
 	if len(f.Packed.Pieces) != len(f.Packed.Checksums)/checksumSize {
 		return errors.New("its pieces and checksums disagree")

@@ -46,7 +46,7 @@ func (l Ledger) CheckAncestors(ctx context.Context, m *format.Manifest) error {
 	if err := needed.addWithAncestors(ctx, m); err != nil {
 		return err
 	}
-	for _, file := range m.Files() {
+	for _, file := range m.Objects() {
 		delete(needed.sizes, objectName(m.Number, file.Path))
 	}
 	return needed.check(ctx, m.Number)
@@ -86,7 +86,7 @@ func (l Ledger) CheckOwnObjects(ctx context.Context, receipts []*format.Manifest
 	needed := l.newNeededObjects()
 	for _, receipt := range receipts {
 		needed.sizes[format.ManifestPath(receipt.Number)] = format.AnySize
-		for _, file := range receipt.Files() {
+		for _, file := range receipt.Objects() {
 			needed.sizes[objectName(receipt.Number, file.Path)] = file.Size
 		}
 	}
@@ -185,7 +185,7 @@ func (needed neededObjects) addShares(ctx context.Context, m *format.Manifest) e
 	for _, share := range m.Shares {
 		owner := m
 		for {
-			for _, file := range share.Files {
+			for _, file := range share.Objects() {
 				needed.addFile(owner, file)
 			}
 			if share.Base == "" {
@@ -231,7 +231,7 @@ func (needed neededObjects) readBases(ctx context.Context, m *format.Manifest) e
 	return nil
 }
 
-func (needed neededObjects) addFile(m *format.Manifest, file format.File) {
+func (needed neededObjects) addFile(m *format.Manifest, file *format.File) {
 	needed.sizes[objectName(m.Number, file.Path)] = file.Size
 	for _, source := range file.Sources() {
 		name := objectName(m.NumberOf(source.UUID), source.Path)
