@@ -22,6 +22,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
+	"github.com/ckpt/ckpt/role"
 )
 
 // TestMain lets the test binary stand in for the command.
@@ -232,4 +233,9 @@ func TestBadFlags(t *testing.T) {
 		require.Error(t, p.err)
 		require.Contains(t, p.stderr.String(), want)
 	}
+}
+
+func TestADeviceThatTheDenseStageCannotUseIsRefused(t *testing.T) {
+	_, err := placeOf(role.Role{Kind: role.HeterTrainer, Servers: []string{"127.0.0.1:7070"}, Pipeline: role.Pipeline{Device: "gpu:0"}})
+	require.ErrorContains(t, err, "HETER_DEVICE_TYPE asks for gpu:0")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"log/slog"
 
 	"github.com/ckpt/ckpt/ps/client"
@@ -27,6 +28,8 @@ func placeOf(me role.Role) (place, error) {
 	switch stages := len(me.HeterTrainers); {
 	case len(me.Servers) == 0 || me.Kind == role.Coordinator:
 		return place{}, errors.New("a job of several processes needs PADDLE_PSERVERS_IP_PORT_LIST, and no coordinator")
+	case me.Pipeline.Device != "" && me.Pipeline.Device != "cpu":
+		return place{}, fmt.Errorf("HETER_DEVICE_TYPE asks for %s, but the dense stage runs only on the CPU: set it to cpu", me.Pipeline.Device)
 	case stages == 0:
 		return place{rank: me.Rank, lane: me.Rank, lanes: me.WorldSize, embeds: true, dense: true}, nil
 	case me.Pipeline.Stages != 2 || me.WorldSize != 2*stages:
