@@ -28,7 +28,7 @@ type SparseTable struct {
 	mu     sync.Mutex // taken after cut
 	held   []heldPush // in Sync mode
 	marked [][]uint64 // in Geo mode, the keys marked for each trainer
-	day    *int       // nil until SetDay
+	dates
 }
 
 type heldPush struct {
@@ -181,13 +181,13 @@ func (t *SparseTable) Set(keys []uint64, values []float32) error {
 
 // Clear deletes every row, drops held pushes and forgets the day.
 func (t *SparseTable) Clear() {
-	t.replaceRows(t.newStore(), make([][]uint64, t.config.Trainers), nil)
+	t.replaceRows(t.newStore(), make([][]uint64, t.config.Trainers), dates{})
 }
 
-func (t *SparseTable) replaceRows(store *rowstore.Store, marked [][]uint64, day *int) {
+func (t *SparseTable) replaceRows(store *rowstore.Store, marked [][]uint64, dates dates) {
 	t.cut.Lock()
 	old := t.store
-	t.store, t.held, t.marked, t.day = store, nil, marked, day
+	t.store, t.held, t.marked, t.dates = store, nil, marked, dates
 	t.cut.Unlock()
 	old.Release() // snapshots in progress keep it alive
 }

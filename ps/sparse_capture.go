@@ -27,7 +27,7 @@ func (t *SparseTable) Capture(_ context.Context, req checkpoint.CaptureRequest) 
 	if delta {
 		meta.Parent = t.previous.id
 	}
-	meta.Day, t.previous = t.day, captureID{meta.ID, req.Writer}
+	meta.Day, meta.EndedDay, t.previous = t.day, t.endedDay, captureID{meta.ID, req.Writer}
 	t.cut.Unlock()
 
 	snapshot, err := t.snapshotOfView(view, meta)

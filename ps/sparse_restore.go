@@ -33,8 +33,8 @@ func (t *SparseTable) Restore(ctx context.Context, src *checkpoint.Source) (*che
 	if stored.Export == DeltaExport {
 		staged.Apply = func() { t.overlayRows(store) }
 	} else {
-		marked, day := t.markedKeys(store), stored.latestDay()
-		staged.Apply = func() { t.replaceRows(store, marked, day) }
+		marked, dates := t.markedKeys(store), stored.latestDates()
+		staged.Apply = func() { t.replaceRows(store, marked, dates) }
 	}
 	return staged, nil
 }

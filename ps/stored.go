@@ -129,16 +129,6 @@ func (s *Stored) describeShape() string {
 	return s.Sparse.describeShape()
 }
 
-// latestDay returns the latest date that any server was told.
-func (s *Stored) latestDay() (latest *int) {
-	for _, chain := range s.chains {
-		if day := chain[len(chain)-1].Day; day != nil && (latest == nil || *day > *latest) {
-			latest = day
-		}
-	}
-	return latest
-}
-
 // String describes the table in one line.
 func (s *Stored) String() string {
 	line := s.describeShape()

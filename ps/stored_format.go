@@ -49,6 +49,7 @@ type sparseMeta struct {
 	RowWidth int          `json:"row_width"`
 	Rows     int64        `json:"rows"` // once a delta is applied
 	Day      *int         `json:"day,omitempty"`
+	EndedDay *int         `json:"ended_day,omitempty"`
 	Export   ExportKind   `json:"export,omitempty"`
 	ID       string       `json:"id,omitempty"`
 	Parent   string       `json:"parent,omitempty"` // the ID that a delta builds on

@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -19,6 +20,7 @@ type change struct {
 // startChange queues fn behind this client's earlier changes. If fn fails after it
 // may have changed anything, the session ends, so that the half cannot be saved.
 func (c *Client) startChange(ctx context.Context, async bool, fn func(context.Context, *change) error) (*Pending, error) {
+	c.trains.Store(true)
 	return c.startCall(ctx, callOptions{ordered: true, async: async}, func(ctx context.Context, s *session) error {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -27,6 +29,9 @@ func (c *Client) startChange(ctx context.Context, async bool, fn func(context.Co
 		err := fn(ctx, ch)
 		if err == nil || errors.Is(err, ErrInterrupted) || errors.Is(err, ErrRefused) && !ch.applied.Load() {
 			return err
+		}
+		if errors.Is(err, checkpoint.ErrFenced) {
+			s.end(err) // an interruption would have it take the rank back
 		}
 		s.end(wire.Interrupted("a call may have reached only some servers: %v", err))
 		if errors.Is(err, ErrRefused) {

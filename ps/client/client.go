@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -23,7 +24,10 @@ var (
 	// ErrInterrupted means that the servers may no longer hold one consistent
 	// state: a server or another trainer has restarted, a barrier has timed out, or
 	// a change has reached only some servers. Every call fails until [Client.Load]
-	// rolls the job back.
+	// rolls the job back, or [Client.Rejoin] succeeds.
+	//
+	// A client that has only ever pulled needs neither. It gets this error while the job
+	// is between sessions, and its next call tries again.
 	ErrInterrupted = wire.ErrInterrupted
 	// ErrRefused means that a call was invalid and changed nothing.
 	ErrRefused = wire.ErrRefused
@@ -37,7 +41,7 @@ type Options struct {
 	TLS *tls.Config
 	// Token is sent with every call. Beyond loopback it needs TLS.
 	Token string
-	// Timeout is how long to keep trying a server that is down. The default is 10 minutes.
+	// Timeout is how long to keep trying a server that is down or frozen. The default is 10 minutes.
 	Timeout time.Duration
 }
 
@@ -52,6 +56,12 @@ type Client struct {
 
 	life  context.Context
 	close context.CancelCauseFunc
+
+	own atomic.Pointer[ownState]
+	// stateWanted is what the last barrier said: the servers are waiting to save.
+	stateWanted atomic.Bool
+	// trains is set by the first load or change. Until then the client follows any session.
+	trains atomic.Bool
 
 	attaching sync.Mutex
 	mu        sync.Mutex
@@ -70,7 +80,7 @@ func Dial(ctx context.Context, servers []string, opts Options) (*Client, error) 
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("server %d: %w", i, err), closeAll(conns))
 		}
-		conns = append(conns, conn)
+		conns = append(conns, wire.Watch(conn, cmp.Or(opts.Timeout, wire.DefaultTimeout)))
 	}
 	return connect(ctx, conns, opts)
 }

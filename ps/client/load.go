@@ -20,42 +20,74 @@ type Checkpoint struct {
 // Load rolls the whole job back to the newest checkpoint that verifies. It
 // interrupts the other trainers, and waits for all of them to call Load too.
 // Changes since that checkpoint are dropped.
-func (c *Client) Load(ctx context.Context) (Checkpoint, error) { return c.load(ctx, 0) }
+func (c *Client) Load(ctx context.Context) (Checkpoint, error) { return c.begin(ctx, 0, false) }
 
 // LoadNumber is like Load, but for the given checkpoint and no other.
 func (c *Client) LoadNumber(ctx context.Context, number int64) (Checkpoint, error) {
 	if number < 1 {
 		return Checkpoint{}, refusef("checkpoint numbers start at 1, not %d", number)
 	}
-	return c.load(ctx, number)
+	return c.begin(ctx, number, false)
 }
 
-func (c *Client) load(ctx context.Context, number int64) (Checkpoint, error) {
+// Rejoin makes this client its trainer in a running job that has no sync table, and returns
+// the last status that the trainer gave. Nothing is rolled back, and no other trainer is
+// disturbed or waited for. An earlier client of that rank gets [checkpoint.ErrFenced].
+//
+// It also serves for a first start, and after [ErrInterrupted]. If a server has restarted,
+// the first Rejoin takes the job back to its newest checkpoint. Number is the checkpoint
+// that the session began at, which the status may be ahead of.
+func (c *Client) Rejoin(ctx context.Context) (Checkpoint, error) { return c.begin(ctx, 0, true) }
+
+// begin replaces the session with one from the leader's Join or Rejoin.
+func (c *Client) begin(ctx context.Context, number int64, rejoin bool) (Checkpoint, error) {
 	c.attaching.Lock()
 	defer c.attaching.Unlock()
+	c.trains.Store(true)
+	c.stateWanted.Store(false)
 	// If the load fails, later calls must fail too, and not attach to whatever is there.
 	failed := c.newSession("")
 	failed.end(wire.Interrupted("Load has not succeeded"))
 	c.replaceSession(failed)
 
-	req := &wire.JoinRequest{Job: c.description, Trainer: uint32(c.opts.Trainer), Number: number}
-	var reply *wire.Session
-	err := c.retryWhile(ctx, func(err error) bool { return errors.Is(err, ErrInterrupted) }, func() error {
-		return c.retryWhileDown(ctx, 0, func() (err error) {
-			reply, err = c.leader.Join(ctx, req)
-			return err
-		})
+	s := c.newSession("")
+	s.rejoined = rejoin
+	var loaded Checkpoint
+	err := c.retryWhile(ctx, func(err error) bool { return errors.Is(err, ErrInterrupted) }, func() (err error) {
+		loaded, err = s.join(ctx, number)
+		return err
 	})
+	if err == nil {
+		c.replaceSession(s)
+		return loaded, nil
+	}
+	s.end(err)
 	if errors.Is(err, ErrInterrupted) {
 		// Load is the remedy for ErrInterrupted, so a caller's loop must not see it again.
-		return Checkpoint{}, errors.New("load: " + err.Error())
-	} else if err != nil {
+		err = errors.New("load: " + err.Error())
+	}
+	return Checkpoint{}, err
+}
+
+// join gives s its ID, and restores the trainer's own state.
+func (s *session) join(ctx context.Context, number int64) (Checkpoint, error) {
+	call := s.leader.Join
+	if s.rejoined {
+		call = s.leader.Rejoin
+	}
+	req := &wire.JoinRequest{Job: s.description, Trainer: uint32(s.opts.Trainer), Number: number, Client: s.clientID}
+	var reply *wire.Session
+	err := s.retryWhileDown(ctx, 0, func() (err error) {
+		reply, err = call(ctx, req)
+		return err
+	})
+	if err != nil {
 		return Checkpoint{}, err
 	}
+	s.id = reply.Id
 	loaded := Checkpoint{Number: reply.Checkpoint.GetNumber()}
 	if err := json.Unmarshal(reply.Checkpoint.GetStatus(), &loaded.Status); err != nil {
 		return Checkpoint{}, err
 	}
-	c.replaceSession(c.newSession(reply.Id))
-	return loaded, nil
+	return loaded, s.restoreOwnState(ctx, loaded, reply.State)
 }

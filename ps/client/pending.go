@@ -61,7 +61,7 @@ func (c *Client) startCall(ctx context.Context, how callOptions, fn func(context
 		if previous != nil {
 			<-previous.done
 		}
-		p.err = s.run(ctx, fn)
+		p.err = s.runOrFollow(ctx, fn)
 		if how.async {
 			s.mu.Lock()
 			defer s.mu.Unlock()
@@ -93,5 +93,8 @@ func (c *Client) Flush(ctx context.Context) error {
 	defer s.mu.Unlock()
 	err := s.firstErr
 	s.firstErr = nil
+	if !c.trains.Load() && c.life.Err() == nil {
+		return err
+	}
 	return cmp.Or(err, context.Cause(s.live))
 }

@@ -29,9 +29,9 @@ func (c *Client) retryWhileDown(ctx context.Context, server int, call func() err
 }
 
 // isTransient excepts a failed TLS handshake, which gRPC reports with the code of
-// a server that is down.
+// a server that is down, and a silence that has used up the timeout already.
 func isTransient(err error) bool {
-	return wire.Unreachable(err) && !strings.Contains(err.Error(), "tls: ")
+	return wire.Unreachable(err) && !wire.Silent(err) && !strings.Contains(err.Error(), "tls: ")
 }
 
 func (c *Client) retryWhile(ctx context.Context, again func(error) bool, call func() error) error {

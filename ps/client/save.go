@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -12,7 +13,7 @@ import (
 // trainer's status as one checkpoint, and returns its number. All trainers call it
 // together. After a failure of storage alone, training can go on.
 func (c *Client) Save(ctx context.Context, status trainstatus.Status) (number int64, err error) {
-	req, err := c.meetAtBarrier(ctx, &status, false)
+	req, err := c.arrive(ctx, arrival{status: &status})
 	if err != nil {
 		return 0, err
 	}
@@ -24,7 +25,7 @@ func (c *Client) Save(ctx context.Context, status trainstatus.Status) (number in
 // SaveAsync is like Save, but returns once the tables are captured. They are written
 // while training goes on. Only the result reports the commit: Flush does not wait for it.
 func (c *Client) SaveAsync(ctx context.Context, status trainstatus.Status) (*Pending, error) {
-	req, err := c.meetAtBarrier(ctx, &status, false)
+	req, err := c.arrive(ctx, arrival{status: &status})
 	if err != nil {
 		return nil, err
 	}
@@ -43,6 +44,28 @@ func (c *Client) awaitSave(ctx context.Context, req *wire.SaveRequest, number *i
 		*number = reply.GetNumber()
 		return err
 	})
+}
+
+// SaveNow commits a checkpoint that the trainers need not ask for, and returns its number.
+// With a sync table it waits for them to end a step, so a trainer must not call it between
+// two of its own. Otherwise it saves the tables at once, with each trainer's last status.
+func (c *Client) SaveNow(ctx context.Context) (number int64, err error) {
+	result, err := c.askLeader(ctx, wire.Leader_SaveNow_FullMethodName, func(call *wire.Call) any { return call })
+	return result.GetNumber(), err
+}
+
+// askLeader makes a numbered call whose failure leaves the tables whole, unless it is an
+// interruption. So training can go on after it.
+func (c *Client) askLeader(ctx context.Context, method string, request func(*wire.Call) any) (result *wire.Result, err error) {
+	var failure error
+	err = c.runChange(ctx, func(ctx context.Context, ch *change) error {
+		result, failure = ch.send(ctx, 0, method, request)
+		if errors.Is(failure, ErrInterrupted) {
+			return failure
+		}
+		return nil
+	})
+	return result, cmp.Or(err, failure)
 }
 
 // Stop flushes, has the servers save what has changed as they do on SIGTERM, and

@@ -16,6 +16,7 @@ import (
 type session struct {
 	*Client
 	id, clientID string
+	rejoined     bool
 	// live ends, with the reason, when the session can no longer be trusted.
 	live context.Context
 	end  context.CancelCauseFunc
@@ -51,17 +52,23 @@ func (c *Client) replaceSession(s *session) {
 	c.session = s
 }
 
-// attachSession returns the session. A client that has never loaded takes the job as it finds it.
+// attachSession returns the session. A client that has never loaded takes the job as it
+// finds it, and one that has only pulled does so again whenever its session is over.
 func (c *Client) attachSession(ctx context.Context) (*session, error) {
-	if s := c.currentSession(); s != nil {
+	s := c.currentSession()
+	if s != nil && !s.shouldFollow() {
 		return s, context.Cause(s.live)
 	}
 	c.attaching.Lock()
 	defer c.attaching.Unlock()
-	if c.currentSession() == nil {
+	if c.currentSession() == s {
+		req := &wire.JoinRequest{Job: c.description, Trainer: uint32(c.opts.Trainer)}
+		if s != nil {
+			req.LostSession = s.id
+		}
 		var reply *wire.Session
 		err := c.retryWhileDown(ctx, 0, func() (err error) {
-			reply, err = c.leader.Attach(ctx, &wire.JoinRequest{Job: c.description, Trainer: uint32(c.opts.Trainer)})
+			reply, err = c.leader.Attach(ctx, req)
 			return err
 		})
 		if err != nil {
@@ -70,6 +77,24 @@ func (c *Client) attachSession(ctx context.Context) (*session, error) {
 		c.replaceSession(c.newSession(reply.Id))
 	}
 	return c.currentSession(), nil
+}
+
+func (s *session) shouldFollow() bool {
+	return !s.trains.Load() && errors.Is(context.Cause(s.live), ErrInterrupted)
+}
+
+// runOrFollow is run, and runs a reader's call once more if the job has a new session.
+// The whole call is repeated, so that no reply mixes two sessions.
+func (s *session) runOrFollow(ctx context.Context, fn func(context.Context, *session) error) error {
+	err := s.run(ctx, fn)
+	if !errors.Is(err, ErrInterrupted) || !s.shouldFollow() {
+		return err
+	}
+	next, err := s.attachSession(ctx)
+	if err != nil {
+		return err
+	}
+	return next.run(ctx, fn)
 }
 
 // run calls fn with a context that also ends with the session, and ends the
@@ -94,7 +119,7 @@ func (c *Client) runUnordered(ctx context.Context, fn func(context.Context, *ses
 	if err != nil {
 		return err
 	}
-	return s.run(ctx, fn)
+	return s.runOrFollow(ctx, fn)
 }
 
 func (s *session) callHeader(server int) *wire.Call {

@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/internal/calendar"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -65,6 +67,7 @@ func (t *Sparse) Fetch(ctx context.Context, keys []uint64, rows []float32) error
 	if err := t.checkLength(keys, rows, t.layout.RowWidth); err != nil {
 		return err
 	}
+	t.client.trains.Store(true)
 	return t.client.runUnordered(ctx, t.pullCall(wire.Tables_Fetch_FullMethodName, keys, rows, t.layout.RowWidth))
 }
 
@@ -208,7 +211,8 @@ func (t *Sparse) PullGeo(ctx context.Context) (keys []uint64, values []float32, 
 	return keys, values, nil
 }
 
-// SetDay ages the rows up to a day, counted from 1970. Every trainer may call it.
+// SetDay ages the rows up to a day, counted from 1970 or written as YYYYMMDD.
+// Every trainer may call it.
 func (t *Sparse) SetDay(ctx context.Context, day int) error {
 	_, err := t.client.broadcast(ctx, wire.Tables_SetDay_FullMethodName, &wire.TableRequest{Table: t.name, Days: int64(day)})
 	return err
@@ -221,12 +225,27 @@ func (t *Sparse) Age(ctx context.Context, days int) error {
 }
 
 // Shrink decays every row's counts, and deletes the rows that score too low or are too old.
+// Every call decays again, also one that is replayed after a restart; see [Sparse.EndDay].
 func (t *Sparse) Shrink(ctx context.Context) (deleted int64, err error) {
 	results, err := t.client.broadcast(ctx, wire.Tables_Shrink_FullMethodName, &wire.TableRequest{Table: t.name})
 	for _, result := range results {
 		deleted += result.GetNumber()
 	}
 	return deleted, err
+}
+
+// EndDay shrinks and ages the table once for a date, however many trainers call it and
+// however often; see [ps.SparseTable.EndDay]. It returns when that is done on all servers,
+// and no checkpoint holds it on only some. Only the call that did it gets ended and a count.
+func (t *Sparse) EndDay(ctx context.Context, date time.Time) (deleted int64, ended bool, err error) {
+	day, err := calendar.DayOf(date)
+	if err != nil {
+		return 0, false, wire.Refuse(err)
+	}
+	result, err := t.client.askLeader(ctx, wire.Leader_EndDay_FullMethodName, func(call *wire.Call) any {
+		return &wire.TableRequest{Call: call, Table: t.name, Days: int64(day)}
+	})
+	return result.GetNumber(), result.GetEnded(), err
 }
 
 // Clear deletes every row.

@@ -23,9 +23,7 @@ func (c *Client) Stats(ctx context.Context) (map[string]TableStats, error) {
 			reply, err := wire.NewTablesClient(c.conns[server]).Stats(ctx, &wire.Empty{})
 			mu.Lock()
 			defer mu.Unlock()
-			for name, share := range reply.GetTables() {
-				totals[name] = TableStats{totals[name].Rows + share.Rows, totals[name].Bytes + share.Bytes}
-			}
+			addShares(totals, reply.GetTables())
 			return err
 		})
 	})
@@ -33,4 +31,10 @@ func (c *Client) Stats(ctx context.Context) (map[string]TableStats, error) {
 		return nil, err
 	}
 	return totals, nil
+}
+
+func addShares(totals map[string]TableStats, shares map[string]*wire.StatsReply_Table) {
+	for name, share := range shares {
+		totals[name] = TableStats{totals[name].Rows + share.Rows, totals[name].Bytes + share.Bytes}
+	}
 }

@@ -18,76 +18,89 @@ type barrier struct {
 	session *session
 	step    func() error // applies the held pushes
 
-	mu       sync.Mutex
-	round    int64          // how many have ended
-	ended    chan struct{}  // closed when the current round ends
-	arrivals map[int][]byte // with the status given, if any
-	finished map[int][]byte // with the last status
-	statuses [][]byte       // by trainer, as of the last round that each gave one
-	// resumable means that statuses describes the end of the last round.
+	mu    sync.Mutex
+	round int64         // how many have ended
+	ended chan struct{} // closed when the current round ends
+	seats []seat        // by trainer
+	// resumable means that the seats' resume points describe the end of the last round.
 	resumable bool
 	// holdAt, unless negative, ends no round after a resumable one that is at least holdAt.
 	holdAt int64
 }
 
+// An arrival is what a trainer brings to a barrier.
+type arrival struct {
+	status     []byte      // empty at a plain barrier
+	state      *wire.State // its own, on server 0
+	withState  bool        // server 0 got that state
+	lacksState bool        // it has one, and did not bring it
+	finish     bool
+
+	time      time.Time
+	withdrawn chan struct{} // closed if another client takes the rank meanwhile
+}
+
+func (a *arrival) isResumable() bool { return len(a.status) > 0 && !a.lacksState }
+
 func newBarrier(s *session, step func() error) *barrier {
-	return &barrier{
-		session:   s,
-		step:      step,
-		ended:     make(chan struct{}),
-		arrivals:  map[int][]byte{},
-		finished:  map[int][]byte{},
-		statuses:  make([][]byte, s.opts.Trainers),
-		resumable: true,
-		holdAt:    -1,
-	}
+	return &barrier{session: s, step: step, ended: make(chan struct{}), seats: make([]seat, s.opts.Trainers), resumable: true, holdAt: -1}
 }
 
 // awaitRound waits for the current round to end, and returns its number. A trainer
 // that finishes does not wait.
-func (b *barrier) awaitRound(trainer int, status []byte, finish bool) (int64, error) {
+func (b *barrier) awaitRound(call *wire.Call, a *arrival) (int64, error) {
 	b.mu.Lock()
-	round, ended := b.round+1, b.ended
-	err := b.recordArrival(trainer, status, finish)
-	b.mu.Unlock()
-	if err != nil || finish {
+	defer b.mu.Unlock()
+	if err := b.seats[call.Trainer].admit(call, true); err != nil {
+		return 0, err
+	}
+	return b.arrive(call.Trainer, a)
+}
+
+// arrive is awaitRound with b.mu held, which it releases while it waits.
+func (b *barrier) arrive(trainer uint32, a *arrival) (int64, error) {
+	round, ended, seat := b.round+1, b.ended, &b.seats[trainer]
+	if seat.hasFinished() {
+		return 0, errFinished(trainer)
+	}
+	if seat.arrived != nil {
+		return 0, errTwoClients(trainer)
+	}
+	a.time, a.withdrawn = time.Now(), make(chan struct{})
+	seat.arrived = a
+	if a.finish && !b.session.anySync {
+		seat.record(a) // its pushes are in the tables already
+	}
+	if err := b.endRoundIfComplete(); err != nil || a.finish {
 		return round, err
 	}
 
+	b.mu.Unlock()
 	select {
 	case <-ended:
+	case <-a.withdrawn:
 	case <-b.session.training.Done():
 	case <-time.After(b.session.opts.Timeout):
 	}
 	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.round >= round {
+	switch {
+	case b.round >= round:
 		return round, nil
+	case seat.arrived != a:
+		return 0, errTakenOver(trainer)
 	}
 	return 0, b.session.interruptForTimeout("trainers %v did not reach the barrier", b.missingTrainers())
 }
 
-func (b *barrier) recordArrival(trainer int, status []byte, finish bool) error {
-	if _, ok := b.finished[trainer]; ok {
-		return wire.Refuse(fmt.Errorf("trainer %d has finished", trainer))
-	}
-	if _, ok := b.arrivals[trainer]; ok {
-		return wire.Refuse(fmt.Errorf("two clients are trainer %d", trainer))
-	}
-	if finish {
-		b.finished[trainer] = status
-	} else {
-		b.arrivals[trainer] = status
-	}
-	return b.endRoundIfComplete()
+func errFinished(trainer uint32) error {
+	return wire.Refuse(fmt.Errorf("trainer %d has finished", trainer))
 }
 
-func (b *barrier) missingTrainers() []int {
-	var missing []int
-	for trainer := range b.statuses {
-		_, arrived := b.arrivals[trainer]
-		if _, finished := b.finished[trainer]; !arrived && !finished {
-			missing = append(missing, trainer)
+func (b *barrier) missingTrainers() []uint32 {
+	var missing []uint32
+	for trainer := range b.seats {
+		if b.seats[trainer].arrived == nil {
+			missing = append(missing, uint32(trainer))
 		}
 	}
 	return missing
@@ -95,23 +108,22 @@ func (b *barrier) missingTrainers() []int {
 
 // endRoundIfComplete ends the round if it can.
 func (b *barrier) endRoundIfComplete() error {
-	if len(b.arrivals)+len(b.finished) < len(b.statuses) || b.atRest() {
+	for i := range b.seats {
+		if b.seats[i].arrived == nil {
+			return nil
+		}
+	}
+	if b.atRest() {
 		return nil
 	}
 	if err := b.step(); err != nil {
 		return err
 	}
 	b.resumable = true
-	for _, given := range []map[int][]byte{b.arrivals, b.finished} {
-		for trainer, status := range given {
-			if len(status) == 0 {
-				b.resumable = false
-			} else {
-				b.statuses[trainer] = status
-			}
-		}
+	for i := range b.seats {
+		b.resumable = b.resumable && b.seats[i].arrived.isResumable()
+		b.seats[i].endRound()
 	}
-	clear(b.arrivals)
 	b.round++
 	close(b.ended)
 	b.ended = make(chan struct{})
@@ -129,12 +141,41 @@ func (b *barrier) holdAtNextResumable() int64 {
 	return b.round
 }
 
+func (b *barrier) isHeld() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.holdAt >= 0
+}
+
+// release lifts the hold.
+func (b *barrier) release() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.holdAt = -1
+	if !slices.ContainsFunc(b.seats, func(s seat) bool { return s.arrived != s.passed }) {
+		return nil // all have finished, and their last round has ended
+	}
+	return b.endRoundIfComplete()
+}
+
+func (b *barrier) allFinished() bool {
+	for i := range b.seats {
+		if !b.seats[i].hasFinished() {
+			return false
+		}
+	}
+	return true
+}
+
 // awaitRest moves the hold up to round, and waits to come to rest.
 func (b *barrier) awaitRest(ctx context.Context, round int64) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.holdAt = round
-	if len(b.finished) < len(b.statuses) || b.round < round {
+	if b.holdAt < 0 {
+		return errors.New("the hold was lifted")
+	}
+	b.holdAt = max(b.holdAt, round)
+	if !b.allFinished() || b.round < round {
 		if err := b.endRoundIfComplete(); err != nil {
 			return err
 		}
@@ -153,18 +194,4 @@ func (b *barrier) awaitRest(ctx context.Context, round int64) error {
 		b.mu.Lock()
 	}
 	return nil
-}
-
-// lastRound returns the last round to have ended, and the trainers' statuses.
-func (b *barrier) lastRound() (round int64, statuses [][]byte) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.round, slices.Clone(b.statuses)
-}
-
-// resumeFrom sets the statuses that the session begins with.
-func (b *barrier) resumeFrom(statuses [][]byte) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	copy(b.statuses, statuses)
 }

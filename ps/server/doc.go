@@ -8,6 +8,9 @@
 // old and new state. Server 0 is the leader: it starts sessions and saves on all
 // servers at once. Each server is one rank of the checkpoint.
 //
+// In a job with no sync table a trainer may instead rejoin, which takes over its
+// rank in the running session.
+//
 // A change that is retried is applied once, and a checkpoint holds every server
 // or none.
 //

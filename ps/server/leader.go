@@ -22,10 +22,14 @@ type leader struct {
 	// turn orders the work that involves every server. All ranks of a Saver must
 	// see the same calls in the same order.
 	turn sync.Mutex
+	// holding is held by whoever holds the servers' barriers. It is taken before turn.
+	holding sync.Mutex
 
 	mu        sync.Mutex
 	started   *startedSession   // the latest session to have begun on every server
 	gathering *trainerGathering // trainers waiting for the next
+	busy      string            // stateLoading or stateSaving, during that work
+	busyUntil time.Time         // when it last ended
 }
 
 func newLeader(life context.Context, self *member, members []wire.MemberClient) *leader {
@@ -61,15 +65,26 @@ func (l *leader) interruptAll() {
 	})
 }
 
+// interruptAllBecause gives this server's trainers, and its log, the reason.
+func (l *leader) interruptAllBecause(reason error) {
+	if s := l.self.session.Load(); s != nil {
+		s.interrupt(reason)
+	}
+	l.interruptAll()
+}
+
 func (l *leader) Describe(context.Context, *wire.Empty) (*wire.Description, error) {
 	return &wire.Description{Job: l.self.job}, nil
 }
 
-var errLeaving = wire.Interrupted("a server is shutting down")
+var (
+	errLeaving   = wire.Interrupted("a server is shutting down")
+	errGathering = wire.Interrupted("trainers are waiting to load")
+)
 
 // interruptAllIfLeft ends the session if err means that a server has left it.
 func (l *leader) interruptAllIfLeft(err error) {
 	if errors.Is(err, wire.ErrInterrupted) {
-		l.interruptAll()
+		l.interruptAllBecause(err)
 	}
 }

@@ -8,6 +8,11 @@ import (
 )
 
 func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, error) {
+	if started, _ := l.sessionState(); started != nil && (req.Session == "" || req.Session == started.session.id) {
+		started.stopPauses()
+	}
+	l.holding.Lock()
+	defer l.holding.Unlock()
 	l.turn.Lock()
 	defer l.turn.Unlock()
 	if req.Session != "" {
@@ -19,31 +24,38 @@ func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, 
 	if started == nil {
 		return &wire.Empty{}, nil
 	}
-	defer l.interruptAll()
+	defer l.interruptAllBecause(errLeaving)
 	s := started.session
 
-	// Servers are at most one round apart. All stop at the first round, from the
-	// furthest on, that trainers can resume from.
-	holds := make([]*wire.HoldReply, len(l.members))
-	err := l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) (err error) {
-		holds[i], err = m.Hold(ctx, &wire.HoldRequest{Session: s.id})
-		return err
-	})
-	if err != nil || !slices.ContainsFunc(holds, (*wire.HoldReply).GetUnsaved) {
+	round, unsaved, err := l.holdAll(s.storage, &wire.HoldRequest{Session: s.id})
+	if err != nil || !unsaved {
 		return &wire.Empty{}, err
 	}
-	settle := &wire.HoldRequest{Session: s.id}
-	for _, hold := range holds {
-		settle.Round = max(settle.Round, hold.Round)
-	}
-	err = l.eachServer(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
-		_, err := m.Settle(ctx, settle)
-		return err
-	})
-	if err != nil {
+	if err := l.settleAll(s.storage, &wire.HoldRequest{Session: s.id, Round: round}); err != nil {
 		return nil, err
 	}
-	_, statuses := s.barrier.lastRound()
-	_, err = l.captureAndCommit(s, statuses, make(chan struct{}))
+	_, points := s.barrier.resumePoints()
+	_, err = l.captureAndCommit(s, points, func() {})
 	return &wire.Empty{}, err
+}
+
+// holdAll returns the furthest round that a server has ended. Servers are at most one apart.
+func (l *leader) holdAll(ctx context.Context, req *wire.HoldRequest) (round int64, unsaved bool, err error) {
+	holds := make([]*wire.HoldReply, len(l.members))
+	err = l.eachServer(ctx, func(ctx context.Context, i int, m wire.MemberClient) (err error) {
+		holds[i], err = m.Hold(ctx, req)
+		return err
+	})
+	for _, hold := range holds {
+		round = max(round, hold.GetRound())
+	}
+	return round, slices.ContainsFunc(holds, (*wire.HoldReply).GetUnsaved), err
+}
+
+// settleAll stops all servers at the first round, from req's on, that trainers can resume from.
+func (l *leader) settleAll(ctx context.Context, req *wire.HoldRequest) error {
+	return l.eachServer(ctx, func(ctx context.Context, _ int, m wire.MemberClient) error {
+		_, err := m.Settle(ctx, req)
+		return err
+	})
 }

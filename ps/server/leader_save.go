@@ -45,7 +45,7 @@ func (l *leader) Save(ctx context.Context, req *wire.SaveRequest) (*wire.Checkpo
 
 // findOrStartSave finds the save of a round, or starts it.
 func (l *leader) findOrStartSave(started *startedSession, round int64) (*roundSave, error) {
-	last, statuses := started.session.barrier.lastRound()
+	last, points := started.session.barrier.resumePoints()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if i := slices.IndexFunc(started.saves, func(s *roundSave) bool { return s.round == round }); i >= 0 {
@@ -65,24 +65,21 @@ func (l *leader) findOrStartSave(started *startedSession, round int64) (*roundSa
 		if s.err != nil {
 			return
 		}
-		s.number, s.err = l.captureAndCommit(started.session, statuses, s.captured)
+		s.number, s.err = l.captureAndCommit(started.session, points, func() { close(s.captured) })
 		l.interruptAllIfLeft(s.err)
 	}()
 	return s, nil
 }
 
-// captureAndCommit saves the tables as they are now. It closes captured once they may change again.
-func (l *leader) captureAndCommit(s *session, statuses [][]byte, captured chan<- struct{}) (number int64, err error) {
-	req := &wire.CaptureRequest{Session: s.id, Statuses: statuses}
-	err = l.eachServer(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
-		_, err := m.Capture(ctx, req)
-		return err
-	})
-	if err != nil {
-		l.interruptAll() // some ranks may have begun a save that others never will
+// captureAndCommit saves the tables as they are now. It calls captured once they may change again.
+func (l *leader) captureAndCommit(s *session, points []resumePoint, captured func()) (number int64, err error) {
+	defer l.markBusy(stateSaving)()
+	if err := l.captureAll(s, points); err != nil {
+		// Some ranks may have begun a save that others never will.
+		l.interruptAllBecause(wire.Interrupted("a save could not begin: %v", err))
 		return 0, err
 	}
-	close(captured)
+	captured()
 	err = l.eachServer(s.storage, func(ctx context.Context, i int, m wire.MemberClient) error {
 		reply, err := m.Commit(ctx, &wire.CaptureRequest{Session: s.id})
 		if i == 0 {
@@ -91,4 +88,25 @@ func (l *leader) captureAndCommit(s *session, statuses [][]byte, captured chan<-
 		return err
 	})
 	return number, err
+}
+
+func (l *leader) captureAll(s *session, points []resumePoint) error {
+	s.wholeChange.Lock()
+	defer s.wholeChange.Unlock()
+	if s.torn != nil {
+		return s.torn
+	}
+	parts, err := trainerParts(points)
+	if err != nil {
+		return err
+	}
+	s.trainerParts.Store(&parts)
+	req := &wire.CaptureRequest{Session: s.id}
+	for _, point := range points {
+		req.Statuses = append(req.Statuses, point.status)
+	}
+	return l.eachServer(s.storage, func(ctx context.Context, _ int, m wire.MemberClient) error {
+		_, err := m.Capture(ctx, req)
+		return err
+	})
 }

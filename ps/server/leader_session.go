@@ -2,24 +2,33 @@ package server
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/google/uuid"
 	"google.golang.org/grpc"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
 // A startedSession is a session as the leader knows it.
 type startedSession struct {
-	session  *session
-	number   int64
-	statuses [][]byte
-	saves    []*roundSave // the latest few, under leader.mu
+	session *session
+	number  int64
+	saves   []*roundSave // the latest few, under leader.mu
+	// pauses ends when a server is leaving, whose last save must not wait for another.
+	pauses     context.Context
+	stopPauses context.CancelFunc
 }
 
 func (s *startedSession) reply(trainer uint32) *wire.Session {
-	return &wire.Session{Id: s.session.id, Checkpoint: &wire.Checkpoint{Number: s.number, Status: s.statuses[trainer]}}
+	point := s.session.barrier.resumePointOf(trainer)
+	reply := &wire.Session{Id: s.session.id, Checkpoint: &wire.Checkpoint{Number: s.number, Status: point.status}}
+	if point.state != nil {
+		reply.State = point.state.Parts
+	}
+	return reply
 }
 
 func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Session, error) {
@@ -27,17 +36,12 @@ func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Sessi
 		return nil, err
 	}
 	started, gathering := l.sessionState()
-	if started == nil {
-		l.turn.Lock()
-		defer l.turn.Unlock()
-		started, gathering = l.sessionState()
-	}
 	if gathering {
-		return nil, wire.Interrupted("trainers are waiting to load")
+		return nil, errGathering
 	}
-	if started == nil {
+	if started == nil || started.session.id == req.LostSession || started.session.storage.Err() != nil {
 		var err error
-		started, err = l.beginSession(ctx, 0)
+		started, err = l.renewSession(ctx, started, false)
 		if err != nil {
 			return nil, err
 		}
@@ -46,17 +50,23 @@ func (l *leader) Attach(ctx context.Context, req *wire.JoinRequest) (*wire.Sessi
 }
 
 // beginSession starts a session with every server at one checkpoint: number, or the
-// newest that verifies if number is 0.
-func (l *leader) beginSession(ctx context.Context, number int64) (*startedSession, error) {
+// newest that verifies if number is 0. gathered says that all trainers are waiting for it.
+func (l *leader) beginSession(ctx context.Context, number int64, gathered bool) (_ *startedSession, err error) {
 	if l.self.leaving.Err() != nil {
 		return nil, errLeaving
 	}
+	defer l.markBusy(stateLoading)()
 	id := uuid.NewString()
+	defer func() {
+		if s, _ := l.self.sessionNamed(id); s != nil && err != nil {
+			s.interrupt(wire.Interrupted("a load has failed: %v", err))
+		}
+	}()
 	held, err := l.beginOnAll(ctx, id)
 	if err != nil {
 		return nil, err
 	}
-	restored, err := l.restoreOnAll(ctx, id, number, held)
+	restored, points, err := l.restoreWithTrainers(ctx, id, number, held)
 	if err != nil {
 		return nil, err
 	}
@@ -64,18 +74,49 @@ func (l *leader) beginSession(ctx context.Context, number int64) (*startedSessio
 	if err != nil {
 		return nil, err
 	}
-	statuses, err := l.self.loadedStatuses(ctx)
-	if err != nil {
-		return nil, err
+	own.barrier.resumeFrom(points, gathered)
+	if !gathered {
+		if err := l.keepFinished(ctx, own, points); err != nil {
+			return nil, err
+		}
 	}
-	own.barrier.resumeFrom(statuses)
 
-	started := &startedSession{session: own, number: restored, statuses: statuses}
+	started := &startedSession{session: own, number: restored}
+	started.pauses, started.stopPauses = context.WithCancel(own.storage)
 	l.mu.Lock()
 	l.started = started
 	l.mu.Unlock()
 	l.self.opts.Logger.Info("session started", "checkpoint", started.number)
 	return started, nil
+}
+
+// restoreWithTrainers is restoreOnAll, and also reads the trainers' resume points. If
+// number is 0 it falls back past damage in those too.
+func (l *leader) restoreWithTrainers(ctx context.Context, id string, number int64, held []int64) (restored int64, points []resumePoint, err error) {
+	restored, err = l.restoreOnAll(ctx, id, number, held)
+	if err != nil {
+		return 0, nil, err
+	}
+	points, err = l.self.loadedResumePoints(ctx)
+	if number != 0 || !errors.Is(err, checkpoint.ErrCorrupt) {
+		return restored, points, err
+	}
+	infos, listErr := l.self.store().List(ctx)
+	if listErr != nil {
+		return 0, nil, listErr
+	}
+	for _, info := range slices.Backward(infos) {
+		if info.Number >= restored || info.Abandoned {
+			continue
+		}
+		l.self.opts.Logger.Warn("falling back past a damaged checkpoint", "checkpoint", restored, "error", err)
+		restored = info.Number
+		_, points, err = l.restoreWithTrainers(ctx, id, restored, []int64{-1})
+		if !errors.Is(err, checkpoint.ErrCorrupt) {
+			break
+		}
+	}
+	return restored, points, err
 }
 
 // beginOnAll opens the session on every server, which fences earlier writers. It

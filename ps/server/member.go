@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
@@ -17,9 +18,10 @@ import (
 // A member is one server's tables and session. It does what the leader asks.
 type member struct {
 	wire.UnsafeMemberServer
-	root fs.FS
-	opts Options
-	job  []byte
+	root   fs.FS
+	opts   Options
+	job    []byte
+	leader *leader // nil except on server 0
 
 	life    context.Context
 	leaving context.Context // done once the server is on its way out
@@ -31,8 +33,9 @@ type member struct {
 	tables  atomic.Pointer[tables]
 	session atomic.Pointer[session]
 
-	changes atomic.Int64 // calls that changed a table
-	last    atomic.Pointer[lastCheckpoint]
+	changes       atomic.Int64 // calls that changed a table
+	last          atomic.Pointer[lastCheckpoint]
+	interruptions atomic.Int64
 }
 
 // A lastCheckpoint is the checkpoint last saved or loaded. Its number is 0 if there is none.
@@ -143,6 +146,7 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 		s.cancel()
 		return nil, err
 	}
+	context.AfterFunc(s.training, func() { m.noteInterruption(s) })
 	overtaken := m.session.Swap(s)
 	if overtaken != nil {
 		overtaken.close()
@@ -151,6 +155,16 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 		return &wire.Checkpoint{Number: last.info.Number}, nil
 	}
 	return &wire.Checkpoint{Number: -1}, nil
+}
+
+func (m *member) noteInterruption(s *session) {
+	s.mu.Lock()
+	s.interruptedAt = time.Now()
+	s.mu.Unlock()
+	if cause := context.Cause(s.training); !errors.Is(cause, context.Canceled) {
+		m.interruptions.Add(1)
+		m.opts.Logger.Warn("interrupted", "reason", cause)
+	}
 }
 
 func (m *member) rankOptions(opts checkpoint.Options, launch string) checkpoint.Options {

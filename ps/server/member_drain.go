@@ -17,7 +17,7 @@ func (m *member) Hold(_ context.Context, req *wire.HoldRequest) (*wire.HoldReply
 		return nil, err
 	}
 	reply := &wire.HoldReply{Round: s.barrier.holdAtNextResumable()}
-	if !m.currentTables().anySync() {
+	if !s.anySync && !req.Pause {
 		s.interrupt(errLeaving) // any moment will do, and no later push is acknowledged
 	}
 	return reply, m.withTrainersExcluded(s.id, func(*session) error {
@@ -31,13 +31,26 @@ func (m *member) Settle(ctx context.Context, req *wire.HoldRequest) (*wire.Empty
 	if err != nil {
 		return nil, err
 	}
-	if m.currentTables().anySync() {
+	if req.Pause {
+		ctx, cancel := context.WithTimeout(ctx, m.opts.Timeout)
+		defer cancel()
+		return &wire.Empty{}, s.barrier.awaitRest(ctx, req.Round)
+	}
+	if s.anySync {
 		ctx, cancel := context.WithTimeout(ctx, min(settleTimeout, m.opts.Timeout))
 		defer cancel()
 		err = s.barrier.awaitRest(ctx, req.Round)
 	}
 	s.interrupt(errLeaving)
 	return &wire.Empty{}, err
+}
+
+func (m *member) Release(_ context.Context, req *wire.HoldRequest) (*wire.Empty, error) {
+	s, err := m.sessionNamed(req.Session)
+	if err != nil {
+		return nil, err
+	}
+	return &wire.Empty{}, s.barrier.release()
 }
 
 func (m *member) Stop(context.Context, *wire.Empty) (*wire.Empty, error) {

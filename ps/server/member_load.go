@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -71,37 +70,6 @@ func (m *member) Restore(ctx context.Context, req *wire.RestoreRequest) (*wire.C
 		return nil
 	})
 	return &wire.Checkpoint{Number: info.Number}, err
-}
-
-// loadedStatuses returns each trainer's status in the checkpoint last loaded. A
-// trainer with none of its own, in a job that has grown, gets the checkpoint's.
-func (m *member) loadedStatuses(ctx context.Context) ([][]byte, error) {
-	info := m.last.Load().info
-	var saved []trainstatus.Status
-	if info.Number > 0 {
-		stored, err := m.store().Inspect(ctx, info.Number)
-		if err != nil {
-			return nil, err
-		}
-		if slices.Contains(stored.Parts(), statusPart) {
-			if _, err := m.store().Load(ctx, info.Number, checkpoint.Part{Name: statusPart, State: checkpoint.JSON(&saved)}); err != nil {
-				return nil, err
-			}
-		}
-	}
-	statuses := make([][]byte, m.opts.Trainers)
-	for i := range statuses {
-		status := info.Status
-		if i < len(saved) {
-			status = saved[i]
-		}
-		var err error
-		statuses[i], err = json.Marshal(status)
-		if err != nil {
-			return nil, err
-		}
-	}
-	return statuses, nil
 }
 
 // decodeStatus reads a status from the wire, where none is empty.

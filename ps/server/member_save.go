@@ -7,27 +7,22 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
-	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func (m *member) Capture(_ context.Context, req *wire.CaptureRequest) (*wire.Empty, error) {
 	if len(req.Statuses) != m.opts.Trainers {
 		return nil, wire.Refuse(fmt.Errorf("%d statuses for %d trainers", len(req.Statuses), m.opts.Trainers))
 	}
-	statuses := make([]trainstatus.Status, len(req.Statuses))
-	for i, encoded := range req.Statuses {
-		var err error
-		statuses[i], err = decodeStatus(encoded)
-		if err != nil {
-			return nil, wire.Refuse(err)
-		}
+	status, err := decodeStatus(req.Statuses[0])
+	if err != nil {
+		return nil, wire.Refuse(err)
 	}
 	return &wire.Empty{}, m.withTrainersExcluded(req.Session, func(s *session) error {
 		parts := m.currentTables().parts()
-		if m.opts.Index == 0 {
-			parts = append(parts, checkpoint.Part{Name: statusPart, State: checkpoint.JSON(&statuses)})
+		if own := s.trainerParts.Swap(nil); own != nil {
+			parts = append(parts, *own...)
 		}
-		pending, err := s.saver.SaveCheckpointAsync(s.storage, statuses[0], parts...)
+		pending, err := s.saver.SaveCheckpointAsync(s.storage, status, parts...)
 		if pending == nil {
 			return err
 		}
@@ -55,7 +50,7 @@ func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Ch
 		return nil, err
 	}
 	m.last.Store(&lastCheckpoint{info: info, changes: save.changes})
-	m.opts.Logger.Info("saved", "checkpoint", info.Number, "step", info.Status.Step)
+	m.opts.Logger.Info("saved", "checkpoint", info.Number, "step", info.Status.Step, "bytes", info.Bytes, "took", rounded(info.SaveTime))
 	return &wire.Checkpoint{Number: info.Number}, nil
 }
 

@@ -17,7 +17,8 @@ import (
 )
 
 // ServeMetrics serves Prometheus metrics at /metrics until ctx is done, under the
-// same TLS, token and address rule as [Server.Serve]. It closes the listener.
+// same TLS, token and address rule as [Server.Serve]. /healthz needs no token, and
+// fails while the job is stuck. It closes the listener.
 func (s *Server) ServeMetrics(ctx context.Context, listener net.Listener) error {
 	if err := s.opts.CheckAddress(listener.Addr().String()); err != nil {
 		return errors.Join(err, listener.Close())
@@ -34,6 +35,7 @@ func (s *Server) ServeMetrics(ctx context.Context, listener net.Listener) error 
 		}
 		page.ServeHTTP(w, r)
 	})
+	mux.HandleFunc("GET /healthz", s.serveJobHealth)
 	web := &http.Server{
 		Handler:           mux,
 		ReadHeaderTimeout: 10 * time.Second,
@@ -70,7 +72,7 @@ func newMetrics(member *member) *metrics {
 		savedAt: prometheus.NewDesc("ckpt_ps_checkpoint_timestamp_seconds", "When that checkpoint was made, or 0.", nil, nil),
 		unsaved: prometheus.NewDesc("ckpt_ps_unsaved_changes", "Calls that changed a table since that checkpoint.", nil, nil),
 	}
-	m.registry.MustRegister(m, m.calls, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	m.registry.MustRegister(m, newJobMetrics(member), m.calls, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return m
 }
 

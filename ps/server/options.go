@@ -51,7 +51,10 @@ type Options struct {
 	MaxMessageBytes int
 	// Timeout bounds each wait for trainers or other servers. The default is 10 minutes.
 	Timeout time.Duration
-	// Logger receives loads, saves and interruptions. Nil discards them.
+	// StuckAfter is how long a job may wait, stay interrupted or hear nothing from a
+	// trainer before health checks and metrics call it stuck. The default is half of Timeout.
+	StuckAfter time.Duration
+	// Logger receives loads, saves, exports and interruptions. Nil discards them.
 	Logger *slog.Logger
 }
 
@@ -71,6 +74,7 @@ func (o Options) withDefaults() Options {
 	o.Trainers = cmp.Or(o.Trainers, 1)
 	o.MaxMessageBytes = cmp.Or(o.MaxMessageBytes, 256<<20)
 	o.Timeout = cmp.Or(o.Timeout, wire.DefaultTimeout)
+	o.StuckAfter = cmp.Or(o.StuckAfter, o.Timeout/2)
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	o.Checkpoints.Logger = cmp.Or(o.Checkpoints.Logger, o.Logger)
 	return o
@@ -96,8 +100,8 @@ func (o Options) validate() error {
 		return fmt.Errorf("%d trainers: want 1 to %d", o.Trainers, maxTrainers)
 	case o.MaxMessageBytes < minMessageBytes || o.MaxMessageBytes > math.MaxInt32:
 		return fmt.Errorf("a message limit of %d bytes: want at least 64 KiB and under 2 GiB", o.MaxMessageBytes)
-	case o.Timeout < 0 || o.Checkpoints.MaxChain < 0:
-		return errors.New("the timeout and the chain limit must not be negative")
+	case o.Timeout < 0 || o.StuckAfter < 0 || o.Checkpoints.MaxChain < 0:
+		return errors.New("the timeouts and the chain limit must not be negative")
 	case !tokenText.MatchString(o.Token):
 		return errors.New("the token must be printable ASCII without spaces")
 	case o.TLS != nil && o.PeerTLS == nil && len(o.Servers) > 1:

@@ -63,6 +63,8 @@ func Open(ctx context.Context, root fs.FS, opts Options) (*Server, error) {
 		s.release()
 		return nil, fmt.Errorf("restore from %s: %w", root, err)
 	}
+	s.health.SetServingStatus(jobService, grpc_health_v1.HealthCheckResponse_SERVING)
+	go s.watchJob(life)
 	return s, nil
 }
 
@@ -77,7 +79,7 @@ func (s *Server) connect(life context.Context) error {
 			return nil, fmt.Errorf("server %d: %w", index, err)
 		}
 		s.peers = append(s.peers, conn)
-		return conn, nil
+		return wire.Watch(conn, s.opts.Timeout), nil
 	}
 	conn, err := dial(0)
 	if err != nil {
@@ -96,6 +98,7 @@ func (s *Server) connect(life context.Context) error {
 		members[i] = wire.NewMemberClient(conn)
 	}
 	s.leader = newLeader(life, s.member, members)
+	s.member.leader = s.leader
 	return nil
 }
 

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -17,8 +19,9 @@ const heldMessages = 16
 
 // A session is one server's part in one stretch of training between rollbacks.
 type session struct {
-	id   string
-	opts Options
+	id      string
+	opts    Options
+	anySync bool
 
 	// storage ends when the session is replaced. training ends then, or earlier:
 	// an interrupted session refuses trainers, but can still be saved.
@@ -31,14 +34,32 @@ type session struct {
 
 	saver *checkpoint.Saver
 	save  atomic.Pointer[pendingSave] // the latest Capture
+	// trainerParts is what the leader has for server 0's next Capture.
+	trainerParts atomic.Pointer[[]checkpoint.Part]
 
-	mu        sync.Mutex
-	lastCalls map[string]*numberedCall // by client
-	mailboxes map[mailRoute]chan []byte
+	// wholeChange is held by the leader to capture, and for a change that a checkpoint must
+	// hold on all servers or none. If such a change fails, torn forbids all further saves.
+	wholeChange sync.Mutex
+	torn        error
+
+	mu            sync.Mutex
+	lastCalls     map[string]*numberedCall // by client
+	mailboxes     map[mailRoute]chan []byte
+	uploads       map[uint32]*wire.State // by trainer, until its next arrival
+	activity      []callActivity         // by trainer
+	interruptedAt time.Time
+}
+
+// callActivity follows one trainer's numbered calls.
+type callActivity struct {
+	running int
+	last    time.Time
 }
 
 func newSession(life context.Context, id string, opts Options) *session {
 	s := &session{id: id, opts: opts, lastCalls: map[string]*numberedCall{}, mailboxes: map[mailRoute]chan []byte{}}
+	s.anySync, s.uploads = opts.job().AnySync(), map[uint32]*wire.State{}
+	s.activity = slices.Repeat([]callActivity{{last: time.Now()}}, opts.Trainers)
 	s.storage, s.cancel = context.WithCancel(life)
 	s.training, s.interrupt = context.WithCancelCause(s.storage)
 	return s
@@ -78,6 +99,8 @@ func (s *session) runOnce(ctx context.Context, call *wire.Call, fn func(*session
 		s.lastCalls[call.Client], last = next, next
 		go func() {
 			defer close(next.done)
+			s.noteCall(call.Trainer, 1)
+			defer s.noteCall(call.Trainer, -1)
 			next.result, next.err = fn(s)
 		}()
 	}
@@ -91,6 +114,12 @@ func (s *session) runOnce(ctx context.Context, call *wire.Call, fn func(*session
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
+}
+
+func (s *session) noteCall(trainer uint32, started int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.activity[trainer] = callActivity{s.activity[trainer].running + started, time.Now()}
 }
 
 // pushWithinLimit runs apply, unless t would hold on to more bytes than the session allows.

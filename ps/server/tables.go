@@ -63,10 +63,6 @@ func (all tables) step() {
 	}
 }
 
-func (all tables) anySync() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(all)), isSync)
-}
-
 func isSync(t table) bool {
 	switch t := t.(type) {
 	case *ps.DenseTable:

@@ -2,10 +2,12 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/internal/calendar"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -54,15 +56,30 @@ func withTable[T table](m *member, req *wire.TableRequest, fn func(*session, T, 
 
 // changeTable runs fn once, however often req arrives.
 func changeTable[T table](ctx context.Context, m *member, req *wire.TableRequest, fn func(*session, T, batch, *wire.Result) error) (*wire.Result, error) {
-	return m.runOnce(ctx, req.Call, func(*session) (*wire.Result, error) {
-		result := &wire.Result{}
-		return result, withTable(m, req, func(s *session, t T, b batch) error {
-			err := fn(s, t, b, result)
-			if err == nil {
-				m.changes.Add(1)
-			}
-			return err
-		})
+	return m.runOnce(ctx, req.Call, func(*session) (*wire.Result, error) { return applyChange(m, req, fn) })
+}
+
+// trainTable is changeTable for what only the trainer of that rank may do.
+func trainTable[T table](ctx context.Context, m *member, req *wire.TableRequest, fn func(*session, T, batch, *wire.Result) error) (*wire.Result, error) {
+	return m.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		if err := s.err(); err != nil {
+			return nil, err
+		}
+		if err := s.barrier.admit(req.Call, isSync(m.currentTables()[req.Table])); err != nil {
+			return nil, err
+		}
+		return applyChange(m, req, fn)
+	})
+}
+
+func applyChange[T table](m *member, req *wire.TableRequest, fn func(*session, T, batch, *wire.Result) error) (*wire.Result, error) {
+	result := &wire.Result{}
+	return result, withTable(m, req, func(s *session, t T, b batch) error {
+		err := fn(s, t, b, result)
+		if err == nil {
+			m.changes.Add(1)
+		}
+		return err
 	})
 }
 
@@ -107,7 +124,7 @@ func (t tablesService) replyWithValues(n int, fill func([]float32) error) (*wire
 }
 
 func (t tablesService) PushDense(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return changeTable(ctx, t.member, req, func(s *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
+	return trainTable(ctx, t.member, req, func(s *session, dense *ps.DenseTable, b batch, _ *wire.Result) error {
 		return s.pushWithinLimit(dense, len(req.Values), func() error { return dense.Push(b.trainer, b.values) })
 	})
 }
@@ -128,7 +145,7 @@ func (t tablesService) SetRateScale(ctx context.Context, req *wire.TableRequest)
 }
 
 func (t tablesService) PushSparse(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return changeTable(ctx, t.member, req, func(s *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+	return trainTable(ctx, t.member, req, func(s *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
 		return s.pushWithinLimit(sparse, len(req.Keys)+len(req.Values), func() error { return sparse.Push(b.trainer, b.keys, b.values) })
 	})
 }
@@ -140,7 +157,7 @@ func (t tablesService) SetSparse(ctx context.Context, req *wire.TableRequest) (*
 }
 
 func (t tablesService) WriteBack(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
+	return trainTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, b batch, _ *wire.Result) error {
 		return sparse.WriteBack(b.keys, b.fetched, b.values)
 	})
 }
@@ -155,7 +172,11 @@ func (t tablesService) PullGeo(ctx context.Context, req *wire.TableRequest) (*wi
 
 func (t tablesService) SetDay(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
 	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
-		sparse.SetDay(int(req.Days))
+		day, err := calendar.Interpret(int(req.Days))
+		if err != nil {
+			return err
+		}
+		sparse.SetDay(day)
 		return nil
 	})
 }
@@ -186,11 +207,28 @@ func (t tablesService) Clear(ctx context.Context, req *wire.TableRequest) (*wire
 
 func (t tablesService) Barrier(ctx context.Context, req *wire.BarrierRequest) (*wire.Result, error) {
 	return t.member.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
-		if _, err := decodeStatus(req.Status); err != nil {
-			return nil, wire.Refuse(err)
+		a, err := s.arrivalOf(req)
+		if err != nil {
+			return nil, err
 		}
-		round, err := s.barrier.awaitRound(int(req.Call.Trainer), req.Status, req.Finish)
-		return &wire.Result{Number: round}, err
+		round, err := s.barrier.awaitRound(req.Call, a)
+		return &wire.Result{Number: round, StateWanted: s.barrier.isHeld()}, err
+	})
+}
+
+func (t tablesService) Report(ctx context.Context, req *wire.BarrierRequest) (*wire.Result, error) {
+	return t.member.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
+		if s.anySync || req.Finish {
+			return nil, wire.Refuse(errors.New("only a barrier can finish a trainer, or end a step of a sync table"))
+		}
+		a, err := s.arrivalOf(req)
+		if err != nil {
+			return nil, err
+		}
+		if err := s.barrier.report(req.Call, a); err != nil {
+			return nil, err
+		}
+		return &wire.Result{}, s.err()
 	})
 }
 

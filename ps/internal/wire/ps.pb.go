@@ -155,7 +155,7 @@ type TableRequest struct {
 	Values []byte `protobuf:"bytes,4,opt,name=values,proto3" json:"values,omitempty"`
 	// For WriteBack, each key's row as Fetch returned it.
 	Fetched []byte `protobuf:"bytes,5,opt,name=fetched,proto3" json:"fetched,omitempty"`
-	// For SetDay and Age.
+	// For SetDay, Age and EndDay.
 	Days int64 `protobuf:"varint,6,opt,name=days,proto3" json:"days,omitempty"`
 	// For Export: "base" or "delta".
 	ExportKind    string `protobuf:"bytes,7,opt,name=export_kind,json=exportKind,proto3" json:"export_kind,omitempty"`
@@ -288,12 +288,17 @@ func (x *Values) GetValues() []byte {
 
 type Result struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Rows deleted by Shrink, the round that Barrier ended, or Export's number.
+	// Rows deleted by Shrink or EndDay, the round that Barrier ended, or the number
+	// of Export's or SaveNow's checkpoint.
 	Number int64 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
 	// For PullGeo.
 	Keys []byte `protobuf:"bytes,2,opt,name=keys,proto3" json:"keys,omitempty"`
 	// For PullGeo, and Receive's message.
-	Values        []byte `protobuf:"bytes,3,opt,name=values,proto3" json:"values,omitempty"`
+	Values []byte `protobuf:"bytes,3,opt,name=values,proto3" json:"values,omitempty"`
+	// For EndDay: the day had not been ended before.
+	Ended bool `protobuf:"varint,4,opt,name=ended,proto3" json:"ended,omitempty"`
+	// For Barrier: a save is waiting, so the next status should come with its state.
+	StateWanted   bool `protobuf:"varint,5,opt,name=state_wanted,json=stateWanted,proto3" json:"state_wanted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -349,13 +354,31 @@ func (x *Result) GetValues() []byte {
 	return nil
 }
 
+func (x *Result) GetEnded() bool {
+	if x != nil {
+		return x.Ended
+	}
+	return false
+}
+
+func (x *Result) GetStateWanted() bool {
+	if x != nil {
+		return x.StateWanted
+	}
+	return false
+}
+
 type BarrierRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Call  *Call                  `protobuf:"bytes,1,opt,name=call,proto3" json:"call,omitempty"`
 	// Set if the trainer can resume from the end of this round.
 	Status []byte `protobuf:"bytes,2,opt,name=status,proto3" json:"status,omitempty"`
 	// The trainer does not wait, and no later barrier waits for it.
-	Finish        bool `protobuf:"varint,3,opt,name=finish,proto3" json:"finish,omitempty"`
+	Finish bool `protobuf:"varint,3,opt,name=finish,proto3" json:"finish,omitempty"`
+	// The status goes with the state that PutState has just sent.
+	WithState bool `protobuf:"varint,4,opt,name=with_state,json=withState,proto3" json:"with_state,omitempty"`
+	// The trainer has state of its own and did not send it, so it cannot resume from here.
+	LacksState    bool `protobuf:"varint,5,opt,name=lacks_state,json=lacksState,proto3" json:"lacks_state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -411,6 +434,159 @@ func (x *BarrierRequest) GetFinish() bool {
 	return false
 }
 
+func (x *BarrierRequest) GetWithState() bool {
+	if x != nil {
+		return x.WithState
+	}
+	return false
+}
+
+func (x *BarrierRequest) GetLacksState() bool {
+	if x != nil {
+		return x.LacksState
+	}
+	return false
+}
+
+// One part of a trainer's own state, as package checkpoint stores it.
+type StatePart struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Kind          string                 `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
+	Meta          []byte                 `protobuf:"bytes,3,opt,name=meta,proto3" json:"meta,omitempty"`
+	Files         []*StatePart_File      `protobuf:"bytes,4,rep,name=files,proto3" json:"files,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatePart) Reset() {
+	*x = StatePart{}
+	mi := &file_ps_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatePart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatePart) ProtoMessage() {}
+
+func (x *StatePart) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatePart.ProtoReflect.Descriptor instead.
+func (*StatePart) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *StatePart) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *StatePart) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *StatePart) GetMeta() []byte {
+	if x != nil {
+		return x.Meta
+	}
+	return nil
+}
+
+func (x *StatePart) GetFiles() []*StatePart_File {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+// A piece of the bytes of all files of all parts, in order.
+type StatePiece struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Call  *Call                  `protobuf:"bytes,1,opt,name=call,proto3" json:"call,omitempty"`
+	// For PutState, in the first piece.
+	Parts         []*StatePart `protobuf:"bytes,2,rep,name=parts,proto3" json:"parts,omitempty"`
+	Offset        int64        `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	Data          []byte       `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatePiece) Reset() {
+	*x = StatePiece{}
+	mi := &file_ps_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatePiece) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatePiece) ProtoMessage() {}
+
+func (x *StatePiece) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatePiece.ProtoReflect.Descriptor instead.
+func (*StatePiece) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *StatePiece) GetCall() *Call {
+	if x != nil {
+		return x.Call
+	}
+	return nil
+}
+
+func (x *StatePiece) GetParts() []*StatePart {
+	if x != nil {
+		return x.Parts
+	}
+	return nil
+}
+
+func (x *StatePiece) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *StatePiece) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 type Message struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Call  *Call                  `protobuf:"bytes,1,opt,name=call,proto3" json:"call,omitempty"`
@@ -423,7 +599,7 @@ type Message struct {
 
 func (x *Message) Reset() {
 	*x = Message{}
-	mi := &file_ps_proto_msgTypes[6]
+	mi := &file_ps_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -435,7 +611,7 @@ func (x *Message) String() string {
 func (*Message) ProtoMessage() {}
 
 func (x *Message) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[6]
+	mi := &file_ps_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -448,7 +624,7 @@ func (x *Message) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Message.ProtoReflect.Descriptor instead.
 func (*Message) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{6}
+	return file_ps_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Message) GetCall() *Call {
@@ -481,7 +657,7 @@ type StatsReply struct {
 
 func (x *StatsReply) Reset() {
 	*x = StatsReply{}
-	mi := &file_ps_proto_msgTypes[7]
+	mi := &file_ps_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -493,7 +669,7 @@ func (x *StatsReply) String() string {
 func (*StatsReply) ProtoMessage() {}
 
 func (x *StatsReply) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[7]
+	mi := &file_ps_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -506,7 +682,7 @@ func (x *StatsReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsReply.ProtoReflect.Descriptor instead.
 func (*StatsReply) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{7}
+	return file_ps_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StatsReply) GetTables() map[string]*StatsReply_Table {
@@ -526,7 +702,7 @@ type Description struct {
 
 func (x *Description) Reset() {
 	*x = Description{}
-	mi := &file_ps_proto_msgTypes[8]
+	mi := &file_ps_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -538,7 +714,7 @@ func (x *Description) String() string {
 func (*Description) ProtoMessage() {}
 
 func (x *Description) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[8]
+	mi := &file_ps_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -551,7 +727,7 @@ func (x *Description) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Description.ProtoReflect.Descriptor instead.
 func (*Description) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{8}
+	return file_ps_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Description) GetJob() []byte {
@@ -567,14 +743,19 @@ type JoinRequest struct {
 	Job     []byte `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
 	Trainer uint32 `protobuf:"varint,2,opt,name=trainer,proto3" json:"trainer,omitempty"`
 	// The checkpoint to load, or 0 for the newest that verifies.
-	Number        int64 `protobuf:"varint,3,opt,name=number,proto3" json:"number,omitempty"`
+	Number int64 `protobuf:"varint,3,opt,name=number,proto3" json:"number,omitempty"`
+	// For Rejoin: the caller's Call.client from now on.
+	Client string `protobuf:"bytes,4,opt,name=client,proto3" json:"client,omitempty"`
+	// For Attach: the session that a reader was refused in. If a server has restarted
+	// since that began, the next one starts.
+	LostSession   string `protobuf:"bytes,5,opt,name=lost_session,json=lostSession,proto3" json:"lost_session,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *JoinRequest) Reset() {
 	*x = JoinRequest{}
-	mi := &file_ps_proto_msgTypes[9]
+	mi := &file_ps_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -586,7 +767,7 @@ func (x *JoinRequest) String() string {
 func (*JoinRequest) ProtoMessage() {}
 
 func (x *JoinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[9]
+	mi := &file_ps_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -599,7 +780,7 @@ func (x *JoinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinRequest.ProtoReflect.Descriptor instead.
 func (*JoinRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{9}
+	return file_ps_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *JoinRequest) GetJob() []byte {
@@ -623,18 +804,34 @@ func (x *JoinRequest) GetNumber() int64 {
 	return 0
 }
 
+func (x *JoinRequest) GetClient() string {
+	if x != nil {
+		return x.Client
+	}
+	return ""
+}
+
+func (x *JoinRequest) GetLostSession() string {
+	if x != nil {
+		return x.LostSession
+	}
+	return ""
+}
+
 type Session struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Where the session began, with the caller's own status.
-	Checkpoint    *Checkpoint `protobuf:"bytes,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	Checkpoint *Checkpoint `protobuf:"bytes,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// The caller's own state that goes with that status, for GetState.
+	State         []*StatePart `protobuf:"bytes,3,rep,name=state,proto3" json:"state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_ps_proto_msgTypes[10]
+	mi := &file_ps_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -646,7 +843,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[10]
+	mi := &file_ps_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -659,7 +856,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{10}
+	return file_ps_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Session) GetId() string {
@@ -676,6 +873,13 @@ func (x *Session) GetCheckpoint() *Checkpoint {
 	return nil
 }
 
+func (x *Session) GetState() []*StatePart {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
 type Checkpoint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// 0 for the initial state, -1 for state that is in no checkpoint.
@@ -687,7 +891,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_ps_proto_msgTypes[11]
+	mi := &file_ps_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -699,7 +903,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[11]
+	mi := &file_ps_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -712,7 +916,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{11}
+	return file_ps_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Checkpoint) GetNumber() int64 {
@@ -741,7 +945,7 @@ type SaveRequest struct {
 
 func (x *SaveRequest) Reset() {
 	*x = SaveRequest{}
-	mi := &file_ps_proto_msgTypes[12]
+	mi := &file_ps_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -753,7 +957,7 @@ func (x *SaveRequest) String() string {
 func (*SaveRequest) ProtoMessage() {}
 
 func (x *SaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[12]
+	mi := &file_ps_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -766,7 +970,7 @@ func (x *SaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SaveRequest.ProtoReflect.Descriptor instead.
 func (*SaveRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{12}
+	return file_ps_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SaveRequest) GetSession() string {
@@ -800,7 +1004,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_ps_proto_msgTypes[13]
+	mi := &file_ps_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -812,7 +1016,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[13]
+	mi := &file_ps_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -825,7 +1029,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{13}
+	return file_ps_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DrainRequest) GetSession() string {
@@ -846,7 +1050,7 @@ type BeginRequest struct {
 
 func (x *BeginRequest) Reset() {
 	*x = BeginRequest{}
-	mi := &file_ps_proto_msgTypes[14]
+	mi := &file_ps_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +1062,7 @@ func (x *BeginRequest) String() string {
 func (*BeginRequest) ProtoMessage() {}
 
 func (x *BeginRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[14]
+	mi := &file_ps_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +1075,7 @@ func (x *BeginRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BeginRequest.ProtoReflect.Descriptor instead.
 func (*BeginRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{14}
+	return file_ps_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *BeginRequest) GetSession() string {
@@ -905,7 +1109,7 @@ type RestoreRequest struct {
 
 func (x *RestoreRequest) Reset() {
 	*x = RestoreRequest{}
-	mi := &file_ps_proto_msgTypes[15]
+	mi := &file_ps_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -917,7 +1121,7 @@ func (x *RestoreRequest) String() string {
 func (*RestoreRequest) ProtoMessage() {}
 
 func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[15]
+	mi := &file_ps_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -930,7 +1134,7 @@ func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreRequest.ProtoReflect.Descriptor instead.
 func (*RestoreRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{15}
+	return file_ps_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RestoreRequest) GetSession() string {
@@ -948,16 +1152,18 @@ func (x *RestoreRequest) GetNumber() int64 {
 }
 
 type HoldRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Session       string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	Round         int64                  `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Session string                 `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Round   int64                  `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	// Do not interrupt: Release will follow.
+	Pause         bool `protobuf:"varint,3,opt,name=pause,proto3" json:"pause,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HoldRequest) Reset() {
 	*x = HoldRequest{}
-	mi := &file_ps_proto_msgTypes[16]
+	mi := &file_ps_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -969,7 +1175,7 @@ func (x *HoldRequest) String() string {
 func (*HoldRequest) ProtoMessage() {}
 
 func (x *HoldRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[16]
+	mi := &file_ps_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -982,7 +1188,7 @@ func (x *HoldRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldRequest.ProtoReflect.Descriptor instead.
 func (*HoldRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{16}
+	return file_ps_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *HoldRequest) GetSession() string {
@@ -999,6 +1205,281 @@ func (x *HoldRequest) GetRound() int64 {
 	return 0
 }
 
+func (x *HoldRequest) GetPause() bool {
+	if x != nil {
+		return x.Pause
+	}
+	return false
+}
+
+type TakeOverRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of the new client.
+	Call *Call `protobuf:"bytes,1,opt,name=call,proto3" json:"call,omitempty"`
+	// If the server has not ended this round, the trainer arrives at it with this status.
+	Round      int64  `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	Status     []byte `protobuf:"bytes,3,opt,name=status,proto3" json:"status,omitempty"`
+	LacksState bool   `protobuf:"varint,4,opt,name=lacks_state,json=lacksState,proto3" json:"lacks_state,omitempty"`
+	// There is no new client: the trainer had finished when the checkpoint was saved.
+	Finished      bool `protobuf:"varint,5,opt,name=finished,proto3" json:"finished,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeOverRequest) Reset() {
+	*x = TakeOverRequest{}
+	mi := &file_ps_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeOverRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeOverRequest) ProtoMessage() {}
+
+func (x *TakeOverRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeOverRequest.ProtoReflect.Descriptor instead.
+func (*TakeOverRequest) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *TakeOverRequest) GetCall() *Call {
+	if x != nil {
+		return x.Call
+	}
+	return nil
+}
+
+func (x *TakeOverRequest) GetRound() int64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *TakeOverRequest) GetStatus() []byte {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *TakeOverRequest) GetLacksState() bool {
+	if x != nil {
+		return x.LacksState
+	}
+	return false
+}
+
+func (x *TakeOverRequest) GetFinished() bool {
+	if x != nil {
+		return x.Finished
+	}
+	return false
+}
+
+type TakeOverReply struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The last round to have ended, and the trainer's arrival at it.
+	Round         int64  `protobuf:"varint,1,opt,name=round,proto3" json:"round,omitempty"`
+	Status        []byte `protobuf:"bytes,2,opt,name=status,proto3" json:"status,omitempty"`
+	LacksState    bool   `protobuf:"varint,3,opt,name=lacks_state,json=lacksState,proto3" json:"lacks_state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeOverReply) Reset() {
+	*x = TakeOverReply{}
+	mi := &file_ps_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeOverReply) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeOverReply) ProtoMessage() {}
+
+func (x *TakeOverReply) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeOverReply.ProtoReflect.Descriptor instead.
+func (*TakeOverReply) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *TakeOverReply) GetRound() int64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *TakeOverReply) GetStatus() []byte {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *TakeOverReply) GetLacksState() bool {
+	if x != nil {
+		return x.LacksState
+	}
+	return false
+}
+
+type ServerStatus struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Server  uint32                 `protobuf:"varint,1,opt,name=server,proto3" json:"server,omitempty"`
+	Session string                 `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// "idle", "gathering", "loading", "training", "saving" or "interrupted".
+	State string `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	// Why the job is stuck, if it is.
+	Problem string                       `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
+	Tables  map[string]*StatsReply_Table `protobuf:"bytes,5,rep,name=tables,proto3" json:"tables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Last saved or loaded.
+	Checkpoint          *Checkpoint             `protobuf:"bytes,6,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	CheckpointUnixNanos int64                   `protobuf:"varint,7,opt,name=checkpoint_unix_nanos,json=checkpointUnixNanos,proto3" json:"checkpoint_unix_nanos,omitempty"`
+	UnsavedChanges      int64                   `protobuf:"varint,8,opt,name=unsaved_changes,json=unsavedChanges,proto3" json:"unsaved_changes,omitempty"`
+	Trainers            []*ServerStatus_Trainer `protobuf:"bytes,9,rep,name=trainers,proto3" json:"trainers,omitempty"`
+	// The trainers that a barrier or a load is waiting for, and for how long.
+	WaitingFor    []uint32 `protobuf:"varint,10,rep,packed,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
+	WaitedNanos   int64    `protobuf:"varint,11,opt,name=waited_nanos,json=waitedNanos,proto3" json:"waited_nanos,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServerStatus) Reset() {
+	*x = ServerStatus{}
+	mi := &file_ps_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServerStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServerStatus) ProtoMessage() {}
+
+func (x *ServerStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServerStatus.ProtoReflect.Descriptor instead.
+func (*ServerStatus) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *ServerStatus) GetServer() uint32 {
+	if x != nil {
+		return x.Server
+	}
+	return 0
+}
+
+func (x *ServerStatus) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *ServerStatus) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *ServerStatus) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+func (x *ServerStatus) GetTables() map[string]*StatsReply_Table {
+	if x != nil {
+		return x.Tables
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetCheckpoint() *Checkpoint {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetCheckpointUnixNanos() int64 {
+	if x != nil {
+		return x.CheckpointUnixNanos
+	}
+	return 0
+}
+
+func (x *ServerStatus) GetUnsavedChanges() int64 {
+	if x != nil {
+		return x.UnsavedChanges
+	}
+	return 0
+}
+
+func (x *ServerStatus) GetTrainers() []*ServerStatus_Trainer {
+	if x != nil {
+		return x.Trainers
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetWaitingFor() []uint32 {
+	if x != nil {
+		return x.WaitingFor
+	}
+	return nil
+}
+
+func (x *ServerStatus) GetWaitedNanos() int64 {
+	if x != nil {
+		return x.WaitedNanos
+	}
+	return 0
+}
+
 type HoldReply struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Round         int64                  `protobuf:"varint,1,opt,name=round,proto3" json:"round,omitempty"`
@@ -1009,7 +1490,7 @@ type HoldReply struct {
 
 func (x *HoldReply) Reset() {
 	*x = HoldReply{}
-	mi := &file_ps_proto_msgTypes[17]
+	mi := &file_ps_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1021,7 +1502,7 @@ func (x *HoldReply) String() string {
 func (*HoldReply) ProtoMessage() {}
 
 func (x *HoldReply) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[17]
+	mi := &file_ps_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1034,7 +1515,7 @@ func (x *HoldReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HoldReply.ProtoReflect.Descriptor instead.
 func (*HoldReply) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{17}
+	return file_ps_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *HoldReply) GetRound() int64 {
@@ -1062,7 +1543,7 @@ type CaptureRequest struct {
 
 func (x *CaptureRequest) Reset() {
 	*x = CaptureRequest{}
-	mi := &file_ps_proto_msgTypes[18]
+	mi := &file_ps_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1074,7 +1555,7 @@ func (x *CaptureRequest) String() string {
 func (*CaptureRequest) ProtoMessage() {}
 
 func (x *CaptureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[18]
+	mi := &file_ps_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1087,7 +1568,7 @@ func (x *CaptureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CaptureRequest.ProtoReflect.Descriptor instead.
 func (*CaptureRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{18}
+	return file_ps_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *CaptureRequest) GetSession() string {
@@ -1117,7 +1598,7 @@ type ExportShareRequest struct {
 
 func (x *ExportShareRequest) Reset() {
 	*x = ExportShareRequest{}
-	mi := &file_ps_proto_msgTypes[19]
+	mi := &file_ps_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1129,7 +1610,7 @@ func (x *ExportShareRequest) String() string {
 func (*ExportShareRequest) ProtoMessage() {}
 
 func (x *ExportShareRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[19]
+	mi := &file_ps_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1142,7 +1623,7 @@ func (x *ExportShareRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportShareRequest.ProtoReflect.Descriptor instead.
 func (*ExportShareRequest) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{19}
+	return file_ps_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ExportShareRequest) GetSession() string {
@@ -1180,6 +1661,58 @@ func (x *ExportShareRequest) GetStatus() []byte {
 	return nil
 }
 
+type StatePart_File struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Size          int64                  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StatePart_File) Reset() {
+	*x = StatePart_File{}
+	mi := &file_ps_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StatePart_File) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StatePart_File) ProtoMessage() {}
+
+func (x *StatePart_File) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StatePart_File.ProtoReflect.Descriptor instead.
+func (*StatePart_File) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{6, 0}
+}
+
+func (x *StatePart_File) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *StatePart_File) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
 type StatsReply_Table struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Rows          int64                  `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
@@ -1190,7 +1723,7 @@ type StatsReply_Table struct {
 
 func (x *StatsReply_Table) Reset() {
 	*x = StatsReply_Table{}
-	mi := &file_ps_proto_msgTypes[20]
+	mi := &file_ps_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1202,7 +1735,7 @@ func (x *StatsReply_Table) String() string {
 func (*StatsReply_Table) ProtoMessage() {}
 
 func (x *StatsReply_Table) ProtoReflect() protoreflect.Message {
-	mi := &file_ps_proto_msgTypes[20]
+	mi := &file_ps_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,7 +1748,7 @@ func (x *StatsReply_Table) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsReply_Table.ProtoReflect.Descriptor instead.
 func (*StatsReply_Table) Descriptor() ([]byte, []int) {
-	return file_ps_proto_rawDescGZIP(), []int{7, 0}
+	return file_ps_proto_rawDescGZIP(), []int{9, 0}
 }
 
 func (x *StatsReply_Table) GetRows() int64 {
@@ -1228,6 +1761,69 @@ func (x *StatsReply_Table) GetRows() int64 {
 func (x *StatsReply_Table) GetBytes() int64 {
 	if x != nil {
 		return x.Bytes
+	}
+	return 0
+}
+
+type ServerStatus_Trainer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "absent", "running", "waiting" or "finished".
+	State string `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	// The last that it gave.
+	Status []byte `protobuf:"bytes,2,opt,name=status,proto3" json:"status,omitempty"`
+	// Since its last change, barrier or message.
+	SilentNanos   int64 `protobuf:"varint,3,opt,name=silent_nanos,json=silentNanos,proto3" json:"silent_nanos,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServerStatus_Trainer) Reset() {
+	*x = ServerStatus_Trainer{}
+	mi := &file_ps_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServerStatus_Trainer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServerStatus_Trainer) ProtoMessage() {}
+
+func (x *ServerStatus_Trainer) ProtoReflect() protoreflect.Message {
+	mi := &file_ps_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServerStatus_Trainer.ProtoReflect.Descriptor instead.
+func (*ServerStatus_Trainer) Descriptor() ([]byte, []int) {
+	return file_ps_proto_rawDescGZIP(), []int{21, 0}
+}
+
+func (x *ServerStatus_Trainer) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *ServerStatus_Trainer) GetStatus() []byte {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *ServerStatus_Trainer) GetSilentNanos() int64 {
+	if x != nil {
+		return x.SilentNanos
 	}
 	return 0
 }
@@ -1255,15 +1851,35 @@ const file_ps_proto_rawDesc = "" +
 	"\vexport_kind\x18\a \x01(\tR\n" +
 	"exportKind\" \n" +
 	"\x06Values\x12\x16\n" +
-	"\x06values\x18\x01 \x01(\fR\x06values\"L\n" +
+	"\x06values\x18\x01 \x01(\fR\x06values\"\x85\x01\n" +
 	"\x06Result\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x03R\x06number\x12\x12\n" +
 	"\x04keys\x18\x02 \x01(\fR\x04keys\x12\x16\n" +
-	"\x06values\x18\x03 \x01(\fR\x06values\"f\n" +
+	"\x06values\x18\x03 \x01(\fR\x06values\x12\x14\n" +
+	"\x05ended\x18\x04 \x01(\bR\x05ended\x12!\n" +
+	"\fstate_wanted\x18\x05 \x01(\bR\vstateWanted\"\xa6\x01\n" +
 	"\x0eBarrierRequest\x12$\n" +
 	"\x04call\x18\x01 \x01(\v2\x10.ckpt.ps.v1.CallR\x04call\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\fR\x06status\x12\x16\n" +
-	"\x06finish\x18\x03 \x01(\bR\x06finish\"W\n" +
+	"\x06finish\x18\x03 \x01(\bR\x06finish\x12\x1d\n" +
+	"\n" +
+	"with_state\x18\x04 \x01(\bR\twithState\x12\x1f\n" +
+	"\vlacks_state\x18\x05 \x01(\bR\n" +
+	"lacksState\"\xa9\x01\n" +
+	"\tStatePart\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
+	"\x04meta\x18\x03 \x01(\fR\x04meta\x120\n" +
+	"\x05files\x18\x04 \x03(\v2\x1a.ckpt.ps.v1.StatePart.FileR\x05files\x1a.\n" +
+	"\x04File\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\"\x8b\x01\n" +
+	"\n" +
+	"StatePiece\x12$\n" +
+	"\x04call\x18\x01 \x01(\v2\x10.ckpt.ps.v1.CallR\x04call\x12+\n" +
+	"\x05parts\x18\x02 \x03(\v2\x15.ckpt.ps.v1.StatePartR\x05parts\x12\x16\n" +
+	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x12\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data\"W\n" +
 	"\aMessage\x12$\n" +
 	"\x04call\x18\x01 \x01(\v2\x10.ckpt.ps.v1.CallR\x04call\x12\x12\n" +
 	"\x04peer\x18\x02 \x01(\rR\x04peer\x12\x12\n" +
@@ -1278,16 +1894,19 @@ const file_ps_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
 	"\x05value\x18\x02 \x01(\v2\x1c.ckpt.ps.v1.StatsReply.TableR\x05value:\x028\x01\"\x1f\n" +
 	"\vDescription\x12\x10\n" +
-	"\x03job\x18\x01 \x01(\fR\x03job\"Q\n" +
+	"\x03job\x18\x01 \x01(\fR\x03job\"\x8c\x01\n" +
 	"\vJoinRequest\x12\x10\n" +
 	"\x03job\x18\x01 \x01(\fR\x03job\x12\x18\n" +
 	"\atrainer\x18\x02 \x01(\rR\atrainer\x12\x16\n" +
-	"\x06number\x18\x03 \x01(\x03R\x06number\"Q\n" +
+	"\x06number\x18\x03 \x01(\x03R\x06number\x12\x16\n" +
+	"\x06client\x18\x04 \x01(\tR\x06client\x12!\n" +
+	"\flost_session\x18\x05 \x01(\tR\vlostSession\"~\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x126\n" +
 	"\n" +
 	"checkpoint\x18\x02 \x01(\v2\x16.ckpt.ps.v1.CheckpointR\n" +
-	"checkpoint\"<\n" +
+	"checkpoint\x12+\n" +
+	"\x05state\x18\x03 \x03(\v2\x15.ckpt.ps.v1.StatePartR\x05state\"<\n" +
 	"\n" +
 	"Checkpoint\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x03R\x06number\x12\x16\n" +
@@ -1304,10 +1923,46 @@ const file_ps_proto_rawDesc = "" +
 	"\x03job\x18\x03 \x01(\fR\x03job\"B\n" +
 	"\x0eRestoreRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x16\n" +
-	"\x06number\x18\x02 \x01(\x03R\x06number\"=\n" +
+	"\x06number\x18\x02 \x01(\x03R\x06number\"S\n" +
 	"\vHoldRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
-	"\x05round\x18\x02 \x01(\x03R\x05round\";\n" +
+	"\x05round\x18\x02 \x01(\x03R\x05round\x12\x14\n" +
+	"\x05pause\x18\x03 \x01(\bR\x05pause\"\xa2\x01\n" +
+	"\x0fTakeOverRequest\x12$\n" +
+	"\x04call\x18\x01 \x01(\v2\x10.ckpt.ps.v1.CallR\x04call\x12\x14\n" +
+	"\x05round\x18\x02 \x01(\x03R\x05round\x12\x16\n" +
+	"\x06status\x18\x03 \x01(\fR\x06status\x12\x1f\n" +
+	"\vlacks_state\x18\x04 \x01(\bR\n" +
+	"lacksState\x12\x1a\n" +
+	"\bfinished\x18\x05 \x01(\bR\bfinished\"^\n" +
+	"\rTakeOverReply\x12\x14\n" +
+	"\x05round\x18\x01 \x01(\x03R\x05round\x12\x16\n" +
+	"\x06status\x18\x02 \x01(\fR\x06status\x12\x1f\n" +
+	"\vlacks_state\x18\x03 \x01(\bR\n" +
+	"lacksState\"\xfa\x04\n" +
+	"\fServerStatus\x12\x16\n" +
+	"\x06server\x18\x01 \x01(\rR\x06server\x12\x18\n" +
+	"\asession\x18\x02 \x01(\tR\asession\x12\x14\n" +
+	"\x05state\x18\x03 \x01(\tR\x05state\x12\x18\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\x12<\n" +
+	"\x06tables\x18\x05 \x03(\v2$.ckpt.ps.v1.ServerStatus.TablesEntryR\x06tables\x126\n" +
+	"\n" +
+	"checkpoint\x18\x06 \x01(\v2\x16.ckpt.ps.v1.CheckpointR\n" +
+	"checkpoint\x122\n" +
+	"\x15checkpoint_unix_nanos\x18\a \x01(\x03R\x13checkpointUnixNanos\x12'\n" +
+	"\x0funsaved_changes\x18\b \x01(\x03R\x0eunsavedChanges\x12<\n" +
+	"\btrainers\x18\t \x03(\v2 .ckpt.ps.v1.ServerStatus.TrainerR\btrainers\x12\x1f\n" +
+	"\vwaiting_for\x18\n" +
+	" \x03(\rR\n" +
+	"waitingFor\x12!\n" +
+	"\fwaited_nanos\x18\v \x01(\x03R\vwaitedNanos\x1aZ\n" +
+	"\aTrainer\x12\x14\n" +
+	"\x05state\x18\x01 \x01(\tR\x05state\x12\x16\n" +
+	"\x06status\x18\x02 \x01(\fR\x06status\x12!\n" +
+	"\fsilent_nanos\x18\x03 \x01(\x03R\vsilentNanos\x1aW\n" +
+	"\vTablesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
+	"\x05value\x18\x02 \x01(\v2\x1c.ckpt.ps.v1.StatsReply.TableR\x05value:\x028\x01\";\n" +
 	"\tHoldReply\x12\x14\n" +
 	"\x05round\x18\x01 \x01(\x03R\x05round\x12\x18\n" +
 	"\aunsaved\x18\x02 \x01(\bR\aunsaved\"F\n" +
@@ -1319,7 +1974,7 @@ const file_ps_proto_rawDesc = "" +
 	"\x06launch\x18\x02 \x01(\tR\x06launch\x12\x14\n" +
 	"\x05table\x18\x03 \x01(\tR\x05table\x12\x12\n" +
 	"\x04kind\x18\x04 \x01(\tR\x04kind\x12\x16\n" +
-	"\x06status\x18\x05 \x01(\fR\x06status2\x84\b\n" +
+	"\x06status\x18\x05 \x01(\fR\x06status2\xf6\b\n" +
 	"\x06Tables\x122\n" +
 	"\x05Stats\x12\x11.ckpt.ps.v1.Empty\x1a\x16.ckpt.ps.v1.StatsReply\x129\n" +
 	"\tPullDense\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x12:\n" +
@@ -1338,22 +1993,32 @@ const file_ps_proto_rawDesc = "" +
 	"\x03Age\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x126\n" +
 	"\x06Shrink\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x125\n" +
 	"\x05Clear\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x129\n" +
-	"\aBarrier\x12\x1a.ckpt.ps.v1.BarrierRequest\x1a\x12.ckpt.ps.v1.Result\x12/\n" +
+	"\aBarrier\x12\x1a.ckpt.ps.v1.BarrierRequest\x1a\x12.ckpt.ps.v1.Result\x128\n" +
+	"\x06Report\x12\x1a.ckpt.ps.v1.BarrierRequest\x1a\x12.ckpt.ps.v1.Result\x126\n" +
+	"\bPutState\x12\x16.ckpt.ps.v1.StatePiece\x1a\x12.ckpt.ps.v1.Result\x12/\n" +
 	"\x04Send\x12\x13.ckpt.ps.v1.Message\x1a\x12.ckpt.ps.v1.Result\x122\n" +
-	"\aReceive\x12\x13.ckpt.ps.v1.Message\x1a\x12.ckpt.ps.v1.Result2\xd5\x02\n" +
+	"\aReceive\x12\x13.ckpt.ps.v1.Message\x1a\x12.ckpt.ps.v1.Result2\xb2\x04\n" +
 	"\x06Leader\x126\n" +
 	"\bDescribe\x12\x11.ckpt.ps.v1.Empty\x1a\x17.ckpt.ps.v1.Description\x126\n" +
 	"\x06Attach\x12\x17.ckpt.ps.v1.JoinRequest\x1a\x13.ckpt.ps.v1.Session\x124\n" +
-	"\x04Join\x12\x17.ckpt.ps.v1.JoinRequest\x1a\x13.ckpt.ps.v1.Session\x127\n" +
-	"\x04Save\x12\x17.ckpt.ps.v1.SaveRequest\x1a\x16.ckpt.ps.v1.Checkpoint\x126\n" +
+	"\x04Join\x12\x17.ckpt.ps.v1.JoinRequest\x1a\x13.ckpt.ps.v1.Session\x126\n" +
+	"\x06Rejoin\x12\x17.ckpt.ps.v1.JoinRequest\x1a\x13.ckpt.ps.v1.Session\x12:\n" +
+	"\bGetState\x12\x16.ckpt.ps.v1.StatePiece\x1a\x16.ckpt.ps.v1.StatePiece\x127\n" +
+	"\x04Save\x12\x17.ckpt.ps.v1.SaveRequest\x1a\x16.ckpt.ps.v1.Checkpoint\x12/\n" +
+	"\aSaveNow\x12\x10.ckpt.ps.v1.Call\x1a\x12.ckpt.ps.v1.Result\x126\n" +
+	"\x06EndDay\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x126\n" +
 	"\x06Export\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x124\n" +
-	"\x05Drain\x12\x18.ckpt.ps.v1.DrainRequest\x1a\x11.ckpt.ps.v1.Empty2\x90\x04\n" +
+	"\x05Drain\x12\x18.ckpt.ps.v1.DrainRequest\x1a\x11.ckpt.ps.v1.Empty2\xff\x05\n" +
 	"\x06Member\x121\n" +
 	"\tInterrupt\x12\x11.ckpt.ps.v1.Empty\x1a\x11.ckpt.ps.v1.Empty\x129\n" +
 	"\x05Begin\x12\x18.ckpt.ps.v1.BeginRequest\x1a\x16.ckpt.ps.v1.Checkpoint\x12=\n" +
 	"\aRestore\x12\x1a.ckpt.ps.v1.RestoreRequest\x1a\x16.ckpt.ps.v1.Checkpoint\x126\n" +
 	"\x04Hold\x12\x17.ckpt.ps.v1.HoldRequest\x1a\x15.ckpt.ps.v1.HoldReply\x124\n" +
-	"\x06Settle\x12\x17.ckpt.ps.v1.HoldRequest\x1a\x11.ckpt.ps.v1.Empty\x128\n" +
+	"\x06Settle\x12\x17.ckpt.ps.v1.HoldRequest\x1a\x11.ckpt.ps.v1.Empty\x125\n" +
+	"\aRelease\x12\x17.ckpt.ps.v1.HoldRequest\x1a\x11.ckpt.ps.v1.Empty\x12B\n" +
+	"\bTakeOver\x12\x1b.ckpt.ps.v1.TakeOverRequest\x1a\x19.ckpt.ps.v1.TakeOverReply\x12;\n" +
+	"\vEndDayShare\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x125\n" +
+	"\x06Status\x12\x11.ckpt.ps.v1.Empty\x1a\x18.ckpt.ps.v1.ServerStatus\x128\n" +
 	"\aCapture\x12\x1a.ckpt.ps.v1.CaptureRequest\x1a\x11.ckpt.ps.v1.Empty\x12<\n" +
 	"\x06Commit\x12\x1a.ckpt.ps.v1.CaptureRequest\x1a\x16.ckpt.ps.v1.Checkpoint\x12E\n" +
 	"\vExportShare\x12\x1e.ckpt.ps.v1.ExportShareRequest\x1a\x16.ckpt.ps.v1.Checkpoint\x12,\n" +
@@ -1371,109 +2036,146 @@ func file_ps_proto_rawDescGZIP() []byte {
 	return file_ps_proto_rawDescData
 }
 
-var file_ps_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_ps_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_ps_proto_goTypes = []any{
-	(*Empty)(nil),              // 0: ckpt.ps.v1.Empty
-	(*Call)(nil),               // 1: ckpt.ps.v1.Call
-	(*TableRequest)(nil),       // 2: ckpt.ps.v1.TableRequest
-	(*Values)(nil),             // 3: ckpt.ps.v1.Values
-	(*Result)(nil),             // 4: ckpt.ps.v1.Result
-	(*BarrierRequest)(nil),     // 5: ckpt.ps.v1.BarrierRequest
-	(*Message)(nil),            // 6: ckpt.ps.v1.Message
-	(*StatsReply)(nil),         // 7: ckpt.ps.v1.StatsReply
-	(*Description)(nil),        // 8: ckpt.ps.v1.Description
-	(*JoinRequest)(nil),        // 9: ckpt.ps.v1.JoinRequest
-	(*Session)(nil),            // 10: ckpt.ps.v1.Session
-	(*Checkpoint)(nil),         // 11: ckpt.ps.v1.Checkpoint
-	(*SaveRequest)(nil),        // 12: ckpt.ps.v1.SaveRequest
-	(*DrainRequest)(nil),       // 13: ckpt.ps.v1.DrainRequest
-	(*BeginRequest)(nil),       // 14: ckpt.ps.v1.BeginRequest
-	(*RestoreRequest)(nil),     // 15: ckpt.ps.v1.RestoreRequest
-	(*HoldRequest)(nil),        // 16: ckpt.ps.v1.HoldRequest
-	(*HoldReply)(nil),          // 17: ckpt.ps.v1.HoldReply
-	(*CaptureRequest)(nil),     // 18: ckpt.ps.v1.CaptureRequest
-	(*ExportShareRequest)(nil), // 19: ckpt.ps.v1.ExportShareRequest
-	(*StatsReply_Table)(nil),   // 20: ckpt.ps.v1.StatsReply.Table
-	nil,                        // 21: ckpt.ps.v1.StatsReply.TablesEntry
+	(*Empty)(nil),                // 0: ckpt.ps.v1.Empty
+	(*Call)(nil),                 // 1: ckpt.ps.v1.Call
+	(*TableRequest)(nil),         // 2: ckpt.ps.v1.TableRequest
+	(*Values)(nil),               // 3: ckpt.ps.v1.Values
+	(*Result)(nil),               // 4: ckpt.ps.v1.Result
+	(*BarrierRequest)(nil),       // 5: ckpt.ps.v1.BarrierRequest
+	(*StatePart)(nil),            // 6: ckpt.ps.v1.StatePart
+	(*StatePiece)(nil),           // 7: ckpt.ps.v1.StatePiece
+	(*Message)(nil),              // 8: ckpt.ps.v1.Message
+	(*StatsReply)(nil),           // 9: ckpt.ps.v1.StatsReply
+	(*Description)(nil),          // 10: ckpt.ps.v1.Description
+	(*JoinRequest)(nil),          // 11: ckpt.ps.v1.JoinRequest
+	(*Session)(nil),              // 12: ckpt.ps.v1.Session
+	(*Checkpoint)(nil),           // 13: ckpt.ps.v1.Checkpoint
+	(*SaveRequest)(nil),          // 14: ckpt.ps.v1.SaveRequest
+	(*DrainRequest)(nil),         // 15: ckpt.ps.v1.DrainRequest
+	(*BeginRequest)(nil),         // 16: ckpt.ps.v1.BeginRequest
+	(*RestoreRequest)(nil),       // 17: ckpt.ps.v1.RestoreRequest
+	(*HoldRequest)(nil),          // 18: ckpt.ps.v1.HoldRequest
+	(*TakeOverRequest)(nil),      // 19: ckpt.ps.v1.TakeOverRequest
+	(*TakeOverReply)(nil),        // 20: ckpt.ps.v1.TakeOverReply
+	(*ServerStatus)(nil),         // 21: ckpt.ps.v1.ServerStatus
+	(*HoldReply)(nil),            // 22: ckpt.ps.v1.HoldReply
+	(*CaptureRequest)(nil),       // 23: ckpt.ps.v1.CaptureRequest
+	(*ExportShareRequest)(nil),   // 24: ckpt.ps.v1.ExportShareRequest
+	(*StatePart_File)(nil),       // 25: ckpt.ps.v1.StatePart.File
+	(*StatsReply_Table)(nil),     // 26: ckpt.ps.v1.StatsReply.Table
+	nil,                          // 27: ckpt.ps.v1.StatsReply.TablesEntry
+	(*ServerStatus_Trainer)(nil), // 28: ckpt.ps.v1.ServerStatus.Trainer
+	nil,                          // 29: ckpt.ps.v1.ServerStatus.TablesEntry
 }
 var file_ps_proto_depIdxs = []int32{
 	1,  // 0: ckpt.ps.v1.TableRequest.call:type_name -> ckpt.ps.v1.Call
 	1,  // 1: ckpt.ps.v1.BarrierRequest.call:type_name -> ckpt.ps.v1.Call
-	1,  // 2: ckpt.ps.v1.Message.call:type_name -> ckpt.ps.v1.Call
-	21, // 3: ckpt.ps.v1.StatsReply.tables:type_name -> ckpt.ps.v1.StatsReply.TablesEntry
-	11, // 4: ckpt.ps.v1.Session.checkpoint:type_name -> ckpt.ps.v1.Checkpoint
-	20, // 5: ckpt.ps.v1.StatsReply.TablesEntry.value:type_name -> ckpt.ps.v1.StatsReply.Table
-	0,  // 6: ckpt.ps.v1.Tables.Stats:input_type -> ckpt.ps.v1.Empty
-	2,  // 7: ckpt.ps.v1.Tables.PullDense:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 8: ckpt.ps.v1.Tables.PullSparse:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 9: ckpt.ps.v1.Tables.Fetch:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 10: ckpt.ps.v1.Tables.PushDense:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 11: ckpt.ps.v1.Tables.SetDense:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 12: ckpt.ps.v1.Tables.SetRateScale:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 13: ckpt.ps.v1.Tables.PushSparse:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 14: ckpt.ps.v1.Tables.SetSparse:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 15: ckpt.ps.v1.Tables.WriteBack:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 16: ckpt.ps.v1.Tables.PullGeo:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 17: ckpt.ps.v1.Tables.SetDay:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 18: ckpt.ps.v1.Tables.Age:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 19: ckpt.ps.v1.Tables.Shrink:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 20: ckpt.ps.v1.Tables.Clear:input_type -> ckpt.ps.v1.TableRequest
-	5,  // 21: ckpt.ps.v1.Tables.Barrier:input_type -> ckpt.ps.v1.BarrierRequest
-	6,  // 22: ckpt.ps.v1.Tables.Send:input_type -> ckpt.ps.v1.Message
-	6,  // 23: ckpt.ps.v1.Tables.Receive:input_type -> ckpt.ps.v1.Message
-	0,  // 24: ckpt.ps.v1.Leader.Describe:input_type -> ckpt.ps.v1.Empty
-	9,  // 25: ckpt.ps.v1.Leader.Attach:input_type -> ckpt.ps.v1.JoinRequest
-	9,  // 26: ckpt.ps.v1.Leader.Join:input_type -> ckpt.ps.v1.JoinRequest
-	12, // 27: ckpt.ps.v1.Leader.Save:input_type -> ckpt.ps.v1.SaveRequest
-	2,  // 28: ckpt.ps.v1.Leader.Export:input_type -> ckpt.ps.v1.TableRequest
-	13, // 29: ckpt.ps.v1.Leader.Drain:input_type -> ckpt.ps.v1.DrainRequest
-	0,  // 30: ckpt.ps.v1.Member.Interrupt:input_type -> ckpt.ps.v1.Empty
-	14, // 31: ckpt.ps.v1.Member.Begin:input_type -> ckpt.ps.v1.BeginRequest
-	15, // 32: ckpt.ps.v1.Member.Restore:input_type -> ckpt.ps.v1.RestoreRequest
-	16, // 33: ckpt.ps.v1.Member.Hold:input_type -> ckpt.ps.v1.HoldRequest
-	16, // 34: ckpt.ps.v1.Member.Settle:input_type -> ckpt.ps.v1.HoldRequest
-	18, // 35: ckpt.ps.v1.Member.Capture:input_type -> ckpt.ps.v1.CaptureRequest
-	18, // 36: ckpt.ps.v1.Member.Commit:input_type -> ckpt.ps.v1.CaptureRequest
-	19, // 37: ckpt.ps.v1.Member.ExportShare:input_type -> ckpt.ps.v1.ExportShareRequest
-	0,  // 38: ckpt.ps.v1.Member.Stop:input_type -> ckpt.ps.v1.Empty
-	7,  // 39: ckpt.ps.v1.Tables.Stats:output_type -> ckpt.ps.v1.StatsReply
-	3,  // 40: ckpt.ps.v1.Tables.PullDense:output_type -> ckpt.ps.v1.Values
-	3,  // 41: ckpt.ps.v1.Tables.PullSparse:output_type -> ckpt.ps.v1.Values
-	3,  // 42: ckpt.ps.v1.Tables.Fetch:output_type -> ckpt.ps.v1.Values
-	4,  // 43: ckpt.ps.v1.Tables.PushDense:output_type -> ckpt.ps.v1.Result
-	4,  // 44: ckpt.ps.v1.Tables.SetDense:output_type -> ckpt.ps.v1.Result
-	4,  // 45: ckpt.ps.v1.Tables.SetRateScale:output_type -> ckpt.ps.v1.Result
-	4,  // 46: ckpt.ps.v1.Tables.PushSparse:output_type -> ckpt.ps.v1.Result
-	4,  // 47: ckpt.ps.v1.Tables.SetSparse:output_type -> ckpt.ps.v1.Result
-	4,  // 48: ckpt.ps.v1.Tables.WriteBack:output_type -> ckpt.ps.v1.Result
-	4,  // 49: ckpt.ps.v1.Tables.PullGeo:output_type -> ckpt.ps.v1.Result
-	4,  // 50: ckpt.ps.v1.Tables.SetDay:output_type -> ckpt.ps.v1.Result
-	4,  // 51: ckpt.ps.v1.Tables.Age:output_type -> ckpt.ps.v1.Result
-	4,  // 52: ckpt.ps.v1.Tables.Shrink:output_type -> ckpt.ps.v1.Result
-	4,  // 53: ckpt.ps.v1.Tables.Clear:output_type -> ckpt.ps.v1.Result
-	4,  // 54: ckpt.ps.v1.Tables.Barrier:output_type -> ckpt.ps.v1.Result
-	4,  // 55: ckpt.ps.v1.Tables.Send:output_type -> ckpt.ps.v1.Result
-	4,  // 56: ckpt.ps.v1.Tables.Receive:output_type -> ckpt.ps.v1.Result
-	8,  // 57: ckpt.ps.v1.Leader.Describe:output_type -> ckpt.ps.v1.Description
-	10, // 58: ckpt.ps.v1.Leader.Attach:output_type -> ckpt.ps.v1.Session
-	10, // 59: ckpt.ps.v1.Leader.Join:output_type -> ckpt.ps.v1.Session
-	11, // 60: ckpt.ps.v1.Leader.Save:output_type -> ckpt.ps.v1.Checkpoint
-	4,  // 61: ckpt.ps.v1.Leader.Export:output_type -> ckpt.ps.v1.Result
-	0,  // 62: ckpt.ps.v1.Leader.Drain:output_type -> ckpt.ps.v1.Empty
-	0,  // 63: ckpt.ps.v1.Member.Interrupt:output_type -> ckpt.ps.v1.Empty
-	11, // 64: ckpt.ps.v1.Member.Begin:output_type -> ckpt.ps.v1.Checkpoint
-	11, // 65: ckpt.ps.v1.Member.Restore:output_type -> ckpt.ps.v1.Checkpoint
-	17, // 66: ckpt.ps.v1.Member.Hold:output_type -> ckpt.ps.v1.HoldReply
-	0,  // 67: ckpt.ps.v1.Member.Settle:output_type -> ckpt.ps.v1.Empty
-	0,  // 68: ckpt.ps.v1.Member.Capture:output_type -> ckpt.ps.v1.Empty
-	11, // 69: ckpt.ps.v1.Member.Commit:output_type -> ckpt.ps.v1.Checkpoint
-	11, // 70: ckpt.ps.v1.Member.ExportShare:output_type -> ckpt.ps.v1.Checkpoint
-	0,  // 71: ckpt.ps.v1.Member.Stop:output_type -> ckpt.ps.v1.Empty
-	39, // [39:72] is the sub-list for method output_type
-	6,  // [6:39] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	25, // 2: ckpt.ps.v1.StatePart.files:type_name -> ckpt.ps.v1.StatePart.File
+	1,  // 3: ckpt.ps.v1.StatePiece.call:type_name -> ckpt.ps.v1.Call
+	6,  // 4: ckpt.ps.v1.StatePiece.parts:type_name -> ckpt.ps.v1.StatePart
+	1,  // 5: ckpt.ps.v1.Message.call:type_name -> ckpt.ps.v1.Call
+	27, // 6: ckpt.ps.v1.StatsReply.tables:type_name -> ckpt.ps.v1.StatsReply.TablesEntry
+	13, // 7: ckpt.ps.v1.Session.checkpoint:type_name -> ckpt.ps.v1.Checkpoint
+	6,  // 8: ckpt.ps.v1.Session.state:type_name -> ckpt.ps.v1.StatePart
+	1,  // 9: ckpt.ps.v1.TakeOverRequest.call:type_name -> ckpt.ps.v1.Call
+	29, // 10: ckpt.ps.v1.ServerStatus.tables:type_name -> ckpt.ps.v1.ServerStatus.TablesEntry
+	13, // 11: ckpt.ps.v1.ServerStatus.checkpoint:type_name -> ckpt.ps.v1.Checkpoint
+	28, // 12: ckpt.ps.v1.ServerStatus.trainers:type_name -> ckpt.ps.v1.ServerStatus.Trainer
+	26, // 13: ckpt.ps.v1.StatsReply.TablesEntry.value:type_name -> ckpt.ps.v1.StatsReply.Table
+	26, // 14: ckpt.ps.v1.ServerStatus.TablesEntry.value:type_name -> ckpt.ps.v1.StatsReply.Table
+	0,  // 15: ckpt.ps.v1.Tables.Stats:input_type -> ckpt.ps.v1.Empty
+	2,  // 16: ckpt.ps.v1.Tables.PullDense:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 17: ckpt.ps.v1.Tables.PullSparse:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 18: ckpt.ps.v1.Tables.Fetch:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 19: ckpt.ps.v1.Tables.PushDense:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 20: ckpt.ps.v1.Tables.SetDense:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 21: ckpt.ps.v1.Tables.SetRateScale:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 22: ckpt.ps.v1.Tables.PushSparse:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 23: ckpt.ps.v1.Tables.SetSparse:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 24: ckpt.ps.v1.Tables.WriteBack:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 25: ckpt.ps.v1.Tables.PullGeo:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 26: ckpt.ps.v1.Tables.SetDay:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 27: ckpt.ps.v1.Tables.Age:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 28: ckpt.ps.v1.Tables.Shrink:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 29: ckpt.ps.v1.Tables.Clear:input_type -> ckpt.ps.v1.TableRequest
+	5,  // 30: ckpt.ps.v1.Tables.Barrier:input_type -> ckpt.ps.v1.BarrierRequest
+	5,  // 31: ckpt.ps.v1.Tables.Report:input_type -> ckpt.ps.v1.BarrierRequest
+	7,  // 32: ckpt.ps.v1.Tables.PutState:input_type -> ckpt.ps.v1.StatePiece
+	8,  // 33: ckpt.ps.v1.Tables.Send:input_type -> ckpt.ps.v1.Message
+	8,  // 34: ckpt.ps.v1.Tables.Receive:input_type -> ckpt.ps.v1.Message
+	0,  // 35: ckpt.ps.v1.Leader.Describe:input_type -> ckpt.ps.v1.Empty
+	11, // 36: ckpt.ps.v1.Leader.Attach:input_type -> ckpt.ps.v1.JoinRequest
+	11, // 37: ckpt.ps.v1.Leader.Join:input_type -> ckpt.ps.v1.JoinRequest
+	11, // 38: ckpt.ps.v1.Leader.Rejoin:input_type -> ckpt.ps.v1.JoinRequest
+	7,  // 39: ckpt.ps.v1.Leader.GetState:input_type -> ckpt.ps.v1.StatePiece
+	14, // 40: ckpt.ps.v1.Leader.Save:input_type -> ckpt.ps.v1.SaveRequest
+	1,  // 41: ckpt.ps.v1.Leader.SaveNow:input_type -> ckpt.ps.v1.Call
+	2,  // 42: ckpt.ps.v1.Leader.EndDay:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 43: ckpt.ps.v1.Leader.Export:input_type -> ckpt.ps.v1.TableRequest
+	15, // 44: ckpt.ps.v1.Leader.Drain:input_type -> ckpt.ps.v1.DrainRequest
+	0,  // 45: ckpt.ps.v1.Member.Interrupt:input_type -> ckpt.ps.v1.Empty
+	16, // 46: ckpt.ps.v1.Member.Begin:input_type -> ckpt.ps.v1.BeginRequest
+	17, // 47: ckpt.ps.v1.Member.Restore:input_type -> ckpt.ps.v1.RestoreRequest
+	18, // 48: ckpt.ps.v1.Member.Hold:input_type -> ckpt.ps.v1.HoldRequest
+	18, // 49: ckpt.ps.v1.Member.Settle:input_type -> ckpt.ps.v1.HoldRequest
+	18, // 50: ckpt.ps.v1.Member.Release:input_type -> ckpt.ps.v1.HoldRequest
+	19, // 51: ckpt.ps.v1.Member.TakeOver:input_type -> ckpt.ps.v1.TakeOverRequest
+	2,  // 52: ckpt.ps.v1.Member.EndDayShare:input_type -> ckpt.ps.v1.TableRequest
+	0,  // 53: ckpt.ps.v1.Member.Status:input_type -> ckpt.ps.v1.Empty
+	23, // 54: ckpt.ps.v1.Member.Capture:input_type -> ckpt.ps.v1.CaptureRequest
+	23, // 55: ckpt.ps.v1.Member.Commit:input_type -> ckpt.ps.v1.CaptureRequest
+	24, // 56: ckpt.ps.v1.Member.ExportShare:input_type -> ckpt.ps.v1.ExportShareRequest
+	0,  // 57: ckpt.ps.v1.Member.Stop:input_type -> ckpt.ps.v1.Empty
+	9,  // 58: ckpt.ps.v1.Tables.Stats:output_type -> ckpt.ps.v1.StatsReply
+	3,  // 59: ckpt.ps.v1.Tables.PullDense:output_type -> ckpt.ps.v1.Values
+	3,  // 60: ckpt.ps.v1.Tables.PullSparse:output_type -> ckpt.ps.v1.Values
+	3,  // 61: ckpt.ps.v1.Tables.Fetch:output_type -> ckpt.ps.v1.Values
+	4,  // 62: ckpt.ps.v1.Tables.PushDense:output_type -> ckpt.ps.v1.Result
+	4,  // 63: ckpt.ps.v1.Tables.SetDense:output_type -> ckpt.ps.v1.Result
+	4,  // 64: ckpt.ps.v1.Tables.SetRateScale:output_type -> ckpt.ps.v1.Result
+	4,  // 65: ckpt.ps.v1.Tables.PushSparse:output_type -> ckpt.ps.v1.Result
+	4,  // 66: ckpt.ps.v1.Tables.SetSparse:output_type -> ckpt.ps.v1.Result
+	4,  // 67: ckpt.ps.v1.Tables.WriteBack:output_type -> ckpt.ps.v1.Result
+	4,  // 68: ckpt.ps.v1.Tables.PullGeo:output_type -> ckpt.ps.v1.Result
+	4,  // 69: ckpt.ps.v1.Tables.SetDay:output_type -> ckpt.ps.v1.Result
+	4,  // 70: ckpt.ps.v1.Tables.Age:output_type -> ckpt.ps.v1.Result
+	4,  // 71: ckpt.ps.v1.Tables.Shrink:output_type -> ckpt.ps.v1.Result
+	4,  // 72: ckpt.ps.v1.Tables.Clear:output_type -> ckpt.ps.v1.Result
+	4,  // 73: ckpt.ps.v1.Tables.Barrier:output_type -> ckpt.ps.v1.Result
+	4,  // 74: ckpt.ps.v1.Tables.Report:output_type -> ckpt.ps.v1.Result
+	4,  // 75: ckpt.ps.v1.Tables.PutState:output_type -> ckpt.ps.v1.Result
+	4,  // 76: ckpt.ps.v1.Tables.Send:output_type -> ckpt.ps.v1.Result
+	4,  // 77: ckpt.ps.v1.Tables.Receive:output_type -> ckpt.ps.v1.Result
+	10, // 78: ckpt.ps.v1.Leader.Describe:output_type -> ckpt.ps.v1.Description
+	12, // 79: ckpt.ps.v1.Leader.Attach:output_type -> ckpt.ps.v1.Session
+	12, // 80: ckpt.ps.v1.Leader.Join:output_type -> ckpt.ps.v1.Session
+	12, // 81: ckpt.ps.v1.Leader.Rejoin:output_type -> ckpt.ps.v1.Session
+	7,  // 82: ckpt.ps.v1.Leader.GetState:output_type -> ckpt.ps.v1.StatePiece
+	13, // 83: ckpt.ps.v1.Leader.Save:output_type -> ckpt.ps.v1.Checkpoint
+	4,  // 84: ckpt.ps.v1.Leader.SaveNow:output_type -> ckpt.ps.v1.Result
+	4,  // 85: ckpt.ps.v1.Leader.EndDay:output_type -> ckpt.ps.v1.Result
+	4,  // 86: ckpt.ps.v1.Leader.Export:output_type -> ckpt.ps.v1.Result
+	0,  // 87: ckpt.ps.v1.Leader.Drain:output_type -> ckpt.ps.v1.Empty
+	0,  // 88: ckpt.ps.v1.Member.Interrupt:output_type -> ckpt.ps.v1.Empty
+	13, // 89: ckpt.ps.v1.Member.Begin:output_type -> ckpt.ps.v1.Checkpoint
+	13, // 90: ckpt.ps.v1.Member.Restore:output_type -> ckpt.ps.v1.Checkpoint
+	22, // 91: ckpt.ps.v1.Member.Hold:output_type -> ckpt.ps.v1.HoldReply
+	0,  // 92: ckpt.ps.v1.Member.Settle:output_type -> ckpt.ps.v1.Empty
+	0,  // 93: ckpt.ps.v1.Member.Release:output_type -> ckpt.ps.v1.Empty
+	20, // 94: ckpt.ps.v1.Member.TakeOver:output_type -> ckpt.ps.v1.TakeOverReply
+	4,  // 95: ckpt.ps.v1.Member.EndDayShare:output_type -> ckpt.ps.v1.Result
+	21, // 96: ckpt.ps.v1.Member.Status:output_type -> ckpt.ps.v1.ServerStatus
+	0,  // 97: ckpt.ps.v1.Member.Capture:output_type -> ckpt.ps.v1.Empty
+	13, // 98: ckpt.ps.v1.Member.Commit:output_type -> ckpt.ps.v1.Checkpoint
+	13, // 99: ckpt.ps.v1.Member.ExportShare:output_type -> ckpt.ps.v1.Checkpoint
+	0,  // 100: ckpt.ps.v1.Member.Stop:output_type -> ckpt.ps.v1.Empty
+	58, // [58:101] is the sub-list for method output_type
+	15, // [15:58] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_ps_proto_init() }
@@ -1487,7 +2189,7 @@ func file_ps_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_ps_proto_rawDesc), len(file_ps_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

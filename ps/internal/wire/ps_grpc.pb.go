@@ -44,6 +44,8 @@ const (
 	Tables_Shrink_FullMethodName       = "/ckpt.ps.v1.Tables/Shrink"
 	Tables_Clear_FullMethodName        = "/ckpt.ps.v1.Tables/Clear"
 	Tables_Barrier_FullMethodName      = "/ckpt.ps.v1.Tables/Barrier"
+	Tables_Report_FullMethodName       = "/ckpt.ps.v1.Tables/Report"
+	Tables_PutState_FullMethodName     = "/ckpt.ps.v1.Tables/PutState"
 	Tables_Send_FullMethodName         = "/ckpt.ps.v1.Tables/Send"
 	Tables_Receive_FullMethodName      = "/ckpt.ps.v1.Tables/Receive"
 )
@@ -71,6 +73,10 @@ type TablesClient interface {
 	Shrink(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
 	Clear(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
 	Barrier(ctx context.Context, in *BarrierRequest, opts ...grpc.CallOption) (*Result, error)
+	// Report records where a trainer of an async job could resume, and waits for nobody.
+	Report(ctx context.Context, in *BarrierRequest, opts ...grpc.CallOption) (*Result, error)
+	// PutState sends server 0 a piece of the trainer's own state, for its next Barrier or Report.
+	PutState(ctx context.Context, in *StatePiece, opts ...grpc.CallOption) (*Result, error)
 	Send(ctx context.Context, in *Message, opts ...grpc.CallOption) (*Result, error)
 	Receive(ctx context.Context, in *Message, opts ...grpc.CallOption) (*Result, error)
 }
@@ -243,6 +249,26 @@ func (c *tablesClient) Barrier(ctx context.Context, in *BarrierRequest, opts ...
 	return out, nil
 }
 
+func (c *tablesClient) Report(ctx context.Context, in *BarrierRequest, opts ...grpc.CallOption) (*Result, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Result)
+	err := c.cc.Invoke(ctx, Tables_Report_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *tablesClient) PutState(ctx context.Context, in *StatePiece, opts ...grpc.CallOption) (*Result, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Result)
+	err := c.cc.Invoke(ctx, Tables_PutState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *tablesClient) Send(ctx context.Context, in *Message, opts ...grpc.CallOption) (*Result, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Result)
@@ -286,6 +312,10 @@ type TablesServer interface {
 	Shrink(context.Context, *TableRequest) (*Result, error)
 	Clear(context.Context, *TableRequest) (*Result, error)
 	Barrier(context.Context, *BarrierRequest) (*Result, error)
+	// Report records where a trainer of an async job could resume, and waits for nobody.
+	Report(context.Context, *BarrierRequest) (*Result, error)
+	// PutState sends server 0 a piece of the trainer's own state, for its next Barrier or Report.
+	PutState(context.Context, *StatePiece) (*Result, error)
 	Send(context.Context, *Message) (*Result, error)
 	Receive(context.Context, *Message) (*Result, error)
 	mustEmbedUnimplementedTablesServer()
@@ -345,6 +375,12 @@ func (UnimplementedTablesServer) Clear(context.Context, *TableRequest) (*Result,
 }
 func (UnimplementedTablesServer) Barrier(context.Context, *BarrierRequest) (*Result, error) {
 	return nil, status.Error(codes.Unimplemented, "method Barrier not implemented")
+}
+func (UnimplementedTablesServer) Report(context.Context, *BarrierRequest) (*Result, error) {
+	return nil, status.Error(codes.Unimplemented, "method Report not implemented")
+}
+func (UnimplementedTablesServer) PutState(context.Context, *StatePiece) (*Result, error) {
+	return nil, status.Error(codes.Unimplemented, "method PutState not implemented")
 }
 func (UnimplementedTablesServer) Send(context.Context, *Message) (*Result, error) {
 	return nil, status.Error(codes.Unimplemented, "method Send not implemented")
@@ -661,6 +697,42 @@ func _Tables_Barrier_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Tables_Report_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(BarrierRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TablesServer).Report(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Tables_Report_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TablesServer).Report(ctx, req.(*BarrierRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Tables_PutState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StatePiece)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TablesServer).PutState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Tables_PutState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TablesServer).PutState(ctx, req.(*StatePiece))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Tables_Send_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(Message)
 	if err := dec(in); err != nil {
@@ -769,6 +841,14 @@ var Tables_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Tables_Barrier_Handler,
 		},
 		{
+			MethodName: "Report",
+			Handler:    _Tables_Report_Handler,
+		},
+		{
+			MethodName: "PutState",
+			Handler:    _Tables_PutState_Handler,
+		},
+		{
 			MethodName: "Send",
 			Handler:    _Tables_Send_Handler,
 		},
@@ -785,7 +865,11 @@ const (
 	Leader_Describe_FullMethodName = "/ckpt.ps.v1.Leader/Describe"
 	Leader_Attach_FullMethodName   = "/ckpt.ps.v1.Leader/Attach"
 	Leader_Join_FullMethodName     = "/ckpt.ps.v1.Leader/Join"
+	Leader_Rejoin_FullMethodName   = "/ckpt.ps.v1.Leader/Rejoin"
+	Leader_GetState_FullMethodName = "/ckpt.ps.v1.Leader/GetState"
 	Leader_Save_FullMethodName     = "/ckpt.ps.v1.Leader/Save"
+	Leader_SaveNow_FullMethodName  = "/ckpt.ps.v1.Leader/SaveNow"
+	Leader_EndDay_FullMethodName   = "/ckpt.ps.v1.Leader/EndDay"
 	Leader_Export_FullMethodName   = "/ckpt.ps.v1.Leader/Export"
 	Leader_Drain_FullMethodName    = "/ckpt.ps.v1.Leader/Drain"
 )
@@ -802,8 +886,17 @@ type LeaderClient interface {
 	// Join ends the session, waits for every trainer, rolls every server back to
 	// one checkpoint and starts a new session.
 	Join(ctx context.Context, in *JoinRequest, opts ...grpc.CallOption) (*Session, error)
+	// Rejoin makes the caller its trainer in an async job's running session, with no
+	// rollback. If that session is over, it starts the next without waiting for anyone.
+	Rejoin(ctx context.Context, in *JoinRequest, opts ...grpc.CallOption) (*Session, error)
+	// GetState returns a piece, from the given offset, of the state that Join or Rejoin listed.
+	GetState(ctx context.Context, in *StatePiece, opts ...grpc.CallOption) (*StatePiece, error)
 	// Save commits one checkpoint for a round, however many trainers ask.
 	Save(ctx context.Context, in *SaveRequest, opts ...grpc.CallOption) (*Checkpoint, error)
+	// SaveNow commits a checkpoint that no trainer waits for. It is a numbered call.
+	SaveNow(ctx context.Context, in *Call, opts ...grpc.CallOption) (*Result, error)
+	// EndDay ends a day on all servers, with no save in between. It is a numbered call.
+	EndDay(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
 	Export(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
 	// Drain ends the session and saves what has changed, because a server is leaving.
 	Drain(ctx context.Context, in *DrainRequest, opts ...grpc.CallOption) (*Empty, error)
@@ -847,10 +940,50 @@ func (c *leaderClient) Join(ctx context.Context, in *JoinRequest, opts ...grpc.C
 	return out, nil
 }
 
+func (c *leaderClient) Rejoin(ctx context.Context, in *JoinRequest, opts ...grpc.CallOption) (*Session, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Session)
+	err := c.cc.Invoke(ctx, Leader_Rejoin_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaderClient) GetState(ctx context.Context, in *StatePiece, opts ...grpc.CallOption) (*StatePiece, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StatePiece)
+	err := c.cc.Invoke(ctx, Leader_GetState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *leaderClient) Save(ctx context.Context, in *SaveRequest, opts ...grpc.CallOption) (*Checkpoint, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Checkpoint)
 	err := c.cc.Invoke(ctx, Leader_Save_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaderClient) SaveNow(ctx context.Context, in *Call, opts ...grpc.CallOption) (*Result, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Result)
+	err := c.cc.Invoke(ctx, Leader_SaveNow_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaderClient) EndDay(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Result)
+	err := c.cc.Invoke(ctx, Leader_EndDay_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -889,8 +1022,17 @@ type LeaderServer interface {
 	// Join ends the session, waits for every trainer, rolls every server back to
 	// one checkpoint and starts a new session.
 	Join(context.Context, *JoinRequest) (*Session, error)
+	// Rejoin makes the caller its trainer in an async job's running session, with no
+	// rollback. If that session is over, it starts the next without waiting for anyone.
+	Rejoin(context.Context, *JoinRequest) (*Session, error)
+	// GetState returns a piece, from the given offset, of the state that Join or Rejoin listed.
+	GetState(context.Context, *StatePiece) (*StatePiece, error)
 	// Save commits one checkpoint for a round, however many trainers ask.
 	Save(context.Context, *SaveRequest) (*Checkpoint, error)
+	// SaveNow commits a checkpoint that no trainer waits for. It is a numbered call.
+	SaveNow(context.Context, *Call) (*Result, error)
+	// EndDay ends a day on all servers, with no save in between. It is a numbered call.
+	EndDay(context.Context, *TableRequest) (*Result, error)
 	Export(context.Context, *TableRequest) (*Result, error)
 	// Drain ends the session and saves what has changed, because a server is leaving.
 	Drain(context.Context, *DrainRequest) (*Empty, error)
@@ -913,8 +1055,20 @@ func (UnimplementedLeaderServer) Attach(context.Context, *JoinRequest) (*Session
 func (UnimplementedLeaderServer) Join(context.Context, *JoinRequest) (*Session, error) {
 	return nil, status.Error(codes.Unimplemented, "method Join not implemented")
 }
+func (UnimplementedLeaderServer) Rejoin(context.Context, *JoinRequest) (*Session, error) {
+	return nil, status.Error(codes.Unimplemented, "method Rejoin not implemented")
+}
+func (UnimplementedLeaderServer) GetState(context.Context, *StatePiece) (*StatePiece, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetState not implemented")
+}
 func (UnimplementedLeaderServer) Save(context.Context, *SaveRequest) (*Checkpoint, error) {
 	return nil, status.Error(codes.Unimplemented, "method Save not implemented")
+}
+func (UnimplementedLeaderServer) SaveNow(context.Context, *Call) (*Result, error) {
+	return nil, status.Error(codes.Unimplemented, "method SaveNow not implemented")
+}
+func (UnimplementedLeaderServer) EndDay(context.Context, *TableRequest) (*Result, error) {
+	return nil, status.Error(codes.Unimplemented, "method EndDay not implemented")
 }
 func (UnimplementedLeaderServer) Export(context.Context, *TableRequest) (*Result, error) {
 	return nil, status.Error(codes.Unimplemented, "method Export not implemented")
@@ -997,6 +1151,42 @@ func _Leader_Join_Handler(srv interface{}, ctx context.Context, dec func(interfa
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Leader_Rejoin_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(JoinRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaderServer).Rejoin(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Leader_Rejoin_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaderServer).Rejoin(ctx, req.(*JoinRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Leader_GetState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StatePiece)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaderServer).GetState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Leader_GetState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaderServer).GetState(ctx, req.(*StatePiece))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Leader_Save_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SaveRequest)
 	if err := dec(in); err != nil {
@@ -1011,6 +1201,42 @@ func _Leader_Save_Handler(srv interface{}, ctx context.Context, dec func(interfa
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(LeaderServer).Save(ctx, req.(*SaveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Leader_SaveNow_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Call)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaderServer).SaveNow(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Leader_SaveNow_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaderServer).SaveNow(ctx, req.(*Call))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Leader_EndDay_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TableRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaderServer).EndDay(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Leader_EndDay_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaderServer).EndDay(ctx, req.(*TableRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1071,8 +1297,24 @@ var Leader_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Leader_Join_Handler,
 		},
 		{
+			MethodName: "Rejoin",
+			Handler:    _Leader_Rejoin_Handler,
+		},
+		{
+			MethodName: "GetState",
+			Handler:    _Leader_GetState_Handler,
+		},
+		{
 			MethodName: "Save",
 			Handler:    _Leader_Save_Handler,
+		},
+		{
+			MethodName: "SaveNow",
+			Handler:    _Leader_SaveNow_Handler,
+		},
+		{
+			MethodName: "EndDay",
+			Handler:    _Leader_EndDay_Handler,
 		},
 		{
 			MethodName: "Export",
@@ -1093,6 +1335,10 @@ const (
 	Member_Restore_FullMethodName     = "/ckpt.ps.v1.Member/Restore"
 	Member_Hold_FullMethodName        = "/ckpt.ps.v1.Member/Hold"
 	Member_Settle_FullMethodName      = "/ckpt.ps.v1.Member/Settle"
+	Member_Release_FullMethodName     = "/ckpt.ps.v1.Member/Release"
+	Member_TakeOver_FullMethodName    = "/ckpt.ps.v1.Member/TakeOver"
+	Member_EndDayShare_FullMethodName = "/ckpt.ps.v1.Member/EndDayShare"
+	Member_Status_FullMethodName      = "/ckpt.ps.v1.Member/Status"
 	Member_Capture_FullMethodName     = "/ckpt.ps.v1.Member/Capture"
 	Member_Commit_FullMethodName      = "/ckpt.ps.v1.Member/Commit"
 	Member_ExportShare_FullMethodName = "/ckpt.ps.v1.Member/ExportShare"
@@ -1114,6 +1360,13 @@ type MemberClient interface {
 	Hold(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*HoldReply, error)
 	// Settle waits for the first such round at or after the given one, and interrupts.
 	Settle(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*Empty, error)
+	// Release lifts a hold.
+	Release(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*Empty, error)
+	// TakeOver gives a trainer's rank to a new client.
+	TakeOver(ctx context.Context, in *TakeOverRequest, opts ...grpc.CallOption) (*TakeOverReply, error)
+	EndDayShare(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
+	// Status works at any time, and starts no session.
+	Status(ctx context.Context, in *Empty, opts ...grpc.CallOption) (*ServerStatus, error)
 	Capture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Empty, error)
 	// Commit waits for the checkpoint that Capture began.
 	Commit(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Checkpoint, error)
@@ -1180,6 +1433,46 @@ func (c *memberClient) Settle(ctx context.Context, in *HoldRequest, opts ...grpc
 	return out, nil
 }
 
+func (c *memberClient) Release(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Empty)
+	err := c.cc.Invoke(ctx, Member_Release_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *memberClient) TakeOver(ctx context.Context, in *TakeOverRequest, opts ...grpc.CallOption) (*TakeOverReply, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TakeOverReply)
+	err := c.cc.Invoke(ctx, Member_TakeOver_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *memberClient) EndDayShare(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Result)
+	err := c.cc.Invoke(ctx, Member_EndDayShare_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *memberClient) Status(ctx context.Context, in *Empty, opts ...grpc.CallOption) (*ServerStatus, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ServerStatus)
+	err := c.cc.Invoke(ctx, Member_Status_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *memberClient) Capture(ctx context.Context, in *CaptureRequest, opts ...grpc.CallOption) (*Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Empty)
@@ -1235,6 +1528,13 @@ type MemberServer interface {
 	Hold(context.Context, *HoldRequest) (*HoldReply, error)
 	// Settle waits for the first such round at or after the given one, and interrupts.
 	Settle(context.Context, *HoldRequest) (*Empty, error)
+	// Release lifts a hold.
+	Release(context.Context, *HoldRequest) (*Empty, error)
+	// TakeOver gives a trainer's rank to a new client.
+	TakeOver(context.Context, *TakeOverRequest) (*TakeOverReply, error)
+	EndDayShare(context.Context, *TableRequest) (*Result, error)
+	// Status works at any time, and starts no session.
+	Status(context.Context, *Empty) (*ServerStatus, error)
 	Capture(context.Context, *CaptureRequest) (*Empty, error)
 	// Commit waits for the checkpoint that Capture began.
 	Commit(context.Context, *CaptureRequest) (*Checkpoint, error)
@@ -1265,6 +1565,18 @@ func (UnimplementedMemberServer) Hold(context.Context, *HoldRequest) (*HoldReply
 }
 func (UnimplementedMemberServer) Settle(context.Context, *HoldRequest) (*Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Settle not implemented")
+}
+func (UnimplementedMemberServer) Release(context.Context, *HoldRequest) (*Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method Release not implemented")
+}
+func (UnimplementedMemberServer) TakeOver(context.Context, *TakeOverRequest) (*TakeOverReply, error) {
+	return nil, status.Error(codes.Unimplemented, "method TakeOver not implemented")
+}
+func (UnimplementedMemberServer) EndDayShare(context.Context, *TableRequest) (*Result, error) {
+	return nil, status.Error(codes.Unimplemented, "method EndDayShare not implemented")
+}
+func (UnimplementedMemberServer) Status(context.Context, *Empty) (*ServerStatus, error) {
+	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
 }
 func (UnimplementedMemberServer) Capture(context.Context, *CaptureRequest) (*Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Capture not implemented")
@@ -1389,6 +1701,78 @@ func _Member_Settle_Handler(srv interface{}, ctx context.Context, dec func(inter
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Member_Release_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(HoldRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MemberServer).Release(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Member_Release_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MemberServer).Release(ctx, req.(*HoldRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Member_TakeOver_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TakeOverRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MemberServer).TakeOver(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Member_TakeOver_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MemberServer).TakeOver(ctx, req.(*TakeOverRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Member_EndDayShare_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TableRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MemberServer).EndDayShare(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Member_EndDayShare_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MemberServer).EndDayShare(ctx, req.(*TableRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Member_Status_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Empty)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MemberServer).Status(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Member_Status_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MemberServer).Status(ctx, req.(*Empty))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Member_Capture_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CaptureRequest)
 	if err := dec(in); err != nil {
@@ -1487,6 +1871,22 @@ var Member_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Settle",
 			Handler:    _Member_Settle_Handler,
+		},
+		{
+			MethodName: "Release",
+			Handler:    _Member_Release_Handler,
+		},
+		{
+			MethodName: "TakeOver",
+			Handler:    _Member_TakeOver_Handler,
+		},
+		{
+			MethodName: "EndDayShare",
+			Handler:    _Member_EndDayShare_Handler,
+		},
+		{
+			MethodName: "Status",
+			Handler:    _Member_Status_Handler,
 		},
 		{
 			MethodName: "Capture",

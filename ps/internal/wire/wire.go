@@ -34,3 +34,21 @@ func Words[T Word](b []byte) ([]T, error) {
 	}
 	return mem.Values[T](b), nil
 }
+
+// PieceBytes is the most data in one StatePiece.
+func (j Job) PieceBytes() int { return min(4<<20, j.MaxMessageBytes/2) }
+
+// AnySync reports whether a table holds its pushes until a barrier.
+func (j Job) AnySync() bool {
+	for _, config := range j.Dense {
+		if config.Mode == ps.Sync {
+			return true
+		}
+	}
+	for _, config := range j.Sparse {
+		if config.Mode == ps.Sync {
+			return true
+		}
+	}
+	return false
+}

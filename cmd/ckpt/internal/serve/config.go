@@ -43,6 +43,7 @@ type Config struct {
 
 	MaxMessageSize string        `yaml:"max_message_size"`
 	Timeout        time.Duration `yaml:"timeout"`
+	StuckAfter     time.Duration `yaml:"stuck_after"`
 }
 
 // keep is a checkpoint.Policy with the file's names.
@@ -94,6 +95,7 @@ func (c Config) options() (server.Options, error) {
 		Checkpoints: checkpoint.Options{Keep: checkpoint.Policy(c.Keep), Compress: c.Compress, Deltas: c.Deltas, MaxChain: c.MaxChain},
 		Insecure:    c.Insecure,
 		Timeout:     c.Timeout,
+		StuckAfter:  c.StuckAfter,
 	}
 	if strings.HasSuffix(c.Keep.BestBy, ":min") || strings.HasSuffix(c.Keep.BestBy, ":max") {
 		return opts, errors.New("keep: best_by is only the metric's name; set maximize for the direction")
