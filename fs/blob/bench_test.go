@@ -80,7 +80,7 @@ func (s speedup) report(b *testing.B, unit string) {
 }
 
 // A baseline moves memory with a bare client, and returns the time of each of several
-// ways. get reads what put stored.
+// ways. The last way to put sends parts, and get reads what that stored.
 type baseline interface {
 	put(data []byte) []time.Duration
 	get(into []byte) []time.Duration
@@ -91,12 +91,13 @@ type baseline interface {
 func compareWithBare(b *testing.B, r root, size int, bare baseline) {
 	const loadsPerSave = 3
 	m := newModel(b, size)
-	var save, load, staged testenv.Race
+	var save, saveInParts, load, staged testenv.Race
 	for b.Loop() {
 		saver := openSaver(b, r.openRetrying(b), checkpoint.Options{})
 		put := bare.put(m.bytes)
 		_, took := m.save(saver)
 		save.Add(took, put...)
+		saveInParts.Add(took, put[len(put)-1])
 		var get []time.Duration
 		for range loadsPerSave {
 			get = bare.get(m.bytes)
@@ -106,6 +107,7 @@ func compareWithBare(b *testing.B, r root, size int, bare baseline) {
 		require.NoError(b, r.open(b).Remove(b.Context(), "."))
 	}
 	b.ReportMetric(save.Ratio(), "save/bare")
+	b.ReportMetric(saveInParts.Ratio(), "save/bare-in-parts")
 	b.ReportMetric(load.Ratio(), "load/bare")
 	b.ReportMetric(staged.Ratio(), "staged-load/bare")
 	b.ReportMetric(save.Rate(size), "save-MB/s")
