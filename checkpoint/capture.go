@@ -20,6 +20,7 @@ type capture struct {
 	parts     []Part
 	snapshots []*Snapshot
 	hasDelta  bool
+	isFirst   bool // whether the root is known to have no checkpoint
 	writer    chunk.Writer
 	base      *format.Manifest // this rank's shares of the parent, or nil for a full save
 	reuse     bool             // whether chunks found in base are left out
@@ -43,8 +44,9 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *ca
 			return c, err
 		}
 	}
-	c.base, p.chain, err = s.chooseBase(ctx)
-	if err != nil {
+	c.base, p.chain, err = s.chooseBase(ctx, slices.ContainsFunc(p.parts, Part.isContinuer))
+	c.isFirst = errors.Is(err, ErrNoCheckpoint)
+	if err != nil && !c.isFirst {
 		return c, err
 	}
 	var mayBeDeltas []Part
@@ -59,6 +61,9 @@ func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Par
 	for _, part := range c.parts {
 		request := CaptureRequest{Async: c.async, Writer: s.owner.Writer, Rank: s.group.Rank, WorldSize: s.group.WorldSize}
 		request.Delta = slices.ContainsFunc(mayBeDeltas, part.isSame)
+		if continuer, ok := part.State.(Continuer); ok {
+			request.Delta = c.mayContinue(part.Name, continuer)
+		}
 		snapshot, err := part.State.Capture(ctx, request)
 		if err == nil && snapshot != nil {
 			c.snapshots = append(c.snapshots, snapshot)
@@ -91,6 +96,23 @@ func (c *capture) baseNumber() int64 {
 // table on top of another would be no state at all.
 func (p Part) isSame(other Part) bool {
 	return p.Name == other.Name && reflect.ValueOf(p.State).Comparable() && p.State == other.State
+}
+
+func (p Part) isContinuer() bool {
+	_, ok := p.State.(Continuer)
+	return ok
+}
+
+func (c *capture) mayContinue(part string, state Continuer) bool {
+	if c.base != nil {
+		if i := slices.IndexFunc(c.base.Shares, func(share format.Share) bool { return share.Part == part }); i >= 0 {
+			return state.Continues(c.base.Shares[i].Meta)
+		}
+	}
+	if c.base != nil || c.isFirst {
+		state.Continues(nil)
+	}
+	return false
 }
 
 func checkSnapshot(snapshot *Snapshot, request CaptureRequest) error {

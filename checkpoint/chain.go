@@ -116,20 +116,21 @@ func (s *Saver) endChainIfDamaged(ctx context.Context, c *chain) {
 }
 
 // chooseBase returns what the next save may refer to, or nil for a full save. That
-// is always the newest checkpoint, which no prune deletes.
-func (s *Saver) chooseBase(ctx context.Context) (base *format.Manifest, c *chain, err error) {
+// is always the newest checkpoint, which no prune deletes. If it has looked and found
+// none, the error is ErrNoCheckpoint.
+func (s *Saver) chooseBase(ctx context.Context, hasContinuer bool) (base *format.Manifest, c *chain, err error) {
 	c = new(chain)
 	p := s.previous
-	mayBuild := p != nil && (s.options.Incremental || s.options.Deltas)
+	mayBuild := p != nil && (s.options.Incremental || s.options.Deltas || hasContinuer)
 	if mayBuild && s.uploader != nil {
 		s.endChainIfDamaged(ctx, p.chain)
 	}
 	if mayBuild && !p.chain.hasEnded() {
 		base, c = p.receipt, p.chain
-	} else if s.mayAdopt {
+	} else if s.mayAdopt && (s.options.Incremental || hasContinuer) {
 		base, err = s.adoptNewest(ctx)
 	}
-	if err != nil && s.uploader != nil && ctx.Err() == nil {
+	if err != nil && !errors.Is(err, ErrNoCheckpoint) && s.uploader != nil && ctx.Err() == nil {
 		s.store.logger().Warn("saving in full, since the newest checkpoint cannot be read", "error", err)
 		err = nil // an outage must not stop a save to the cache
 	}
@@ -142,13 +143,13 @@ func (s *Saver) chooseBase(ctx context.Context) (base *format.Manifest, c *chain
 	return base, c, nil
 }
 
-// adoptNewest returns this rank's shares of the newest checkpoint, or nil if there
-// is none or they are damaged. It reads them whole: a job that fell back past them
-// is likely to save the very same chunks again.
+// adoptNewest returns this rank's shares of the newest checkpoint, or nil if they
+// are damaged. An incremental save reads them whole: a job that fell
+// back past them is likely to save the very same chunks again.
 func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
 	rank := s.group.Rank
 	c, err := s.store.Inspect(ctx, Newest)
-	if errors.Is(err, ErrNoCheckpoint) || errors.Is(err, ErrCorrupt) || errors.Is(err, ErrIncompatible) {
+	if errors.Is(err, ErrCorrupt) || errors.Is(err, ErrIncompatible) {
 		return nil, nil
 	}
 	if err != nil || c.Info.Problem != nil {
@@ -156,6 +157,9 @@ func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
 	}
 	receipt := *c.manifest
 	receipt.Shares = slices.DeleteFunc(slices.Clone(receipt.Shares), func(share format.Share) bool { return share.Rank != rank })
+	if !s.options.Incremental {
+		return &receipt, nil // a delta takes no chunks, and checkBases looks for the files
+	}
 	var files []*chunk.File
 	for _, share := range receipt.Shares {
 		files = append(files, c.Source(share.Part).shareOf(rank).stored.Objects()...)

@@ -32,6 +32,16 @@ func (s Store) Inspect(ctx context.Context, number int64) (c *Checkpoint, err er
 	return c, err
 }
 
+// Describe tells of a checkpoint, or the Newest, as it was saved. It is cheaper than Inspect,
+// and knows nothing of its bases, pin or annotations.
+func (s Store) Describe(ctx context.Context, number int64) (Info, error) {
+	slot, err := s.readNumberOrNewest(s.watchRetries(ctx), number)
+	if err != nil {
+		return Info{}, err
+	}
+	return s.describeSlot(slot), slot.Unreadable
+}
+
 // Read opens a checkpoint as Inspect does, and passes it to read. If that fails with
 // ErrCorrupt because the checkpoint was pruned meanwhile, Read starts again with the
 // one that is now the Newest, or returns ErrNoCheckpoint for a number.

@@ -66,7 +66,7 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 func newSaver(ctx context.Context, fsys fs.FS, options Options) *Saver {
 	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
 	ranks := options.Ranks
-	s := &Saver{store: store, options: options, turn: semaphore.NewWeighted(1), mayAdopt: options.Incremental, known: map[int64]Info{}}
+	s := &Saver{store: store, options: options, turn: semaphore.NewWeighted(1), mayAdopt: true, known: map[int64]Info{}}
 	s.maxInlineBytes = format.MaxInlineBytes
 	s.group = collective.Group{
 		Rank: ranks.Rank, WorldSize: ranks.WorldSize, Launch: ranks.Launch, Timeout: ranks.Timeout,

@@ -45,7 +45,7 @@ type Saver struct {
 	next     int64      // the next save's number
 	pending  []*Pending // saves that are running, or whose failure nobody has seen
 	previous *Pending   // what the next save may build on
-	// mayAdopt lets a first incremental save build on what it finds in the store.
+	// mayAdopt lets a first save, if incremental or of a Continuer, build on what it finds in the store.
 	mayAdopt bool
 
 	// These belong to the one commit that is under way.

@@ -27,6 +27,16 @@ type Snapshotter interface {
 	Restore(ctx context.Context, src *Source) (*Staged, error)
 }
 
+// A Continuer is a Snapshotter that knows for itself which saved state it can build on,
+// whichever Saver or Snapshotter saved that. It needs no Options.Deltas.
+type Continuer interface {
+	Snapshotter
+	// Continues is given the Meta of this rank's share of the same part in the newest
+	// checkpoint. If it returns true, Capture may be asked for a delta on that share. It is
+	// given nil if the root is known to have no such share.
+	Continues(previous json.RawMessage) bool
+}
+
 // A CaptureRequest says what kind of snapshot is wanted.
 type CaptureRequest struct {
 	// Async means training resumes before the files are written, so the snapshot
@@ -34,7 +44,8 @@ type CaptureRequest struct {
 	Async bool
 	// Delta permits a snapshot of only what changed since the previous Capture
 	// for the same Writer, which is then known to have been saved. It is set only
-	// for a comparable Snapshotter, such as a pointer, that equals the previous save's.
+	// for a comparable Snapshotter, such as a pointer, that equals the previous save's,
+	// or for a Continuer that has agreed.
 	Delta bool
 	// Writer identifies the Saver. State that tracks changes must write in full
 	// when its previous Capture was for another.

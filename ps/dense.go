@@ -62,7 +62,7 @@ func (t *DenseTable) Clear() {
 	for i := range t.len {
 		values[i] = t.initialWeight(t.start + i)
 	}
-	t.replaceState(values, denseScalars{RateScale: 1, Beta1Power: 1, Beta2Power: 1})
+	t.replaceState(values, freshScalars)
 }
 
 func (t *DenseTable) replaceState(values []float32, scalars denseScalars) {

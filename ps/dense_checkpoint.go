@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
@@ -61,4 +62,14 @@ func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 		}
 	}
 	return &checkpoint.Staged{Apply: func() { t.replaceState(values, piece.denseScalars) }}, nil
+}
+
+// Export returns a copy of the weights without the optimizer's state, to be saved beside
+// the exports of sparse tables.
+func (t *DenseTable) Export() *DenseTable {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	weights := &DenseTable{config: DenseConfig{Size: t.config.Size}.withDefaults(), place: t.place, start: t.start, len: t.len, initialWeight: t.initialWeight}
+	weights.replaceState(slices.Clone(t.state.values[:t.len]), freshScalars)
+	return weights
 }

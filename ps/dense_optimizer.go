@@ -9,6 +9,8 @@ type denseScalars struct {
 	Beta2Power float32 `json:"beta2_power"`
 }
 
+var freshScalars = denseScalars{RateScale: 1, Beta1Power: 1, Beta2Power: 1}
+
 // update applies a gradient to state, which holds the Arrays one after another.
 // Products are converted before they are added, so that no processor fuses the two.
 func (c *DenseConfig) update(state []float32, scalars *denseScalars, gradient []float32) {

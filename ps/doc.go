@@ -8,11 +8,12 @@
 //
 // Both are checkpoint.Snapshotters that go on serving while they are written. A
 // checkpoint from any number of servers loads on any other number, and
-// [OpenStored] reads one without loading it.
+// [OpenStored] reads one without loading it. [Follow] keeps a read-only copy of the
+// tables in a root up to date, for serving.
 //
 // This package has no networking. Its subpackages serve tables over gRPC.
 //
-// The files named dense and sparse hold the two live tables. Those named stored
-// hold their format in a checkpoint, and read it. A sparse row's arithmetic is in
-// internal/rowrule, and its memory in ps/internal/rowstore.
+// The files named dense and sparse hold the two live tables, and those named follower
+// the read-only copy. Those named stored hold their format in a checkpoint, and read it.
+// A sparse row's arithmetic is in internal/rowrule, and its memory in ps/internal/rowstore.
 package ps

@@ -32,6 +32,18 @@ func (p Place) validate() error {
 	return nil
 }
 
+func (p Place) checkKeys(keys []uint64) error {
+	if p.Servers == 1 {
+		return nil
+	}
+	for _, key := range keys {
+		if server := ServerOf(key, p.Servers); server != p.Server {
+			return fmt.Errorf("key %d belongs to server %d of %d, not to server %d", key, server, p.Servers, p.Server)
+		}
+	}
+	return nil
+}
+
 // ServerOf returns the server that holds key. Each server holds one range of
 // key hashes, so patterns in the keys do not unbalance them.
 func ServerOf(key uint64, servers int) int {

@@ -24,6 +24,8 @@ type SparseTable struct {
 	store     *rowstore.Store
 	previous  captureID // what the next delta would build on
 	exporting bool
+	// lastExport is the ID of the latest export, if that was committed.
+	lastExport string
 
 	mu     sync.Mutex // taken after cut
 	held   []heldPush // in Sync mode
@@ -74,42 +76,34 @@ func (t *SparseTable) Stats() Stats {
 	return Stats{Rows: rows, Bytes: bytes}
 }
 
-func (t *SparseTable) checkKeys(keys []uint64) error {
-	if t.place.Servers == 1 {
-		return nil
-	}
-	for _, key := range keys {
-		if server := ServerOf(key, t.place.Servers); server != t.place.Server {
-			return fmt.Errorf("key %d belongs to server %d of %d, not to server %d", key, server, t.place.Servers, t.place.Server)
-		}
-	}
-	return nil
-}
-
 // Pull copies PullWidth floats for each key into values. An unknown key gives
 // zeros and creates nothing.
 func (t *SparseTable) Pull(keys []uint64, values []float32) error {
 	start, width := t.format.pullStart, t.format.PullWidth
-	if err := cmp.Or(checkWidth("pull", keys, values, width), t.checkKeys(keys)); err != nil {
+	if err := cmp.Or(checkWidth("pull", keys, values, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	t.cut.RLock()
 	defer t.cut.RUnlock()
-	t.store.Read(keys, func(i int, row []float32) {
+	pullRows(t.store, keys, values, start, width)
+	return nil
+}
+
+func pullRows(store *rowstore.Store, keys []uint64, values []float32, start, width int) {
+	store.Read(keys, func(i int, row []float32) {
 		if row == nil {
 			clear(nth(values, i, width))
 		} else {
 			copy(nth(values, i, width), row[start:])
 		}
 	})
-	return nil
 }
 
 // Push trains each key's row on its PushWidth gradients, creating the row if
 // need be. A repeated key is trained once for each time, in order. Only Sync
 // mode uses trainer.
 func (t *SparseTable) Push(trainer int, keys []uint64, gradients []float32) error {
-	if err := cmp.Or(t.format.checkPush(keys, gradients), t.checkKeys(keys)); err != nil {
+	if err := cmp.Or(t.format.checkPush(keys, gradients), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	t.cut.RLock()
@@ -162,7 +156,7 @@ func (t *SparseTable) editRows(keys []uint64, fn func(i int, row []float32)) {
 // It keeps optimizer state, and marks nothing in Geo mode.
 func (t *SparseTable) Set(keys []uint64, values []float32) error {
 	f := &t.format
-	if err := cmp.Or(checkValues("set", keys, values, f.PullWidth), t.checkKeys(keys)); err != nil {
+	if err := cmp.Or(checkValues("set", keys, values, f.PullWidth), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	t.cut.RLock()

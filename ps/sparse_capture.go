@@ -41,45 +41,51 @@ func (t *SparseTable) Capture(_ context.Context, req checkpoint.CaptureRequest) 
 
 // snapshotOfView completes meta, and describes the files of a view.
 func (t *SparseTable) snapshotOfView(view *rowstore.View, meta sparseMeta) (*checkpoint.Snapshot, error) {
-	meta.header = header{Version: formatVersion, Place: t.place}
-	meta.Config, meta.RowWidth, meta.Rows = t.config, t.format.RowWidth, view.Total()
-	delta := meta.Parent != ""
+	meta.Place, meta.Config, meta.Rows = t.place, t.config, view.Total()
 	for shard := range rowstore.Shards {
 		meta.Records = append(meta.Records, view.Len(shard))
-		if delta {
+		if meta.Parent != "" {
 			meta.Deleted = append(meta.Deleted, int64(len(view.Deleted(shard))))
 		}
 	}
-	if meta.Export != "" {
+	if meta.Parent == "" {
 		meta.Rows = sum(meta.Records)
 	}
-	// Files are written side by side, and one stream to a remote store is slow.
-	const fileBytes = 64 << 20
-	for meta.Files = 1; meta.Files < rowstore.Shards && sum(meta.Records)*meta.recordBytes() > int64(meta.Files)*fileBytes; {
-		meta.Files *= 2
-	}
-	encoded, err := json.Marshal(meta)
-	if err != nil {
-		return nil, fmt.Errorf("describe sparse table: %w", err)
-	}
-
-	var files []checkpoint.File
-	for i := range meta.Files {
-		from, to := meta.segmentsOf(i)
-		files = append(files, checkpoint.File{
-			Name:     rowsFile(i),
-			SizeHint: sum(meta.Records[from:to]) * meta.recordBytes(),
-			Write:    func(ctx context.Context, w io.Writer) error { return writeRecords(ctx, w, view, &meta, from, to) },
-		})
-	}
-	if deleted := sum(meta.Deleted); deleted > 0 {
-		files = append(files, checkpoint.File{
+	snapshot, err := meta.snapshot(func(ctx context.Context, w io.Writer, from, to int) error {
+		return writeRecords(ctx, w, view, &meta, from, to)
+	})
+	if deleted := sum(meta.Deleted); deleted > 0 && err == nil {
+		snapshot.Files = append(snapshot.Files, checkpoint.File{
 			Name:     deletedFile,
 			SizeHint: deleted * keyBytes,
 			Write:    func(_ context.Context, w io.Writer) error { return writeDeleted(w, view) },
 		})
 	}
-	return &checkpoint.Snapshot{Kind: SparseKind, Meta: encoded, Delta: delta, Files: files}, nil
+	return snapshot, err
+}
+
+// snapshot completes m, and deals its segments into files of rows.
+func (m *sparseMeta) snapshot(writeSegments func(ctx context.Context, w io.Writer, from, to int) error) (*checkpoint.Snapshot, error) {
+	m.Version, m.RowWidth = formatVersion, m.Config.Layout().RowWidth
+	// Files are written side by side, and one stream to a remote store is slow.
+	const fileBytes = 64 << 20
+	for m.Files = 1; m.Files < rowstore.Shards && sum(m.Records)*m.recordBytes() > int64(m.Files)*fileBytes; {
+		m.Files *= 2
+	}
+	encoded, err := json.Marshal(m)
+	if err != nil {
+		return nil, fmt.Errorf("describe sparse table: %w", err)
+	}
+	snapshot := &checkpoint.Snapshot{Kind: SparseKind, Meta: encoded, Delta: m.Parent != ""}
+	for i := range m.Files {
+		from, to := m.segmentsOf(i)
+		snapshot.Files = append(snapshot.Files, checkpoint.File{
+			Name:     rowsFile(i),
+			SizeHint: sum(m.Records[from:to]) * m.recordBytes(),
+			Write:    func(ctx context.Context, w io.Writer) error { return writeSegments(ctx, w, from, to) },
+		})
+	}
+	return snapshot, nil
 }
 
 func writeRecords(ctx context.Context, w io.Writer, view *rowstore.View, meta *sparseMeta, from, to int) error {

@@ -2,9 +2,11 @@ package ps
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
-	"slices"
 	"sync"
+
+	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
@@ -16,29 +18,40 @@ type ExportKind string
 
 // The kinds of export. SparseConfig has their thresholds.
 const (
-	// BaseExport holds every row worth serving. Loading it replaces a table's rows.
+	// BaseExport holds every row worth serving.
 	BaseExport ExportKind = "base"
-	// DeltaExport holds those that have gained enough score since they were last
-	// exported. Loading it overwrites these rows and keeps the others.
+	// DeltaExport holds those that have changed and gained enough score since they were
+	// last exported, and the keys that were deleted. It builds on the table's previous
+	// export, and loading it gives the whole table. It is saved as a base where it cannot
+	// build on that: after a load, after a failure, and when the chain is full.
+	// Saved to a root that does not hold the table, it has only the changed rows; see
+	// [Stored.LacksBase].
 	DeltaExport ExportKind = "delta"
 )
 
 // An Export is a selection of a sparse table's rows, frozen for serving. Save it
 // as a checkpoint part, under another root than the training checkpoints, and
-// then call Commit; or else call Discard. A SparseTable loads what was saved.
+// then call Commit; or else call Discard. A SparseTable or a Follower loads what was saved.
 type Export struct {
 	table *SparseTable
 	kind  ExportKind
 	store *rowstore.Store
 	day   *int
+	// parent is the ID of the export that this one can build on, if any.
+	parent string
 
-	mu     sync.Mutex
-	view   *rowstore.View
-	ended  bool
-	saving int // snapshots that still read the view
+	mu   sync.Mutex
+	rows *rowstore.Export
+	// selection and id are those of the latest Capture.
+	selection rowstore.Selection
+	id        string
+	// isApart means that it is being saved to a root that does not hold the table.
+	isApart bool
+	ended   bool
+	saving  int // snapshots that still read the rows
 }
 
-// Export selects rows for serving. Pushes go on meanwhile. A table has at most
+// Export freezes the rows for serving. Pushes go on meanwhile. A table has at most
 // one open export.
 func (t *SparseTable) Export(kind ExportKind) (*Export, error) {
 	if err := checkOneOf("export", kind, BaseExport, DeltaExport); err != nil {
@@ -48,34 +61,58 @@ func (t *SparseTable) Export(kind ExportKind) (*Export, error) {
 		return nil, errors.New("export: a geo table has no scores to select rows by")
 	}
 	t.cut.Lock()
+	defer t.cut.Unlock()
 	if t.exporting {
-		t.cut.Unlock()
 		return nil, errors.New("export: the previous export is neither committed nor discarded")
 	}
-	t.exporting = true
-	e := &Export{table: t, kind: kind, store: t.store, day: t.day, view: t.store.Freeze()}
-	t.cut.Unlock()
-
-	c := &t.config
-	gain := c.DeltaThreshold
-	if kind == BaseExport {
-		gain = 0
+	e := &Export{table: t, kind: kind, store: t.store, day: t.day, rows: t.store.Export()}
+	if kind == DeltaExport && e.rows.KnowsChanges() {
+		e.parent = t.lastExport
 	}
-	e.view.Select(func(row []float32) bool {
-		return t.format.score(row) >= c.BaseThreshold && row[RowDeltaScore] >= gain &&
-			row[RowUnseenDays] <= float32(*c.DeltaKeepDays)
-	})
+	t.exporting, t.lastExport = true, ""
 	return e, nil
 }
 
+// Continues implements checkpoint.Continuer.
+func (e *Export) Continues(previous json.RawMessage) bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.isApart = previous == nil
+	var meta sparseMeta
+	if json.Unmarshal(previous, &meta) != nil || meta.Export == DeltaExport && meta.Parent == "" {
+		return false
+	}
+	return e.parent != "" && meta.ID == e.parent
+}
+
+// selectRows takes the thresholds of kind.
+func (e *Export) selectRows(kind ExportKind, onlyChanged bool) rowstore.Selection {
+	c, gain := &e.table.config, e.table.config.DeltaThreshold
+	if kind == BaseExport {
+		gain = 0
+	}
+	return e.rows.Select(onlyChanged, func(row []float32) bool {
+		return e.table.format.score(row) >= c.BaseThreshold && row[RowDeltaScore] >= gain &&
+			row[RowUnseenDays] <= float32(*c.DeltaKeepDays)
+	})
+}
+
 // Capture implements checkpoint.Snapshotter.
-func (e *Export) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+func (e *Export) Capture(_ context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.ended {
 		return nil, errors.New("the export is already committed or discarded")
 	}
-	snapshot, err := e.table.snapshotOfView(e.view, sparseMeta{Export: e.kind, Day: e.day})
+	meta := sparseMeta{Export: BaseExport, Day: e.day, ID: uuid.NewString()}
+	switch {
+	case e.parent != "" && req.Delta:
+		meta.Export, meta.Parent = DeltaExport, e.parent
+	case e.parent != "" && e.isApart:
+		meta.Export = DeltaExport
+	}
+	e.selection, e.id = e.selectRows(meta.Export, meta.Export == DeltaExport), meta.ID
+	snapshot, err := e.table.snapshotOfView(e.selection.View, meta)
 	if err != nil {
 		return nil, err
 	}
@@ -115,11 +152,14 @@ func (e *Export) end(saved bool) {
 	e.table.cut.Lock()
 	defer e.table.cut.Unlock()
 	e.table.exporting = false
+	if saved {
+		e.table.lastExport = e.id // rows that have replaced the exported ones know no changes
+	}
 }
 
 func (e *Export) closeIfUnused() {
 	if e.ended && e.saving == 0 {
-		e.view.Close()
+		e.rows.Close()
 	}
 }
 
@@ -129,20 +169,8 @@ func (e *Export) resetScores() {
 	if e.table.store != e.store {
 		return // the exported rows were cleared or replaced
 	}
-	var keys []uint64
-	var scores []float32
-	buffer := e.view.Buffer()
-	for shard := range rowstore.Shards {
-		_ = e.view.Read(shard, buffer, func(records []float32) error { // fails only if this function does
-			keys, scores = keys[:0], scores[:0]
-			for record := range slices.Chunk(rowstore.Record(records), rowstore.KeyWidth+e.table.format.RowWidth) {
-				if score := record.Row()[RowDeltaScore]; score != 0 {
-					keys, scores = append(keys, record.Key()), append(scores, score)
-				}
-			}
-			// A row that was deleted and created again has less to give.
-			e.store.Update(keys, func(i int, row []float32) { row[RowDeltaScore] = max(row[RowDeltaScore]-scores[i], 0) })
-			return nil
-		})
+	if e.id == "" {
+		e.selection = e.selectRows(e.kind, false)
 	}
+	e.selection.Commit(RowDeltaScore, e.saving == 0)
 }

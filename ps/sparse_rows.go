@@ -11,7 +11,7 @@ import (
 // missing. A cache trains them and returns them with WriteBack.
 func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 	width := t.format.RowWidth
-	if err := cmp.Or(checkWidth("fetch", keys, rows, width), t.checkKeys(keys)); err != nil {
+	if err := cmp.Or(checkWidth("fetch", keys, rows, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	t.cut.RLock()
@@ -38,7 +38,7 @@ func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error
 	if f.geo {
 		return errors.New("write back: a geo table takes differences through Push")
 	}
-	err := cmp.Or(f.checkRows("fetched rows", keys, fetched), f.checkRows("trained rows", keys, trained), t.checkKeys(keys))
+	err := cmp.Or(f.checkRows("fetched rows", keys, fetched), f.checkRows("trained rows", keys, trained), t.place.checkKeys(keys))
 	if err != nil {
 		return err
 	}
@@ -61,7 +61,7 @@ func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error
 // mode it ignores their marks.
 func (t *SparseTable) SetRows(keys []uint64, rows []float32) error {
 	f := &t.format
-	if err := cmp.Or(f.checkRows("set rows", keys, rows), t.checkKeys(keys)); err != nil {
+	if err := cmp.Or(f.checkRows("set rows", keys, rows), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	width := f.RowWidth

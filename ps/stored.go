@@ -28,6 +28,9 @@ type Stored struct {
 	Deltas int `json:"deltas"`
 	// Export is set if the rows were selected for serving.
 	Export ExportKind `json:"export,omitempty"`
+	// LacksBase marks a delta export that was saved apart from its base, or by the first
+	// release. It holds only some rows, and loading it overwrites those and keeps the others.
+	LacksBase bool `json:"lacks_base,omitempty"`
 
 	chains [][]*layer   // of a sparse table, by server
 	pieces []densePiece // of a dense table, by server
@@ -38,6 +41,14 @@ type densePiece struct {
 	denseMeta
 	start, end int
 	state      *checkpoint.StoredFile
+}
+
+// TableNames returns the parts of c that are tables.
+func TableNames(c *checkpoint.Checkpoint) []string {
+	return slices.DeleteFunc(c.Parts(), func(name string) bool {
+		kind := c.Source(name).Shares[0].Kind
+		return kind != DenseKind && kind != SparseKind
+	})
 }
 
 // OpenStored describes a stored table without reading its files. It returns
@@ -113,9 +124,13 @@ func (s *Stored) addSparse(share *checkpoint.Share) error {
 	}
 	newest := chain[len(chain)-1]
 	if s.Sparse == nil {
-		s.Sparse, s.Export = new(newest.Config.WithDefaults()), newest.Export
+		s.Sparse, s.Export, s.LacksBase = new(newest.Config.WithDefaults()), newest.Export, chain[0].Export == DeltaExport
 	}
-	if newest.Config.describeShape() != s.describeShape() || newest.RowWidth != s.Sparse.Layout().RowWidth || newest.Export != s.Export {
+	if s.Export == BaseExport && len(chain) > 1 {
+		s.Export = DeltaExport // one server can write a base where the others write deltas
+	}
+	isSameKind := (newest.Export == "") == (s.Export == "") && (chain[0].Export == DeltaExport) == s.LacksBase
+	if newest.Config.describeShape() != s.describeShape() || newest.RowWidth != s.Sparse.Layout().RowWidth || !isSameKind {
 		return incompatible.Errorf("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.describeShape(), newest.Config.describeShape())
 	}
 	s.chains, s.Rows, s.Deltas = append(s.chains, chain), s.Rows+newest.Rows, max(s.Deltas, len(chain)-1)
@@ -137,6 +152,9 @@ func (s *Stored) String() string {
 	}
 	if s.Sparse != nil {
 		line += ", " + english.Plural(int(s.Rows), "row", "")
+	}
+	if s.LacksBase {
+		line += " without its base"
 	}
 	line += ", " + english.Plural(s.Servers, "server", "")
 	if s.Deltas > 0 {

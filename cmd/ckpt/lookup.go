@@ -34,6 +34,11 @@ table lacks is shown as absent, and is not an error.`,
 				if err != nil {
 					return err
 				}
+				for _, name := range c.Parts() {
+					if part == "" || part == name {
+						a.printNotes(convert.NoteMissingBase(name, c.Source(name)))
+					}
+				}
 				return a.reportRows(c.Info.Number, columns, keys, rows)
 			})
 		},

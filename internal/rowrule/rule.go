@@ -72,6 +72,21 @@ func (r *Rule) initState(state []float32) {
 	}
 }
 
+// CarryState copies into fresh state what another rule's state has for the same weights.
+// It copies nothing between rules of different kinds.
+func (r *Rule) CarryState(state []float32, from *Rule, old []float32) {
+	switch {
+	case r.Kind != from.Kind:
+	case r.Kind == Adam:
+		n, oldN := len(state)/2-1, len(old)/2-1
+		copy(state[:n], old[:oldN])
+		copy(state[n:2*n], old[oldN:2*oldN])
+		copy(state[2*n:], old[2*oldN:])
+	default:
+		copy(state, old)
+	}
+}
+
 // Update applies a gradient to weights. The state may have been sized for more
 // weights than are passed.
 func (r *Rule) Update(weights, state, gradient []float32, scale float32) {

@@ -46,11 +46,11 @@ func (d *Dense) PullAsync(ctx context.Context, weights []float32) (*Pending, err
 }
 
 func (d *Dense) pullCall(weights []float32) func(context.Context, *session) error {
-	return func(ctx context.Context, s *session) error {
+	return d.client.unmixed(func(ctx context.Context, s *session) error {
 		return s.eachServer(ctx, func(ctx context.Context, server int) error {
 			return s.pull(ctx, server, wire.Tables_PullDense_FullMethodName, d.name, nil, d.share(weights, server))
 		})
-	}
+	})
 }
 
 // Push sends a gradient. A sync table holds it until the next barrier.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/google/uuid"
+	"google.golang.org/grpc"
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -129,5 +130,7 @@ func (s *session) callHeader(server int) *wire.Call {
 // pull reads one reply straight into values.
 func (s *session) pull(ctx context.Context, server int, method, table string, keys []uint64, values []float32) error {
 	req := &wire.TableRequest{Call: s.callHeader(server), Table: table, Keys: mem.Bytes(keys)}
-	return s.retryWhileDown(ctx, server, func() error { return s.conns[server].Invoke(ctx, method, req, wire.Into(values)) })
+	return invokePull(ctx, func(options ...grpc.CallOption) error {
+		return s.retryWhileDown(ctx, server, func() error { return s.conns[server].Invoke(ctx, method, req, wire.Into(values), options...) })
+	})
 }

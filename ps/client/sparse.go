@@ -3,7 +3,6 @@ package client
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -72,7 +71,7 @@ func (t *Sparse) Fetch(ctx context.Context, keys []uint64, rows []float32) error
 }
 
 func (t *Sparse) pullCall(method string, keys []uint64, values []float32, width int) func(context.Context, *session) error {
-	return func(ctx context.Context, s *session) error {
+	return t.client.unmixed(func(ctx context.Context, s *session) error {
 		r := route(keys, len(s.conns))
 		defer r.release()
 		pulled := values
@@ -96,7 +95,7 @@ func (t *Sparse) pullCall(method string, keys []uint64, values []float32, width 
 			r.scatter(values, pulled, width)
 		}
 		return err
-	}
+	})
 }
 
 // Push sends PushWidth values for each key. The rows of a repeated key are summed
@@ -254,19 +253,9 @@ func (t *Sparse) Clear(ctx context.Context) error {
 	return err
 }
 
-// Export commits the rows worth serving to the servers' root for exports, and
-// returns the number of that checkpoint. One trainer calls it.
+// Export is [Client.Export] for this table.
 func (t *Sparse) Export(ctx context.Context, kind ps.ExportKind) (number int64, err error) {
-	var storageErr error
-	err = t.client.runChange(ctx, func(ctx context.Context, ch *change) error {
-		result, err := ch.sendTable(ctx, 0, wire.Leader_Export_FullMethodName, &wire.TableRequest{Table: t.name, ExportKind: string(kind)})
-		number = result.Number
-		if err != nil && ctx.Err() == nil && !wire.Unreachable(err) && !errors.Is(err, ErrInterrupted) {
-			storageErr, err = err, nil // the tables are as they were, so training can go on
-		}
-		return err
-	})
-	return number, cmp.Or(err, storageErr)
+	return t.client.Export(ctx, kind, t.name)
 }
 
 func (t *Sparse) checkValues(keys []uint64, values []float32, width int) error {

@@ -15,7 +15,7 @@ import (
 // A JobStatus is what a job is doing.
 type JobStatus struct {
 	// State is "idle" before the first session, "gathering" while a load waits for
-	// trainers, "loading", "training", "saving" or "interrupted".
+	// trainers, "loading", "training", "saving" or "interrupted". Replicas are "following".
 	State string
 	// Problems says why the job is stuck, and which servers did not answer.
 	Problems []string
@@ -30,6 +30,8 @@ type JobStatus struct {
 	// WaitingFor lists the trainers that a barrier or a load has been waiting for, for Waited.
 	WaitingFor []int
 	Waited     time.Duration
+	// Lag is that of the replica that is furthest behind. See [ps.Follower.Lag].
+	Lag time.Duration
 }
 
 // A TrainerStatus is what server 0 knows of one trainer.
@@ -91,6 +93,7 @@ func (c *Client) decodeLeaderStatus(leader *wire.ServerStatus) (JobStatus, error
 func (job *JobStatus) add(server, leader *wire.ServerStatus) {
 	addShares(job.Tables, server.Tables)
 	job.UnsavedChanges += server.UnsavedChanges
+	job.Lag = max(job.Lag, time.Duration(server.LagNanos))
 	if waited := time.Duration(server.WaitedNanos); waited > 0 && job.WaitingFor == nil {
 		job.Waited = waited
 		for _, trainer := range server.WaitingFor {

@@ -9,8 +9,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/internal/jobtest"
@@ -232,25 +230,4 @@ func TestBadCallsChangeNothing(t *testing.T) {
 		}
 		requireCounts(t, c, 1, 1)
 	})
-}
-
-func TestExport(t *testing.T) {
-	opts := counters(ps.Async, 1)
-	opts.Sparse["sparse"] = ps.SparseConfig{Dim: 2, DeltaThreshold: 0.05}
-	opts.Exports = fs.Local(t.TempDir())
-	c := jobtest.Start(t, 2, opts).Dial(0)
-	exportedRows := func(kind ps.ExportKind) int64 {
-		number, err := sparseOf(t, c).Export(t.Context(), kind)
-		require.NoError(t, err)
-		saved, err := checkpoint.Store{FS: opts.Exports}.Inspect(t.Context(), number)
-		require.NoError(t, err)
-		stored, err := ps.OpenStored(saved.Source("sparse"))
-		require.NoError(t, err)
-		return stored.Rows
-	}
-	require.NoError(t, count(t, c))
-	require.EqualValues(t, len(countedKeys), exportedRows(ps.BaseExport))
-	require.NoError(t, sparseOf(t, c).Push(t.Context(), []uint64{3}, filled(6, 1)))
-	require.EqualValues(t, 1, exportedRows(ps.DeltaExport))
-	require.EqualValues(t, 0, exportedRows(ps.DeltaExport))
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/subtle"
+	"path"
 	"strings"
 	"time"
 
@@ -15,27 +16,27 @@ import (
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
-func (s *Server) authorize(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *endpoint) authorize(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	isHealth := strings.HasPrefix(info.FullMethod, "/grpc.health.")
-	if !isHealth && !s.hasToken(metadata.ValueFromIncomingContext(ctx, "authorization")) {
+	if !isHealth && !e.hasToken(metadata.ValueFromIncomingContext(ctx, "authorization")) {
 		return nil, status.Error(codes.Unauthenticated, "the token is missing or wrong")
 	}
 	return handler(ctx, req)
 }
 
-func (s *Server) hasToken(header []string) bool {
-	return s.opts.Token == "" ||
-		subtle.ConstantTimeCompare([]byte(cmp.Or(header...)), []byte(wire.Authorization(s.opts.Token))) == 1
+func (e *endpoint) hasToken(header []string) bool {
+	return e.opts.Token == "" ||
+		subtle.ConstantTimeCompare([]byte(cmp.Or(header...)), []byte(wire.Authorization(e.opts.Token))) == 1
 }
 
 // observe counts a call and gives its error a status code.
-func (s *Server) observe(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (e *endpoint) observe(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	if strings.HasPrefix(info.FullMethod, "/grpc.health.") {
 		return handler(ctx, req)
 	}
 	start := time.Now()
 	reply, err := handler(ctx, req)
 	err = wire.EncodeError(err)
-	s.metrics.record(info.FullMethod, status.Code(err), time.Since(start))
+	e.calls.WithLabelValues(path.Base(info.FullMethod), status.Code(err).String()).Observe(time.Since(start).Seconds())
 	return reply, err
 }

@@ -22,6 +22,11 @@ func (l *leader) Export(ctx context.Context, req *wire.TableRequest) (*wire.Resu
 			}
 			return err
 		})
+		if err != nil {
+			l.self.opts.Logger.Error("export failed", "kind", req.ExportKind, "error", err)
+		} else {
+			l.self.opts.Logger.Info("exported", "export", result.Number, "kind", req.ExportKind, "table", req.Table)
+		}
 		l.interruptAllIfLeft(err)
 		return result, err
 	})

@@ -70,6 +70,10 @@ func (l *leader) beginSession(ctx context.Context, number int64, gathered bool) 
 	if err != nil {
 		return nil, err
 	}
+	if err := l.self.keepUnconfiguredTables(ctx, restored); err != nil {
+		l.interruptAll() // or a server that is leaving could save, and prune
+		return nil, err
+	}
 	own, err := l.self.sessionNamed(id)
 	if err != nil {
 		return nil, err

@@ -4,14 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
-
-// statusPart holds every trainer's status. Server 0 saves it.
-const statusPart = "trainer-statuses"
 
 func (m *member) store() checkpoint.Store { return checkpoint.Store{FS: m.root, Logger: m.opts.Logger} }
 
@@ -37,13 +35,15 @@ func (m *member) markLoaded(info checkpoint.Info) {
 	}
 }
 
-// newestNumber returns the highest checkpoint number, or 0 if there is no checkpoint.
+// newestNumber returns the checkpoint that a load would try first, or 0 if there is none.
 func (m *member) newestNumber(ctx context.Context) (int64, error) {
 	infos, err := m.store().List(ctx)
-	if err != nil || len(infos) == 0 {
-		return 0, err
+	for _, info := range slices.Backward(infos) {
+		if !info.Abandoned {
+			return info.Number, err
+		}
 	}
-	return infos[len(infos)-1].Number, nil
+	return 0, err
 }
 
 func (m *member) Restore(ctx context.Context, req *wire.RestoreRequest) (*wire.Checkpoint, error) {

@@ -13,6 +13,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/internal/trainers"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -90,20 +91,28 @@ var (
 	tokenText = regexp.MustCompile(`^[!-~]*$`)
 )
 
-func (o Options) validate() error {
+func (o Options) validateEndpoint() error {
 	switch {
-	case len(o.Dense)+len(o.Sparse) == 0:
-		return errors.New("no tables are configured")
 	case o.Index < 0 || o.Index >= len(o.Servers):
 		return fmt.Errorf("there is no server %d among %d", o.Index, len(o.Servers))
-	case o.Trainers < 1 || o.Trainers > maxTrainers:
-		return fmt.Errorf("%d trainers: want 1 to %d", o.Trainers, maxTrainers)
 	case o.MaxMessageBytes < minMessageBytes || o.MaxMessageBytes > math.MaxInt32:
 		return fmt.Errorf("a message limit of %d bytes: want at least 64 KiB and under 2 GiB", o.MaxMessageBytes)
 	case o.Timeout < 0 || o.StuckAfter < 0 || o.Checkpoints.MaxChain < 0:
 		return errors.New("the timeouts and the chain limit must not be negative")
 	case !tokenText.MatchString(o.Token):
 		return errors.New("the token must be printable ASCII without spaces")
+	}
+	return nil
+}
+
+func (o Options) validate() error {
+	switch err := o.validateEndpoint(); {
+	case len(o.Dense)+len(o.Sparse) == 0:
+		return errors.New("no tables are configured")
+	case err != nil:
+		return err
+	case o.Trainers < 1 || o.Trainers > maxTrainers:
+		return fmt.Errorf("%d trainers: want 1 to %d", o.Trainers, maxTrainers)
 	case o.TLS != nil && o.PeerTLS == nil && len(o.Servers) > 1:
 		return errors.New("servers that use TLS need PeerTLS to call one another")
 	}
@@ -124,7 +133,7 @@ func (o Options) validate() error {
 }
 
 func checkTableName(name string) error {
-	if name == statusPart {
+	if name == trainers.Part {
 		return errors.New("the name is reserved")
 	}
 	if !tableName.MatchString(name) {

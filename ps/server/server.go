@@ -3,19 +3,12 @@ package server
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"sync"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/experimental"
-	"google.golang.org/grpc/health"
-	"google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/keepalive"
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -23,12 +16,10 @@ import (
 
 // A Server holds one share of every table.
 type Server struct {
-	opts    Options
-	member  *member
-	leader  *leader // nil except on server 0
-	metrics *metrics
-	health  *health.Server
-	direct  *wire.Direct
+	endpoint
+	member *member
+	leader *leader // nil except on server 0
+	direct *wire.Direct
 	// toLeader is how this server asks for a last save.
 	toLeader wire.LeaderClient
 	peers    []io.Closer
@@ -44,15 +35,18 @@ func Open(ctx context.Context, root fs.FS, opts Options) (*Server, error) {
 	if err := opts.validate(); err != nil {
 		return nil, err
 	}
+	if opts.Exports != nil && overlap(root, opts.Exports) {
+		return nil, fmt.Errorf("the root for exports, %s, overlaps the root for checkpoints, %s; give it a folder of its own", opts.Exports, root)
+	}
 	job, err := json.Marshal(opts.job())
 	if err != nil {
 		return nil, err
 	}
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
-	s := &Server{opts: opts, health: health.NewServer(), end: end}
+	s := &Server{endpoint: newEndpoint(opts), end: end}
 	s.close = sync.OnceValue(s.saveAndRelease)
 	s.member = newMember(life, root, opts, job)
-	s.metrics = newMetrics(s.member)
+	s.registry.MustRegister(newTableMetrics(s.member.status), newJobMetrics(s.member))
 	s.direct = wire.NewDirect(s.observe)
 	if err := s.connect(life); err != nil {
 		s.release()
@@ -61,10 +55,9 @@ func Open(ctx context.Context, root fs.FS, opts Options) (*Server, error) {
 	s.register(s.direct)
 	if err := s.member.loadAtStartup(ctx); err != nil {
 		s.release()
-		return nil, fmt.Errorf("restore from %s: %w", root, err)
+		return nil, fmt.Errorf("restore from %s: %w", root, suggestMigration(err))
 	}
-	s.health.SetServingStatus(jobService, grpc_health_v1.HealthCheckResponse_SERVING)
-	go s.watchJob(life)
+	go s.watchJob(life, s.problem)
 	return s, nil
 }
 
@@ -117,46 +110,21 @@ func (s *Server) Conn() grpc.ClientConnInterface { return s.direct }
 // the server. It then closes the server and the listener, and returns the error
 // of [Server.Close]. It refuses an address that fails [Options.CheckAddress].
 func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
-	if err := s.opts.CheckAddress(listener.Addr().String()); err != nil {
-		return errors.Join(err, listener.Close(), s.Close())
-	}
-	rpc := s.newGRPCServer()
-	failed := make(chan error, 1)
-	go func() { failed <- rpc.Serve(listener) }()
-	var err error
-	select {
-	case err = <-failed:
-	case <-ctx.Done():
-	case <-s.member.leaving.Done():
-	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(s.member.leaving, stop)()
 	// The last save needs the other servers' calls, so serving outlasts it.
-	err = errors.Join(err, s.Close())
-	// Replies on their way get a moment. A health watch would never end by itself.
-	defer time.AfterFunc(2*time.Second, rpc.Stop).Stop()
-	rpc.GracefulStop()
-	return err
+	return s.serve(ctx, listener, s.register, s.Close)
 }
 
-func (s *Server) newGRPCServer() *grpc.Server {
-	options := []grpc.ServerOption{
-		grpc.ChainUnaryInterceptor(s.authorize, s.observe),
-		grpc.ForceServerCodecV2(wire.Codec{}),
-		experimental.BufferPool(wire.Buffers),
-		grpc.MaxRecvMsgSize(s.opts.MaxMessageBytes),
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: wire.PingInterval}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: wire.PingInterval / 2}),
-		grpc.StaticStreamWindowSize(wire.WindowBytes),
-		grpc.StaticConnWindowSize(wire.WindowBytes),
-		grpc.WriteBufferSize(wire.BufferBytes),
-	}
-	if s.opts.TLS != nil {
-		options = append(options, grpc.Creds(credentials.NewTLS(s.opts.TLS)))
-	}
-	rpc := grpc.NewServer(options...)
-	s.register(rpc)
-	grpc_health_v1.RegisterHealthServer(rpc, s.health)
-	return rpc
+// ServeMetrics serves Prometheus metrics at /metrics until ctx is done, under the
+// same TLS, token and address rule as [Server.Serve]. /healthz needs no token, and
+// fails while the job is stuck. It closes the listener.
+func (s *Server) ServeMetrics(ctx context.Context, listener net.Listener) error {
+	return s.serveMetrics(ctx, listener, s.problem)
 }
+
+func (s *Server) problem() string { return s.member.progress().Problem }
 
 // Close ends the session, and has all servers commit one last checkpoint if any
 // holds unsaved changes. An error means that this server's changes since the

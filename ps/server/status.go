@@ -17,6 +17,7 @@ const (
 	stateTraining    = "training"
 	stateSaving      = "saving"
 	stateInterrupted = "interrupted"
+	stateFollowing   = "following"
 
 	trainerAbsent   = "absent"
 	trainerRunning  = "running"
@@ -25,14 +26,18 @@ const (
 )
 
 func (m *member) Status(context.Context, *wire.Empty) (*wire.ServerStatus, error) {
+	return m.status(), nil
+}
+
+func (m *member) status() *wire.ServerStatus {
 	status, last := m.progress(), m.last.Load()
 	status.Tables, status.UnsavedChanges = m.currentTables().stats(), m.changes.Load()-last.changes
-	encoded, err := json.Marshal(last.info.Status)
+	encoded, _ := json.Marshal(last.info.Status) // it has been in a manifest
 	status.Checkpoint = &wire.Checkpoint{Number: last.info.Number, Status: encoded}
 	if last.info.Number > 0 {
 		status.CheckpointUnixNanos = last.info.Time.UnixNano()
 	}
-	return status, err
+	return status
 }
 
 // progress is the part of a status that says what the job is doing, and whether it is stuck.

@@ -89,7 +89,7 @@ func (t tablesService) Stats(context.Context, *wire.Empty) (*wire.StatsReply, er
 
 func (t tablesService) PullDense(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, dense *ps.DenseTable, _ batch) error {
-		reply, err = t.replyWithValues(dense.Len(), dense.Pull)
+		reply, err = t.member.opts.replyWithValues(dense.Len(), dense.Pull)
 		return err
 	})
 	return reply, err
@@ -97,7 +97,7 @@ func (t tablesService) PullDense(_ context.Context, req *wire.TableRequest) (rep
 
 func (t tablesService) PullSparse(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
-		reply, err = t.replyWithValues(len(b.keys)*sparse.Layout().PullWidth, func(values []float32) error { return sparse.Pull(b.keys, values) })
+		reply, err = t.member.opts.replyWithValues(len(b.keys)*sparse.Layout().PullWidth, func(values []float32) error { return sparse.Pull(b.keys, values) })
 		return err
 	})
 	return reply, err
@@ -105,7 +105,7 @@ func (t tablesService) PullSparse(_ context.Context, req *wire.TableRequest) (re
 
 func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
 	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
-		reply, err = t.replyWithValues(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) })
+		reply, err = t.member.opts.replyWithValues(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Fetch(b.keys, rows) })
 		if err == nil {
 			t.member.changes.Add(1)
 		}
@@ -115,8 +115,8 @@ func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *
 }
 
 // replyWithValues has fill produce a reply of n floats.
-func (t tablesService) replyWithValues(n int, fill func([]float32) error) (*wire.Values, error) {
-	if limit := t.member.opts.MaxMessageBytes; 4*n > limit {
+func (o Options) replyWithValues(n int, fill func([]float32) error) (*wire.Values, error) {
+	if limit := o.MaxMessageBytes; 4*n > limit {
 		return nil, fmt.Errorf("a reply of %d bytes exceeds the message limit of %d", 4*n, limit)
 	}
 	reply, values := wire.NewValues(n)

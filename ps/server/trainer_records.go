@@ -7,37 +7,27 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/internal/trainers"
 	"github.com/ckpt/ckpt/ps/internal/wire"
-	"github.com/ckpt/ckpt/trainstatus"
 )
-
-// A trainerRecord is one entry of statusPart.
-type trainerRecord struct {
-	trainstatus.Status
-	Finished bool `json:"finished,omitempty"`
-	// Parts names the trainer's own state. Each is stored under statePrefix.
-	Parts []string `json:"parts,omitempty"`
-}
-
-func statePrefix(trainer int) string { return fmt.Sprintf("trainer-%05d.", trainer) }
 
 // trainerParts returns the parts that hold the trainers' resume points.
 func trainerParts(points []resumePoint) ([]checkpoint.Part, error) {
-	records := make([]trainerRecord, len(points))
-	parts := []checkpoint.Part{{Name: statusPart, State: checkpoint.JSON(&records)}}
+	records := make([]trainers.Record, len(points))
+	parts := []checkpoint.Part{{Name: trainers.Part, State: checkpoint.JSON(&records)}}
 	for trainer, point := range points {
 		status, err := decodeStatus(point.status)
 		if err != nil {
 			return nil, err
 		}
-		records[trainer] = trainerRecord{Status: status, Finished: point.finished}
+		records[trainer] = trainers.Record{Status: status, Finished: point.finished}
 		if point.state == nil {
 			continue
 		}
 		for _, part := range point.state.Parts {
 			records[trainer].Parts = append(records[trainer].Parts, part.Name)
 		}
-		parts = append(parts, point.state.Replay(statePrefix(trainer))...)
+		parts = append(parts, point.state.Replay(trainers.StatePrefix(trainer))...)
 	}
 	return parts, nil
 }
@@ -46,7 +36,7 @@ func trainerParts(points []resumePoint) ([]checkpoint.Part, error) {
 // with none of its own, in a job that has grown, gets trainer 0's.
 func (m *member) loadedResumePoints(ctx context.Context) ([]resumePoint, error) {
 	info := m.last.Load().info
-	records := []trainerRecord{{Status: info.Status}}
+	records := []trainers.Record{{Status: info.Status}}
 	var stored *checkpoint.Checkpoint
 	var err error
 	if info.Number > 0 {
@@ -54,14 +44,14 @@ func (m *member) loadedResumePoints(ctx context.Context) ([]resumePoint, error) 
 		if err != nil {
 			return nil, err
 		}
-		if slices.Contains(stored.Parts(), statusPart) {
-			if _, err := m.store().Load(ctx, info.Number, checkpoint.Part{Name: statusPart, State: checkpoint.JSON(&records)}); err != nil {
+		if slices.Contains(stored.Parts(), trainers.Part) {
+			if _, err := m.store().Load(ctx, info.Number, checkpoint.Part{Name: trainers.Part, State: checkpoint.JSON(&records)}); err != nil {
 				return nil, err
 			}
 		}
 	}
 	if len(records) == 0 {
-		records = []trainerRecord{{Status: info.Status}}
+		records = []trainers.Record{{Status: info.Status}}
 	}
 
 	points := make([]resumePoint, m.opts.Trainers)
@@ -74,7 +64,7 @@ func (m *member) loadedResumePoints(ctx context.Context) ([]resumePoint, error) 
 		point.finished = record.Finished
 		point.status, err = json.Marshal(record.Status)
 		if err == nil && len(record.Parts) > 0 {
-			point.state, err = wire.ReadState(ctx, stored, statePrefix(trainer), record.Parts)
+			point.state, err = wire.ReadState(ctx, stored, trainers.StatePrefix(trainer), record.Parts)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("trainer %d: %w", trainer, err)

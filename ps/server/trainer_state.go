@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/ckpt/ckpt/ps/internal/trainers"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -28,7 +29,7 @@ func (s *session) addStatePiece(piece *wire.StatePiece, all tables) error {
 			return fmt.Errorf("%w, which is %d times the message limit", err, heldMessages)
 		}
 		for _, part := range piece.Parts {
-			name := statePrefix(int(piece.Call.Trainer)) + part.Name
+			name := trainers.StatePrefix(int(piece.Call.Trainer)) + part.Name
 			if err := checkTableName(name); err != nil {
 				return fmt.Errorf("part %.200q: %w", name, err)
 			}

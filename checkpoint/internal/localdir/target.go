@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/internal/realpath"
 )
 
 // CheckOutsideRoot refuses a target that is, or lies below, one of the names that ckpt
@@ -16,7 +17,7 @@ func CheckOutsideRoot(target, root string) error {
 	if err != nil {
 		return nil
 	}
-	name, err := resolveLinks(target)
+	name, err := realpath.Of(target)
 	if err != nil {
 		return err
 	}
@@ -27,17 +28,4 @@ func CheckOutsideRoot(target, root string) error {
 		}
 	}
 	return nil
-}
-
-// resolveLinks returns an absolute path in which the folders that exist are no links.
-func resolveLinks(name string) (string, error) {
-	name, err := filepath.Abs(name)
-	if err != nil {
-		return "", err
-	}
-	if resolved, err := filepath.EvalSymlinks(name); err == nil || name == filepath.Dir(name) {
-		return resolved, err
-	}
-	parent, err := resolveLinks(filepath.Dir(name))
-	return filepath.Join(parent, filepath.Base(name)), err
 }

@@ -15,10 +15,9 @@ type shard struct {
 	records slab
 	views   []*shardView
 
-	// What happened since the last Cut. Both are empty unless tracking is set.
-	tracking bool
-	changed  bitmap
-	deleted  []uint64
+	sinceCut, sinceExport tracker
+	// served holds the records whose keys are in the exports so far.
+	served bitmap
 }
 
 // findSlot returns the slot of key, or the empty slot where it belongs. The index
@@ -53,18 +52,16 @@ func (s *shard) upsert(key uint64, tag uint32) (record Record, created bool) {
 	*s.index.at(slot) = newEntry(tag, id)
 	record = s.records.push()
 	*record.key() = key
-	if s.tracking {
-		s.changed.add(id)
-	}
+	s.sinceCut.recordChange(id)
+	s.sinceExport.recordChange(id)
 	return record, true
 }
 
 // edit returns a record for writing.
 func (s *shard) edit(id uint32) Record {
 	record := s.preserve(id)
-	if s.tracking {
-		s.changed.add(id)
-	}
+	s.sinceCut.recordChange(id)
+	s.sinceExport.recordChange(id)
 	return record
 }
 
@@ -81,7 +78,9 @@ func (s *shard) preserve(id uint32) Record {
 func (s *shard) remove(id uint32) {
 	last := s.records.len - 1
 	gone, moved := s.preserve(id), s.preserve(last)
-	s.trackRemoval(gone.Key(), id, last)
+	s.sinceCut.recordRemoval(gone.Key(), id, last)
+	s.sinceExport.recordRemoval(gone.Key(), id, last)
+	s.served.move(last, id)
 	s.index.remove(s.slotOf(gone.Key()))
 	if id != last {
 		e := s.index.at(s.slotOf(moved.Key()))
@@ -92,24 +91,8 @@ func (s *shard) remove(id uint32) {
 }
 
 func (s *shard) slotOf(key uint64) uint32 {
-	slot, _ := s.findSlot(key, uint32(rowrule.Mix(key)))
+	slot, _ := s.findSlot(key, tagOf(key))
 	return slot
 }
 
-func (s *shard) trackRemoval(key uint64, id, last uint32) {
-	// Give up once the deletions far outnumber the rows: the list would grow for
-	// as long as nobody saves, and a full snapshot is the smaller one by then.
-	if len(s.deleted) > 4*int(s.records.len)+4096 {
-		s.tracking, s.changed, s.deleted = false, nil, nil
-	}
-	if !s.tracking {
-		return
-	}
-	s.deleted = append(s.deleted, key)
-	if s.changed.has(last) {
-		s.changed.add(id)
-	} else {
-		s.changed.remove(id)
-	}
-	s.changed.remove(last)
-}
+func tagOf(key uint64) uint32 { return uint32(rowrule.Mix(key)) }

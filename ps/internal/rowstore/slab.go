@@ -60,21 +60,3 @@ func (s *slab) pop() {
 		s.pages = s.pages[:last]
 	}
 }
-
-// A bitmap is a set of record numbers.
-type bitmap []uint64
-
-func (b bitmap) has(id uint32) bool { return int(id/64) < len(b) && b[id/64]&(1<<(id%64)) != 0 }
-
-func (b *bitmap) add(id uint32) {
-	if missing := int(id/64) + 1 - len(*b); missing > 0 {
-		*b = append(*b, make([]uint64, missing)...)
-	}
-	(*b)[id/64] |= 1 << (id % 64)
-}
-
-func (b bitmap) remove(id uint32) {
-	if b.has(id) {
-		b[id/64] &^= 1 << (id % 64)
-	}
-}

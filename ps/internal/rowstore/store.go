@@ -63,7 +63,7 @@ func (s *Store) Size() (rows, bytes int64) {
 		sh := &s.shards[i]
 		sh.RLock()
 		rows += int64(sh.records.len)
-		bytes += 8 * int64(cap(sh.changed)+cap(sh.deleted)+cap(sh.records.pages)+cap(sh.index.pages))
+		bytes += sh.sinceCut.bytes() + sh.sinceExport.bytes() + 8*int64(cap(sh.served)+cap(sh.records.pages)+cap(sh.index.pages))
 		sh.RUnlock()
 	}
 	return rows, bytes + s.arena.size()

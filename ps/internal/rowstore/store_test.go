@@ -162,7 +162,7 @@ func TestUnsavedDeletionsDoNotPileUp(t *testing.T) {
 		fill(store, keys, 1)
 		store.Delete(keys)
 	}
-	require.Empty(t, store.shards[7].deleted)
+	require.Empty(t, store.shards[7].sinceCut.deleted)
 	_, delta := store.Cut(true)
 	require.False(t, delta)
 }

@@ -11,16 +11,25 @@ import (
 // for it before they first change that record, so it costs memory in proportion
 // to what changes while it is open.
 type View struct {
-	store  *Store
-	shards [Shards]shardView
+	store      *Store
+	frozen     *[Shards]shardView
+	selections [Shards]selection
+	total      int64
 }
+
+// A selection is what a view shows of one shard. The zero selection is all of it.
+type selection struct {
+	partial  bool
+	selected bitmap
+	deleted  []uint64
+}
+
+func (s *selection) has(id uint32) bool { return !s.partial || s.selected.has(id) }
 
 // A shardView is guarded by the lock of its shard.
 type shardView struct {
-	len      uint32 // the shard's, at that moment
-	partial  bool   // only the selected records are in the view
-	selected bitmap
-	deleted  []uint64
+	len    uint32 // the shard's, at that moment
+	wanted selection
 
 	copies slab
 	copyOf []uint32 // by record number: its place in copies plus one, or 0
@@ -29,7 +38,7 @@ type shardView struct {
 // Freeze returns a view of every record. Shards are frozen one after another,
 // so the caller must hold back writers to get a single moment.
 func (s *Store) Freeze() *View {
-	return s.freeze(func(*shard, *shardView) {})
+	return s.freeze(func(*shard) selection { return selection{} })
 }
 
 // Cut is Freeze for a checkpoint: it also starts tracking changes afresh. If
@@ -37,25 +46,27 @@ func (s *Store) Freeze() *View {
 // only those changes.
 func (s *Store) Cut(delta bool) (v *View, isDelta bool) {
 	for i := range s.shards {
-		delta = delta && s.shards[i].tracking
+		delta = delta && s.shards[i].sinceCut.isRunning
 	}
-	return s.freeze(func(sh *shard, view *shardView) {
-		if delta {
-			view.partial, view.selected, view.deleted = true, sh.changed, sh.deleted
+	return s.freeze(func(sh *shard) selection {
+		changes := sh.sinceCut.restart()
+		if !delta {
+			return selection{}
 		}
-		sh.tracking, sh.changed, sh.deleted = true, nil, nil
+		return selection{true, changes.changed, changes.deleted}
 	}), delta
 }
 
-func (s *Store) freeze(prepare func(*shard, *shardView)) *View {
+func (s *Store) freeze(choose func(*shard) selection) *View {
 	s.users.Add(1)
-	v := &View{store: s}
+	v := &View{store: s, frozen: new([Shards]shardView)}
 	for i := range s.shards {
-		sh, view := &s.shards[i], &v.shards[i]
+		sh := &s.shards[i]
 		sh.Lock()
-		view.len, view.copies = sh.records.len, newSlab(s.arena, s.stride)
-		prepare(sh, view)
-		sh.views = append(sh.views, view)
+		v.selections[i] = choose(sh)
+		v.frozen[i] = shardView{len: sh.records.len, wanted: v.selections[i], copies: newSlab(s.arena, s.stride)}
+		v.total += int64(sh.records.len)
+		sh.views = append(sh.views, &v.frozen[i])
 		sh.Unlock()
 	}
 	return v
@@ -63,19 +74,24 @@ func (s *Store) freeze(prepare func(*shard, *shardView)) *View {
 
 // Close ends the view. It must be called once, after the last read.
 func (v *View) Close() {
-	for i := range v.shards {
-		sh, view := &v.store.shards[i], &v.shards[i]
-		sh.Lock()
-		sh.views = slices.DeleteFunc(sh.views, func(other *shardView) bool { return other == view })
-		sh.Unlock()
-		v.store.arena.giveBack(view.copies.pages)
-		*view = shardView{}
+	for i := range Shards {
+		v.letGo(i)
 	}
 	v.store.Release()
 }
 
+// letGo ends the view of one shard. It may be repeated.
+func (v *View) letGo(shard int) {
+	sh, view := &v.store.shards[shard], &v.frozen[shard]
+	sh.Lock()
+	sh.views = slices.DeleteFunc(sh.views, func(other *shardView) bool { return other == view })
+	sh.Unlock()
+	v.store.arena.giveBack(view.copies.pages)
+	*view = shardView{}
+}
+
 func (v *shardView) preserve(id uint32, record Record) {
-	if id >= v.len || v.partial && !v.selected.has(id) {
+	if id >= v.len || !v.wanted.has(id) {
 		return
 	}
 	if v.copyOf == nil {
@@ -96,49 +112,19 @@ func (v *shardView) at(sh *shard, id uint32) Record {
 }
 
 // Total is the number of rows that the store had.
-func (v *View) Total() (rows int64) {
-	for i := range v.shards {
-		rows += int64(v.shards[i].len)
-	}
-	return rows
-}
+func (v *View) Total() int64 { return v.total }
 
 // Len is the number of records that Read gives for a shard.
-func (v *View) Len(shard int) (records int64) {
-	view := &v.shards[shard]
-	if !view.partial {
-		return int64(view.len)
+func (v *View) Len(shard int) int64 {
+	if v.selections[shard].partial {
+		return v.selections[shard].selected.count()
 	}
-	for _, word := range view.selected {
-		records += int64(bits.OnesCount64(word))
-	}
-	return records
+	return int64(v.frozen[shard].len)
 }
 
 // Deleted returns the keys that a delta removes from a shard before its records
 // are applied.
-func (v *View) Deleted(shard int) []uint64 { return v.shards[shard].deleted }
-
-// Select narrows a view from Freeze to the rows that keep accepts.
-func (v *View) Select(keep func(row []float32) bool) {
-	for i := range v.shards {
-		var selected bitmap
-		var id uint32
-		_ = v.Read(i, nil, func(records []float32) error { // fails only if this function does
-			for record := range slices.Chunk(records, v.store.stride) {
-				if keep(Record(record).Row()) {
-					selected.add(id)
-				}
-				id++
-			}
-			return nil
-		})
-		sh := &v.store.shards[i]
-		sh.Lock()
-		v.shards[i].partial, v.shards[i].selected = true, selected
-		sh.Unlock()
-	}
-}
+func (v *View) Deleted(shard int) []uint64 { return v.selections[shard].deleted }
 
 // Buffer returns scratch space for Read that stays in the processor's cache.
 func (v *View) Buffer() []float32 {
@@ -149,14 +135,14 @@ func (v *View) Buffer() []float32 {
 // Read passes copies of a shard's records to fn, a few at a time and the same
 // on every call. No lock is held while fn runs. The buffer is from Buffer, or nil.
 func (v *View) Read(shard int, buffer []float32, fn func(records []float32) error) error {
-	sh, view := &v.store.shards[shard], &v.shards[shard]
+	sh, view := &v.store.shards[shard], &v.frozen[shard]
 	if buffer == nil && view.len > 0 {
 		buffer = v.Buffer()
 	}
 	for id := uint32(0); id < view.len; {
 		sh.RLock()
-		if view.partial {
-			buffer, id = view.appendSelected(sh, buffer[:0], id)
+		if shown := &v.selections[shard]; shown.partial {
+			buffer, id = view.appendSelected(sh, shown.selected, buffer[:0], id)
 		} else {
 			buffer, id = view.appendAll(sh, buffer[:0], id)
 		}
@@ -188,15 +174,15 @@ func (v *shardView) appendAll(sh *shard, buffer []float32, id uint32) ([]float32
 // appendSelected is appendAll for a partial view. It takes whole words of the
 // selection, and finds their records before it copies any, so that the cache
 // misses on scattered records overlap.
-func (v *shardView) appendSelected(sh *shard, buffer []float32, id uint32) ([]float32, uint32) {
+func (v *shardView) appendSelected(sh *shard, selected bitmap, buffer []float32, id uint32) ([]float32, uint32) {
 	var found [2 * groupKeys]Record
-	for int(id/64) < len(v.selected) {
+	for int(id/64) < len(selected) {
 		room, n := min(len(found), (cap(buffer)-len(buffer))/int(sh.records.stride)), 0
 		if room < 64 {
 			return buffer, id
 		}
-		for ; n+64 <= room && int(id/64) < len(v.selected); id += 64 {
-			for word := v.selected[id/64]; word != 0; word &= word - 1 {
+		for ; n+64 <= room && int(id/64) < len(selected); id += 64 {
+			for word := selected[id/64]; word != 0; word &= word - 1 {
 				found[n] = v.at(sh, id+uint32(bits.TrailingZeros64(word)))
 				n++
 			}

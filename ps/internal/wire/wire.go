@@ -21,6 +21,8 @@ type Job struct {
 	MaxMessageBytes int                        `json:"max_message_bytes"`
 	Dense           map[string]ps.DenseConfig  `json:"dense"`
 	Sparse          map[string]ps.SparseConfig `json:"sparse"`
+	// Follows is set by replicas, whose replies name their Version.
+	Follows bool `json:"follows,omitempty"`
 }
 
 // A Word is a key or a value. Every supported machine is little-endian, so

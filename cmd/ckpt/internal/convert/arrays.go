@@ -29,6 +29,8 @@ type array struct {
 	// file and metadata are those of the safetensors file that it comes from, if known.
 	file     string
 	metadata map[string]string
+	// table is the part that it is a piece of, if that is a table.
+	table string
 
 	// The first of these that is set gives the data.
 	stored *tensor.Stored
@@ -66,12 +68,21 @@ func arraysOf(ctx context.Context, part string, src *checkpoint.Source, choice f
 	switch {
 	case isTable(src):
 		arrays, err = tableArrays(part, src)
+		notes = NoteMissingBase(part, src)
 	case src.Shares[0].Kind == tensor.Kind:
 		arrays, err = tensorArrays(ctx, part, src)
 	default:
 		return openStoredFolder(part, src).arrays(ctx, choice)
 	}
-	return arrays, nil, err
+	return arrays, notes, err
+}
+
+// NoteMissingBase warns of a part that holds only some of a table's rows.
+func NoteMissingBase(part string, src *checkpoint.Source) []string {
+	if table, err := ps.OpenStored(src); err != nil || !table.LacksBase {
+		return nil
+	}
+	return []string{part + " is a delta export that names no base, so it has only the rows that had changed"}
 }
 
 func arrayNames(part, file, name string) [3]string {
@@ -117,12 +128,17 @@ func tableArrays(part string, src *checkpoint.Source) ([]array, error) {
 	if err != nil {
 		return nil, err
 	}
+	description, err := table.Description()
+	metadata := map[string]string{tableKeyPrefix + part: string(description)}
+	if table.LacksBase {
+		metadata = nil // it must not pass for the whole table
+	}
 	var arrays []array
 	add := func(name, dtype string, shape []int64, write func(context.Context, io.Writer) error) {
 		name = part + "." + name
 		size, sizeErr := safetensors.SizeOf(dtype, shape)
 		err = cmp.Or(err, sizeErr)
-		arrays = append(arrays, array{names: [3]string{name, name, name}, dtype: dtype, shape: shape, size: size, write: write})
+		arrays = append(arrays, array{names: [3]string{name, name, name}, dtype: dtype, shape: shape, size: size, table: part, metadata: metadata, write: write})
 	}
 	if table.Dense != nil {
 		for _, name := range table.Dense.Arrays() {

@@ -107,8 +107,8 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 	if len(all) == 0 {
 		return nil, nil, fmt.Errorf("checkpoint %d has no tensors, tables or safetensors files to export", c.Info.Number)
 	}
-	all, err = opts.filter(all)
-	return all, notes, err
+	selected, err := opts.filter(slices.Clone(all))
+	return withoutBrokenTables(selected, all), notes, err
 }
 
 func (opts ExportOptions) filter(all []array) ([]array, error) {

@@ -114,6 +114,13 @@ func (im *importer) buildParts(ctx context.Context) error {
 		if err := im.addWeightSets(ctx, files); err != nil {
 			return err
 		}
+		tables, tableErr := files.takeTables(ctx)
+		if tableErr != nil {
+			return tableErr
+		}
+		for _, table := range tables {
+			add(table.Name, table.State, describeRebuilt(table.State))
+		}
 		if len(files.tensors) > 0 {
 			if err := files.layOut(); err != nil {
 				return fmt.Errorf("part %s: %w", name, err)

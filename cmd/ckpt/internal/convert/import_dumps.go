@@ -145,7 +145,7 @@ func (im *importer) readSparse(ctx context.Context, files []dumpFile) (*ps.Spars
 		im.notef("%s: a dump does not say what its columns mean; read it as --accessor %s --dim %d --weight-rule %s --embedding-rule %s",
 			where, layout.accessor, offsets.Dim, layout.weight, layout.embedding)
 	}
-	return table, fmt.Sprintf("sparse table of dim %d, %s", offsets.Dim, english.Plural(int(rows), "row", "")), nil
+	return table, describeSparse(table), nil
 }
 
 // denseColumns gives the columns of a dense dump that each optimizer keeps, in
@@ -208,7 +208,7 @@ func (im *importer) readDense(ctx context.Context, files []dumpFile) (*ps.DenseT
 	case optimizer == ps.AdamD2Sum && !im.opts.Tables.NegatedMoment:
 		im.notef("%s: read the moment as Paddle 2.3 stores it; builds from 2023 on need --negated-moment", where)
 	}
-	return table, fmt.Sprintf("dense table of %s (%s)", english.Plural(size, "element", ""), optimizer), nil
+	return table, describeDense(table), nil
 }
 
 func newDenseTable(config ps.DenseConfig, state []float32) (*ps.DenseTable, error) {

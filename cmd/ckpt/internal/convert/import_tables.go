@@ -1,0 +1,90 @@
+package convert
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize/english"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps"
+)
+
+// An export describes each table in its metadata, under this prefix and the table's name.
+const tableKeyPrefix = "ckpt.table."
+
+// takeTables removes from p the tensors that an export made of tables, and rebuilds those.
+func (p *tensorFiles) takeTables(ctx context.Context) (tables []checkpoint.Part, _ error) {
+	descriptions := map[string]string{}
+	for _, metadata := range p.metadata {
+		for key, description := range metadata {
+			if name, isTable := strings.CutPrefix(key, tableKeyPrefix); isTable {
+				descriptions[name] = description
+				delete(metadata, key)
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(descriptions)) {
+		table, err := p.rebuildTable(ctx, name, descriptions[name])
+		if err != nil {
+			return nil, fmt.Errorf("table %s: %w", name, err)
+		}
+		tables = append(tables, checkpoint.Part{Name: name, State: table})
+	}
+	return tables, nil
+}
+
+func (p *tensorFiles) rebuildTable(ctx context.Context, name, description string) (checkpoint.Snapshotter, error) {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	return ps.Rebuild([]byte(description), func(array string) (io.Reader, error) {
+		// A file that was found in a subfolder gives its tensors a prefix.
+		i := slices.IndexFunc(p.tensors, func(t inputTensor) bool { return strings.HasSuffix("/"+t.Name, "/"+name+"."+array) })
+		if i < 0 {
+			return nil, fmt.Errorf("the tensor %s.%s is missing", name, array)
+		}
+		t := p.tensors[i]
+		p.tensors = slices.Delete(p.tensors, i, i+1)
+		r, w := io.Pipe()
+		context.AfterFunc(ctx, func() { r.CloseWithError(ctx.Err()) })
+		go func() { w.CloseWithError(t.write(ctx, w)) }()
+		return r, nil
+	})
+}
+
+// withoutBrokenTables takes its description from a table of which only some arrays are left,
+// so that those import as plain tensors.
+func withoutBrokenTables(selected, all []array) []array {
+	missing := map[string]int{}
+	for _, a := range all {
+		missing[a.table]++
+	}
+	for _, a := range selected {
+		missing[a.table]--
+	}
+	for i, a := range selected {
+		if a.table != "" && missing[a.table] > 0 {
+			selected[i].metadata = nil
+		}
+	}
+	return selected
+}
+
+func describeRebuilt(table checkpoint.Snapshotter) string {
+	if sparse, isSparse := table.(*ps.SparseTable); isSparse {
+		return describeSparse(sparse)
+	}
+	return describeDense(table.(*ps.DenseTable))
+}
+
+func describeSparse(table *ps.SparseTable) string {
+	return fmt.Sprintf("sparse table of dim %d, %s", table.Layout().Dim, english.Plural(int(table.Stats().Rows), "row", ""))
+}
+
+func describeDense(table *ps.DenseTable) string {
+	return fmt.Sprintf("dense table of %s (%s)", english.Plural(table.Len(), "element", ""), table.Config().Optimizer)
+}

@@ -1,0 +1,143 @@
+package ps
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/ps/internal/rowstore"
+)
+
+// Pulls wait while changes are applied, so beyond this many a table is loaded afresh.
+const maxChangesInPlace = 1 << 20
+
+// A stagedVersion has been read, and is not being served yet. Where it shares rows with the
+// current version, its changes are still to be applied to those.
+type stagedVersion struct {
+	Version
+	reloaded []string
+
+	mu      sync.Mutex
+	changes []func()
+}
+
+func (v *stagedVersion) applyChanges() {
+	for _, change := range v.changes {
+		change()
+	}
+	v.changes = nil
+}
+
+// stageVersion reads what c changes. It leaves the current version as it is.
+func (f *Follower) stageVersion(ctx context.Context, c *checkpoint.Checkpoint) (*stagedVersion, error) {
+	names := f.options.Tables
+	if len(names) == 0 {
+		names = TableNames(c)
+	}
+	if len(names) == 0 {
+		return nil, incompatible.Errorf("checkpoint %d holds no tables", c.Info.Number)
+	}
+	next := &stagedVersion{Version: Version{
+		Info: c.Info, Dense: map[string]DenseConfig{}, Sparse: map[string]SparseConfig{},
+		Place: f.options.Place, weights: map[string][]float32{}, rows: map[string]servedRows{},
+	}}
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+		if err := next.stageTable(ctx, name, c.Source(name), f.version.rows[name]); err != nil {
+			next.releaseAllBut(f.version)
+			return nil, fmt.Errorf("table %q of checkpoint %d: %w", name, c.Info.Number, err)
+		}
+	}
+	return next, nil
+}
+
+func (v *stagedVersion) stageTable(ctx context.Context, name string, src *checkpoint.Source, current servedRows) error {
+	if src == nil {
+		return incompatible.Errorf("it is not there")
+	}
+	stored, err := OpenStored(src)
+	switch {
+	case err != nil:
+		return err
+	case stored.LacksBase:
+		return incompatible.Errorf("it is a delta export that names no base; make a base export")
+	case stored.Dense != nil:
+		start, end := DenseRange(stored.Dense.Size, v.Place)
+		v.Dense[name], v.weights[name] = *stored.Dense, make([]float32, end-start)
+		return stored.ReadArray(ctx, "w", start, v.weights[name])
+	}
+
+	format := stored.Sparse.rowFormat()
+	rows := servedRows{store: current.store, width: format.PullWidth, format: format}
+	for _, chain := range stored.chains {
+		rows.ids = append(rows.ids, chain[len(chain)-1].ID)
+	}
+	loader := rowLoader{stored, v.Place, rows.keepPulled}
+	isAfresh := !current.canCatchUp(stored, v.Place)
+	if isAfresh {
+		rows.store = rowstore.New(rows.width, v.Place.Servers)
+	}
+	v.Sparse[name], v.rows[name] = *stored.Sparse, rows
+	if isAfresh {
+		v.reloaded = append(v.reloaded, name)
+		return loader.load(ctx, rows.store)
+	}
+	return v.stageChanges(ctx, loader, current)
+}
+
+// keepPulled narrows records in place.
+func (r servedRows) keepPulled(from *layer, records []float32) []float32 {
+	narrowed := records[:0]
+	for record := range slices.Chunk(records, from.stride()) {
+		narrowed = append(narrowed, record[:rowstore.KeyWidth]...)
+		narrowed = append(narrowed, rowstore.Record(record).Row()[r.format.pullStart:][:r.width]...)
+	}
+	return narrowed
+}
+
+// newLayers returns what a stored server's chain has on top of r, if r is in that chain.
+func (r servedRows) newLayers(chain []*layer) (layers []*layer, isInChain bool) {
+	held := r.ids[chain[0].Server]
+	i := slices.IndexFunc(chain, func(l *layer) bool { return l.ID == held })
+	return chain[i+1:], i >= 0 && held != ""
+}
+
+func (r servedRows) canCatchUp(stored *Stored, place Place) bool {
+	if len(r.ids) != stored.Servers || r.width != stored.Sparse.Layout().PullWidth {
+		return false
+	}
+	var changes int64
+	for _, chain := range stored.chains {
+		layers, isInChain := r.newLayers(chain)
+		if !isInChain {
+			return false
+		}
+		for _, l := range layers {
+			changes += sum(l.Records) + sum(l.Deleted)
+		}
+	}
+	return changes/int64(place.Servers) <= maxChangesInPlace
+}
+
+func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, current servedRows) error {
+	return loader.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+		var changes []func()
+		remove := func(keys []uint64) { changes = append(changes, func() { current.store.Delete(keys) }) }
+		add := func(records []float32, server int) {
+			records = slices.Clone(records)
+			changes = append(changes, func() { current.store.Load(records, server) })
+		}
+		layers, _ := current.newLayers(chain)
+		for _, delta := range layers {
+			if err := loader.readSegments(ctx, delta.newSegmentReader(from, to), remove, add); err != nil {
+				return err
+			}
+		}
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		v.changes = append(v.changes, changes...)
+		return nil
+	})
+}

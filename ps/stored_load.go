@@ -1,0 +1,82 @@
+package ps
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/internal/rowstore"
+)
+
+// A rowLoader reads one server's share of a stored sparse table, whatever number of
+// servers saved it. It reads only the segments that hold that server's keys.
+type rowLoader struct {
+	stored *Stored
+	place  Place
+	// convert gives records the width that they are kept in. It may overwrite them.
+	convert func(from *layer, records []float32) []float32
+}
+
+// load fills an empty store.
+func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
+	builder := store.Build(l.stored.Rows / int64(l.place.Servers))
+	err := l.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+		return l.readSegments(ctx, chain[0].newSegmentReader(from, to), nil, builder.Add)
+	})
+	if err != nil {
+		return err
+	}
+	if err := builder.Finish(); err != nil {
+		return fmt.Errorf("%w: %w", checkpoint.ErrCorrupt, err)
+	}
+	return l.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+		for _, delta := range chain[1:] {
+			if err := l.readSegments(ctx, delta.newSegmentReader(from, to), store.Delete, store.Load); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// eachSegmentRange calls fn, in parallel, for ranges of stored segments that together
+// cover this server's keys.
+func (l rowLoader) eachSegmentRange(ctx context.Context, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
+	// Number the segments of all stored servers in turn. Each covers an equal
+	// range of hashes, as each loading server does.
+	segments, servers := l.stored.Servers*rowstore.Shards, l.place.Servers
+	first := segments * l.place.Server / servers
+	end := (segments*(l.place.Server+1) + servers - 1) / servers
+
+	// More streams than cores hide the waits for storage, but each one reads a
+	// chunk at either end twice, so none is short.
+	const minStreams, minStreamBytes = 8, 16 << 20
+	bytes := l.stored.Rows / int64(servers) * l.stored.chains[0][0].recordBytes()
+	workers := min(max(runtime.GOMAXPROCS(0), minStreams), int(bytes/minStreamBytes)+1)
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(workers)
+	for each := (end - first + workers - 1) / workers; first < end; {
+		chain, from := l.stored.chains[first/rowstore.Shards], first%rowstore.Shards
+		to := min(from+each, from+end-first, rowstore.Shards)
+		first += to - from
+		group.Go(func() error { return fn(ctx, chain, from, to) })
+	}
+	return group.Wait()
+}
+
+func (l rowLoader) readSegments(ctx context.Context, r *segmentReader, remove func([]uint64), add func(records []float32, server int)) error {
+	defer r.close()
+	for r.segment < r.end {
+		err := r.readSegment(ctx, remove, func(records []float32) error {
+			add(l.convert(r.layer, records), l.place.Server)
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,55 @@
+package ps
+
+import (
+	"context"
+	"slices"
+
+	"github.com/ckpt/ckpt/ps/internal/rowstore"
+)
+
+// streamSegments passes on the records of some segments of a chain as they are after its
+// last delta, segment by segment but in no order within one. It holds only the keys that
+// the deltas have in one segment.
+func streamSegments(ctx context.Context, chain []*layer, from, to int, fn func(records []float32) error) error {
+	readers := make([]*segmentReader, len(chain))
+	for i, l := range chain {
+		readers[i] = l.newSegmentReader(from, to)
+		defer readers[i].close()
+	}
+	superseded := map[uint64]struct{}{}
+	for range to - from {
+		clear(superseded)
+		for i, r := range slices.Backward(readers) {
+			var deleted []uint64
+			err := r.readSegment(ctx, func(keys []uint64) { deleted = keys }, func(records []float32) error {
+				return fn(dropSuperseded(records, r.layer.stride(), superseded, i > 0))
+			})
+			if err != nil {
+				return err
+			}
+			for _, key := range deleted {
+				superseded[key] = struct{}{}
+			}
+		}
+	}
+	return nil
+}
+
+// dropSuperseded works in place. If older layers follow, it adds the keys that stay.
+func dropSuperseded(records []float32, stride int, superseded map[uint64]struct{}, olderFollow bool) []float32 {
+	if len(superseded) == 0 && !olderFollow {
+		return records
+	}
+	kept := records[:0]
+	for record := range slices.Chunk(rowstore.Record(records), stride) {
+		key := record.Key()
+		if _, isSuperseded := superseded[key]; isSuperseded {
+			continue
+		}
+		kept = append(kept, record...)
+		if olderFollow {
+			superseded[key] = struct{}{}
+		}
+	}
+	return kept
+}
