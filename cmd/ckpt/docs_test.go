@@ -27,6 +27,7 @@ var (
 	recordFlags = flag.Bool("record", false, "add new commands and flags to testdata/flags.txt")
 
 	commandLine  = regexp.MustCompile(`(?m)^[\s$]*ckpt ([a-z]+)(.*)$`)
+	nextWord     = regexp.MustCompile(`^[a-z]*`)
 	flagName     = regexp.MustCompile(`\s--([a-z][a-z-]*)`)
 	relativeLink = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`)
 	heading      = regexp.MustCompile(`(?m)^#+ (.*)$`)
@@ -62,7 +63,7 @@ func withoutCode(text string) string { return testenv.CodeBlock.ReplaceAllString
 
 func checkCommandLines(t *testing.T, text string) {
 	for _, line := range commandLine.FindAllStringSubmatch(strings.ReplaceAll(text, "\\\n", ""), -1) {
-		cmd, _, err := newRoot().Find([]string{line[1]})
+		cmd, _, err := newRoot().Find(append([]string{line[1]}, nextWord.FindString(strings.TrimSpace(line[2]))))
 		if line[1] == "completion" || line[1] == "help" || !assert.NoError(t, err, line[0]) {
 			continue
 		}
@@ -80,9 +81,9 @@ func TestDocsNameRealCommands(t *testing.T) {
 		}
 	})
 	manual := readPage(t, "docs/reference/commands.md")
-	for _, cmd := range newRoot().Commands() {
+	for _, cmd := range commandsBelow(newRoot()) {
 		assert.NotEmpty(t, cmd.Example, cmd.Name())
-		assert.Contains(t, manual, "`ckpt "+cmd.Name())
+		assert.Contains(t, manual, "`"+cmd.CommandPath())
 		checkCommandLines(t, cmd.Example)
 	}
 }
@@ -138,9 +139,10 @@ func TestDocsLayoutCoversEveryFolder(t *testing.T) {
 // Each line of flags.txt is a promise. -record adds lines and never removes one.
 func TestCommandsAndFlagsOnlyGrow(t *testing.T) {
 	var current []string
-	for _, cmd := range newRoot().Commands() {
-		current = append(current, cmd.Name())
-		cmd.LocalFlags().VisitAll(func(f *pflag.Flag) { current = append(current, cmd.Name()+"/"+f.Name) })
+	for _, cmd := range commandsBelow(newRoot()) {
+		name := strings.Join(strings.Fields(cmd.CommandPath())[1:], ".")
+		current = append(current, name)
+		cmd.LocalFlags().VisitAll(func(f *pflag.Flag) { current = append(current, name+"/"+f.Name) })
 	}
 	slices.Sort(current)
 	data, err := os.ReadFile("testdata/flags.txt")

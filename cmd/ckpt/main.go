@@ -82,7 +82,7 @@ func exitCode(err error) int {
 	switch {
 	case errors.As(err, &usageError{}):
 		return exitUsage
-	case errors.Is(err, errStale):
+	case errors.Is(err, errStale), errors.Is(err, errStuck):
 		return exitStale
 	case errors.Is(err, checkpoint.ErrFenced):
 		return exitFenced

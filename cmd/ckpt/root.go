@@ -35,7 +35,7 @@ Wherever a command takes a checkpoint's number, it also takes latest, step=STEP
 and best=METRIC:min (or :max).
 
 Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
-5 fenced by a newer writer, 6 a run is stale.`,
+5 fenced by a newer writer, 6 a run is stale or stuck.`,
 		Example: `  ckpt commit runs/exp1 out/ --step 1000 --keep-last 3
   ckpt ls runs/exp1
   ckpt restore runs/exp1 resumed/`,
@@ -69,10 +69,12 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		a.doneCommand(),
 		a.roleCommand(),
 		a.serveCommand(),
+		a.psCommand(),
+		a.migrateCommand(),
 		a.versionCommand(),
 		a.agentCommand(),
 	)
-	for _, cmd := range root.Commands() {
+	for _, cmd := range commandsBelow(root) {
 		run := cmd.RunE
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			a.started = true
@@ -81,6 +83,14 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		}
 	}
 	return root
+}
+
+// commandsBelow lists the commands at every depth.
+func commandsBelow(parent *cobra.Command) (all []*cobra.Command) {
+	for _, cmd := range parent.Commands() {
+		all = append(append(all, cmd), commandsBelow(cmd)...)
+	}
+	return all
 }
 
 // open returns the store at a path or URL, which stays open until the command ends.
@@ -111,6 +121,9 @@ func (a *app) logger() *slog.Logger {
 	}
 	return slog.New(slog.NewTextHandler(belowBar{&a.bar, a.stderr}, &slog.HandlerOptions{ReplaceAttr: dropTime}))
 }
+
+// timedLogger is logger for a command that runs for days.
+func (a *app) timedLogger() *slog.Logger { return slog.New(slog.NewTextHandler(a.stderr, nil)) }
 
 func (a *app) finish() {
 	a.bar.clear()

@@ -6,14 +6,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/serve"
+	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/role"
 )
 
 func (a *app) serveCommand() *cobra.Command {
 	var (
-		file  string
-		given serve.Config
-		rank  int
+		file   string
+		given  serve.Config
+		rank   int
+		follow bool
 	)
 	cmd := &cobra.Command{
 		Use:   "serve",
@@ -25,15 +27,22 @@ newest checkpoint before it listens, and saves on SIGTERM. The smallest file is:
   sparse:
     embeddings: {dim: 8}
 
+With --follow it only answers pulls, from the newest version at the root. It writes
+nothing, and needs neither tables nor a file.
+
 docs/reference/settings.md lists every key. Flags override the file.`,
 		Example: `  ckpt serve --config serve.yaml
-  ckpt serve --config serve.yaml --rank 1 --metrics-listen 127.0.0.1:9091`,
+  ckpt serve --config serve.yaml --rank 1 --metrics-listen 127.0.0.1:9091
+  ckpt serve --follow --root runs/ctr --listen 127.0.0.1:7080`,
 		Args: operands,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if file == "" {
-				return usagef("--config is missing")
+			var config serve.Config
+			var err error
+			if file != "" {
+				config, err = serve.ReadConfig(file)
+			} else if !follow {
+				err = usagef("--config is missing")
 			}
-			config, err := serve.ReadConfig(file)
 			if err != nil {
 				return err
 			}
@@ -47,7 +56,12 @@ docs/reference/settings.md lists every key. Flags override the file.`,
 			if cmd.Flags().Changed("rank") {
 				place.Rank = &rank
 			}
-			return serve.Run(cmd.Context(), config, place, a.logger(), func(ready serve.Ready) error {
+			run := serve.Run
+			if follow {
+				run = serve.Follow
+			}
+			logger := a.timedLogger()
+			return run(fs.WithLogger(cmd.Context(), logger), config, place, logger, func(ready serve.Ready) error {
 				return a.report(ready, func(t *table) {
 					t.linef("server %d of %d is ready on %s", ready.Server, ready.Servers, ready.Address)
 				})
@@ -60,6 +74,7 @@ docs/reference/settings.md lists every key. Flags override the file.`,
 	flags.StringVar(&given.Listen, "listen", "", "the `HOST:PORT` to serve on (default: this server's own, or 127.0.0.1:7070)")
 	flags.StringVar(&given.MetricsListen, "metrics-listen", "", "the `HOST:PORT` of Prometheus metrics (default: none)")
 	flags.BoolVar(&given.Insecure, "insecure", false, "listen beyond loopback without TLS and a token or client certificates")
+	flags.BoolVar(&follow, "follow", false, "be a read-only replica of the checkpoints or exports at the root")
 	addCountFlag(flags, &rank, "rank", 0, "this server's `RANK` among the servers (default: from the launcher)")
 	return cmd
 }

@@ -51,7 +51,7 @@ func TestDocsRun(t *testing.T) {
 				reader.write(script[1], code)
 				mustRun = script[1]
 			case language == "python":
-				assert.Equal(t, "docs/reference/library.md", page, "examples/pytorch runs the Python fragments of that page only")
+				assert.Contains(t, []string{"docs/reference/library.md", "docs/guides/parameter-server.md"}, page, "examples/pytorch runs the Python fragments of those pages only")
 			case language == "yaml":
 				checkServerStarts(t, code)
 			}

@@ -2,6 +2,7 @@ package pytorch
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
@@ -17,6 +18,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -26,7 +29,7 @@ type process struct {
 	stdout, stderr bytes.Buffer
 }
 
-func setUp(t *testing.T) (here string) {
+func setUp(t testing.TB) (here string) {
 	testenv.Need(t, "CKPT_TEST_PYTHON")
 	here, err := os.Getwd()
 	require.NoError(t, err)
@@ -69,6 +72,7 @@ type result struct {
 	Step        int
 	ResumedFrom int `json:"resumed_from"`
 	Accuracy    float64
+	AUC         float64
 	Digest      string
 }
 
@@ -78,12 +82,11 @@ func (p *process) result(t *testing.T) (r result) {
 }
 
 func newestStep(root string) int {
-	out, _ := exec.Command(os.Getenv("CKPT_BIN"), "ls", root, "--json").Output()
-	var checkpoints []result
-	if json.Unmarshal(out, &checkpoints) != nil || len(checkpoints) == 0 {
+	newest, err := checkpoint.Store{FS: fs.Local(root)}.Inspect(context.Background(), checkpoint.Newest)
+	if err != nil {
 		return 0
 	}
-	return checkpoints[len(checkpoints)-1].Step
+	return int(newest.Info.Status.Step)
 }
 
 const steps, kills = 400, 2

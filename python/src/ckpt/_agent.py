@@ -20,7 +20,7 @@ from ._presence import Presence
 Message = dict[str, Any]
 Progress = Callable[[int, int], object]
 
-_PROTOCOL_VERSION = 2
+_PROTOCOL_VERSION = 3
 _FRAME_HEADER = struct.Struct("<II")  # the lengths of the JSON message and of the body
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -38,12 +38,15 @@ class Agent:
         progress: Progress | None,
         presence: Presence | None = None,
         events: EventPipe | None = None,
+        *,
+        owner: str = "Saver",
     ) -> None:
+        self._owner = owner  # as errors name it
         self.is_inherited = False  # by a forked child
         self.presence = presence
         self._events = events
         self._progress = progress
-        self._last_id = 0
+        self._last_id = self._last_answered = 0
         self._lock = threading.RLock()
         self._in_turn = False
         self._reserving: threading.Thread | None = None
@@ -82,7 +85,7 @@ class Agent:
         with self._lock:
             if self._in_turn:
                 raise UsageError(
-                    "a Saver was called from within one of its own calls, as by a signal handler"
+                    f"a {self._owner} was called from within one of its own calls, as by a signal handler"
                 )
             self._in_turn = True
             try:
@@ -110,6 +113,7 @@ class Agent:
         while True:
             message = self._receive_frame()
             if message["id"] == wanted:
+                self._last_answered = wanted
                 return message
             if "warning" in message:
                 log.warning("%s", message["warning"])
@@ -187,20 +191,25 @@ class Agent:
     def usable(self) -> bool:
         return self._unusable is None
 
+    @property
+    def is_answered(self) -> bool:
+        """Whether the last request has had its reply."""
+        return self._last_answered == self._last_id
+
     def _check_usable(self) -> None:
         if self._unusable:
             raise type(self._unusable)(*self._unusable.args)
 
     def abandon(self, reason: str) -> None:
         """Hangs up without waiting. The agent still finishes the saves that it was handed."""
-        self._unusable = self._unusable or Error(f"the Saver cannot be used any more: {reason}")
+        self._unusable = self._unusable or Error(f"the {self._owner} cannot be used any more: {reason}")
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Waits for the agent to exit, and frees the memory."""
         self._wait_for_reserve()
-        self._unusable = UsageError("the Saver is closed")
+        self._unusable = UsageError(f"the {self._owner} is closed")
         self._end()
         self.memory.close()
         if self.presence:
@@ -210,7 +219,7 @@ class Agent:
 
     def _forget(self) -> None:
         """Runs in a forked child, which must neither reach the agent nor keep it alive."""
-        self._unusable = UsageError("a Saver cannot be used in a forked process")
+        self._unusable = UsageError(f"a {self._owner} cannot be used in a forked process")
         self.is_inherited = True
         self._end.detach()
         self._socket.close()

@@ -1,4 +1,4 @@
-"""The exceptions that only Saver and Reader raise, and their form in the agent's messages."""
+"""The exceptions that only the agent's callers raise, and their form in the agent's messages."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,14 @@ from ._command import CorruptError, Error, FencedError, NoCheckpointError, Usage
 
 class IncompatibleError(Error):
     """A checkpoint is intact, but does not fit the state that was to be filled."""
+
+
+class InterruptedJobError(Error):
+    """A parameter server or another trainer has restarted, or a barrier has timed out."""
+
+
+class RefusedError(Error):
+    """The parameter servers found a call invalid, and it changed nothing."""
 
 
 class Stopped(SystemExit):
@@ -19,6 +27,8 @@ class Stopped(SystemExit):
 
 _KINDS = {
     "usage": UsageError,
+    "interrupted": InterruptedJobError,
+    "refused": RefusedError,
     "fenced": FencedError,
     "incompatible": IncompatibleError,
     "corrupt": CorruptError,

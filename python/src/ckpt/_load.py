@@ -70,7 +70,7 @@ class Staged(Protocol):
 
 
 def load(
-    agent: Agent, number: Number | None, stage: Callable[[Candidate], Staged], *, roll_back: bool = False
+    agent: Agent, number: Number | None, stage: Callable[[Candidate], Staged], op: str = "load"
 ) -> Message | None:
     """Loads one checkpoint on all ranks or on none, and returns its record.
 
@@ -80,7 +80,7 @@ def load(
     staged: Staged | None = None
     own_error: Exception | None = None
     try:
-        reply = agent.receive(agent.send("rollback" if roll_back else "load", selector=str(number or "")))
+        reply = agent.receive(agent.send(op, selector=str(number or "")))
         while "phase" in reply:
             try:
                 if reply["phase"] == "stage":

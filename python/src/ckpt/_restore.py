@@ -36,8 +36,8 @@ class Restore:
         self._memory: Memory | None = None
         self._undo: list[tuple[Call, Value]] = []
 
-    def run(self, agent: Agent, number: Number | None) -> Message | None:
-        return load(agent, number, self._stage, roll_back=self.roll_back)
+    def run(self, agent: Agent, number: Number | None, op: str = "load") -> Message | None:
+        return load(agent, number, self._stage, "rollback" if self.roll_back else op)
 
     def _stage(self, candidate: Candidate) -> "Restore":
         if not isinstance(self.state, dict):

@@ -2,7 +2,7 @@
 // the other end of its socket. Tensors pass through memory that both have mapped.
 //
 // The trainer sends one request at a time, and each gets one reply. messages.go
-// lists them. The trainer may write to the memory only between the reply to
+// and ps.go list them. The trainer may write to the memory only between the reply to
 // "memory" and the end of the "save" that follows, so it cannot disturb a save in
 // the background.
 package agent
@@ -44,6 +44,8 @@ type agent struct {
 	saver   *checkpoint.Saver // nil for a reader
 	ranks   checkpoint.Ranks
 	closers []func() error
+	// ps is set, in place of all those, for a parameter server's trainer.
+	ps *psTrainer
 
 	// pretrained is stored with every state.
 	pretrained files
@@ -101,6 +103,10 @@ func (a *agent) answer(ctx context.Context, r *request) {
 
 func (a *agent) dispatch(ctx context.Context, r *request) (reply, error) {
 	switch {
+	case a.ps != nil:
+		return a.ps.dispatch(r)
+	case r.Op == opPSDial:
+		return a.dialServers(ctx, r)
 	case r.Op == opOpen:
 		return a.open(ctx, r.Open)
 	case a.store.FS == nil:

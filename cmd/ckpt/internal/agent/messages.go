@@ -5,11 +5,12 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
 // protocolVersion changes whenever the Python package has to change with the agent.
-const protocolVersion = 2
+const protocolVersion = 3
 
 // The requests, each with the fields that it reads.
 const (
@@ -39,6 +40,10 @@ const (
 	phaseApply = "apply" // every rank has staged it: make the changes that can fail
 )
 
+// phaseCapture asks a parameter server's trainer for its state. It may ask for "memory", and
+// ends the phase with Blocks and the body.
+const phaseCapture = "capture"
+
 type request struct {
 	ID int64  `json:"id"`
 	Op string `json:"op"`
@@ -67,6 +72,7 @@ type request struct {
 	Timeout  seconds     `json:"timeout"`
 	Rank     int         `json:"rank"`
 	Pairs    [][2]string `json:"pairs"`
+	PS       psRequest   `json:"ps"`
 
 	body      []byte
 	malformed error
@@ -87,6 +93,9 @@ type reply struct {
 	Lag            *lag           `json:"lag,omitempty"`
 	Different      []string       `json:"different,omitempty"`
 	MetricsAddress string         `json:"metrics_address,omitempty"`
+	Table          *tableShape    `json:"table,omitempty"`
+	Number         int64          `json:"number,omitempty"`
+	Ended          bool           `json:"ended,omitempty"`
 
 	Warning  string    `json:"warning,omitempty"`
 	Progress *[2]int64 `json:"progress,omitempty"`
@@ -150,6 +159,8 @@ var failureKinds = []struct {
 	name string
 	err  error
 }{
+	{"interrupted", client.ErrInterrupted},
+	{"refused", client.ErrRefused},
 	{"fenced", checkpoint.ErrFenced},
 	{"incompatible", checkpoint.ErrIncompatible},
 	{"corrupt", checkpoint.ErrCorrupt},

@@ -16,6 +16,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/target"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/server"
 )
@@ -44,6 +45,7 @@ type Config struct {
 	MaxMessageSize string        `yaml:"max_message_size"`
 	Timeout        time.Duration `yaml:"timeout"`
 	StuckAfter     time.Duration `yaml:"stuck_after"`
+	FollowInterval time.Duration `yaml:"follow_interval"`
 }
 
 // keep is a checkpoint.Policy with the file's names.
@@ -108,13 +110,10 @@ func (c Config) options() (server.Options, error) {
 		opts.MaxMessageBytes = int(size)
 	}
 	if c.TokenFile != "" {
-		token, err := os.ReadFile(c.TokenFile)
+		var err error
+		opts.Token, err = target.ReadToken(c.TokenFile)
 		if err != nil {
 			return opts, fmt.Errorf("token_file: %w", err)
-		}
-		opts.Token = strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff"))
-		if opts.Token == "" {
-			return opts, fmt.Errorf("token_file: %s is empty", c.TokenFile)
 		}
 	}
 	if c.TLS != nil {
@@ -142,14 +141,9 @@ func (f tlsFiles) load() (accept, call *tls.Config, err error) {
 	}
 	var authority *x509.CertPool
 	if f.CA != "" {
-		pem, err := os.ReadFile(f.CA)
+		authority, err = target.ReadAuthority(f.CA)
 		if err != nil {
 			return nil, nil, err
-		}
-		authority = x509.NewCertPool()
-		added := authority.AppendCertsFromPEM(pem)
-		if !added {
-			return nil, nil, fmt.Errorf("%s holds no PEM certificate", f.CA)
 		}
 	}
 	accept = &tls.Config{Certificates: []tls.Certificate{cert}}

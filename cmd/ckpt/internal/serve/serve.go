@@ -28,19 +28,7 @@ type Ready struct {
 // Run restores the tables, calls ready, and serves until ctx is done or a client
 // stops it. It saves before it returns.
 func Run(ctx context.Context, config Config, place role.Options, logger *slog.Logger, ready func(Ready) error) error {
-	if config.Root == "" {
-		return errors.New("no root: set root in the file, or pass --root")
-	}
-	opts, err := config.options()
-	if err != nil {
-		return err
-	}
-	opts.Logger = logger
-	if err := findPlace(&opts, place); err != nil {
-		return err
-	}
-	// A restore can take minutes, so a refusal comes first.
-	address, err := listenAddress(config, opts)
+	opts, address, err := config.prepare(place, logger)
 	if err != nil {
 		return err
 	}
@@ -65,7 +53,34 @@ func Run(ctx context.Context, config Config, place role.Options, logger *slog.Lo
 		return err
 	}
 	defer s.Close()
+	return listenAndServe(ctx, s, address, config, opts, ready)
+}
 
+// prepare returns the options and where to serve. A restore can take minutes, so any
+// refusal comes first.
+func (c Config) prepare(place role.Options, logger *slog.Logger) (opts server.Options, address string, err error) {
+	if c.Root == "" {
+		return opts, "", errors.New("no root: set root in the file, or pass --root")
+	}
+	opts, err = c.options()
+	if err != nil {
+		return opts, "", err
+	}
+	opts.Logger = logger
+	if err := findPlace(&opts, place); err != nil {
+		return opts, "", err
+	}
+	address, err = listenAddress(c, opts)
+	return opts, address, err
+}
+
+// A service is a server or a replica.
+type service interface {
+	Serve(context.Context, net.Listener) error
+	ServeMetrics(context.Context, net.Listener) error
+}
+
+func listenAndServe(ctx context.Context, s service, address string, config Config, opts server.Options, ready func(Ready) error) error {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return err
@@ -73,9 +88,9 @@ func Run(ctx context.Context, config Config, place role.Options, logger *slog.Lo
 	defer listener.Close()
 	report := Ready{Server: opts.Index, Servers: max(len(opts.Servers), 1), Address: listener.Addr().String()}
 	if config.MetricsListen != "" {
-		metricsCtx, stop := context.WithCancel(lasting)
+		metricsCtx, stop := context.WithCancel(context.WithoutCancel(ctx))
 		defer stop()
-		report.Metrics, err = startMetrics(metricsCtx, s, config.MetricsListen, logger)
+		report.Metrics, err = startMetrics(metricsCtx, s, config.MetricsListen, opts.Logger)
 		if err != nil {
 			return err
 		}
@@ -106,7 +121,7 @@ func listenAddress(config Config, opts server.Options) (string, error) {
 
 // startMetrics serves metrics in the background until ctx is done, and returns the
 // address that it got.
-func startMetrics(ctx context.Context, s *server.Server, address string, logger *slog.Logger) (string, error) {
+func startMetrics(ctx context.Context, s service, address string, logger *slog.Logger) (string, error) {
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return "", err

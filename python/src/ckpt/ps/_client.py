@@ -1,0 +1,176 @@
+"""One trainer's connection to a job's parameter servers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import SupportsFloat, SupportsIndex
+
+from .._agent import Agent, Message
+from .._command import Command, NoCheckpointError
+from .._ranks import Ranks
+from .._restore import Restore
+from .._saver import State, _check_positive
+from .._status import Status
+from .._types import check_number, parse_metrics
+from ._link import Link
+from ._tables import Dense, Sparse
+
+Path = str | os.PathLike[str]
+Metrics = Mapping[str, SupportsFloat]
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """Where a trainer goes on from. On a first run all of it is zero or empty."""
+
+    number: int
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+    labels: Mapping[str, str]
+
+
+class Client:
+    """One trainer of the job on servers, a list of "HOST:PORT" in rank order.
+
+    A state is as for ckpt.Saver, but each trainer's stands alone, so it holds no DTensors. It
+    commits in the same checkpoints as the tables. None is a trainer with no state of its own.
+
+    Any call may raise InterruptedJobError. Then call load on every trainer, or rejoin.
+    """
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        *,
+        trainer: int = 0,
+        timeout: float | None = None,
+        token_file: Path | None = None,
+        tls: bool = False,
+        tls_ca: Path | None = None,
+        tls_cert: Path | None = None,
+        tls_key: Path | None = None,
+        allow_pickle: bool = False,
+        binary: Path | None = None,
+    ) -> None:
+        _check_positive(timeout=timeout)
+        files = {"token_file": token_file, "ca": tls_ca, "cert": tls_cert, "key": tls_key}
+        job: Message = {name: os.fspath(path) for name, path in files.items() if path is not None}
+        job |= {"servers": servers.split(",") if isinstance(servers, str) else list(servers), "tls": tls}
+        self._allow_pickle = allow_pickle
+        self._is_stateful = False
+        self._agent = Agent(Command(binary)._binary, None, owner="client")
+        self._link = Link(self._agent)
+        try:
+            self._link.call("ps.dial", ps={"job": job}, rank=trainer, timeout=timeout)
+        except BaseException:
+            self._agent.close()
+            raise
+
+    def __enter__(self) -> "Client":  # noqa: PYI034 (typing.Self needs Python 3.11)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        elif not self._agent.is_inherited:
+            self._agent.close()  # the servers finish a save by themselves
+
+    def sparse(self, name: str) -> Sparse:
+        return Sparse(self._link, name)
+
+    def dense(self, name: str) -> Dense:
+        return Dense(self._link, name)
+
+    def load(self, state: State | None, *, number: int | None = None, generators: bool = True) -> Resumed:
+        """Takes the whole job back to the newest checkpoint that verifies. All trainers call it.
+
+        If there is none, the state goes back to what it was when this client first got it.
+        """
+        check_number(number)
+        return self._resume("ps.load", state, number, generators)
+
+    def rejoin(self, state: State | None, *, generators: bool = True) -> Resumed:
+        """Resumes from this trainer's last report or save, with no rollback. No table may be sync."""
+        return self._resume("ps.rejoin", state, None, generators)
+
+    def end_step(self, state: State | None, *, step: SupportsIndex, epoch: SupportsIndex = 0) -> None:
+        """Waits for every trainer, and then sync tables apply the step's pushes.
+
+        The state is read only if the servers are waiting to save, as on SIGTERM.
+        """
+        self._arrive("ps.end_step", state, Status(step, epoch))
+
+    def report(self, state: State | None, *, step: SupportsIndex, epoch: SupportsIndex = 0) -> None:
+        """Hands the servers the state for rejoin and for later checkpoints. It waits for no trainer."""
+        self._arrive("ps.report", state, Status(step, epoch))
+
+    def save(
+        self,
+        state: State | None,
+        *,
+        step: SupportsIndex,
+        epoch: SupportsIndex = 0,
+        metrics: Metrics | None = None,
+        labels: Mapping[str, str] | None = None,
+        background: bool = False,
+    ) -> int | None:
+        """Ends a step, commits the tables and all trainers' states, and returns the number.
+
+        All trainers call it. With background it returns None once all that is captured, and a
+        failure is raised by wait, by close, or by the next save in place of saving.
+        """
+        reply = self._arrive("ps.save", state, Status(step, epoch, metrics, labels), background=background)
+        return reply.get("number")
+
+    def finish(self, state: State | None, *, step: SupportsIndex, epoch: SupportsIndex = 0) -> None:
+        """Leaves all later barriers and saves. After rejoin it also commits a checkpoint."""
+        self._arrive("ps.finish", state, Status(step, epoch))
+
+    def barrier(self) -> None:
+        """Like end_step, at a point that the trainer could not resume from."""
+        self._link.call("ps.barrier")
+
+    def export(self, *tables: str, delta: bool = False) -> int:
+        """Commits the named tables, or all, as one version for serving, and returns its number."""
+        return int(self._link.call("ps.export", ps={"tables": tables, "delta": delta})["number"])
+
+    def wait(self) -> None:
+        """Waits for a save in the background, and raises its failure."""
+        self._link.call("ps.wait")
+
+    def close(self) -> None:
+        """Like wait, and then frees the agent. The servers go on. It may be called again."""
+        if self._agent.is_inherited:
+            return
+        try:
+            if self._agent.usable:
+                self.wait()
+        finally:
+            self._agent.close()
+
+    def _track(self, state: State | None) -> None:
+        is_stateful = state is not None
+        if is_stateful != self._is_stateful:
+            self._link.call_with_state("ps.track", state, self._allow_pickle, ps={"stateful": is_stateful})
+            self._is_stateful = is_stateful
+
+    def _arrive(self, op: str, state: State | None, status: Status, **fields: object) -> Message:
+        with self._link.turn():
+            self._track(state)
+            return self._link.call_with_state(
+                op, state, self._allow_pickle, status=status.message(), **fields
+            )
+
+    def _resume(self, op: str, state: State | None, number: int | None, generators: bool) -> Resumed:
+        with self._link.turn():
+            self._track(state)
+            if state is None:
+                record = self._agent.call(op, selector=str(number or ""))["checkpoint"]
+            else:
+                record = Restore(state, Ranks(), self._allow_pickle, generators).run(self._agent, number, op)
+        if record is None:
+            raise NoCheckpointError("the checkpoint was deleted while it was being loaded")
+        status = record["status"]
+        labels = status.get("labels", {})
+        return Resumed(record["number"], status["step"], status["epoch"], parse_metrics(status), labels)

@@ -1,0 +1,207 @@
+"""ckpt.ps against a real server."""
+
+import datetime
+import json
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from rig import BINARY, Processes, command, read_line, wait_until
+
+import ckpt
+import ckpt.ps
+
+
+class Server:
+    def __init__(self, folder: Path) -> None:
+        self.root, self._config = folder / "root", folder / "serve.json"
+        self.address = "127.0.0.1:0"
+        self.process: subprocess.Popen[str] | None = None
+
+    def start(self, mode: str = "sync", **settings: object) -> str:
+        plain = {"kind": "naive", "learning_rate": 1, "initial_range": 0}
+        table = {"dim": 2, "mode": mode, "weight": plain, "embedding": plain, "decay_rate": 0.5}
+        config = {
+            "root": str(self.root),
+            "exports": str(self.root.parent / "exports"),
+            "listen": self.address,
+            "sparse": {"rows": table, "geo": {"mode": "geo"}},
+            "dense": {"sum": {"size": 3, "optimizer": "sum", "mode": mode}},
+        }
+        self._config.write_text(json.dumps(config | settings))
+        self.process = subprocess.Popen(
+            [BINARY, "serve", "--config", self._config], stdout=subprocess.PIPE, text=True
+        )
+        self.address = read_line(self.process).split()[-1]
+        return self.address
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.communicate()
+            self.process = None
+
+    def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = json.loads(command("ps", "status", "--json", "--servers", self.address))
+        return status
+
+
+@pytest.fixture
+def server(tmp_path: Path) -> Iterator[Server]:
+    started = Server(tmp_path)
+    yield started
+    started.kill()
+
+
+def new_state() -> dict[str, Any]:
+    model = torch.nn.Linear(2, 1)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "steps": 0}
+
+
+def train(client: ckpt.ps.Client, state: dict[str, Any]) -> None:
+    state["model"](torch.rand(2)).backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    state["steps"] += 1
+    client.dense("sum").push(torch.ones(3))
+
+
+def test_forward_pulls_and_backward_pushes(server: Server) -> None:
+    with ckpt.ps.Client(server.start("async")) as client:
+        table = client.sparse("rows")
+        embedding = ckpt.ps.Embedding(table, gradient_scale=2)
+        keys = torch.tensor([[7, -1], [7, 8]]).T
+        embedding(keys).sum().backward()  # creates the embeddings
+        rows = embedding(keys, clicks=torch.tensor([1.0, 0.0]), slots=5)
+        assert rows.shape == (2, 2, 2)
+        (rows.mul_(1) * torch.tensor([1.0, -0.5])).sum().backward()
+        assert table.pull(torch.tensor([7, 8, 9], dtype=torch.int32)).tolist() == [
+            [4, 1, 0, -4, 2],
+            [2, 0, 0, -2, 1],
+            [0, 0, 0, 0, 0],
+        ]
+
+        with_weight = ckpt.ps.Embedding(table, with_weight=True)
+        with_weight(torch.tensor(8)).sum().backward()
+        with torch.no_grad():
+            assert with_weight(torch.tensor(8)).tolist() == [-1, -3, 0]
+        assert embedding(torch.empty(0, dtype=torch.int64)).shape == (0, 2)
+        assert table.pull(torch.full((300_000,), 7))[-1].tolist() == [4, 1, 0, -4, 2]
+        client.save(None, step=1)
+    assert "\n18446744073709551615  5 " in command("lookup", server.root, "--part=rows", 2**64 - 1)
+
+
+def test_bad_input_changes_nothing(server: Server) -> None:
+    with ckpt.ps.Client(server.start("async")) as client:
+        table, key = client.sparse("rows"), torch.tensor([1])
+        with pytest.raises(ckpt.ps.RefusedError, match="NaN"):
+            (ckpt.ps.Embedding(table)(key) * torch.nan).sum().backward()
+        with pytest.raises(ckpt.ps.RefusedError, match="no sparse table"):
+            client.sparse("sum")
+        for call, message in [
+            (lambda: table.pull(key.float()), "integers, not torch.float32"),
+            (lambda: table.push(key, torch.ones(1, 5)), r"want \[1, 6\]"),
+            (lambda: ckpt.ps.Embedding(table)(key, torch.ones(3)), "must fit keys"),
+            (lambda: ckpt.ps.Embedding(client.sparse("geo")), "geo mode"),
+            (lambda: table.end_day(20261231), "datetime.date"),
+            (lambda: client.save({"lock": threading.Lock()}, step=1), "lock is"),
+        ]:
+            with pytest.raises(ckpt.UsageError, match=message):
+                call()
+        assert not table.pull(key).any()
+    with pytest.raises(ckpt.UsageError, match="the client is closed"):
+        table.pull(key)
+
+
+def test_the_state_goes_back_with_the_tables(server: Server) -> None:
+    with ckpt.ps.Client(server.start()) as client:
+        state = new_state()
+        assert client.load(state) == ckpt.ps.Resumed(0, 0, 0, {}, {})
+        weights = []
+        for saves in (False, True):  # the first server dies before any checkpoint
+            train(client, state)
+            weights.append(state["model"].weight.clone())
+            if saves:
+                client.save(state, step=1, metrics={"loss": 0.5}, background=True)
+                client.wait()
+            train(client, state)
+            client.end_step(state, step=2)
+            server.kill()
+            server.start()
+            with pytest.raises(ckpt.ps.InterruptedJobError):
+                train(client, state)
+            resumed = client.load(state)
+            assert resumed.step == state["steps"] == client.dense("sum").pull()[0] == saves
+        assert weights[0].equal(weights[1]) and weights[1].equal(state["model"].weight)
+        assert resumed.metrics == {"loss": 0.5}
+
+        with pytest.raises(ckpt.IncompatibleError, match="model.weight"):
+            client.load({"model": torch.nn.Linear(3, 1)})
+        with pytest.raises(ckpt.NoCheckpointError):
+            client.load(state, number=99)
+
+
+def test_sigterm_saves_the_state_of_its_step(server: Server) -> None:
+    with ckpt.ps.Client(server.start(), timeout=1) as client:
+        state = new_state()
+        client.load(state)
+        assert server.process
+        with pytest.raises(ckpt.Error, match="interrupted|unreachable"):
+            while True:
+                train(client, state)
+                client.end_step(state, step=state["steps"])
+                if state["steps"] == 3:
+                    server.process.terminate()
+    assert server.process.wait() == 0
+    server.kill()
+    with ckpt.ps.Client(server.start()) as client:
+        state = new_state()
+        assert client.load(state).step == state["steps"] == client.dense("sum").pull()[0] > 3
+
+
+def test_rejoin_end_day_and_export(server: Server, tmp_path: Path) -> None:
+    token = tmp_path / "token"
+    token.write_text("secret\n")
+    address = server.start("async", trainers=2, token_file=str(token))
+    with pytest.raises(ckpt.Error, match="token is missing"):
+        ckpt.ps.Client(address)
+    for start in range(2):
+        with ckpt.ps.Client([address], trainer=1, token_file=token) as client:
+            state, table = new_state(), client.sparse("rows")
+            assert client.rejoin(state).step == state["steps"] == start
+            train(client, state)
+            client.report(state, step=start + 1)
+            assert table.end_day(datetime.date(2026, 12, 31)) == (None if start else 0)
+            assert client.export() == start + 1
+            if start:
+                client.finish(state, step=2)
+    assert len(ckpt.Reader(server.root).list()) == 1
+
+
+def test_a_dead_trainers_load_ends_with_it(server: Server, processes: Processes) -> None:
+    address = server.start(trainers=2)
+    trainer = processes.start(f"import ckpt.ps; ckpt.ps.Client({address!r}).load(None)")
+    wait_until(lambda: server.status()["waiting_for"] == [1])
+    trainer.kill()
+    wait_until(lambda: server.status()["state"] == "idle", seconds=50)
+
+
+def test_no_call_follows_one_that_was_cut_short(server: Server) -> None:
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    try:
+        with ckpt.ps.Client(server.start(trainers=2)) as client:
+            with pytest.raises(TimeoutError):
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
+                client.barrier()
+            with pytest.raises(ckpt.Error, match="cannot be used any more"):
+                client.sparse("rows")
+    finally:
+        signal.signal(signal.SIGALRM, before)
