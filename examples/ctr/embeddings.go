@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 
+	"github.com/ckpt/ckpt/examples/internal/criteo"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda"
 	"github.com/ckpt/ckpt/ps/client"
@@ -49,7 +50,7 @@ func (e *embeddings) beginPass(ctx context.Context, keys [][]uint64) error {
 }
 
 // lookUp returns the network's input for a batch.
-func (e *embeddings) lookUp(ctx context.Context, batch []example) (input matrix, err error) {
+func (e *embeddings) lookUp(ctx context.Context, batch []criteo.Example) (input matrix, err error) {
 	keys := keysOf(batch)
 	pulled := newMatrix(len(keys), pullWidth)
 	if e.cache != nil {
@@ -61,14 +62,14 @@ func (e *embeddings) lookUp(ctx context.Context, batch []example) (input matrix,
 }
 
 // push sends each key one show, the example's click, and its embedding's gradient.
-func (e *embeddings) push(ctx context.Context, batch []example, inputGrad matrix) error {
+func (e *embeddings) push(ctx context.Context, batch []criteo.Example, inputGrad matrix) error {
 	var rows []float32
 	for i, example := range batch {
-		for slot := range numSlots {
+		for slot := range criteo.Slots {
 			if e.cache == nil {
 				rows = append(rows, float32(slot)) // a cache knows its slots already
 			}
-			rows = append(rows, 1, example.click)
+			rows = append(rows, 1, example.Click)
 			rows = append(rows, row(inputGrad, i)[slot*embeddingWidth:][:embeddingWidth]...)
 		}
 	}
@@ -78,22 +79,22 @@ func (e *embeddings) push(ctx context.Context, batch []example, inputGrad matrix
 	return e.table.Push(ctx, keysOf(batch), rows)
 }
 
-func keysOf(batch []example) []uint64 {
-	keys := make([]uint64, 0, len(batch)*numSlots)
+func keysOf(batch []criteo.Example) []uint64 {
+	keys := make([]uint64, 0, len(batch)*criteo.Slots)
 	for _, example := range batch {
-		keys = append(keys, example.keys[:]...)
+		keys = append(keys, example.Keys[:]...)
 	}
 	return keys
 }
 
 // inputOf lays each example's embeddings and counts end to end.
-func inputOf(batch []example, pulled matrix) matrix {
+func inputOf(batch []criteo.Example, pulled matrix) matrix {
 	input := make([]float32, 0, len(batch)*inputWidth)
 	for i, example := range batch {
-		for slot := range numSlots {
-			input = append(input, row(pulled, i*numSlots+slot)[countsWidth:]...)
+		for slot := range criteo.Slots {
+			input = append(input, row(pulled, i*criteo.Slots+slot)[countsWidth:]...)
 		}
-		input = append(input, example.counts[:]...)
+		input = append(input, example.Counts[:]...)
 	}
 	return asMatrix(input, inputWidth)
 }

@@ -24,6 +24,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/examples/internal/criteo"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/ps"
@@ -41,7 +42,7 @@ type job struct {
 
 	root        fs.FS
 	network     network
-	train, test []example
+	train, test []criteo.Example
 }
 
 func main() {
@@ -116,11 +117,11 @@ func (j *job) run(ctx context.Context, root string) error {
 }
 
 func (j *job) readData() (err error) {
-	var examples []example
+	var examples []criteo.Example
 	if j.data == "" {
-		examples = generate(j.rows)
+		examples = criteo.Generate(j.rows)
 	} else {
-		examples, err = readCriteo(j.data)
+		examples, err = criteo.Read(j.data)
 		if err != nil {
 			return err
 		}

@@ -6,11 +6,13 @@ import (
 
 	"gonum.org/v1/gonum/blas"
 	"gonum.org/v1/gonum/blas/blas32"
+
+	"github.com/ckpt/ckpt/examples/internal/criteo"
 )
 
 const (
 	embeddingWidth = 10
-	inputWidth     = numSlots*embeddingWidth + numCounts
+	inputWidth     = criteo.Slots*embeddingWidth + criteo.Counts
 )
 
 // A matrix has one row for each example, or for each input of a layer.
@@ -66,11 +68,11 @@ func (n network) forward(flat []float32, input matrix) []matrix {
 
 // backward returns the gradient of the mean log loss for the weights, and of each
 // example's own loss for its input.
-func (n network) backward(flat []float32, input matrix, batch []example) (weightGrad []float32, inputGrad matrix) {
+func (n network) backward(flat []float32, input matrix, batch []criteo.Example) (weightGrad []float32, inputGrad matrix) {
 	activations := n.forward(flat, input)
 	grad := activations[len(n)-1]
 	for i, logit := range grad.Data {
-		grad.Data[i] = float32(sigmoid(float64(logit))) - batch[i].click
+		grad.Data[i] = float32(sigmoid(float64(logit))) - batch[i].Click
 	}
 	weightGrad = make([]float32, len(flat))
 	mean := 1 / float32(len(batch))
@@ -95,27 +97,3 @@ func (n network) backward(flat []float32, input matrix, batch []example) (weight
 }
 
 func sigmoid(x float64) float64 { return 1 / (1 + math.Exp(-x)) }
-
-// auc is the chance that a click scores above a non-click, with ties as half.
-// It is 0.5 when the examples are all of one kind.
-func auc(examples []example, scores []float32) float64 {
-	var clicks, others []float32
-	for i, e := range examples {
-		if e.click == 1 {
-			clicks = append(clicks, scores[i])
-		} else {
-			others = append(others, scores[i])
-		}
-	}
-	if len(clicks) == 0 || len(others) == 0 {
-		return 0.5
-	}
-	slices.Sort(others)
-	wins := 0.0
-	for _, score := range clicks {
-		below, _ := slices.BinarySearch(others, score)
-		notAbove, _ := slices.BinarySearch(others, math.Nextafter32(score, math.MaxFloat32))
-		wins += float64(below+notAbove) / 2
-	}
-	return wins / float64(len(clicks)) / float64(len(others))
-}

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/examples/internal/criteo"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -57,14 +58,14 @@ func (j *job) evaluate(embeddings *ps.SparseTable, weights *ps.DenseTable) (floa
 	}
 	var scores []float32
 	for batch := range slices.Chunk(j.test, 1024) {
-		pulled := newMatrix(len(batch)*numSlots, pullWidth)
+		pulled := newMatrix(len(batch)*criteo.Slots, pullWidth)
 		if err := embeddings.Pull(keysOf(batch), pulled.Data); err != nil {
 			return 0, err
 		}
 		activations := j.network.forward(flat, inputOf(batch, pulled))
 		scores = append(scores, activations[len(activations)-1].Data...)
 	}
-	return auc(j.test, scores), nil
+	return criteo.AUC(j.test, scores), nil
 }
 
 // digest hashes every weight and all optimizer state.

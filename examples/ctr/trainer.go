@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 
+	"github.com/ckpt/ckpt/examples/internal/criteo"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/role"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -159,7 +160,7 @@ func (t *trainer) cachedPass(ctx context.Context, from, to int64) error {
 }
 
 // step pushes one batch's gradients. The servers apply them at the next barrier.
-func (t *trainer) step(ctx context.Context, batch []example) error {
+func (t *trainer) step(ctx context.Context, batch []criteo.Example) error {
 	if len(batch) == 0 {
 		return nil
 	}
@@ -182,7 +183,7 @@ func (t *trainer) step(ctx context.Context, batch []example) error {
 }
 
 // trainNetwork pushes the gradient of the weights, and returns that of the input.
-func (t *trainer) trainNetwork(ctx context.Context, input matrix, batch []example) (matrix, error) {
+func (t *trainer) trainNetwork(ctx context.Context, input matrix, batch []criteo.Example) (matrix, error) {
 	if err := t.weights.Pull(ctx, t.flat); err != nil {
 		return matrix{}, err
 	}
@@ -191,7 +192,7 @@ func (t *trainer) trainNetwork(ctx context.Context, input matrix, batch []exampl
 	return inputGrad, err
 }
 
-func (t *trainer) askSecondStage(ctx context.Context, input matrix, batch []example) (matrix, error) {
+func (t *trainer) askSecondStage(ctx context.Context, input matrix, batch []criteo.Example) (matrix, error) {
 	second := t.rank + t.lanes
 	if err := t.send(ctx, second, input); err != nil {
 		return matrix{}, err
@@ -199,7 +200,7 @@ func (t *trainer) askSecondStage(ctx context.Context, input matrix, batch []exam
 	return t.receive(ctx, second, len(batch))
 }
 
-func (t *trainer) stepAsSecondStage(ctx context.Context, batch []example) error {
+func (t *trainer) stepAsSecondStage(ctx context.Context, batch []criteo.Example) error {
 	first := t.rank - t.lanes
 	input, err := t.receive(ctx, first, len(batch))
 	if err != nil {
@@ -232,7 +233,7 @@ func (t *trainer) receive(ctx context.Context, from, rows int) (matrix, error) {
 
 // batch returns this lane's examples for a step. They depend on nothing else, so a
 // step number is all that resuming needs.
-func (t *trainer) batch(step int64) []example {
+func (t *trainer) batch(step int64) []criteo.Example {
 	start := int(t.statusAt(step).Position)
 	all := t.train[start:min(start+batchSize, len(t.train))]
 	return all[len(all)*t.lane/t.lanes : len(all)*(t.lane+1)/t.lanes]

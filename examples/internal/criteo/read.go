@@ -1,4 +1,4 @@
-package main
+package criteo
 
 import (
 	"bufio"
@@ -18,24 +18,24 @@ import (
 	"golang.org/x/text/transform"
 )
 
-var rowShape = fmt.Sprintf("a label, %d counts and %d categories, separated by tabs or commas, on a line that ends in LF or CRLF", numCounts, numSlots)
+var rowShape = fmt.Sprintf("a label, %d counts and %d categories, separated by tabs or commas, on a line that ends in LF or CRLF", Counts, Slots)
 
-// readCriteo reads a file of Criteo rows.
-func readCriteo(path string) ([]example, error) {
+// Read reads a file of Criteo rows.
+func Read(path string) ([]Example, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	examples, err := parseCriteo(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
+	examples, err := parse(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", path, err)
 	}
 	return examples, nil
 }
 
-// parseCriteo skips blank rows, and any title above the first example.
-func parseCriteo(r io.Reader) ([]example, error) {
+// parse skips blank rows, and any title above the first example.
+func parse(r io.Reader) ([]Example, error) {
 	buffered := bufio.NewReaderSize(r, 1<<16)
 	start, err := buffered.Peek(buffered.Size())
 	if err != nil && !errors.Is(err, io.EOF) {
@@ -50,7 +50,7 @@ func parseCriteo(r io.Reader) ([]example, error) {
 	})
 	rows.FieldsPerRecord, rows.LazyQuotes, rows.ReuseRecord = -1, true, true
 
-	var examples []example
+	var examples []Example
 	var title string
 	columns := usualColumns()
 	for {
@@ -71,7 +71,7 @@ func parseCriteo(r io.Reader) ([]example, error) {
 				columns, err = findColumns(fields)
 			}
 		default:
-			var e example
+			var e Example
 			e, err = columns.parse(fields)
 			examples = append(examples, e)
 		}
@@ -142,21 +142,21 @@ func findColumns(header []string) (layout, error) {
 	}
 	for i := range l.fields {
 		name, fields := "Label", labels
-		if number := first + i - 1; i > numCounts {
-			name, fields = fmt.Sprint("C", number-numCounts), categories[number-numCounts]
+		if number := first + i - 1; i > Counts {
+			name, fields = fmt.Sprint("C", number-Counts), categories[number-Counts]
 		} else if i > 0 {
 			name, fields = fmt.Sprint("I", number), counts[number]
 		}
 		if len(fields) != 1 {
-			return l, fmt.Errorf("the header has %d columns for %s, want one each for Label, I1 to I%d and C1 to C%d", len(fields), name, numCounts, numSlots)
+			return l, fmt.Errorf("the header has %d columns for %s, want one each for Label, I1 to I%d and C1 to C%d", len(fields), name, Counts, Slots)
 		}
 		l.fields[i] = fields[0]
 	}
 	return l, nil
 }
 
-func (l layout) parse(row []string) (example, error) {
-	var e example
+func (l layout) parse(row []string) (Example, error) {
+	var e Example
 	if len(row) < l.width || !isBlank(row[l.width:]) {
 		return e, fmt.Errorf("%d columns, want %d: %s; other columns need a header", len(row), l.width, rowShape)
 	}
@@ -164,8 +164,8 @@ func (l layout) parse(row []string) (example, error) {
 	if err != nil || label != 0 && label != 1 {
 		return e, fmt.Errorf("the label is %.20q, want 0 or 1", row[l.fields[0]])
 	}
-	e.click = float32(label)
-	for i, field := range l.fields[1 : 1+numCounts] {
+	e.Click = float32(label)
+	for i, field := range l.fields[1 : 1+Counts] {
 		if row[field] == "" {
 			continue
 		}
@@ -174,10 +174,10 @@ func (l layout) parse(row []string) (example, error) {
 		if err != nil {
 			return e, fmt.Errorf("column %d is %.20q, want a whole number in plain digits, or nothing", field+1, row[field])
 		}
-		e.counts[i] = float32(math.Log1p(float64(max(count, 0))))
+		e.Counts[i] = float32(math.Log1p(float64(max(count, 0))))
 	}
-	for slot, field := range l.fields[1+numCounts:] {
-		e.keys[slot] = keyOf(slot, row[field])
+	for slot, field := range l.fields[1+Counts:] {
+		e.Keys[slot] = keyOf(slot, row[field])
 	}
 	return e, nil
 }
