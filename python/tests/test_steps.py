@@ -34,6 +34,15 @@ def test_it_saves_on_schedule_and_at_the_end(root: Path) -> None:
     )
 
 
+def test_an_old_score_does_not_displace_the_best(root: Path) -> None:
+    with ckpt.Saver(root, keep=ckpt.Keep(best=1, best_by="held_out:min")) as saver:
+        steps = saver.steps({}, 5, every=1)
+        for step in steps:
+            if step == 1:
+                steps.metrics["held_out"] = 0.1
+    assert stored_steps(root) == [2, 5]
+
+
 def test_it_saves_by_the_clock(root: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     now = 0.0
     monkeypatch.setattr("ckpt._steps.time", types.SimpleNamespace(monotonic=lambda: now))

@@ -45,9 +45,9 @@ class Steps:
     """What Saver.steps returns. It yields the number of completed steps.
 
     A step is complete when the loop's body has ended, so leaving by break or by an
-    exception saves nothing more. epoch, metrics and labels are the trainer's to set, and
-    are saved with each checkpoint. resumed is the one that was loaded, if any, at the start
-    or after the Saver's last rollback.
+    exception saves nothing more. epoch, metrics and labels are the trainer's to set.
+    epoch and labels are saved with each checkpoint, and metrics only with the next. resumed
+    is the one that was loaded, if any, at the start or after the Saver's last rollback.
     """
 
     def __init__(self, saver: "Saver", state: "State", schedule: Schedule, generators: bool) -> None:
@@ -138,6 +138,7 @@ class Steps:
                 raise  # no later save would fare better
             failure = error
         self._last_save = time.monotonic()
+        self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint
         self._failures = self._failures + 1 if failure else 0
         if isinstance(failure, FencedError) or (failure and self._failures > self._schedule.max_failed_saves):
             raise failure
