@@ -222,6 +222,12 @@ def test_pickle_needs_consent_on_both_sides(root: Path) -> None:
     assert_same(state["sparse"].to_dense(), torch.eye(2))
 
 
+def test_pickle_does_not_stand_in_for_weights_without_data(root: Path) -> None:
+    offloaded = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1, device="meta"))
+    with pytest.raises(ckpt.UsageError, match=r"model\.1\.weight is a tensor on the meta device"):
+        save(root, {"model": offloaded}, allow_pickle=True)
+
+
 def test_tied_weights_are_stored_once(root: Path) -> None:
     weight = torch.arange(4.0)
     save(root, {"a": weight, "b": weight.detach(), "head": weight[:2], "other": torch.ones(4)})

@@ -108,7 +108,7 @@ class _Encoder:
             return self._pickle_or_refuse(value, path, str(what))
 
     def _pickle_or_refuse(self, value: Value, path: str, what: str) -> Node:
-        if self._allow_pickle and not _dtensor.is_dtensor(value):
+        if self._allow_pickle and not _is_partial(value):
             try:
                 return {"$pickle": _values.encode_bytes(pickle.dumps(value))}
             except Exception as error:  # noqa: BLE001 (pickle raises anything)
@@ -219,6 +219,11 @@ class _Encoder:
             if rank == self._ranks.rank:
                 self.blocks.add(name, array)
         return digest.hexdigest()[:16]
+
+
+def _is_partial(value: Value) -> bool:
+    """Reports whether a pickle of it would lack data, as that of an offloaded weight does."""
+    return _dtensor.is_dtensor(value) or (is_torch(value) and value.is_meta)
 
 
 def _owned_by(rank: int, path: str) -> str:
