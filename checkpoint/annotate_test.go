@@ -9,7 +9,6 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -78,12 +77,22 @@ func TestAnnotationRacesAPrune(t *testing.T) {
 	})
 }
 
-func TestCheckpointWithADamagedAnnotationStays(t *testing.T) {
-	disk := fstest.NewDisk()
-	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
-	require.NoError(t, score(t, disk, 1, 0.1))
-	rewrite(t, disk, allFiles(t, disk, ".ckpt/annotations")[0], flip)
-	require.NoError(t, score(t, disk, 3, 0.5))
-	mustPrune(t, disk, bestOne)
-	require.Equal(t, []int64{1, 3}, loadableSteps(t, disk))
+func TestCheckpointWithADamagedOrMissingAnnotationStays(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		for _, isMissing := range []bool{false, true} {
+			fsys := newFS()
+			mustOpen(t, fsys, checkpoint.Options{Deltas: true, MaxChain: 1}).mustSave(t, 1, 2, 3, 4, 5)
+			require.NoError(t, score(t, fsys, 2, 0.1))
+			record := allFiles(t, fsys, ".ckpt/annotations")[0]
+			_, err := checkpoint.Store{FS: fsys}.Annotate(t.Context(), 2, nil, map[string]string{"judge": "yes"})
+			require.NoError(t, errors.Join(err, score(t, fsys, 5, 0.5)))
+			if isMissing {
+				require.NoError(t, fsys.Remove(t.Context(), record))
+			} else {
+				rewrite(t, fsys, record, flip)
+			}
+			mustPrune(t, fsys, bestOne)
+			require.Equal(t, []int64{1, 2, 5}, loadableSteps(t, fsys), "2 may be the best, and builds on 1")
+		}
+	})
 }

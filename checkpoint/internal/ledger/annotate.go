@@ -41,14 +41,14 @@ func (l Ledger) ListAnnotations(ctx context.Context) (AnnotationIndex, error) {
 }
 
 // ReadAnnotations returns the annotations of each of the checkpoints, oldest first. One
-// that is damaged comes with its Problem set.
+// that is damaged or missing comes with its Problem set.
 func (l Ledger) ReadAnnotations(ctx context.Context, index AnnotationIndex, checkpoints []format.Ancestor) ([][]format.Annotation, error) {
 	annotations := make([][]format.Annotation, len(checkpoints))
 	err := parallel.Each(ctx, parallelReads, len(checkpoints), func(ctx context.Context, i int) error {
 		for place := range min(index[checkpoints[i]], format.MaxAnnotations) {
 			annotation, err := l.readAnnotation(ctx, annotationDir(checkpoints[i], format.Number(place+1)))
-			if errors.Is(err, fs.ErrNotExist) { // it was swept along with its checkpoint
-				continue
+			if errors.Is(err, fs.ErrNotExist) {
+				annotation.Problem, err = l.explainMissingAnnotation(ctx, checkpoints[i], place+1)
 			}
 			if err != nil {
 				return err
@@ -58,6 +58,15 @@ func (l Ledger) ReadAnnotations(ctx context.Context, index AnnotationIndex, chec
 		return nil
 	})
 	return annotations, err
+}
+
+// explainMissingAnnotation finds no damage if it was swept along with its checkpoint.
+func (l Ledger) explainMissingAnnotation(ctx context.Context, of format.Ancestor, place int64) (damage, err error) {
+	slot, err := l.ReadSlot(ctx, of.Number)
+	if err != nil || !slot.IsCheckpoint() {
+		return nil, err
+	}
+	return format.Corruptf("%s is missing", path.Join(annotationDir(of, format.Number(place)), format.RecordFile)), nil
 }
 
 func (l Ledger) readAnnotation(ctx context.Context, dir string) (format.Annotation, error) {
