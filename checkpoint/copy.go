@@ -150,8 +150,8 @@ func (c *copier) copyOrCheck(ctx context.Context, info Info) (Copied, error) {
 		if errors.Is(err, ErrCorrupt) {
 			err = fmt.Errorf("the copy in %s is bad; remove its folder and copy again: %w", c.to.FS, err)
 		}
-		if err == nil && !existing.Status.Equal(info.Status) {
-			existing, err = c.copyAnnotations(ctx, info, existing)
+		if err == nil {
+			existing, err = c.copyPinAndAnnotations(ctx, info, existing)
 		}
 		return Copied{From: info, To: existing, Existed: true}, err
 	}
@@ -203,12 +203,21 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err := root.Commit(ctx, owner, m); err != nil {
 		return Info{}, err
 	}
-	made, err := c.copyAnnotations(ctx, info, c.to.describe(m))
-	if err != nil || !info.Pinned {
-		return made, err
+	return c.copyPinAndAnnotations(ctx, info, c.to.describe(m))
+}
+
+// copyPinAndAnnotations follows the commit, so it is repeated for a copy that exists already.
+func (c *copier) copyPinAndAnnotations(ctx context.Context, original, duplicate Info) (Info, error) {
+	if original.Pinned && !duplicate.Pinned {
+		if err := c.to.Pin(ctx, duplicate.Number); err != nil {
+			return duplicate, err
+		}
+		duplicate.Pinned = true
 	}
-	made.Pinned = true
-	return made, c.to.Pin(ctx, m.Number)
+	if duplicate.Status.Equal(original.Status) {
+		return duplicate, nil
+	}
+	return c.copyAnnotations(ctx, original, duplicate)
 }
 
 // copyAnnotations gives a copy the metrics and labels that its original has gained. A name

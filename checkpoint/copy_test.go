@@ -42,6 +42,8 @@ func TestCopyThereAndBack(t *testing.T) {
 func TestCopyResumesAfterAFaultAtEveryCall(t *testing.T) {
 	src := checkpoint.Store{FS: fstest.NewDisk()}
 	mustOpen(t, src.FS, packedChain).mustSave(t, 1, 2)
+	require.NoError(t, src.Pin(t.Context(), 2))
+	require.NoError(t, score(t, src.FS, 2, 0.5))
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
 		for n, struck := int64(1), true; struck; n++ {
 			dst := newFS()
@@ -56,6 +58,10 @@ func TestCopyResumesAfterAFaultAtEveryCall(t *testing.T) {
 			require.EqualValues(t, 2, copied[1].To.Number)
 			require.Equal(t, []int64{1, 2}, loadableSteps(t, dst))
 			require.EqualValues(t, 6, placed.Load(), "no file is copied twice")
+			c, err := checkpoint.Store{FS: dst}.Inspect(t.Context(), 2)
+			require.NoError(t, err)
+			require.True(t, c.Info.Pinned, "fault %d lost the pin", n)
+			require.Equal(t, 0.5, c.Info.Status.Metrics["loss"])
 			struck = calls.Load() >= n
 		}
 	})
