@@ -82,9 +82,14 @@ func (l *Loop) Err() error { return l.err }
 // Rollback makes the loop drop the current iteration once its body returns, and go on from
 // checkpoint number, as [Saver.Rollback] does. Status and Resumed are then that
 // checkpoint's. All ranks must call it in the same iteration. A failure ends the loop.
+//
+// It also takes effect if the body then breaks. Outside a loop, it waits for the next to start.
 func (l *Loop) Rollback(number int64) { l.rollbackTo = &number }
 
-func (l *Loop) rollBack() error {
+func (l *Loop) rollBackIfAsked() {
+	if l.rollbackTo == nil || l.err != nil {
+		return
+	}
 	number := *l.rollbackTo
 	l.rollbackTo = nil
 	info, err := l.saver.Rollback(l.ctx, number, l.parts...)
@@ -92,7 +97,7 @@ func (l *Loop) rollBack() error {
 		l.Status, l.Resumed = info.Status.Clone(), info
 		l.latest, l.unsaved, l.lastSave = nil, false, time.Now()
 	}
-	return err
+	l.err = err
 }
 
 // Steps yields the number of completed steps until it reaches total.
@@ -117,9 +122,13 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 		outermost := !l.running
 		if outermost {
 			defer l.startRun()()
+			l.rollBackIfAsked()
 		}
 		for l.err == nil && *counter < total {
 			if !yield(*counter) || l.err != nil {
+				if outermost {
+					l.rollBackIfAsked()
+				}
 				return
 			}
 			if l.rollbackTo != nil {
@@ -127,7 +136,7 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 				if !outermost {
 					return
 				}
-				l.err = l.rollBack()
+				l.rollBackIfAsked()
 				continue
 			}
 			*counter++

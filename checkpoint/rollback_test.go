@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -86,6 +87,15 @@ func TestRollbackCanBeUndoneUntilAPrune(t *testing.T) {
 		mustOpen(t, fsys, keepLast(1)).mustSave(t, 4, 5)
 		require.Len(t, allFiles(t, fsys, "."), 6, "no rollback or mark is left")
 	})
+}
+
+func TestUndoingARollbackOutlastsASweep(t *testing.T) {
+	disk := fstest.NewDisk()
+	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
+	mustRollBack(t, disk, 1)
+	mustRollBack(t, disk, 3) // which abandons only the first rollback
+	mustOpen(t, disk, keepLast(9)).mustSave(t, 4, 5)
+	require.Equal(t, []int64{1, 2, 3, 4, 5}, loadableSteps(t, disk))
 }
 
 func TestRollbackToADamagedOrMissingCheckpointFencesNobody(t *testing.T) {
@@ -226,6 +236,20 @@ func TestRollbackAbandonsWhatACacheStillHolds(t *testing.T) {
 	})
 }
 
+func TestRunningJobUploadsBeforeItRollsBack(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		view, unplugged := pluggable(fsys)
+		j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir()}, view)
+		j.mustStore(t, 1)
+		unplugged.Store(true)
+		j.mustSave(t, 2)
+		synctest.Wait()
+		unplugged.Store(false)
+		require.NoError(t, j.rollBack(t.Context(), 1))
+		require.Equal(t, []int64{2}, abandonedSteps(t, fsys), "the rollback could not be undone")
+	})
+}
+
 func TestLoopGoesOnFromItsRollback(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
@@ -252,5 +276,31 @@ func TestLoopGoesOnFromItsRollback(t *testing.T) {
 		})...))
 		require.Equal(t, []int64{2, 4, 4, 6, 7}, loadableSteps(t, disk))
 		require.Equal(t, []int64{4}, abandonedSteps(t, disk))
+	})
+}
+
+func TestLoopRollsBackOutsideAWholeIteration(t *testing.T) {
+	resume := func(t *testing.T) (fs.FS, *checkpoint.Loop) {
+		disk := fstest.NewDisk()
+		tr := mustOpen(t, disk, checkpoint.Options{})
+		tr.mustSave(t, 1, 2, 3)
+		loop, err := tr.Resume(t.Context(), checkpoint.LoopOptions{}, tr.part())
+		require.NoError(t, err)
+		return disk, loop
+	}
+	t.Run("before a break", func(t *testing.T) {
+		disk, loop := resume(t)
+		for range loop.Steps(9) {
+			loop.Rollback(1)
+			break
+		}
+		require.NoError(t, loop.Err())
+		require.EqualValues(t, 1, loadStep(t, disk))
+	})
+	t.Run("before the first", func(t *testing.T) {
+		disk, loop := resume(t)
+		loop.Rollback(1)
+		require.Equal(t, []int64{1, 2}, slices.Collect(loop.Steps(3)))
+		require.Equal(t, []int64{2, 3}, abandonedSteps(t, disk))
 	})
 }
