@@ -31,6 +31,9 @@ type array struct {
 	metadata map[string]string
 	// table is the part that it is a piece of, if that is a table.
 	table string
+	// statePath is its path in a Python state, and tiedPaths its others. Only a selection sets them.
+	statePath string
+	tiedPaths []string
 
 	// The first of these that is set gives the data.
 	stored *tensor.Stored

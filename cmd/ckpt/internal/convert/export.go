@@ -24,8 +24,9 @@ const stagePrefix = ".ckpt-export-"
 // ExportOptions selects tensors. The zero value selects all.
 //
 // In a pattern, * stands for any text and ? for any character. A pattern is tried
-// against a tensor's own name, PART/NAME and PART/FILE/NAME. A file that the index
-// beside it does not list is taken only for a Match that starts with PART/FILE/.
+// against a tensor's own name, PART/NAME, PART/FILE/NAME and its paths in a Python state.
+// A file that the index beside it does not list is taken only for a Match that starts
+// with PART/FILE/.
 type ExportOptions struct {
 	Parts          []string
 	Match, Exclude []string
@@ -101,36 +102,56 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 			if err != nil {
 				return nil, nil, fmt.Errorf("part %s: %w", part, err)
 			}
+			if part == tensorsPart && len(opts.Match)+len(opts.Exclude) > 0 {
+				if err := addStatePaths(ctx, arrays, c.Source(valuesPart)); err != nil {
+					return nil, nil, fmt.Errorf("part %s: %w", valuesPart, err)
+				}
+			}
 			all, notes = append(all, arrays...), append(notes, partNotes...)
 		}
 	}
 	if len(all) == 0 {
 		return nil, nil, fmt.Errorf("checkpoint %d has no tensors, tables or safetensors files to export", c.Info.Number)
 	}
-	selected, err := opts.filter(slices.Clone(all))
-	return withoutBrokenTables(selected, all), notes, err
+	selected, tieNotes, err := opts.filter(all)
+	return withoutBrokenTables(selected, all), append(notes, tieNotes...), err
 }
 
-func (opts ExportOptions) filter(all []array) ([]array, error) {
+// filter takes a tied tensor once, under the first of its names that is selected.
+func (opts ExportOptions) filter(all []array) (selected []array, notes []string, _ error) {
 	// A mistyped pattern would otherwise leave out tensors without a word.
 	for _, pattern := range opts.Match {
-		if fits := globMatcher(pattern); !slices.ContainsFunc(all, func(a array) bool { return a.isNamed(fits) }) {
-			return nil, fmt.Errorf("no tensor matches %q; names look like %q", pattern, all[0].names[nameWithPart])
+		fits := globMatcher(pattern)
+		isFit := func(a array) bool { return a.isNamed(fits) }
+		if !slices.ContainsFunc(all, func(a array) bool { return slices.ContainsFunc(a.underEachPath(), isFit) }) {
+			return nil, nil, fmt.Errorf("no tensor matches %q; names look like %q", pattern, all[0].names[nameWithPart])
 		}
 	}
 	matches, excluded := globMatcher(opts.Match...), globMatcher(opts.Exclude...)
-	all = slices.DeleteFunc(all, func(a array) bool { return len(opts.Match) > 0 && !a.isNamed(matches) || a.isNamed(excluded) })
-	if len(all) == 0 {
-		return nil, errors.New("every tensor is excluded")
+	isLeftOut := func(a array) bool { return len(opts.Match) > 0 && !a.isNamed(matches) || a.isNamed(excluded) }
+	for _, a := range all {
+		wanted := slices.DeleteFunc(a.underEachPath(), isLeftOut)
+		if len(wanted) == 0 {
+			continue
+		}
+		selected = append(selected, wanted[0])
+		for _, tied := range wanted[1:] {
+			notes = append(notes, fmt.Sprintf("%s is written once, and is also %s", wanted[0].names[ownName], tied.names[ownName]))
+		}
 	}
-	return all, nil
+	if len(selected) == 0 {
+		return nil, nil, errors.New("every tensor is excluded")
+	}
+	return selected, notes, nil
 }
 
 func errNoPart(c *checkpoint.Checkpoint, part string) error {
 	return fmt.Errorf("checkpoint %d has no part %q, only %q", c.Info.Number, part, c.Parts())
 }
 
-func (a array) isNamed(fits func(string) bool) bool { return slices.ContainsFunc(a.names[:], fits) }
+func (a array) isNamed(fits func(string) bool) bool {
+	return slices.ContainsFunc(a.names[:], fits) || a.statePath != "" && slices.ContainsFunc([]string{a.statePath, tensorsPart + "/" + a.statePath}, fits)
+}
 
 // globMatcher returns a test for whether a name fits any of the patterns.
 func globMatcher(patterns ...string) func(string) bool {

@@ -24,6 +24,8 @@ const (
 	tensorNamesFile = "ckpt_tensor_names.json"
 )
 
+var errNotPythonState = errors.New("it is not a Python state, or needs a newer release of ckpt")
+
 func (m *model) takeFromState(ctx context.Context, c *checkpoint.Checkpoint, where string) error {
 	stored, err := catalogByName(ctx, c.Source(tensorsPart))
 	if err != nil {
@@ -110,7 +112,7 @@ func readTensorPaths(ctx context.Context, values *checkpoint.Share) (tensorPaths
 		}
 	}
 	if document.Format != 1 && document.DCP != 1 {
-		return nil, errors.New("it is not a Python state, or needs a newer release of ckpt")
+		return nil, errNotPythonState
 	}
 	paths := tensorPaths{}
 	paths.collect("", document.State)

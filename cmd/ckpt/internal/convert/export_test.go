@@ -162,3 +162,29 @@ func TestPythonReadsTheExport(t *testing.T) {
 	require.Contains(t, want.String(), "table-000.keys U64 [1] ffffffffffffffff\n")
 	require.True(t, want.String() == string(printed), "Python sees other tensors")
 }
+
+func TestPatternsSelectByThePathsOfAPythonState(t *testing.T) {
+	// The state names a layer twice, and the rank has a buffer of its own.
+	c := saveRanks(t, pythonState(t, `{
+		"encoder": {"w": {"$tensor": "encoder.w"}},
+		"model": {
+			"encoder.w": {"$tensor": "encoder.w"}, "mean": {"$tensor": "rank-00000/model.mean"},
+			"in": {"$tensor": "model.in"}, "out": {"$tensor": "model.in"}
+		}}`, tensors{"encoder.w": vector(1), "rank-00000/model.mean": vector(2), "model.in": vector(3)}))
+	model := map[string][]float32{"model.encoder.w": {1}, "rank-00000/model.mean": {2}, "model.in": {3}}
+	for _, test := range []struct {
+		options ExportOptions
+		want    map[string][]float32
+	}{
+		{ExportOptions{}, map[string][]float32{"encoder.w": {1}, "rank-00000/model.mean": {2}, "model.in": {3}}},
+		{ExportOptions{Match: []string{"model.*"}}, model},
+		{ExportOptions{Exclude: []string{"encoder.*"}}, model},
+		{ExportOptions{Match: []string{"model.out"}}, map[string][]float32{"model.out": {3}}},
+		{ExportOptions{Match: []string{"model.*"}, Exclude: []string{"rank-*", "*.w"}}, map[string][]float32{"model.in": {3}}},
+	} {
+		require.Equal(t, test.want, exported(t, c, test.options).floats(), "%+v", test.options)
+	}
+	export, err := PlanExport(t.Context(), c, ExportOptions{Match: []string{"model.*"}})
+	require.NoError(t, err)
+	require.Equal(t, []string{"model.in is written once, and is also model.out"}, export.Notes)
+}
