@@ -30,7 +30,7 @@ class Link:
 
     def call(self, op: str, **fields: object) -> Message:
         with self.turn():
-            return self.agent.call(op, **fields)
+            return self.agent.call(op, b"", **fields)
 
     def call_with_state(self, op: str, state: State | None, allow_pickle: bool, **fields: object) -> Message:
         """Hands over the state if the agent asks for it. Call it within a turn."""
