@@ -14,6 +14,10 @@ import (
 	"github.com/ckpt/ckpt/fs"
 )
 
+// damageRetry is how long a damaged version is left alone. It may be repaired meanwhile, or a
+// copy of the root may still be arriving.
+const damageRetry = time.Minute
+
 // FollowerOptions configure a [Follower].
 type FollowerOptions struct {
 	// Place is this replica's share of every table. It need not match the job's servers.
@@ -37,8 +41,9 @@ type Follower struct {
 	options FollowerOptions
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// damaged holds the UUIDs of the versions that are not worth reading again.
+	// damaged holds the UUIDs of the versions that are not worth reading again before retryAt.
 	damaged map[string]error
+	retryAt time.Time
 
 	// switching is held for reading by Read, and for writing to change the version.
 	switching sync.RWMutex
@@ -121,6 +126,9 @@ func (f *Follower) Close() {
 // catchUp moves to the newest version or, if that is damaged, to the newest sound one.
 func (f *Follower) catchUp(ctx context.Context) error {
 	began := time.Now()
+	if began.After(f.retryAt) {
+		clear(f.damaged)
+	}
 	err := f.moveTo(ctx, checkpoint.Newest)
 	if errors.Is(err, checkpoint.ErrCorrupt) {
 		err = errors.Join(err, f.fallBack(ctx))
@@ -138,9 +146,16 @@ func (f *Follower) catchUp(ctx context.Context) error {
 	return err
 }
 
+// fallBack goes behind the version being served only if a rollback has abandoned that. What is
+// left in a pruned root may be a pinned checkpoint of long ago.
 func (f *Follower) fallBack(ctx context.Context) error {
 	infos, err := f.store.List(ctx)
+	served := f.version.Info
+	isAbandoned := slices.ContainsFunc(infos, func(info checkpoint.Info) bool { return info.Number == served.Number && info.Abandoned })
 	for _, info := range slices.Backward(infos) {
+		if info.Number < served.Number && !isAbandoned {
+			break
+		}
 		if info.Abandoned || info.Problem != nil {
 			continue
 		}
@@ -168,7 +183,7 @@ func (f *Follower) moveTo(ctx context.Context, number int64) error {
 		return err
 	})
 	if tried != "" && (errors.Is(err, checkpoint.ErrCorrupt) || errors.Is(err, checkpoint.ErrIncompatible)) {
-		f.damaged[tried] = err
+		f.damaged[tried], f.retryAt = err, time.Now().Add(damageRetry)
 	}
 	return err
 }

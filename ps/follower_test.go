@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	iofs "io/fs"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -162,6 +163,95 @@ func TestFollowerAnswersThroughTroubleAndReportsIt(t *testing.T) {
 		require.NoError(t, err)
 		require.LessOrEqual(t, lag, time.Second)
 	})
+}
+
+func servedStep(t *testing.T, f *ps.Follower) (step int64) {
+	require.NoError(t, f.Read(func(v *ps.Version) error {
+		step = v.Info.Status.Step
+		return nil
+	}))
+	return step
+}
+
+func TestDamageTakesAFollowerBackOnlyAfterARollback(t *testing.T) {
+	for _, rollsBack := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			j := newFollowedJob(t)
+			j.train(1)
+			j.sparse.Clear() // so that nothing builds on the first
+			j.train(2)
+			f := j.follow(ps.FollowerOptions{})
+
+			want := int64(2)
+			if rollsBack {
+				_, err := j.saver.Rollback(ctx, 1, j.parts()...)
+				require.NoError(t, err)
+				want = 1
+			} else {
+				require.NoError(t, j.fs.Remove(ctx, "ckpt-00000002/manifest.json"))
+			}
+			j.sparse.Clear()
+			j.train(3)
+			newest, err := checkpoint.Store{FS: j.fs}.Describe(ctx, checkpoint.Newest)
+			require.NoError(t, err)
+			require.NoError(t, j.fs.Remove(ctx, fmt.Sprintf("ckpt-%08d/layer/state", newest.Number)))
+			time.Sleep(time.Second)
+			require.Equal(t, want, servedStep(t, f))
+		})
+	}
+}
+
+func TestFollowerTakesAVersionThatWasRepaired(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := newFollowedJob(t)
+		j.train(1)
+		j.train(2)
+		var isMissing atomic.Bool
+		isMissing.Store(true)
+		f, err := ps.Follow(ctx, fstest.Intercept(j.fs, func(_ context.Context, call fstest.Call) error {
+			if call.Name == "ckpt-00000002/layer/state" && isMissing.Load() {
+				return iofs.ErrNotExist
+			}
+			return nil
+		}), ps.FollowerOptions{})
+		require.NoError(t, err)
+		defer f.Close()
+		require.EqualValues(t, 1, servedStep(t, f))
+
+		isMissing.Store(false)
+		time.Sleep(2 * time.Minute)
+		j.requireFollowed(2, f)
+	})
+}
+
+func TestFollowerReloadsATableThatWasConvertedTwice(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		converted := newRoot(t)
+		convert := func(key uint64) {
+			table, r := newSparse(t, followedConfig), newRoot(t)
+			servers{table}.train(t, 1, key)
+			part, err := openStored(t, r.save(t, partsOf(table))).AsSparse(followedConfig)
+			require.NoError(t, err)
+			converted.save(t, partsOf(part))
+		}
+		convert(1)
+		f, err := ps.Follow(ctx, converted.fs, ps.FollowerOptions{})
+		require.NoError(t, err)
+		defer f.Close()
+		convert(2)
+		time.Sleep(time.Second)
+		values := make([]float32, 10)
+		require.NoError(t, f.Read(func(v *ps.Version) error { return v.PullSparse("0", []uint64{1, 2}, values) }))
+		require.Zero(t, values[0])
+		require.NotZero(t, values[5])
+	})
+}
+
+func TestFollowerRefusesAnotherReplicasKeys(t *testing.T) {
+	j := newFollowedJob(t)
+	j.train(firstKeys(20)...)
+	f := j.follow(ps.FollowerOptions{Place: ps.Place{Servers: 2}})
+	require.Error(t, f.Read(func(v *ps.Version) error { return v.PullSparse("users", firstKeys(20), make([]float32, 100)) }))
 }
 
 func TestNoReadMixesTwoVersions(t *testing.T) {
