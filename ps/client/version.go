@@ -27,11 +27,18 @@ func (c *Client) AtOneVersion(ctx context.Context, read func(context.Context) er
 	if !c.job.Follows {
 		return 0, refusef("only replicas have versions, and these are a job's servers")
 	}
-	var pin *versionPin
+	pin, isNested := ctx.Value(pinKey{}).(*versionPin)
+	if isNested { // the outer call holds the version, and does the repeating
+		return pin.numberUnless(read(ctx))
+	}
 	err = c.retryWhile(ctx, func(err error) bool { return errors.Is(err, errMixedVersions) }, func() error {
 		pin = new(versionPin)
 		return read(context.WithValue(ctx, pinKey{}, pin))
 	})
+	return pin.numberUnless(err)
+}
+
+func (pin *versionPin) numberUnless(err error) (int64, error) {
 	if version := pin.Load(); err == nil && version != nil {
 		return version.Number, nil
 	}
@@ -44,9 +51,6 @@ func (c *Client) unmixed(pull func(context.Context, *session) error) func(contex
 		return pull
 	}
 	return func(ctx context.Context, s *session) error {
-		if ctx.Value(pinKey{}) != nil {
-			return pull(ctx, s)
-		}
 		_, err := c.AtOneVersion(ctx, func(ctx context.Context) error { return pull(ctx, s) })
 		return err
 	}

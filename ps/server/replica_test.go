@@ -81,6 +81,25 @@ func dialReplicas(t *testing.T, addresses []string, opts client.Options) *client
 	return c
 }
 
+func TestAtOneVersionMayBeNested(t *testing.T) {
+	j := startShownJob(t)
+	c := dialReplicas(t, startReplicas(t, j.Root, server.Options{}, time.Millisecond), client.Options{})
+	_, layer := tablesOf(t, c)
+	first, second, probe := make([]float32, 4), make([]float32, 4), make([]float32, 4)
+	advance := sync.OnceFunc(func() {
+		j.train(t)
+		require.Eventually(t, func() bool { return layer.Pull(t.Context(), probe) == nil && probe[0] == 2 }, time.Minute, time.Millisecond)
+	})
+	_, err := c.AtOneVersion(t.Context(), func(ctx context.Context) error {
+		firstErr := layer.Pull(ctx, first)
+		advance()
+		_, secondErr := c.AtOneVersion(ctx, func(ctx context.Context) error { return layer.Pull(ctx, second) })
+		return errors.Join(firstErr, secondErr)
+	})
+	require.NoError(t, err)
+	require.Equal(t, second, first)
+}
+
 func TestPullsFromReplicasNeverMixVersions(t *testing.T) {
 	j := startShownJob(t)
 	c := dialReplicas(t, startReplicas(t, j.Root, server.Options{}, 30*time.Millisecond), client.Options{})
