@@ -9,6 +9,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/ps/internal/trainers"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -96,17 +97,41 @@ func (s *session) restoreOwnState(ctx context.Context, at Checkpoint, stored []*
 		if err != nil {
 			return err
 		}
-		store, err = saveInMemory(ctx, state.Replay(""))
+		parts, err := own.replaceDropped(ctx, state)
 		if err != nil {
 			return err
 		}
-	} else if at.Status.Step > 0 {
+		store, err = saveInMemory(ctx, parts)
+		if err != nil {
+			return err
+		}
+	} else if at.Status.Step > 0 || at.Status.Epoch > 0 {
 		return incompatible.Errorf("checkpoint %d holds trainer %d at step %d with no state of its own", at.Number, s.opts.Trainer, at.Status.Step)
 	}
 	if _, err := store.Load(ctx, 1, own.parts...); err != nil {
 		return fmt.Errorf("restore trainer %d from checkpoint %d: %w", s.opts.Trainer, at.Number, err)
 	}
 	return nil
+}
+
+// replaceDropped returns the parts of state, and those that a migration dropped as Track got them.
+func (o *ownState) replaceDropped(ctx context.Context, state *wire.State) ([]checkpoint.Part, error) {
+	initial, err := o.initial.Inspect(ctx, checkpoint.Newest)
+	if err != nil {
+		return nil, err
+	}
+	parts := state.Replay("")
+	for i, part := range state.Parts {
+		if part.Kind != trainers.DroppedKind || initial.Source(part.Name) == nil {
+			continue
+		}
+		fresh, err := wire.ReadState(ctx, initial, "", []string{part.Name})
+		if err != nil {
+			return nil, err
+		}
+		parts[i] = fresh.Replay("")[0]
+	}
+	return parts, nil
 }
 
 func (s *session) getState(ctx context.Context, parts []*wire.StatePart) (*wire.State, error) {

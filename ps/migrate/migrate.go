@@ -87,7 +87,7 @@ func Run(ctx context.Context, root fs.FS, options Options) (Result, error) {
 	if err != nil || options.From != nil {
 		return p.Result, err
 	}
-	return p.Result, kept.Release(ctx, store, p.released)
+	return p.Result, errors.Join(kept.Release(ctx, store, options.Drop), kept.ReleaseReturned(ctx, store, options.has))
 }
 
 func write(ctx context.Context, store checkpoint.Store, options Options) (plan, error) {

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -271,4 +273,68 @@ func TestTableThatIsLeftOutStaysUntilItIsDropped(t *testing.T) {
 	run(t, root, migrate.Options{Sparse: both, Drop: []string{"layer"}})
 	serveAndSave(t, root, both)
 	require.Equal(t, 1, count())
+}
+
+// leaveOutUsers returns a root whose job has gone on without them, and their rows.
+func leaveOutUsers(t *testing.T) (fs.FS, map[uint64][]float32) {
+	root := trainOn(t, 1)
+	rows := rowsOf(t, root, "users", users)
+	run(t, root, migrate.Options{Sparse: sparseTables{"items": {}}})
+	serveAndSave(t, root, sparseTables{"items": {}})
+	return root, rows
+}
+
+func TestRollbackOfATablesReturnKeepsItsLastCopy(t *testing.T) {
+	root, rows := leaveOutUsers(t)
+	result, err := migrate.Run(t.Context(), root, migrate.Options{Sparse: sparseTables{"items": {}, "users": {Dim: 1}}})
+	require.NoError(t, err)
+	_, err = checkpoint.Store{FS: root}.Rollback(t.Context(), result.Source.Number, checkpoint.RollbackOptions{})
+	require.NoError(t, err)
+	serveAndSave(t, root, sparseTables{"items": {}})
+
+	run(t, root, migrate.Options{Sparse: sparseTables{"items": {}, "users": users}})
+	require.True(t, maps.EqualFunc(rows, rowsOf(t, root, "users", users), slices.Equal))
+}
+
+func TestWarmStartFindsTheLastCopyOfATable(t *testing.T) {
+	from, rows := leaveOutUsers(t)
+	root := fstest.NewDisk()
+	run(t, root, migrate.Options{Sparse: sparseTables{"users": users}, From: from})
+	require.True(t, maps.EqualFunc(rows, rowsOf(t, root, "users", users), slices.Equal))
+
+	var records []trainstatus.Status
+	_, err := checkpoint.Store{FS: root}.Load(t.Context(), checkpoint.Newest, checkpoint.Part{Name: "trainer-statuses", State: checkpoint.JSON(&records)})
+	require.NoError(t, err)
+	require.Zero(t, records[0].Step)
+}
+
+func TestDroppingATableLeavesAPinThatWasSetByHand(t *testing.T) {
+	root, items := trainOn(t, 1), sparseTables{"items": {}}
+	store := checkpoint.Store{FS: root}
+	run(t, root, migrate.Options{Sparse: items})
+	require.NoError(t, store.Pin(t.Context(), 4))
+	serveAndSave(t, root, items)
+	run(t, root, migrate.Options{Sparse: items, Drop: []string{"users", "layer"}})
+	c, err := store.Inspect(t.Context(), 4)
+	require.NoError(t, err)
+	require.True(t, c.Info.Pinned)
+}
+
+func TestADayThatHasEndedStaysEnded(t *testing.T) {
+	root, day := fstest.NewDisk(), time.Date(2026, 12, 31, 0, 0, 0, 0, time.UTC)
+	table, err := ps.NewSparseTable(users, ps.Place{})
+	require.NoError(t, err)
+	_, _, err = table.EndDay(day)
+	require.NoError(t, err)
+	saver, err := checkpoint.Open(t.Context(), root, checkpoint.Options{})
+	require.NoError(t, err)
+	_, err = saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "users", State: table})
+	require.NoError(t, err)
+
+	run(t, root, migrate.Options{Sparse: sparseTables{"users": users, "items": {}}})
+	_, err = checkpoint.Store{FS: root}.Load(t.Context(), checkpoint.Newest, checkpoint.Part{Name: "users", State: table})
+	require.NoError(t, err)
+	_, ended, err := table.EndDay(day)
+	require.NoError(t, err)
+	require.False(t, ended)
 }

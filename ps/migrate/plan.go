@@ -1,6 +1,7 @@
 package migrate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,14 +23,12 @@ type plan struct {
 	status          trainstatus.Status
 	parts           []checkpoint.Part
 	needsCheckpoint bool
-	// released are the tables whose kept copies are no longer needed afterwards.
-	released []string
 }
 
 type planner struct {
 	plan
 	options Options
-	store   checkpoint.Store
+	store   checkpoint.Store // that holds source
 	source  *checkpoint.Checkpoint
 	// copies has the checkpoint that keeps each table that a job has left out.
 	copies map[string]int64
@@ -40,6 +39,7 @@ func makePlan(ctx context.Context, store checkpoint.Store, options Options) (pla
 	if err != nil {
 		return plan{}, err
 	}
+	store.FS = cmp.Or(options.From, store.FS)
 	infos, err := store.List(ctx)
 	if err != nil {
 		return plan{}, err
@@ -67,9 +67,6 @@ func (p *planner) addStep(name string, action Action, detail string, state check
 
 func (p *planner) planPart(ctx context.Context, name string) error {
 	src := p.source.Source(name)
-	if p.copies[name] != 0 {
-		p.released = append(p.released, name)
-	}
 	switch {
 	case p.options.has(name):
 		return p.planConfigured(ctx, name, src)
@@ -160,8 +157,6 @@ func (p *planner) planUnconfigured(name string, src *checkpoint.Source) error {
 		table, err = stored.AsSparse(*stored.Sparse)
 	}
 	p.addStep(name, Keep, "not configured; carried over until it is dropped", table)
-	// Its copy in the old checkpoint may be the only one, if no new one is written.
-	p.released = slices.DeleteFunc(p.released, func(other string) bool { return other == name })
 	return err
 }
 
@@ -175,11 +170,13 @@ func (p *planner) planTrainers(ctx context.Context, src *checkpoint.Source) erro
 	staged.Apply()
 	detail := "every trainer goes on from its own status"
 	for i, record := range records {
-		records[i].Parts = slices.DeleteFunc(record.Parts, func(part string) bool {
-			return slices.Contains(p.options.Drop, trainers.StatePrefix(i)+part)
-		})
+		for _, part := range record.Parts {
+			if name := trainers.StatePrefix(i) + part; slices.Contains(p.options.Drop, name) {
+				p.parts = append(p.parts, checkpoint.Part{Name: name, State: droppedState{}})
+			}
+		}
 		if p.options.From != nil {
-			records[i], detail = trainers.Record{Parts: records[i].Parts}, "every trainer starts at step 0"
+			records[i], detail = trainers.Record{Parts: record.Parts}, "every trainer starts at step 0"
 		}
 	}
 	p.addStep(trainers.Part, Keep, detail, checkpoint.JSON(&records))
@@ -193,6 +190,17 @@ func (p *planner) planOther(name string, src *checkpoint.Source) error {
 	}
 	p.addStep(name, Keep, "not a table; carried over as it is", copiedShare{share})
 	return nil
+}
+
+// A droppedState tells a trainer to start that part of its state afresh.
+type droppedState struct{}
+
+func (droppedState) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	return &checkpoint.Snapshot{Kind: trainers.DroppedKind}, nil
+}
+
+func (droppedState) Restore(context.Context, *checkpoint.Source) (*checkpoint.Staged, error) {
+	return nil, errors.ErrUnsupported
 }
 
 // A copiedShare saves a stored share again.

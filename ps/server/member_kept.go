@@ -28,6 +28,9 @@ func (m *member) keepUnconfiguredTables(ctx context.Context, number int64) error
 			return fmt.Errorf("keep the last copy of the tables %q: %w", leftOut, err)
 		}
 	}
+	if err := kept.ReleaseReturned(ctx, m.store(), func(name string) bool { return m.currentTables()[name] != nil }); err != nil {
+		m.opts.Logger.Warn("a copy of a table stays pinned without need", "error", err)
+	}
 	infos, err := m.store().List(ctx)
 	copies := kept.Copies(infos)
 	for _, name := range slices.Sorted(maps.Keys(copies)) {

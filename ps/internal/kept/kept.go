@@ -54,6 +54,9 @@ func Copies(infos []checkpoint.Info) map[string]int64 {
 
 // Release lets retention have every kept copy of the tables.
 func Release(ctx context.Context, store checkpoint.Store, tables []string) error {
+	if len(tables) == 0 {
+		return nil
+	}
 	infos, err := store.List(ctx)
 	if err != nil {
 		return err
@@ -73,4 +76,30 @@ func Release(ctx context.Context, store checkpoint.Store, tables []string) error
 		}
 	}
 	return nil
+}
+
+// ReleaseReturned releases the tables that are configured again, once every later checkpoint
+// holds them. Until then a rollback could make the kept copy the last again.
+func ReleaseReturned(ctx context.Context, store checkpoint.Store, isConfigured func(table string) bool) error {
+	infos, err := store.List(ctx)
+	if err != nil {
+		return err
+	}
+	var returned []string
+	for table, number := range Copies(infos) {
+		if !isConfigured(table) {
+			continue
+		}
+		mayLack := func(info checkpoint.Info) bool {
+			if info.Number <= number || info.Abandoned {
+				return false
+			}
+			c, err := store.Inspect(ctx, info.Number)
+			return err != nil || c.Source(table) == nil
+		}
+		if !slices.ContainsFunc(infos, mayLack) {
+			returned = append(returned, table)
+		}
+	}
+	return Release(ctx, store, returned)
 }

@@ -10,6 +10,10 @@ import (
 // Part holds a Record for each trainer, in JSON. Server 0 saves it.
 const Part = "trainer-statuses"
 
+// DroppedKind is the kind of an empty part that stands for a dropped part of a trainer's
+// state. The trainer starts that part afresh.
+const DroppedKind = "dropped"
+
 // A Record is where one trainer resumes.
 type Record struct {
 	trainstatus.Status
