@@ -1,7 +1,11 @@
 package server
 
 import (
+	"bytes"
 	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -25,6 +29,19 @@ type resumePoint struct {
 	state  *wire.State // nil if it has none, and on every server but 0
 	// finished is set only for a trainer that has rejoined. No recovery waits for it.
 	finished bool
+	// isReported means that it came from a Report, and not from a barrier.
+	isReported bool
+}
+
+func (p resumePoint) isSame(other resumePoint) bool {
+	if !bytes.Equal(p.status, other.status) {
+		return false
+	}
+	if p.state == nil || other.state == nil {
+		return p.state == other.state
+	}
+	isSamePart := func(a, b *wire.StatePart) bool { return proto.Equal(a, b) }
+	return slices.EqualFunc(p.state.Parts, other.state.Parts, isSamePart) && bytes.Equal(p.state.Data, other.state.Data)
 }
 
 func (s *seat) hasFinished() bool { return s.arrived != nil && s.arrived.finish }
@@ -90,6 +107,7 @@ func (b *barrier) report(call *wire.Call, a *arrival) error {
 		return errFinished(call.Trainer)
 	}
 	seat.record(a)
+	seat.point.isReported = true
 	return nil
 }
 

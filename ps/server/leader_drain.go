@@ -28,6 +28,10 @@ func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, 
 	s := started.session
 
 	round, unsaved, err := l.holdAll(s.storage, &wire.HoldRequest{Session: s.id})
+	if s.hasUnsavedTrainers() {
+		l.self.changes.Add(1) // so that this server reports a failure to save them
+		unsaved = true
+	}
 	if err != nil || !unsaved {
 		return &wire.Empty{}, err
 	}
@@ -37,6 +41,15 @@ func (l *leader) Drain(_ context.Context, req *wire.DrainRequest) (*wire.Empty, 
 	_, points := s.barrier.resumePoints()
 	_, err = l.captureAndCommit(s, points, func() {})
 	return &wire.Empty{}, err
+}
+
+// hasUnsavedTrainers reports whether a trainer has handed over work that no checkpoint holds.
+// A barrier's status alone is none, so that a job that only evaluates saves nothing.
+func (s *session) hasUnsavedTrainers() bool {
+	_, points := s.barrier.resumePoints()
+	return !slices.EqualFunc(points, s.savedPoints, func(now, saved resumePoint) bool {
+		return now.state == nil && !now.isReported || now.isSame(saved)
+	})
 }
 
 // holdAll returns the furthest round that a server has ended. Servers are at most one apart.

@@ -2,9 +2,11 @@ package server
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/google/uuid"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -12,6 +14,9 @@ func (l *leader) Export(ctx context.Context, req *wire.TableRequest) (*wire.Resu
 	return l.self.runOnce(ctx, req.Call, func(s *session) (*wire.Result, error) {
 		l.turn.Lock()
 		defer l.turn.Unlock()
+		if err := checkMayExport(s); err != nil {
+			return nil, err
+		}
 		_, statuses := s.barrier.lastRound()
 		share := &wire.ExportShareRequest{Session: s.id, Launch: uuid.NewString(), Table: req.Table, Kind: req.ExportKind, Status: statuses[0]}
 		result := &wire.Result{}
@@ -30,4 +35,15 @@ func (l *leader) Export(ctx context.Context, req *wire.TableRequest) (*wire.Resu
 		l.interruptAllIfLeft(err)
 		return result, err
 	})
+}
+
+// checkMayExport keeps from the replicas rows that the job has given up, or is about to.
+func checkMayExport(s *session) error {
+	if err := s.err(); err != nil {
+		return err
+	}
+	if s.saver.IsFenced(s.storage) {
+		return fmt.Errorf("the job's root has been rolled back, migrated or taken over: %w", checkpoint.ErrFenced)
+	}
+	return nil
 }

@@ -3,11 +3,11 @@ package server
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"google.golang.org/grpc"
 
-	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -26,7 +26,7 @@ func (l *leader) Rejoin(ctx context.Context, req *wire.JoinRequest) (*wire.Sessi
 	switch {
 	case gathering:
 		started, err = l.gather(ctx, &joiner{trainer: req.Trainer, anyNumber: true})
-	case started == nil || l.probe(ctx, started) != sessionRunning:
+	case started == nil || l.probe(ctx, started) > sessionUnheard:
 		started, err = l.renewSession(ctx, started, true)
 	}
 	if err != nil {
@@ -94,17 +94,23 @@ type sessionHealth int
 
 const (
 	sessionRunning     sessionHealth = iota
+	sessionUnheard                   // a server does not answer
 	sessionInterrupted               // it refuses trainers, but can still be saved
 	sessionLost                      // a server has restarted, so nothing can be saved
 )
 
 // probe takes no silence for a loss: only an answer can justify a rollback.
 func (l *leader) probe(ctx context.Context, started *startedSession) sessionHealth {
+	return slices.Max(l.probeEach(ctx, started))
+}
+
+func (l *leader) probeEach(ctx context.Context, started *startedSession) []sessionHealth {
 	health := make([]sessionHealth, len(l.members))
 	_ = l.eachServer(ctx, func(ctx context.Context, i int, m wire.MemberClient) error {
 		status, err := m.Status(ctx, &wire.Empty{})
 		switch {
 		case err != nil:
+			health[i] = sessionUnheard
 		case status.Session != started.session.id:
 			health[i] = sessionLost
 		case status.State == stateInterrupted:
@@ -112,7 +118,7 @@ func (l *leader) probe(ctx context.Context, started *startedSession) sessionHeal
 		}
 		return nil
 	})
-	return slices.Max(health)
+	return health
 }
 
 // renewSession begins the session after old, unless that has been done or old still runs.
@@ -129,19 +135,32 @@ func (l *leader) renewSession(ctx context.Context, old *startedSession, forTrain
 	case old == nil:
 		return l.beginSession(l.life, 0, false)
 	}
-	health := l.probe(ctx, old)
-	if health == sessionRunning || health == sessionInterrupted && !forTrainer {
+	each := l.probeEach(ctx, old)
+	health := slices.Max(each)
+	if health <= sessionUnheard || health == sessionInterrupted && !forTrainer {
 		return old, nil
 	}
 	if health == sessionInterrupted {
-		l.interruptAll()
-		_, points := old.session.barrier.resumePoints()
-		_, err := l.captureAndCommit(old.session, points, func() {})
-		if errors.Is(err, checkpoint.ErrFenced) {
+		if silent := slices.Index(each, sessionUnheard); silent >= 0 {
+			return nil, wire.Interrupted("server %d does not answer", silent)
+		}
+		if err := l.saveInterrupted(old.session); err != nil {
 			return nil, err
-		} else if err != nil {
-			l.self.opts.Logger.Warn("going back to the last checkpoint", "error", err)
 		}
 	}
 	return l.beginSession(l.life, 0, false)
+}
+
+// saveInterrupted returns nil once s has nothing left to lose: it is saved, or can never be.
+func (l *leader) saveInterrupted(s *session) error {
+	l.interruptAll()
+	_, points := s.barrier.resumePoints()
+	_, err := l.captureAndCommit(s, points, func() {})
+	if err != nil && !errors.Is(err, wire.ErrInterrupted) {
+		return fmt.Errorf("the job's changes could not be saved; rejoin again, or load to give them up: %w", err)
+	}
+	if err != nil {
+		l.self.opts.Logger.Warn("going back to the last checkpoint", "error", err)
+	}
+	return nil
 }

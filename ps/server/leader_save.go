@@ -87,6 +87,9 @@ func (l *leader) captureAndCommit(s *session, points []resumePoint, captured fun
 		}
 		return err
 	})
+	if err == nil {
+		s.savedPoints = points
+	}
 	return number, err
 }
 

@@ -79,6 +79,7 @@ func (l *leader) beginSession(ctx context.Context, number int64, gathered bool) 
 		return nil, err
 	}
 	own.barrier.resumeFrom(points, gathered)
+	own.savedPoints = points
 	if !gathered {
 		if err := l.keepFinished(ctx, own, points); err != nil {
 			return nil, err

@@ -37,6 +37,9 @@ type session struct {
 	// trainerParts is what the leader has for server 0's next Capture.
 	trainerParts atomic.Pointer[[]checkpoint.Part]
 
+	// savedPoints is what the last checkpoint holds of the trainers. It is guarded by leader.turn.
+	savedPoints []resumePoint
+
 	// wholeChange is held by the leader to capture, and for a change that a checkpoint must
 	// hold on all servers or none. If such a change fails, torn forbids all further saves.
 	wholeChange sync.Mutex
