@@ -1,7 +1,10 @@
 package client_test
 
 import (
+	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -58,4 +61,49 @@ func TestServersResumeFromARollback(t *testing.T) {
 	_, err := checkpoint.Store{FS: job.Root}.Rollback(t.Context(), 1, checkpoint.RollbackOptions{})
 	require.NoError(t, err)
 	require.EqualValues(t, 1, jobtest.Load(t, c)[0].Status.Step)
+}
+
+func TestATableThatARollbackTookFromTheExportsComesBackWhole(t *testing.T) {
+	opts := counters(ps.Async, 1)
+	opts.Exports = fs.Local(t.TempDir())
+	c, exports := jobtest.Start(t, 1, opts).Dial(0), checkpoint.Store{FS: opts.Exports}
+	require.NoError(t, sparseOf(t, c).Push(t.Context(), []uint64{1, 2, 3}, filled(18, 1)))
+	for _, table := range []string{"dense", "sparse"} {
+		_, err := c.Export(t.Context(), ps.BaseExport, table)
+		require.NoError(t, err)
+	}
+	_, err := exports.Rollback(t.Context(), 1, checkpoint.RollbackOptions{})
+	require.NoError(t, err)
+
+	number, err := c.Export(t.Context(), ps.DeltaExport)
+	require.NoError(t, err)
+	saved, err := exports.Inspect(t.Context(), number)
+	require.NoError(t, err)
+	stored, err := ps.OpenStored(saved.Source("sparse"))
+	require.NoError(t, err)
+	require.EqualValues(t, 3, stored.Rows)
+}
+
+func TestAnExportBuildsOnNoDamagedManifestOrEmptiedRoot(t *testing.T) {
+	for _, damage := range []func(dir string) error{
+		func(dir string) error {
+			return os.WriteFile(filepath.Join(dir, "ckpt-00000001", "manifest.json"), []byte("{"), 0o666)
+		},
+		os.RemoveAll,
+	} {
+		dir, opts := t.TempDir(), counters(ps.Async, 1)
+		opts.Exports = fs.Local(dir)
+		c := jobtest.Start(t, 2, opts).Dial(0)
+		require.NoError(t, sparseOf(t, c).Push(t.Context(), []uint64{1, 2, 3}, filled(18, 1)))
+		_, err := c.Export(t.Context(), ps.BaseExport)
+		require.NoError(t, errors.Join(err, damage(dir)))
+
+		number, err := c.Export(t.Context(), ps.DeltaExport)
+		require.NoError(t, err)
+		saved, err := checkpoint.Store{FS: opts.Exports}.Inspect(t.Context(), number)
+		require.NoError(t, err)
+		stored, err := ps.OpenStored(saved.Source("sparse"))
+		require.NoError(t, err)
+		require.EqualValues(t, 3, stored.Rows)
+	}
 }
