@@ -21,7 +21,7 @@ func TestOnlyTheTablesOfThePageAreReplaced(t *testing.T) {
 	require.Contains(t, rewritten, "| 2.000 s | ckpt, in place | 1.500 s | 0.75× the speed | at least 0.8 |\n")
 	require.Contains(t, rewritten, "| ckpt, in place | 1.500 | | | | | 7 |\n")
 	require.NotContains(t, rewritten, "### 1 GiB")
-	require.Contains(t, rewritten, "## S3 and HDFS")
+	require.Contains(t, rewritten, "## Remote stores")
 
 	again, err := rewritePage(rewritten, "", pythonRatios(h, h, 1))
 	require.NoError(t, err)

@@ -17,7 +17,15 @@ import (
 )
 
 func TestCommandsOnEveryStore(t *testing.T) {
-	testenv.AllRoots(t, func(t *testing.T, root string) { testscript.Run(t, scriptParams("testdata/stores", root)) })
+	scripts, err := filepath.Glob("testdata/stores/*.txtar")
+	require.NoError(t, err)
+	for _, script := range scripts { // each has roots of its own
+		testenv.AllRoots(t, func(t *testing.T, root string) {
+			params := scriptParams("", root)
+			params.Files = []string{script}
+			testscript.Run(t, params)
+		})
+	}
 }
 
 func TestControlCharactersPrintAsText(t *testing.T) {
