@@ -33,6 +33,13 @@ func (t localTable) WriteBack(_ context.Context, keys []uint64, fetched, trained
 }
 
 func (t localTable) SetDay(_ context.Context, day int) error {
-	t.table.SetDay(day)
-	return nil
+	return t.table.TrySetDay(day)
 }
+
+func (t localTable) Peek(_ context.Context, keys []uint64, rows []float32) error {
+	return t.table.Peek(keys, rows)
+}
+
+func (t localTable) Prefetch(_ context.Context, keys []uint64) error { return t.table.Prefetch(keys) }
+
+func (t localTable) Changes(context.Context) (uint64, error) { return t.table.Changes(), nil }

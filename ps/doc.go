@@ -16,4 +16,5 @@
 // The files named dense and sparse hold the two live tables, and those named follower
 // the read-only copy. Those named stored hold their format in a checkpoint, and read it.
 // A sparse row's arithmetic is in internal/rowrule, and its memory in ps/internal/rowstore.
+// ps/internal/tiered moves rows between there and a disk.
 package ps

@@ -39,7 +39,7 @@ func (v *Version) PullSparse(table string, keys []uint64, values []float32) erro
 	if err := cmp.Or(checkWidth("pull", keys, values, rows.width), v.Place.checkKeys(keys)); err != nil {
 		return err
 	}
-	pullRows(rows.store, keys, values, 0, rows.width)
+	rows.store.Read(keys, copyPulled(values, 0, rows.width))
 	return nil
 }
 

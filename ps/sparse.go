@@ -3,8 +3,9 @@ package ps
 import (
 	"cmp"
 	"fmt"
-	"slices"
+	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
@@ -21,37 +22,55 @@ type SparseTable struct {
 	// Every call holds cut for reading. Holding it for writing stops the table
 	// between calls, to freeze it or to replace its rows.
 	cut       sync.RWMutex
-	store     *rowstore.Store
 	previous  captureID // what the next delta would build on
 	exporting bool
 	// lastExport is the ID of the latest export, if that was committed.
 	lastExport string
 
-	mu     sync.Mutex // taken after cut
+	mu sync.Mutex // taken after cut
+	contents
+	// waiting counts the shows of keys that are not admitted yet. It is nil if all are.
+	waiting *SparseTable
+
+	// failure, once set, fails every call until the contents are replaced.
+	failure atomic.Pointer[error]
+	changes atomic.Uint64
+	refused atomic.Int64
+}
+
+// contents is what a load replaces. All but rows is guarded by the table's mu.
+type contents struct {
+	rows   rowstore.Rows
 	held   []heldPush // in Sync mode
 	marked [][]uint64 // in Geo mode, the keys marked for each trainer
 	dates
 }
 
-type heldPush struct {
-	trainer   int
-	keys      []uint64
-	gradients []float32
-}
-
 // NewSparseTable returns an empty table.
 func NewSparseTable(config SparseConfig, place Place) (*SparseTable, error) {
-	t := &SparseTable{config: config.WithDefaults(), place: place.withDefaults()}
-	if err := cmp.Or(t.config.Validate(), t.place.validate()); err != nil {
+	config, place = config.WithDefaults(), place.withDefaults()
+	if err := cmp.Or(config.Validate(), place.validate()); err != nil {
 		return nil, fmt.Errorf("sparse table: %w", err)
 	}
-	t.format = t.config.rowFormat()
-	t.store, t.marked = t.newStore(), make([][]uint64, t.config.Trainers)
+	t := newSparseTable(config, place)
+	if err := t.checkDisk(); err != nil {
+		return nil, fmt.Errorf("sparse table: %w", err)
+	}
 	return t, nil
 }
 
-func (t *SparseTable) newStore() *rowstore.Store {
-	return rowstore.New(t.format.RowWidth, t.place.Servers)
+func newSparseTable(config SparseConfig, place Place) *SparseTable {
+	t := &SparseTable{config: config, place: place, format: config.rowFormat()}
+	t.contents = t.emptyContents()
+	t.changes.Store(rand.Uint64())
+	if config.AdmitAfter > 0 {
+		t.waiting = newSparseTable(config.waitingConfig(), place)
+	}
+	return t
+}
+
+func (t *SparseTable) emptyContents() contents {
+	return contents{rows: t.newRows(), marked: make([][]uint64, t.config.Trainers)}
 }
 
 // Config returns the table's configuration, with defaults filled in.
@@ -66,14 +85,19 @@ type Stats struct {
 	// Bytes is the memory held for rows and their index, including what deleted
 	// rows and finished snapshots have left for reuse.
 	Bytes int64 `json:"bytes"`
+	// Refused counts the calls that have failed with ErrFull.
+	Refused int64 `json:"refused,omitempty"`
 }
 
 // Stats returns the table's size.
 func (t *SparseTable) Stats() Stats {
 	t.cut.RLock()
 	defer t.cut.RUnlock()
-	rows, bytes := t.store.Size()
-	return Stats{Rows: rows, Bytes: bytes}
+	rows, bytes := t.rows.Size()
+	if t.waiting != nil {
+		bytes += t.waiting.Stats().Bytes
+	}
+	return Stats{Rows: rows, Bytes: bytes, Refused: t.refused.Load()}
 }
 
 // Pull copies PullWidth floats for each key into values. An unknown key gives
@@ -83,73 +107,35 @@ func (t *SparseTable) Pull(keys []uint64, values []float32) error {
 	if err := cmp.Or(checkWidth("pull", keys, values, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	pullRows(t.store, keys, values, start, width)
-	return nil
+	return t.use(func() error { return t.rows.Read(keys, copyPulled(values, start, width)) })
 }
 
-func pullRows(store *rowstore.Store, keys []uint64, values []float32, start, width int) {
-	store.Read(keys, func(i int, row []float32) {
+func copyPulled(values []float32, start, width int) func(i int, row []float32) {
+	return func(i int, row []float32) {
 		if row == nil {
 			clear(nth(values, i, width))
 		} else {
 			copy(nth(values, i, width), row[start:])
 		}
-	})
-}
-
-// Push trains each key's row on its PushWidth gradients, creating the row if
-// need be. A repeated key is trained once for each time, in order. Only Sync
-// mode uses trainer.
-func (t *SparseTable) Push(trainer int, keys []uint64, gradients []float32) error {
-	if err := cmp.Or(t.format.checkPush(keys, gradients), t.place.checkKeys(keys)); err != nil {
-		return err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	switch t.config.Mode {
-	case Sync:
-		push := heldPush{trainer, slices.Clone(keys), slices.Clone(gradients)}
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.held = append(t.held, push)
-	case Geo:
-		t.pushGeo(keys, gradients)
-	default:
-		t.train(keys, gradients)
-	}
-	return nil
-}
-
-// Step applies the pushes held in Sync mode, in trainer order, so the result
-// does not depend on which trainer pushed first.
-func (t *SparseTable) Step() {
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	slices.SortStableFunc(t.held, func(a, b heldPush) int { return cmp.Compare(a.trainer, b.trainer) })
-	for _, push := range t.held {
-		t.train(push.keys, push.gradients)
-	}
-	t.held = nil
-}
-
-func (t *SparseTable) train(keys []uint64, gradients []float32) {
-	t.editRows(keys, func(i int, row []float32) {
-		t.format.ctr.Update(keys[i], row, nth(gradients, i, t.format.PushWidth))
-	})
 }
 
 // editRows lets fn change the row of each keys[i], creating those that are missing.
-func (t *SparseTable) editRows(keys []uint64, fn func(i int, row []float32)) {
-	t.store.Upsert(keys, func(i int, row []float32, created bool) {
+func (t *SparseTable) editRows(keys []uint64, fn func(i int, row []float32)) error {
+	return t.upsert(keys, func(i int, row []float32, created bool) {
 		if created {
 			t.format.init(keys[i], row)
 		}
 		fn(i, row)
 	})
+}
+
+func (t *SparseTable) upsert(keys []uint64, fn func(i int, row []float32, created bool)) error {
+	err := t.rows.Upsert(keys, fn)
+	if err == nil {
+		t.changes.Add(uint64(len(keys)))
+	}
+	return err
 }
 
 // Set overwrites what Pull returns, creating rows and embeddings if need be.
@@ -159,9 +145,7 @@ func (t *SparseTable) Set(keys []uint64, values []float32) error {
 	if err := cmp.Or(checkValues("set", keys, values, f.PullWidth), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.editRows(keys, func(i int, row []float32) {
+	set := func(i int, row []float32) {
 		if !f.geo {
 			if row[RowDim] == 0 {
 				f.ctr.CreateEmbedding(keys[i], row, f.Dim)
@@ -169,19 +153,28 @@ func (t *SparseTable) Set(keys []uint64, values []float32) error {
 			row[RowDim] = float32(f.Dim)
 		}
 		copy(row[f.pullStart:], nth(values, i, f.PullWidth))
-	})
-	return nil
+	}
+	return t.change(func() error { return t.editRows(keys, set) })
 }
 
 // Clear deletes every row, drops held pushes and forgets the day.
 func (t *SparseTable) Clear() {
-	t.replaceRows(t.newStore(), make([][]uint64, t.config.Trainers), dates{})
+	if t.waiting != nil {
+		t.waiting.Clear()
+	}
+	t.replaceRows(t.emptyContents(), nil)
 }
 
-func (t *SparseTable) replaceRows(store *rowstore.Store, marked [][]uint64, dates dates) {
+// replaceRows sets the failure too, which may be nil.
+func (t *SparseTable) replaceRows(next contents, failure error) {
 	t.cut.Lock()
-	old := t.store
-	t.store, t.held, t.marked, t.dates = store, nil, marked, dates
+	old := t.rows
+	t.contents = next
+	t.failure.Store(nil)
+	if failure != nil {
+		t.failure.Store(&failure)
+	}
+	t.changes.Add(1)
 	t.cut.Unlock()
 	old.Release() // snapshots in progress keep it alive
 }

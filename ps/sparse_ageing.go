@@ -8,20 +8,30 @@ import (
 
 // Age adds days to every row's count of unseen days, which a push resets. It
 // does nothing in Geo mode, or unless days is positive.
-func (t *SparseTable) Age(days int) {
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.age(days)
+//
+// If the table's disk fails, so do all later calls until a load. TryAge, TrySetDay and
+// TryShrink return that error instead, and leave the table as it was.
+func (t *SparseTable) Age(days int) { t.failOn(t.TryAge(days)) }
+
+// TryAge is Age that returns a disk's error.
+func (t *SparseTable) TryAge(days int) error {
+	return t.change(func() error { return t.age(days) })
 }
 
-func (t *SparseTable) age(days int) {
+func (t *SparseTable) age(days int) error {
 	if t.format.geo || days <= 0 {
-		return
+		return nil
 	}
-	t.store.Sweep(func(_ uint64, row []float32) bool {
+	_, err := t.sweep(func(row []float32) bool {
 		row[RowUnseenDays] += float32(days)
 		return true
 	})
+	return err
+}
+
+func (t *SparseTable) sweep(fn func(row []float32) (keep bool)) (deleted int64, _ error) {
+	defer t.changes.Add(1)
+	return t.rows.Sweep(fn)
 }
 
 // SetDay tells the table the date, and ages it by the days since the latest date it
@@ -31,28 +41,45 @@ func (t *SparseTable) age(days int) {
 // The date is in days since 1970, or written as YYYYMMDD. A number that is neither
 // changes nothing, and a server refuses it.
 func (t *SparseTable) SetDay(day int) {
+	if _, err := calendar.Interpret(day); err == nil {
+		t.failOn(t.TrySetDay(day))
+	}
+}
+
+// TrySetDay is SetDay that returns a disk's error, and one for a number that is no date.
+func (t *SparseTable) TrySetDay(day int) error {
 	day, err := calendar.Interpret(day)
 	if err != nil {
-		return
+		return err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.day != nil {
-		day = max(day, *t.day)
-		t.age(day - *t.day)
-	}
-	t.day = &day
+	return t.change(func() error {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		today := *copyOr(t.day, day)
+		if err := t.age(day - today); err != nil {
+			return err
+		}
+		t.day = new(max(day, today))
+		return nil
+	})
 }
 
 // Shrink decays every row's show and click, and deletes the rows that then
 // score too low or have been unseen too long. It does nothing in Geo mode.
 // Every call decays again; see [SparseTable.EndDay].
 func (t *SparseTable) Shrink() (deleted int64) {
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	return t.shrink(0, 0)
+	deleted, err := t.TryShrink()
+	t.failOn(err)
+	return deleted
+}
+
+// TryShrink is Shrink that returns a disk's error.
+func (t *SparseTable) TryShrink() (deleted int64, err error) {
+	err = t.change(func() (err error) {
+		deleted, err = t.shrink(0, 0)
+		return err
+	})
+	return deleted, err
 }
 
 // EndDay shrinks the table as of a date, and then ages it to the next day. Rows that
@@ -65,40 +92,44 @@ func (t *SparseTable) EndDay(date time.Time) (deleted int64, ended bool, err err
 	if err != nil {
 		return 0, false, err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.endedDay != nil && day <= *t.endedDay {
-		return 0, false, nil
-	}
-	today := *copyOr(t.day, day)
-	shrinkDay, nextDay := max(today, day), max(today, day+1)
-	deleted = t.shrink(shrinkDay-today, nextDay-shrinkDay)
-	t.day, t.endedDay = &nextDay, &day
-	return deleted, true, nil
+	err = t.change(func() (err error) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if t.endedDay != nil && day <= *t.endedDay {
+			return nil
+		}
+		today := *copyOr(t.day, day)
+		shrinkDay, nextDay := max(today, day), max(today, day+1)
+		deleted, err = t.shrink(shrinkDay-today, nextDay-shrinkDay)
+		if err == nil {
+			t.day, t.endedDay, ended = &nextDay, &day, true
+		}
+		return err
+	})
+	return deleted, ended, err
 }
 
 // shrink first adds daysBefore to the rows that have aged since their last push, and
 // afterwards daysAfter to all that stay.
-func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64) {
+func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err error) {
 	if t.format.geo {
-		return 0
+		return 0, nil
+	}
+	if err := t.forgetWaiting(); err != nil {
+		return 0, err
 	}
 	c := &t.config
-	t.store.Sweep(func(_ uint64, row []float32) bool {
+	return t.sweep(func(row []float32) bool {
 		if row[RowUnseenDays] > 0 {
 			row[RowUnseenDays] += float32(daysBefore)
 		}
 		row[RowShow], row[RowClick] = float32(row[RowShow]*c.DecayRate), float32(row[RowClick]*c.DecayRate)
 		if t.format.score(row) < c.DeleteThreshold || row[RowUnseenDays] > float32(*c.DeleteAfterUnseenDays) {
-			deleted++
 			return false
 		}
 		row[RowUnseenDays] += float32(daysAfter)
 		return true
 	})
-	return deleted
 }
 
 // dates are a table's days since 1970, each nil until it is known.

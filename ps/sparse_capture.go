@@ -19,28 +19,47 @@ type captureID struct{ id, writer string }
 
 // Capture implements checkpoint.Snapshotter. It waits for the calls in progress
 // and copies nothing: until the snapshot is released, a row is copied when it
-// first changes. Pushes held in Sync mode are not part of it.
-func (t *SparseTable) Capture(_ context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+// first changes. A table with a disk first writes its changed rows there instead.
+// Pushes held in Sync mode are not part of it.
+func (t *SparseTable) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	meta := sparseMeta{ID: uuid.NewString()}
-	t.cut.Lock()
-	view, delta := t.store.Cut(req.Delta && req.Writer == t.previous.writer)
-	if delta {
-		meta.Parent = t.previous.id
-	}
-	meta.Day, meta.EndedDay, t.previous = t.day, t.endedDay, captureID{meta.ID, req.Writer}
-	t.cut.Unlock()
-
-	snapshot, err := t.snapshotOfView(view, meta)
+	var view rowstore.Frozen
+	var waiting *checkpoint.Snapshot
+	err := t.betweenCalls(func() (err error) {
+		var isDelta bool
+		view, isDelta, err = t.rows.Cut(req.Delta && req.Writer == t.previous.writer)
+		if err != nil {
+			return err
+		}
+		if isDelta {
+			meta.Parent = t.previous.id
+		}
+		meta.Day, meta.EndedDay, t.previous = t.day, t.endedDay, captureID{meta.ID, req.Writer}
+		waiting, err = t.captureWaiting(ctx, req, &meta)
+		if err != nil {
+			t.previous = captureID{writer: meta.ID} // no Saver has that name, so the next is full
+			view.Close()
+		}
+		return err
+	})
 	if err != nil {
-		view.Close()
 		return nil, err
 	}
-	snapshot.Release = view.Close
+	release := func() {
+		view.Close()
+		waiting.Release()
+	}
+	snapshot, err := t.snapshotOfView(view, meta)
+	if err != nil {
+		release()
+		return nil, err
+	}
+	snapshot.Files, snapshot.Release = append(snapshot.Files, waiting.Files...), release
 	return snapshot, nil
 }
 
 // snapshotOfView completes meta, and describes the files of a view.
-func (t *SparseTable) snapshotOfView(view *rowstore.View, meta sparseMeta) (*checkpoint.Snapshot, error) {
+func (t *SparseTable) snapshotOfView(view rowstore.Frozen, meta sparseMeta) (*checkpoint.Snapshot, error) {
 	meta.Place, meta.Config, meta.Rows = t.place, t.config, view.Total()
 	for shard := range rowstore.Shards {
 		meta.Records = append(meta.Records, view.Len(shard))
@@ -88,7 +107,7 @@ func (m *sparseMeta) snapshot(writeSegments func(ctx context.Context, w io.Write
 	return snapshot, nil
 }
 
-func writeRecords(ctx context.Context, w io.Writer, view *rowstore.View, meta *sparseMeta, from, to int) error {
+func writeRecords(ctx context.Context, w io.Writer, view rowstore.Frozen, meta *sparseMeta, from, to int) error {
 	buffer := view.Buffer()
 	for shard := from; shard < to; shard++ {
 		err := view.Read(shard, buffer, func(records []float32) error {
@@ -109,7 +128,7 @@ func writeRecords(ctx context.Context, w io.Writer, view *rowstore.View, meta *s
 	return nil
 }
 
-func writeDeleted(w io.Writer, view *rowstore.View) error {
+func writeDeleted(w io.Writer, view rowstore.Frozen) error {
 	for shard := range rowstore.Shards {
 		if _, err := w.Write(mem.Bytes(view.Deleted(shard))); err != nil {
 			return err

@@ -51,8 +51,8 @@ type SparseConfig struct {
 	Mode Mode `json:"mode,omitempty" yaml:"mode,omitempty"`
 	// Seed and a row's key decide its starting weights.
 	Seed uint64 `json:"seed,omitempty" yaml:"seed,omitempty"`
-	// Trainers is the number that call PullGeo, at most 4,096. Geo mode uses no
-	// field below this one, and no other mode uses this one.
+	// Trainers is the number that call PullGeo, at most 4,096. Geo mode uses none
+	// of the rules and thresholds below, and no other mode uses this field.
 	Trainers int `json:"trainers,omitempty" yaml:"trainers,omitempty"`
 
 	// Weight updates a row's scalar weight, and Embedding its vector.
@@ -83,6 +83,16 @@ type SparseConfig struct {
 	BaseThreshold  float32 `json:"base_threshold,omitempty" yaml:"base_threshold,omitempty"`
 	DeltaThreshold float32 `json:"delta_threshold,omitempty" yaml:"delta_threshold,omitempty"`
 	DeltaKeepDays  *int    `json:"delta_keep_days,omitempty" yaml:"delta_keep_days,omitempty"`
+
+	// AdmitAfter, if set, is how many shows a key needs since the last shrink for a push to
+	// create its row. Until then its pushes are only counted.
+	AdmitAfter int `json:"admit_after,omitempty" yaml:"admit_after,omitempty"`
+
+	// Memory, if set, is the budget in bytes for one server's rows. Those that do not fit go
+	// to the Disk or, without one, are refused with ErrFull. Both apply in Geo mode too.
+	// Results do not depend on them, and checkpoints do not record them.
+	Memory int64 `json:"-" yaml:"-"`
+	Disk   Disk  `json:"-" yaml:"-"`
 }
 
 // copyOr returns a pointer of its own to *p or, if p is nil, to fallback.
@@ -156,6 +166,8 @@ func (c SparseConfig) Validate() error {
 		checkFinite("base_threshold", c.BaseThreshold),
 		checkFinite("delta_threshold", c.DeltaThreshold),
 		checkRange("delta_keep_days", *c.DeltaKeepDays, 0, math.MaxInt32),
+		checkRange("admit_after", c.AdmitAfter, 0, 1<<24),
+		c.validateBudget(),
 	)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"sync"
 
 	"github.com/google/uuid"
@@ -35,15 +36,15 @@ const (
 type Export struct {
 	table *SparseTable
 	kind  ExportKind
-	store *rowstore.Store
+	store rowstore.Rows
 	day   *int
 	// parent is the ID of the export that this one can build on, if any.
 	parent string
 
 	mu   sync.Mutex
-	rows *rowstore.Export
+	rows rowstore.Exported
 	// selection and id are those of the latest Capture.
-	selection rowstore.Selection
+	selection rowstore.Selected
 	id        string
 	// isApart means that it is being saved to a root that does not hold the table.
 	isApart bool
@@ -65,7 +66,14 @@ func (t *SparseTable) Export(kind ExportKind) (*Export, error) {
 	if t.exporting {
 		return nil, errors.New("export: the previous export is neither committed nor discarded")
 	}
-	e := &Export{table: t, kind: kind, store: t.store, day: t.day, rows: t.store.Export()}
+	if err := t.failed(); err != nil {
+		return nil, err
+	}
+	rows, err := t.rows.Export()
+	if err != nil {
+		return nil, fmt.Errorf("export: %w", err)
+	}
+	e := &Export{table: t, kind: kind, store: t.rows, day: t.day, rows: rows}
 	if kind == DeltaExport && e.rows.KnowsChanges() {
 		e.parent = t.lastExport
 	}
@@ -86,7 +94,7 @@ func (e *Export) Continues(previous json.RawMessage) bool {
 }
 
 // selectRows takes the thresholds of kind.
-func (e *Export) selectRows(kind ExportKind, onlyChanged bool) rowstore.Selection {
+func (e *Export) selectRows(kind ExportKind, onlyChanged bool) (rowstore.Selected, error) {
 	c, gain := &e.table.config, e.table.config.DeltaThreshold
 	if kind == BaseExport {
 		gain = 0
@@ -111,8 +119,12 @@ func (e *Export) Capture(_ context.Context, req checkpoint.CaptureRequest) (*che
 	case e.parent != "" && e.isApart:
 		meta.Export = DeltaExport
 	}
-	e.selection, e.id = e.selectRows(meta.Export, meta.Export == DeltaExport), meta.ID
-	snapshot, err := e.table.snapshotOfView(e.selection.View, meta)
+	selection, err := e.selectRows(meta.Export, meta.Export == DeltaExport)
+	if err != nil {
+		return nil, err
+	}
+	e.selection, e.id = selection, meta.ID
+	snapshot, err := e.table.snapshotOfView(selection, meta)
 	if err != nil {
 		return nil, err
 	}
@@ -132,7 +144,8 @@ func (e *Export) Restore(context.Context, *checkpoint.Source) (*checkpoint.Stage
 }
 
 // Commit ends an export that was saved. It takes from each exported row's delta
-// score what the export saw, so whatever was pushed since counts toward the next.
+// score what the export saw, so whatever was pushed since counts toward the next. If the
+// table's disk fails meanwhile, some rows keep their scores, and the next export is a base.
 func (e *Export) Commit() { e.end(true) }
 
 // Discard ends the export and changes no row. After Commit it does nothing.
@@ -145,7 +158,8 @@ func (e *Export) end(saved bool) {
 		return
 	}
 	if saved {
-		e.resetScores()
+		err := e.resetScores()
+		saved = err == nil
 	}
 	e.ended = true
 	e.closeIfUnused()
@@ -163,14 +177,18 @@ func (e *Export) closeIfUnused() {
 	}
 }
 
-func (e *Export) resetScores() {
-	e.table.cut.RLock()
-	defer e.table.cut.RUnlock()
-	if e.table.store != e.store {
-		return // the exported rows were cleared or replaced
-	}
-	if e.id == "" {
-		e.selection = e.selectRows(e.kind, false)
-	}
-	e.selection.Commit(RowDeltaScore, e.saving == 0)
+func (e *Export) resetScores() error {
+	return e.table.use(func() (err error) {
+		if e.table.rows != e.store {
+			return nil // the exported rows were cleared or replaced
+		}
+		if e.id == "" {
+			e.selection, err = e.selectRows(e.kind, false)
+		}
+		if err != nil {
+			return err
+		}
+		defer e.table.changes.Add(1)
+		return e.selection.Commit(RowDeltaScore, e.saving == 0)
+	})
 }

@@ -26,11 +26,11 @@ func hasMark(marks []float32, trainer int) bool {
 	return uint32(marks[trainer/marksPerFloat])&(1<<(trainer%marksPerFloat)) != 0
 }
 
-func (t *SparseTable) pushGeo(keys []uint64, differences []float32) {
+func (t *SparseTable) pushGeo(keys []uint64, differences []float32) error {
 	dim := t.format.Dim
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.editRows(keys, func(i int, row []float32) {
+	return t.editRows(keys, func(i int, row []float32) {
 		for j, difference := range nth(differences, i, dim) {
 			row[j] += difference
 		}
@@ -52,36 +52,47 @@ func (t *SparseTable) PullGeo(trainer int) (keys []uint64, values []float32, err
 	if trainer < 0 || trainer >= t.config.Trainers {
 		return nil, nil, fmt.Errorf("pull geo: no trainer %d in a table with trainers set to %d", trainer, t.config.Trainers)
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	keys, t.marked[trainer] = t.marked[trainer], nil
-	slices.Sort(keys)
 	dim := t.format.Dim
-	values = make([]float32, len(keys)*dim)
-	t.store.Update(keys, func(i int, row []float32) {
-		copy(nth(values, i, dim), row)
-		setMark(row[dim:], trainer, false)
+	err = t.change(func() error {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		keys, values = t.marked[trainer], make([]float32, len(t.marked[trainer])*dim)
+		slices.Sort(keys)
+		err := t.editRows(keys, func(i int, row []float32) {
+			copy(nth(values, i, dim), row)
+			setMark(row[dim:], trainer, false)
+		})
+		if err == nil {
+			t.marked[trainer] = nil
+		}
+		return err
 	})
+	if err != nil {
+		return nil, nil, err
+	}
 	return keys, values, nil
 }
 
 // markedKeys lists the keys marked for each trainer in restored rows.
-func (t *SparseTable) markedKeys(store *rowstore.Store) [][]uint64 {
+func (t *SparseTable) markedKeys(rows rowstore.Rows) ([][]uint64, error) {
 	marked := make([][]uint64, t.config.Trainers)
 	if !t.format.geo || len(marked) == 0 {
-		return marked
+		return marked, nil
 	}
-	store.Sweep(func(key uint64, row []float32) bool {
+	view, err := rows.Freeze()
+	if err != nil {
+		return nil, err
+	}
+	defer view.Close()
+	err = scanView(view, t.format.RowWidth, func(key uint64, row []float32) error {
 		for trainer := range marked {
 			if hasMark(row[t.format.Dim:], trainer) {
 				marked[trainer] = append(marked[trainer], key)
 			}
 		}
-		return true
+		return nil
 	})
-	return marked
+	return marked, err
 }
 
 // markForAll converts records that were saved for another number of trainers.

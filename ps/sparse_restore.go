@@ -2,6 +2,8 @@ package ps
 
 import (
 	"context"
+	"errors"
+	"fmt"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
@@ -12,27 +14,143 @@ import (
 // hold this server's keys, whatever number of servers saved them, into a second
 // copy of the table. The dimension and the kinds of rule must be as saved; other
 // settings may differ.
+//
+// A table with a memory budget and no disk loads in place if both copies would not fit.
 func (t *SparseTable) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	return t.restore(ctx, src, false)
+}
+
+// InPlace returns the table as a part whose load needs no second copy: it frees the old rows
+// once every part has been checked, and then reads. From then until a load has succeeded,
+// every call of the table fails, so that half a table is neither trained nor saved.
+func (t *SparseTable) InPlace() checkpoint.Snapshotter { return inPlace{t} }
+
+type inPlace struct{ *SparseTable }
+
+func (t inPlace) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	return t.restore(ctx, src, true)
+}
+
+func (t *SparseTable) restore(ctx context.Context, src *checkpoint.Source, isInPlace bool) (*checkpoint.Staged, error) {
 	stored, err := OpenStored(src)
 	if err != nil {
 		return nil, err
 	}
-	if have, want := stored.describeShape(), t.config.describeShape(); have != want {
-		return nil, incompatible.Errorf("stored as a %s, not a %s", have, want)
-	}
-	store := t.newStore()
-	if err := (rowLoader{stored, t.place, t.convertMarks}).load(ctx, store); err != nil {
-		store.Release()
+	if err := t.checkFits(stored); err != nil {
 		return nil, err
 	}
-	staged := &checkpoint.Staged{Discard: store.Release}
 	if stored.LacksBase {
-		staged.Apply = func() { t.overlayRows(store) }
-	} else {
-		marked, dates := t.markedKeys(store), stored.latestDates()
-		staged.Apply = func() { t.replaceRows(store, marked, dates) }
+		return t.stageOverlay(ctx, stored)
+	}
+	loading := &tableLoad{table: t, stored: stored}
+	staged := &checkpoint.Staged{Apply: loading.apply, Discard: loading.discard}
+	rows := t.Stats().Rows
+	if t.config.Disk == nil && rows > 0 && (isInPlace || rows > t.maxRowsInMemory()-t.shareOf(stored)) {
+		staged.Overwrite = loading.readInPlace
+		return staged, nil
+	}
+	if err := loading.read(ctx); err != nil {
+		loading.discard()
+		return nil, err
 	}
 	return staged, nil
+}
+
+// shareOf is about how many of the stored rows are this server's.
+func (t *SparseTable) shareOf(stored *Stored) int64 {
+	if stored.Servers != t.place.Servers {
+		return stored.Rows / int64(t.place.Servers)
+	}
+	chain := stored.chains[t.place.Server]
+	return chain[len(chain)-1].Rows
+}
+
+func (t *SparseTable) checkFits(stored *Stored) error {
+	if have, want := stored.describeShape(), t.config.describeShape(); have != want {
+		return incompatible.Errorf("stored as a %s, not a %s", have, want)
+	}
+	return t.checkRoomFor(t.shareOf(stored))
+}
+
+func (t *SparseTable) checkRoomFor(rows int64) error {
+	if t.config.Disk != nil || rows <= t.maxRowsInMemory() {
+		return nil
+	}
+	return fmt.Errorf("%w: the checkpoint has %d rows for this server, and its memory budget holds %d; raise that, or add a disk", ErrFull, rows, t.maxRowsInMemory())
+}
+
+// A tableLoad is a table's next contents.
+type tableLoad struct {
+	table    *SparseTable
+	stored   *Stored
+	contents contents
+	waiting  *tableLoad
+}
+
+var errHalfLoaded = errors.New("the table needs a load: one in place has begun, and has not succeeded")
+
+func (l *tableLoad) readInPlace(ctx context.Context) error {
+	l.table.replaceRows(l.table.emptyContents(), errHalfLoaded)
+	if l.table.waiting != nil {
+		l.table.waiting.Clear()
+	}
+	return l.read(ctx)
+}
+
+func (l *tableLoad) read(ctx context.Context) (err error) {
+	t := l.table
+	l.contents.dates = l.stored.latestDates()
+	l.contents.rows, err = t.readRows(ctx, l.stored)
+	if err != nil {
+		return err
+	}
+	rows, _ := l.contents.rows.Size()
+	if err := t.checkRoomFor(rows); err != nil {
+		return err
+	}
+	l.contents.marked, err = t.markedKeys(l.contents.rows)
+	if err != nil || t.waiting == nil {
+		return err
+	}
+	waiting, err := l.stored.openWaiting()
+	if err != nil || waiting == nil {
+		return err
+	}
+	l.waiting = &tableLoad{table: t.waiting, stored: waiting}
+	if err := t.waiting.checkFits(waiting); err != nil {
+		return fmt.Errorf("keys that wait for admission: %w", err)
+	}
+	return l.waiting.read(ctx)
+}
+
+func (t *SparseTable) readRows(ctx context.Context, stored *Stored) (rowstore.Rows, error) {
+	loader := rowLoader{stored, t.place, t.convertMarks}
+	if t.config.Disk != nil {
+		store := t.newTieredRows()
+		return store, loader.loadTiered(ctx, store)
+	}
+	store := rowstore.New(t.format.RowWidth, t.place.Servers)
+	err := loader.load(ctx, store)
+	return rowstore.Cap(store, t.maxRowsInMemory()), err
+}
+
+func (l *tableLoad) apply() {
+	switch {
+	case l.waiting != nil:
+		l.waiting.apply()
+	case l.table.waiting != nil:
+		l.table.waiting.Clear()
+	}
+	l.table.replaceRows(l.contents, nil)
+}
+
+func (l *tableLoad) discard() {
+	if l.contents.rows != nil {
+		l.contents.rows.Release()
+	}
+	if l.waiting != nil {
+		l.waiting.discard()
+	}
 }
 
 func (t *SparseTable) convertMarks(from *layer, records []float32) []float32 {
@@ -42,18 +160,36 @@ func (t *SparseTable) convertMarks(from *layer, records []float32) []float32 {
 	return records
 }
 
-// overlayRows copies staged rows over the table's, and releases them.
-func (t *SparseTable) overlayRows(staged *rowstore.Store) {
-	defer staged.Release()
+// stageOverlay reads a delta export that is to be laid over the table's rows.
+func (t *SparseTable) stageOverlay(ctx context.Context, stored *Stored) (*checkpoint.Staged, error) {
+	store := rowstore.New(t.format.RowWidth, t.place.Servers)
+	if err := (rowLoader{stored, t.place, t.convertMarks}).load(ctx, store); err != nil {
+		store.Release()
+		return nil, err
+	}
+	staged := &checkpoint.Staged{Discard: store.Release}
+	if t.config.Memory > 0 { // it may not fit
+		staged.Overwrite, staged.Apply = func(context.Context) error { return t.overlayRows(store) }, store.Release
+		return staged, nil
+	}
+	staged.Apply = func() {
+		t.failOn(t.overlayRows(store))
+		store.Release()
+	}
+	return staged, nil
+}
+
+func (t *SparseTable) overlayRows(staged *rowstore.Store) error {
 	view := staged.Freeze()
 	defer view.Close()
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	buffer := view.Buffer()
-	for shard := range rowstore.Shards {
-		_ = view.Read(shard, buffer, func(records []float32) error { // fails only if this function does
-			t.store.Load(records, t.place.Server)
-			return nil
-		})
+	var keys []uint64
+	var rows []float32
+	err := scanView(view, t.format.RowWidth, func(key uint64, row []float32) error {
+		keys, rows = append(keys, key), append(rows, row...)
+		return nil
+	})
+	if err != nil {
+		return err
 	}
+	return t.use(func() error { return t.storeRows(keys, rows, t.format.RowWidth) })
 }

@@ -3,6 +3,7 @@ package ps
 import (
 	"cmp"
 	"errors"
+	"math"
 
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
 )
@@ -14,20 +15,50 @@ func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 	if err := cmp.Or(checkWidth("fetch", keys, rows, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	// Read first, so that the rows that exist do not enter the next delta.
-	var missing []uint64
-	var positions []int
-	t.store.Read(keys, func(i int, row []float32) {
-		if row == nil {
-			missing, positions = append(missing, keys[i]), append(positions, i)
+	return t.change(func() error {
+		// Read first, so that the rows that exist do not enter the next delta.
+		var missing []uint64
+		var positions []int
+		err := t.rows.Read(keys, func(i int, row []float32) {
+			if row == nil {
+				missing, positions = append(missing, keys[i]), append(positions, i)
+			}
+			copy(nth(rows, i, width), row)
+		})
+		if err != nil {
+			return err
 		}
-		copy(nth(rows, i, width), row)
+		return t.rows.Upsert(missing, func(i int, row []float32, created bool) {
+			if created {
+				t.format.init(missing[i], row)
+			}
+			copy(nth(rows, positions[i], width), row)
+		})
 	})
-	t.editRows(missing, func(i int, row []float32) { copy(nth(rows, positions[i], width), row) })
-	return nil
 }
+
+// Peek is Fetch that creates nothing. The row of an unknown key starts with NaN.
+func (t *SparseTable) Peek(keys []uint64, rows []float32) error {
+	width := t.format.RowWidth
+	if err := cmp.Or(checkWidth("peek", keys, rows, width), t.place.checkKeys(keys)); err != nil {
+		return err
+	}
+	unknown := make([]float32, width)
+	unknown[0] = float32(math.NaN())
+	return t.use(func() error {
+		return t.rows.Read(keys, func(i int, row []float32) {
+			if row == nil {
+				row = unknown
+			}
+			copy(nth(rows, i, width), row)
+		})
+	})
+}
+
+// Changes returns a count that tells a cache whether rows that it has read are still current.
+// A WriteBack raises it by its number of keys, and any other change to a row by at least one.
+// The creation of a row by Fetch is no change. It starts at a random value, and wraps around.
+func (t *SparseTable) Changes() uint64 { return t.changes.Load() }
 
 // WriteBack returns whole rows that were trained elsewhere. Where the table
 // still holds the fetched row, or none, it stores the trained row exactly.
@@ -42,10 +73,8 @@ func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error
 	if err != nil {
 		return err
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
 	scratch := make([]float32, f.RowWidth)
-	t.store.Upsert(keys, func(i int, row []float32, created bool) {
+	merge := func(i int, row []float32, created bool) {
 		before, after := nth(fetched, i, f.RowWidth), nth(trained, i, f.RowWidth)
 		if created || rowstore.SameBits(row, before) {
 			copy(row, after)
@@ -53,8 +82,8 @@ func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error
 		}
 		copy(scratch, before)
 		f.ctr.Merge(keys[i], row, scratch, after)
-	})
-	return nil
+	}
+	return t.change(func() error { return t.upsert(keys, merge) })
 }
 
 // SetRows overwrites whole rows, RowWidth floats each, as an import does. In Geo
@@ -68,24 +97,40 @@ func (t *SparseTable) SetRows(keys []uint64, rows []float32) error {
 	if f.geo {
 		width = f.Dim
 	}
-	t.cut.RLock()
-	defer t.cut.RUnlock()
-	t.store.Upsert(keys, func(i int, row []float32, _ bool) { copy(row[:width], nth(rows, i, f.RowWidth)) })
-	return nil
+	return t.change(func() error { return t.storeRows(keys, rows, width) })
+}
+
+// storeRows overwrites the first floats of each row.
+func (t *SparseTable) storeRows(keys []uint64, rows []float32, floats int) error {
+	return t.upsert(keys, func(i int, row []float32, _ bool) { copy(row[:floats], nth(rows, i, t.format.RowWidth)) })
 }
 
 // Scan calls fn with every whole row as it was when Scan began, in CompareKeys
 // order, until fn returns an error. The table may be used meanwhile, also by fn.
 // The row is valid only during the call.
 func (t *SparseTable) Scan(fn func(key uint64, row []float32) error) error {
-	t.cut.Lock()
-	view := t.store.Freeze()
-	t.cut.Unlock()
+	var view rowstore.Frozen
+	err := t.betweenCalls(func() (err error) {
+		view, err = t.rows.Freeze()
+		return err
+	})
+	if err != nil {
+		return err
+	}
 	defer view.Close()
+	return scanView(view, t.format.RowWidth, fn)
+}
 
-	merge, buffer := newLayerMerger(t.format.RowWidth), view.Buffer()
+func scanView(view rowstore.Frozen, width int, fn func(key uint64, row []float32) error) error {
+	merge, buffer := newLayerMerger(width), view.Buffer()
 	for shard := range rowstore.Shards {
-		if err := view.Read(shard, buffer, merge.add); err != nil {
+		err := view.Read(shard, buffer, func(records []float32) error {
+			if err := merge.add(records); err != nil || !view.IsSorted() {
+				return err
+			}
+			return merge.drain(fn)
+		})
+		if err != nil {
 			return err
 		}
 		if err := merge.drain(fn); err != nil {

@@ -83,17 +83,19 @@ func rebuildSparse(d description, open func(string) (io.Reader, error)) (*Sparse
 	if err := errors.Join(keysErr, rowsErr); err != nil {
 		return nil, err
 	}
+	store := rowstore.New(t.format.RowWidth, 1)
 	keys, rows = bufio.NewReader(keys), bufio.NewReaderSize(rows, 1<<20)
 	record := make(rowstore.Record, rowstore.KeyWidth+t.format.RowWidth)
 	for count := int64(0); ; count++ {
 		_, keyErr := io.ReadFull(keys, mem.Bytes(record[:rowstore.KeyWidth]))
 		_, rowErr := io.ReadFull(rows, mem.Bytes(record.Row()))
 		if keyErr == io.EOF && rowErr == io.EOF { //nolint:errorlint // only ReadFull's own EOF is the end
+			t.rows, t.dates = rowstore.Cap(store, t.maxRowsInMemory()), dates{d.Day, d.EndedDay}
 			if t.Stats().Rows != count {
 				return nil, errors.New("it has a key twice")
 			}
-			t.marked, t.dates = t.markedKeys(t.store), dates{d.Day, d.EndedDay}
-			return t, nil
+			t.marked, err = t.markedKeys(t.rows)
+			return t, err
 		}
 		if err := errors.Join(keyErr, rowErr); err != nil {
 			return nil, fmt.Errorf("its keys and rows of %d floats do not pair up: %w", t.format.RowWidth, err)
@@ -101,6 +103,6 @@ func rebuildSparse(d description, open func(string) (io.Reader, error)) (*Sparse
 		if err := t.format.checkRows("rows", []uint64{record.Key()}, record.Row()); err != nil {
 			return nil, err
 		}
-		t.store.Load(record, 0)
+		store.Load(record, 0)
 	}
 }

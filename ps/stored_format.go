@@ -56,6 +56,8 @@ type sparseMeta struct {
 	Files    int          `json:"files"`            // that share the segments equally
 	Records  []int64      `json:"records"`          // in each segment
 	Deleted  []int64      `json:"deleted,omitempty"`
+	// Waiting is the sparseMeta of the counts for admission.
+	Waiting json.RawMessage `json:"waiting,omitempty"`
 }
 
 func (m *sparseMeta) stride() int        { return rowstore.KeyWidth + m.RowWidth }
@@ -77,13 +79,17 @@ func sum(counts []int64) (total int64) {
 // decodeMeta decodes a share's Meta into its header, and then into meta unless
 // that is nil.
 func decodeMeta(share *checkpoint.Share, meta any) (header, error) {
+	return decodeMetaFrom(share, share.Meta, meta)
+}
+
+func decodeMetaFrom(share *checkpoint.Share, encoded []byte, meta any) (header, error) {
 	var h header
-	err := json.Unmarshal(share.Meta, &h)
+	err := json.Unmarshal(encoded, &h)
 	if err == nil && h.Version != formatVersion {
 		return h, incompatible.Errorf("the table has format %d, and this program reads format %d", h.Version, formatVersion)
 	}
 	if err == nil && meta != nil {
-		err = json.Unmarshal(share.Meta, meta)
+		err = json.Unmarshal(encoded, meta)
 	}
 	if err := cmp.Or(err, h.validate()); err != nil {
 		return h, incompatible.Errorf("table of rank %d: %w", share.Rank, err)

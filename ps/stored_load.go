@@ -9,6 +9,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/ps/internal/tiered"
 )
 
 // A rowLoader reads one server's share of a stored sparse table, whatever number of
@@ -42,6 +43,21 @@ func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
 	})
 }
 
+// loadTiered is load for a store with a disk. It merges the deltas on the way.
+func (l rowLoader) loadTiered(ctx context.Context, store *tiered.Store) error {
+	return l.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+		loader, err := store.NewLoader(l.place.Server)
+		if err != nil {
+			return err
+		}
+		err = streamSegments(ctx, chain, from, to, func(records []float32) error { return loader.Add(l.convert(chain[0], records)) })
+		if err != nil {
+			return err
+		}
+		return loader.Flush()
+	})
+}
+
 // eachSegmentRange calls fn, in parallel, for ranges of stored segments that together
 // cover this server's keys.
 func (l rowLoader) eachSegmentRange(ctx context.Context, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
@@ -53,9 +69,9 @@ func (l rowLoader) eachSegmentRange(ctx context.Context, fn func(ctx context.Con
 
 	// More streams than cores hide the waits for storage, but each one reads a
 	// chunk at either end twice, so none is short.
-	const minStreams, minStreamBytes = 8, 16 << 20
+	const minStreams, maxStreams, minStreamBytes = 8, 32, 16 << 20
 	bytes := l.stored.Rows / int64(servers) * l.stored.chains[0][0].recordBytes()
-	workers := min(max(runtime.GOMAXPROCS(0), minStreams), int(bytes/minStreamBytes)+1)
+	workers := min(max(runtime.GOMAXPROCS(0), minStreams), maxStreams, int(bytes/minStreamBytes)+1)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(workers)
 	for each := (end - first + workers - 1) / workers; first < end; {

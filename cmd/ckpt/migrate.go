@@ -35,7 +35,15 @@ The old checkpoint stays until a prune, and 'ckpt rollback' to it undoes the mig
 			if err != nil {
 				return err
 			}
-			options.Dense, options.Sparse, options.Compress, options.Logger = config.Dense, config.Sparse, config.Compress, a.logger()
+			options.Dense, options.Compress, options.Logger = config.Dense, config.Compress, a.logger()
+			options.Sparse, err = config.SparseTables()
+			if err != nil {
+				return err
+			}
+			for name, table := range options.Sparse {
+				table.Memory, table.Disk = 0, nil // rows only stream through this machine
+				options.Sparse[name] = table
+			}
 			store, err := a.open(cmd.Context(), args[0])
 			if err != nil {
 				return err

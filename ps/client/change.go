@@ -3,11 +3,13 @@ package client
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -34,6 +36,10 @@ func (c *Client) startChange(ctx context.Context, async bool, fn func(context.Co
 			s.end(err) // an interruption would have it take the rank back
 		}
 		s.end(wire.Interrupted("a call may have reached only some servers: %v", err))
+		if errors.Is(err, ps.ErrFull) {
+			// A trainer that took this for an interruption would roll back and fill the table for ever.
+			return fmt.Errorf("%w on some servers, while others took the call, so the job needs a load: %s", ps.ErrFull, err.Error())
+		}
 		if errors.Is(err, ErrRefused) {
 			return context.Cause(s.live)
 		}

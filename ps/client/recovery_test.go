@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -130,4 +131,38 @@ func TestAMissingStateIsRefusedAtTheStartOfALaterEpoch(t *testing.T) {
 	track(t, clients)
 	_, err = clients[0].Load(t.Context())
 	require.ErrorIs(t, err, checkpoint.ErrIncompatible)
+}
+
+func TestTerminationSavesAStepWhosePushesWereHeldDuringASave(t *testing.T) {
+	job := jobtest.Start(t, 2, counters(ps.Sync, 1))
+	c := job.Dial(0)
+	require.NoError(t, count(t, c))
+	_, err := job.Dial(0).SaveNow(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, c.EndStep(t.Context(), at(1)))
+
+	require.NoError(t, job.Terminate(0))
+	job.Restart(0)
+	require.EqualValues(t, 1, jobtest.Load(t, c)[0].Status.Step)
+	requireCounts(t, c, 1, 1)
+}
+
+func TestAFencedJobIsStuck(t *testing.T) {
+	root := fs.Local(t.TempDir())
+	c := jobtest.StartOn(t, root, 1, counters(ps.Async, 1)).Dial(0)
+	jobtest.Load(t, c)
+	rival, err := checkpoint.Open(t.Context(), root, checkpoint.Options{})
+	require.NoError(t, err)
+	defer rival.Close()
+	_, err = c.Save(t.Context(), at(1))
+	require.ErrorIs(t, err, checkpoint.ErrFenced)
+	status, err := c.Status(t.Context())
+	require.NoError(t, err)
+	require.Contains(t, status.Problems[0], "no longer save")
+}
+
+func TestEndDayRefusesAMistypedYear(t *testing.T) {
+	c := jobtest.Start(t, 1, counters(ps.Async, 1)).Dial(0)
+	_, _, err := sparseOf(t, c).EndDay(t.Context(), time.Now().AddDate(36, 0, 0))
+	require.ErrorIs(t, err, client.ErrRefused)
 }

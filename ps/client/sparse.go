@@ -70,6 +70,22 @@ func (t *Sparse) Fetch(ctx context.Context, keys []uint64, rows []float32) error
 	return t.client.runUnordered(ctx, t.pullCall(wire.Tables_Fetch_FullMethodName, keys, rows, t.layout.RowWidth))
 }
 
+// Peek is Fetch that creates nothing. The row of an unknown key starts with NaN.
+func (t *Sparse) Peek(ctx context.Context, keys []uint64, rows []float32) error {
+	if err := t.checkLength(keys, rows, t.layout.RowWidth); err != nil {
+		return err
+	}
+	return t.client.runUnordered(ctx, t.pullCall(wire.Tables_Peek_FullMethodName, keys, rows, t.layout.RowWidth))
+}
+
+// Prefetch has servers with a disk bring the keys' rows into memory, as for the next pass.
+func (t *Sparse) Prefetch(ctx context.Context, keys []uint64) error {
+	if err := t.checkLength(keys, nil, 0); err != nil {
+		return err
+	}
+	return t.client.runUnordered(ctx, t.pullCall(wire.Tables_Prefetch_FullMethodName, keys, nil, 0))
+}
+
 func (t *Sparse) pullCall(method string, keys []uint64, values []float32, width int) func(context.Context, *session) error {
 	return t.client.unmixed(func(ctx context.Context, s *session) error {
 		r := route(keys, len(s.conns))

@@ -16,6 +16,10 @@ func (l *leader) EndDay(ctx context.Context, req *wire.TableRequest) (*wire.Resu
 		if _, err := calendar.DayOf(date); err != nil {
 			return nil, wire.Refuse(err)
 		}
+		if date.After(time.Now().AddDate(1, 0, 0)) {
+			// A mistyped year would delete every row, and no real day could be ended afterwards.
+			return nil, wire.Refuse(fmt.Errorf("%s is over a year from now", date.Format(time.DateOnly)))
+		}
 		if _, err := findTable[*ps.SparseTable](l.self.currentTables(), req.Table); err != nil {
 			return nil, err
 		}

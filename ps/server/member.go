@@ -136,7 +136,10 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 	s.barrier = newBarrier(s, func() error {
 		return m.withTables(s, func(all tables) error {
 			all.step()
-			s.heldBytes.Store(0)
+			applied := s.heldBytes.Swap(0)
+			if applied > 0 {
+				m.changes.Add(1) // a save since the pushes does not hold them
+			}
 			return nil
 		})
 	})

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -15,12 +16,10 @@ func (m *member) store() checkpoint.Store { return checkpoint.Store{FS: m.root, 
 
 // loadAtStartup reads this server's share without writing to the root.
 func (m *member) loadAtStartup(ctx context.Context) error {
-	all, err := newTables(m.opts)
-	if err != nil {
+	if err := m.resetTables(); err != nil {
 		return err
 	}
-	m.tables.Store(&all)
-	info, err := m.store().Load(ctx, checkpoint.Newest, all.parts()...)
+	info, err := m.store().Load(ctx, checkpoint.Newest, m.currentTables().parts()...)
 	if err != nil && !errors.Is(err, checkpoint.ErrNoCheckpoint) {
 		return err
 	}
@@ -53,23 +52,57 @@ func (m *member) Restore(ctx context.Context, req *wire.RestoreRequest) (*wire.C
 		defer cancel()
 		defer context.AfterFunc(s.storage, cancel)()
 
-		all := m.currentTables()
+		// A load in place that fails leaves tables that hold no checkpoint.
+		last := *m.last.Load()
+		last.loaded = false
+		m.last.Store(&last)
+
+		parts := m.partsToLoad()
 		if req.Number != 0 {
-			info, err = s.saver.LoadNumber(ctx, req.Number, all.parts()...)
+			info, err = s.saver.LoadNumber(ctx, req.Number, parts...)
 		} else {
-			info, err = s.saver.LoadCheckpoint(ctx, all.parts()...)
+			info, err = s.saver.LoadCheckpoint(ctx, parts...)
 			if errors.Is(err, checkpoint.ErrNoCheckpoint) {
-				all, err = newTables(m.opts)
+				err = m.resetTables()
 			}
 		}
-		if err != nil {
-			return err
+		if err == nil {
+			m.markLoaded(info)
 		}
-		m.tables.Store(&all)
-		m.markLoaded(info)
-		return nil
+		return err
 	})
 	return &wire.Checkpoint{Number: info.Number}, err
+}
+
+func (m *member) resetTables() error {
+	fresh, err := newTables(m.opts)
+	if err != nil {
+		return err
+	}
+	old := m.tables.Swap(&fresh)
+	if old != nil {
+		old.close()
+	}
+	return nil
+}
+
+// partsToLoad has the sparse tables load in place unless a second copy surely fits.
+func (m *member) partsToLoad() []checkpoint.Part {
+	parts := m.currentTables().parts()
+	var held int64
+	for _, stats := range m.currentTables().stats() {
+		held += stats.Bytes
+	}
+	if held < freeMemory()/2 {
+		return parts
+	}
+	m.opts.Logger.Info("loading in place, as a second copy of the tables may not fit")
+	for i, part := range parts {
+		if sparse, isSparse := part.State.(*ps.SparseTable); isSparse {
+			parts[i].State = sparse.InPlace()
+		}
+	}
+	return parts
 }
 
 // decodeStatus reads a status from the wire, where none is empty.

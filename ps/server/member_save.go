@@ -24,6 +24,7 @@ func (m *member) Capture(_ context.Context, req *wire.CaptureRequest) (*wire.Emp
 		}
 		pending, err := s.saver.SaveCheckpointAsync(s.storage, status, parts...)
 		if pending == nil {
+			s.noteSaveError(err)
 			return err
 		}
 		// Any error beside it is an earlier save's, which failed for its trainers too.
@@ -44,6 +45,7 @@ func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Ch
 	info, err := save.Wait(ctx)
 	if err != nil {
 		m.opts.Logger.Error("save failed", "error", err)
+		s.noteSaveError(err)
 		if s.storage.Err() != nil {
 			err = s.err()
 		}
@@ -52,6 +54,12 @@ func (m *member) Commit(ctx context.Context, req *wire.CaptureRequest) (*wire.Ch
 	m.last.Store(&lastCheckpoint{info: info, changes: save.changes})
 	m.opts.Logger.Info("saved", "checkpoint", info.Number, "step", info.Status.Step, "bytes", info.Bytes, "took", rounded(info.SaveTime))
 	return &wire.Checkpoint{Number: info.Number}, nil
+}
+
+func (s *session) noteSaveError(err error) {
+	if errors.Is(err, checkpoint.ErrFenced) {
+		s.isFenced.Store(true)
+	}
 }
 
 type pendingSave struct {

@@ -153,6 +153,9 @@ func (s *Server) saveAndRelease() error {
 func (s *Server) release() {
 	s.end()
 	s.member.closeSession()
+	if all := s.member.tables.Load(); all != nil {
+		all.close()
+	}
 	for _, peer := range s.peers {
 		peer.Close()
 	}

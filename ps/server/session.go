@@ -31,6 +31,7 @@ type session struct {
 
 	barrier   *barrier
 	heldBytes atomic.Int64
+	isFenced  atomic.Bool // a save has found that
 
 	saver *checkpoint.Saver
 	save  atomic.Pointer[pendingSave] // the latest Capture

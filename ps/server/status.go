@@ -65,6 +65,9 @@ func (s *session) describe(status *wire.ServerStatus) {
 			status.Trainers[trainer].SilentNanos = int64(time.Since(calls.last))
 		}
 	}
+	if s.isFenced.Load() {
+		status.Problem = "it can no longer save, as another writer has opened its root"
+	}
 	if err := s.err(); err != nil {
 		status.State, status.WaitingFor, status.WaitedNanos = stateInterrupted, nil, 0
 		if age := time.Since(s.interruptedAt); !s.interruptedAt.IsZero() && age > s.opts.StuckAfter {

@@ -56,6 +56,15 @@ func (all tables) parts() []checkpoint.Part {
 	return parts
 }
 
+// close deletes what the tables have on disk.
+func (all tables) close() {
+	for _, t := range all {
+		if sparse, isSparse := t.(*ps.SparseTable); isSparse && sparse.Config().Disk != nil {
+			sparse.Close()
+		}
+	}
+}
+
 // step applies the pushes that sync tables hold.
 func (all tables) step() {
 	for _, t := range all {
@@ -81,7 +90,7 @@ func (all tables) stats() map[string]*wire.StatsReply_Table {
 			stats[name] = &wire.StatsReply_Table{Rows: int64(t.Len()), Bytes: int64(4 * t.Len() * len(t.Config().Arrays()))}
 		case *ps.SparseTable:
 			s := t.Stats()
-			stats[name] = &wire.StatsReply_Table{Rows: s.Rows, Bytes: s.Bytes}
+			stats[name] = &wire.StatsReply_Table{Rows: s.Rows, Bytes: s.Bytes, Refused: s.Refused, Changes: t.Changes()}
 		}
 	}
 	return stats

@@ -7,7 +7,6 @@ import (
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
-	"github.com/ckpt/ckpt/ps/internal/calendar"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -114,6 +113,18 @@ func (t tablesService) Fetch(_ context.Context, req *wire.TableRequest) (reply *
 	return reply, err
 }
 
+func (t tablesService) Peek(_ context.Context, req *wire.TableRequest) (reply *wire.Values, err error) {
+	err = withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error {
+		reply, err = t.member.opts.replyWithValues(len(b.keys)*sparse.Layout().RowWidth, func(rows []float32) error { return sparse.Peek(b.keys, rows) })
+		return err
+	})
+	return reply, err
+}
+
+func (t tablesService) Prefetch(_ context.Context, req *wire.TableRequest) (*wire.Values, error) {
+	return &wire.Values{}, withTable(t.member, req, func(_ *session, sparse *ps.SparseTable, b batch) error { return sparse.Prefetch(b.keys) })
+}
+
 // replyWithValues has fill produce a reply of n floats.
 func (o Options) replyWithValues(n int, fill func([]float32) error) (*wire.Values, error) {
 	if limit := o.MaxMessageBytes; 4*n > limit {
@@ -172,12 +183,7 @@ func (t tablesService) PullGeo(ctx context.Context, req *wire.TableRequest) (*wi
 
 func (t tablesService) SetDay(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
 	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, _ *wire.Result) error {
-		day, err := calendar.Interpret(int(req.Days))
-		if err != nil {
-			return err
-		}
-		sparse.SetDay(day)
-		return nil
+		return sparse.TrySetDay(int(req.Days))
 	})
 }
 
@@ -186,15 +192,14 @@ func (t tablesService) Age(ctx context.Context, req *wire.TableRequest) (*wire.R
 		if req.Days < 0 {
 			return fmt.Errorf("cannot age rows by %d days", req.Days)
 		}
-		sparse.Age(int(req.Days))
-		return nil
+		return sparse.TryAge(int(req.Days))
 	})
 }
 
 func (t tablesService) Shrink(ctx context.Context, req *wire.TableRequest) (*wire.Result, error) {
-	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, result *wire.Result) error {
-		result.Number = sparse.Shrink()
-		return nil
+	return changeTable(ctx, t.member, req, func(_ *session, sparse *ps.SparseTable, _ batch, result *wire.Result) (err error) {
+		result.Number, err = sparse.TryShrink()
+		return err
 	})
 }
 

@@ -37,7 +37,7 @@ type Selection struct {
 
 // Select returns the rows that keep accepts. A delta looks only at those that have
 // changed, and has the keys that were deleted.
-func (e *Export) Select(delta bool, keep func(row []float32) bool) Selection {
+func (e *Export) Select(delta bool, keep func(row []float32) bool) (Selected, error) {
 	v := &View{store: e.all.store, frozen: e.all.frozen}
 	for i := range v.selections {
 		candidates := selection{partial: delta, selected: e.changes[i].changed}
@@ -48,7 +48,7 @@ func (e *Export) Select(delta bool, keep func(row []float32) bool) Selection {
 		}
 		v.total += served.count()
 	}
-	return Selection{v, delta}
+	return Selection{v, delta}, nil
 }
 
 func (e *Export) selectInShard(i int, candidates selection, keep func(row []float32) bool) (selected bitmap) {
@@ -70,7 +70,7 @@ func (e *Export) selectInShard(i int, candidates selection, keep func(row []floa
 //
 // If the selection will not be read again, set isLastUse. Each shard is then let go
 // before it is changed, which spares a copy of every row.
-func (s Selection) Commit(column int, isLastUse bool) {
+func (s Selection) Commit(column int, isLastUse bool) error {
 	var seen []seenValue
 	buffer := s.Buffer()
 	for i := range Shards {
@@ -86,6 +86,7 @@ func (s Selection) Commit(column int, isLastUse bool) {
 		}
 		s.store.shards[i].markServed(seen, column, s.isDelta)
 	}
+	return nil
 }
 
 type seenValue struct {

@@ -79,7 +79,7 @@ func (b *Builder) Finish() error {
 			for i := worker; i < Shards; i += workers {
 				tags := b.tags[i]
 				scratch = slices.Grow(scratch[:0], len(tags))[:len(tags)]
-				if err := b.store.shards[i].indexAll(tags, scratch); err != nil {
+				if err := b.store.shards[i].indexAll(tags, scratch, b.hint); err != nil {
 					return err
 				}
 			}
@@ -90,9 +90,11 @@ func (b *Builder) Finish() error {
 }
 
 // indexAll indexes a shard's records, given their tags and room for as many
-// entries. It first sorts them coarsely by slot, so that it fills the index from
+// entries. The index is made large enough for room, so that deltas do not rebuild it.
+//
+// It first sorts them coarsely by slot, so that it fills the index from
 // one end to the other instead of missing the cache on every record.
-func (s *shard) indexAll(tags []uint32, sorted []entry) error {
+func (s *shard) indexAll(tags []uint32, sorted []entry, room int) error {
 	const groupBits = 8
 	var next [1<<groupBits + 1]int
 	for _, tag := range tags {
@@ -107,7 +109,9 @@ func (s *shard) indexAll(tags []uint32, sorted []entry) error {
 		*at++
 	}
 
-	s.index.reserve(s.records.arena, len(tags))
+	if len(tags) > 0 {
+		s.index.reserve(s.records.arena, max(len(tags), room))
+	}
 	for _, e := range sorted {
 		slot, other := s.index.probe(s.index.home(e.tag()), e.tag())
 		if other != 0 { // rare, so most records are not read again

@@ -12,6 +12,9 @@ type Record []float32
 // Key returns the record's key.
 func (r Record) Key() uint64 { return *r.key() }
 
+// SetKey changes the record's key.
+func (r Record) SetKey(key uint64) { *r.key() = key }
+
 // Row returns the record's row.
 func (r Record) Row() []float32 { return r[KeyWidth:] }
 

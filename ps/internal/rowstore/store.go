@@ -143,5 +143,16 @@ func (s *Store) Sweep(fn func(key uint64, row []float32) (keep bool)) {
 	}
 }
 
+// EachInShard gives fn the records themselves, which stay in place until one is deleted.
+// Views and deltas do not see what it changes.
+func (s *Store) EachInShard(shard int, fn func(Record)) {
+	sh := &s.shards[shard]
+	sh.Lock()
+	defer sh.Unlock()
+	for id := range sh.records.len {
+		fn(sh.records.at(id))
+	}
+}
+
 // SameBits reports whether a and b are equal bit for bit.
 func SameBits(a, b []float32) bool { return bytes.Equal(mem.Bytes(a), mem.Bytes(b)) }

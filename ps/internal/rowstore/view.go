@@ -126,10 +126,16 @@ func (v *View) Len(shard int) int64 {
 // are applied.
 func (v *View) Deleted(shard int) []uint64 { return v.selections[shard].deleted }
 
-// Buffer returns scratch space for Read that stays in the processor's cache.
-func (v *View) Buffer() []float32 {
+// IsSorted implements Frozen.
+func (v *View) IsSorted() bool { return false }
+
+// Buffer returns scratch space for Read.
+func (v *View) Buffer() []float32 { return NewBuffer(v.store.stride) }
+
+// NewBuffer returns room for records that stays in the processor's cache.
+func NewBuffer(stride int) []float32 {
 	const floats = 64 << 10
-	return make([]float32, 0, max(floats, 64*v.store.stride))
+	return make([]float32, 0, max(floats, 64*stride))
 }
 
 // Read passes copies of a shard's records to fn, a few at a time and the same

@@ -53,7 +53,7 @@ func (Codec) Unmarshal(data grpcmem.BufferSlice, v any) error {
 	to := mem.Bytes(into)
 	skip := len(valuesHeader(len(to)))
 	if data.Len() != skip+len(to) {
-		return fmt.Errorf("a reply of %d bytes does not hold %d values", data.Len(), len(into))
+		return fmt.Errorf("a reply of %d bytes does not hold %d values; if the table has been migrated, dial again", data.Len(), len(into))
 	}
 	for _, buffer := range data {
 		b := buffer.ReadOnlyData()

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/ps"
 )
 
 // The errors of the protocol. Package client documents them.
@@ -23,6 +24,7 @@ var sentinels = []struct {
 	code codes.Code
 }{
 	{ErrInterrupted, codes.Aborted},
+	{ps.ErrFull, codes.ResourceExhausted},
 	{ErrRefused, codes.InvalidArgument},
 	{checkpoint.ErrFenced, codes.AlreadyExists},
 	{checkpoint.ErrCorrupt, codes.DataLoss},
@@ -76,7 +78,7 @@ func (e remoteError) GRPCStatus() *status.Status { return e.status }
 func (e remoteError) Is(target error) bool {
 	for _, s := range sentinels {
 		if s.code == e.status.Code() {
-			return target == s.err
+			return target == s.err || s.code == codes.ResourceExhausted && target == ErrRefused
 		}
 	}
 	return false

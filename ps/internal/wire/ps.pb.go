@@ -3,7 +3,8 @@
 // Keys are little-endian uint64 and values little-endian float32, packed in
 // bytes fields. A status is a trainstatus.Status in JSON.
 //
-// Status codes: INVALID_ARGUMENT means refused, with nothing changed. ABORTED
+// Status codes: INVALID_ARGUMENT means refused, with nothing changed. So does
+// RESOURCE_EXHAUSTED, for a table that is full. ABORTED
 // means the session is over and every trainer must Join again. UNAVAILABLE may
 // be retried with the same request.
 //
@@ -19,12 +20,11 @@
 package wire
 
 import (
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -1728,9 +1728,13 @@ func (x *StatePart_File) GetSize() int64 {
 }
 
 type StatsReply_Table struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Rows          int64                  `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
-	Bytes         int64                  `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Rows  int64                  `protobuf:"varint,1,opt,name=rows,proto3" json:"rows,omitempty"`
+	Bytes int64                  `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// Calls that found no room.
+	Refused int64 `protobuf:"varint,3,opt,name=refused,proto3" json:"refused,omitempty"`
+	// Rises by the keys of each WriteBack, and with every other change of a sparse row.
+	Changes       uint64 `protobuf:"fixed64,4,opt,name=changes,proto3" json:"changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1775,6 +1779,20 @@ func (x *StatsReply_Table) GetRows() int64 {
 func (x *StatsReply_Table) GetBytes() int64 {
 	if x != nil {
 		return x.Bytes
+	}
+	return 0
+}
+
+func (x *StatsReply_Table) GetRefused() int64 {
+	if x != nil {
+		return x.Refused
+	}
+	return 0
+}
+
+func (x *StatsReply_Table) GetChanges() uint64 {
+	if x != nil {
+		return x.Changes
 	}
 	return 0
 }
@@ -1897,13 +1915,15 @@ const file_ps_proto_rawDesc = "" +
 	"\aMessage\x12$\n" +
 	"\x04call\x18\x01 \x01(\v2\x10.ckpt.ps.v1.CallR\x04call\x12\x12\n" +
 	"\x04peer\x18\x02 \x01(\rR\x04peer\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\"\xd4\x01\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\"\x88\x02\n" +
 	"\n" +
 	"StatsReply\x12:\n" +
-	"\x06tables\x18\x01 \x03(\v2\".ckpt.ps.v1.StatsReply.TablesEntryR\x06tables\x1a1\n" +
+	"\x06tables\x18\x01 \x03(\v2\".ckpt.ps.v1.StatsReply.TablesEntryR\x06tables\x1ae\n" +
 	"\x05Table\x12\x12\n" +
 	"\x04rows\x18\x01 \x01(\x03R\x04rows\x12\x14\n" +
-	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\x1aW\n" +
+	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\x12\x18\n" +
+	"\arefused\x18\x03 \x01(\x03R\arefused\x12\x18\n" +
+	"\achanges\x18\x04 \x01(\x06R\achanges\x1aW\n" +
 	"\vTablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x122\n" +
 	"\x05value\x18\x02 \x01(\v2\x1c.ckpt.ps.v1.StatsReply.TableR\x05value:\x028\x01\"\x1f\n" +
@@ -1989,13 +2009,15 @@ const file_ps_proto_rawDesc = "" +
 	"\x06launch\x18\x02 \x01(\tR\x06launch\x12\x14\n" +
 	"\x05table\x18\x03 \x01(\tR\x05table\x12\x12\n" +
 	"\x04kind\x18\x04 \x01(\tR\x04kind\x12\x16\n" +
-	"\x06status\x18\x05 \x01(\fR\x06status2\xf6\b\n" +
+	"\x06status\x18\x05 \x01(\fR\x06status2\xe6\t\n" +
 	"\x06Tables\x122\n" +
 	"\x05Stats\x12\x11.ckpt.ps.v1.Empty\x1a\x16.ckpt.ps.v1.StatsReply\x129\n" +
 	"\tPullDense\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x12:\n" +
 	"\n" +
 	"PullSparse\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x125\n" +
-	"\x05Fetch\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x129\n" +
+	"\x05Fetch\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x124\n" +
+	"\x04Peek\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x128\n" +
+	"\bPrefetch\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Values\x129\n" +
 	"\tPushDense\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x128\n" +
 	"\bSetDense\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x12<\n" +
 	"\fSetRateScale\x12\x18.ckpt.ps.v1.TableRequest\x1a\x12.ckpt.ps.v1.Result\x12:\n" +
@@ -2104,90 +2126,94 @@ var file_ps_proto_depIdxs = []int32{
 	2,  // 16: ckpt.ps.v1.Tables.PullDense:input_type -> ckpt.ps.v1.TableRequest
 	2,  // 17: ckpt.ps.v1.Tables.PullSparse:input_type -> ckpt.ps.v1.TableRequest
 	2,  // 18: ckpt.ps.v1.Tables.Fetch:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 19: ckpt.ps.v1.Tables.PushDense:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 20: ckpt.ps.v1.Tables.SetDense:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 21: ckpt.ps.v1.Tables.SetRateScale:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 22: ckpt.ps.v1.Tables.PushSparse:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 23: ckpt.ps.v1.Tables.SetSparse:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 24: ckpt.ps.v1.Tables.WriteBack:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 25: ckpt.ps.v1.Tables.PullGeo:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 26: ckpt.ps.v1.Tables.SetDay:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 27: ckpt.ps.v1.Tables.Age:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 28: ckpt.ps.v1.Tables.Shrink:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 29: ckpt.ps.v1.Tables.Clear:input_type -> ckpt.ps.v1.TableRequest
-	5,  // 30: ckpt.ps.v1.Tables.Barrier:input_type -> ckpt.ps.v1.BarrierRequest
-	5,  // 31: ckpt.ps.v1.Tables.Report:input_type -> ckpt.ps.v1.BarrierRequest
-	7,  // 32: ckpt.ps.v1.Tables.PutState:input_type -> ckpt.ps.v1.StatePiece
-	8,  // 33: ckpt.ps.v1.Tables.Send:input_type -> ckpt.ps.v1.Message
-	8,  // 34: ckpt.ps.v1.Tables.Receive:input_type -> ckpt.ps.v1.Message
-	0,  // 35: ckpt.ps.v1.Leader.Describe:input_type -> ckpt.ps.v1.Empty
-	11, // 36: ckpt.ps.v1.Leader.Attach:input_type -> ckpt.ps.v1.JoinRequest
-	11, // 37: ckpt.ps.v1.Leader.Join:input_type -> ckpt.ps.v1.JoinRequest
-	11, // 38: ckpt.ps.v1.Leader.Rejoin:input_type -> ckpt.ps.v1.JoinRequest
-	7,  // 39: ckpt.ps.v1.Leader.GetState:input_type -> ckpt.ps.v1.StatePiece
-	14, // 40: ckpt.ps.v1.Leader.Save:input_type -> ckpt.ps.v1.SaveRequest
-	1,  // 41: ckpt.ps.v1.Leader.SaveNow:input_type -> ckpt.ps.v1.Call
-	2,  // 42: ckpt.ps.v1.Leader.EndDay:input_type -> ckpt.ps.v1.TableRequest
-	2,  // 43: ckpt.ps.v1.Leader.Export:input_type -> ckpt.ps.v1.TableRequest
-	15, // 44: ckpt.ps.v1.Leader.Drain:input_type -> ckpt.ps.v1.DrainRequest
-	0,  // 45: ckpt.ps.v1.Member.Interrupt:input_type -> ckpt.ps.v1.Empty
-	16, // 46: ckpt.ps.v1.Member.Begin:input_type -> ckpt.ps.v1.BeginRequest
-	17, // 47: ckpt.ps.v1.Member.Restore:input_type -> ckpt.ps.v1.RestoreRequest
-	18, // 48: ckpt.ps.v1.Member.Hold:input_type -> ckpt.ps.v1.HoldRequest
-	18, // 49: ckpt.ps.v1.Member.Settle:input_type -> ckpt.ps.v1.HoldRequest
-	18, // 50: ckpt.ps.v1.Member.Release:input_type -> ckpt.ps.v1.HoldRequest
-	19, // 51: ckpt.ps.v1.Member.TakeOver:input_type -> ckpt.ps.v1.TakeOverRequest
-	2,  // 52: ckpt.ps.v1.Member.EndDayShare:input_type -> ckpt.ps.v1.TableRequest
-	0,  // 53: ckpt.ps.v1.Member.Status:input_type -> ckpt.ps.v1.Empty
-	23, // 54: ckpt.ps.v1.Member.Capture:input_type -> ckpt.ps.v1.CaptureRequest
-	23, // 55: ckpt.ps.v1.Member.Commit:input_type -> ckpt.ps.v1.CaptureRequest
-	24, // 56: ckpt.ps.v1.Member.ExportShare:input_type -> ckpt.ps.v1.ExportShareRequest
-	0,  // 57: ckpt.ps.v1.Member.Stop:input_type -> ckpt.ps.v1.Empty
-	9,  // 58: ckpt.ps.v1.Tables.Stats:output_type -> ckpt.ps.v1.StatsReply
-	3,  // 59: ckpt.ps.v1.Tables.PullDense:output_type -> ckpt.ps.v1.Values
-	3,  // 60: ckpt.ps.v1.Tables.PullSparse:output_type -> ckpt.ps.v1.Values
-	3,  // 61: ckpt.ps.v1.Tables.Fetch:output_type -> ckpt.ps.v1.Values
-	4,  // 62: ckpt.ps.v1.Tables.PushDense:output_type -> ckpt.ps.v1.Result
-	4,  // 63: ckpt.ps.v1.Tables.SetDense:output_type -> ckpt.ps.v1.Result
-	4,  // 64: ckpt.ps.v1.Tables.SetRateScale:output_type -> ckpt.ps.v1.Result
-	4,  // 65: ckpt.ps.v1.Tables.PushSparse:output_type -> ckpt.ps.v1.Result
-	4,  // 66: ckpt.ps.v1.Tables.SetSparse:output_type -> ckpt.ps.v1.Result
-	4,  // 67: ckpt.ps.v1.Tables.WriteBack:output_type -> ckpt.ps.v1.Result
-	4,  // 68: ckpt.ps.v1.Tables.PullGeo:output_type -> ckpt.ps.v1.Result
-	4,  // 69: ckpt.ps.v1.Tables.SetDay:output_type -> ckpt.ps.v1.Result
-	4,  // 70: ckpt.ps.v1.Tables.Age:output_type -> ckpt.ps.v1.Result
-	4,  // 71: ckpt.ps.v1.Tables.Shrink:output_type -> ckpt.ps.v1.Result
-	4,  // 72: ckpt.ps.v1.Tables.Clear:output_type -> ckpt.ps.v1.Result
-	4,  // 73: ckpt.ps.v1.Tables.Barrier:output_type -> ckpt.ps.v1.Result
-	4,  // 74: ckpt.ps.v1.Tables.Report:output_type -> ckpt.ps.v1.Result
-	4,  // 75: ckpt.ps.v1.Tables.PutState:output_type -> ckpt.ps.v1.Result
-	4,  // 76: ckpt.ps.v1.Tables.Send:output_type -> ckpt.ps.v1.Result
-	4,  // 77: ckpt.ps.v1.Tables.Receive:output_type -> ckpt.ps.v1.Result
-	10, // 78: ckpt.ps.v1.Leader.Describe:output_type -> ckpt.ps.v1.Description
-	12, // 79: ckpt.ps.v1.Leader.Attach:output_type -> ckpt.ps.v1.Session
-	12, // 80: ckpt.ps.v1.Leader.Join:output_type -> ckpt.ps.v1.Session
-	12, // 81: ckpt.ps.v1.Leader.Rejoin:output_type -> ckpt.ps.v1.Session
-	7,  // 82: ckpt.ps.v1.Leader.GetState:output_type -> ckpt.ps.v1.StatePiece
-	13, // 83: ckpt.ps.v1.Leader.Save:output_type -> ckpt.ps.v1.Checkpoint
-	4,  // 84: ckpt.ps.v1.Leader.SaveNow:output_type -> ckpt.ps.v1.Result
-	4,  // 85: ckpt.ps.v1.Leader.EndDay:output_type -> ckpt.ps.v1.Result
-	4,  // 86: ckpt.ps.v1.Leader.Export:output_type -> ckpt.ps.v1.Result
-	0,  // 87: ckpt.ps.v1.Leader.Drain:output_type -> ckpt.ps.v1.Empty
-	0,  // 88: ckpt.ps.v1.Member.Interrupt:output_type -> ckpt.ps.v1.Empty
-	13, // 89: ckpt.ps.v1.Member.Begin:output_type -> ckpt.ps.v1.Checkpoint
-	13, // 90: ckpt.ps.v1.Member.Restore:output_type -> ckpt.ps.v1.Checkpoint
-	22, // 91: ckpt.ps.v1.Member.Hold:output_type -> ckpt.ps.v1.HoldReply
-	0,  // 92: ckpt.ps.v1.Member.Settle:output_type -> ckpt.ps.v1.Empty
-	0,  // 93: ckpt.ps.v1.Member.Release:output_type -> ckpt.ps.v1.Empty
-	20, // 94: ckpt.ps.v1.Member.TakeOver:output_type -> ckpt.ps.v1.TakeOverReply
-	4,  // 95: ckpt.ps.v1.Member.EndDayShare:output_type -> ckpt.ps.v1.Result
-	21, // 96: ckpt.ps.v1.Member.Status:output_type -> ckpt.ps.v1.ServerStatus
-	0,  // 97: ckpt.ps.v1.Member.Capture:output_type -> ckpt.ps.v1.Empty
-	13, // 98: ckpt.ps.v1.Member.Commit:output_type -> ckpt.ps.v1.Checkpoint
-	13, // 99: ckpt.ps.v1.Member.ExportShare:output_type -> ckpt.ps.v1.Checkpoint
-	0,  // 100: ckpt.ps.v1.Member.Stop:output_type -> ckpt.ps.v1.Empty
-	58, // [58:101] is the sub-list for method output_type
-	15, // [15:58] is the sub-list for method input_type
+	2,  // 19: ckpt.ps.v1.Tables.Peek:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 20: ckpt.ps.v1.Tables.Prefetch:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 21: ckpt.ps.v1.Tables.PushDense:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 22: ckpt.ps.v1.Tables.SetDense:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 23: ckpt.ps.v1.Tables.SetRateScale:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 24: ckpt.ps.v1.Tables.PushSparse:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 25: ckpt.ps.v1.Tables.SetSparse:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 26: ckpt.ps.v1.Tables.WriteBack:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 27: ckpt.ps.v1.Tables.PullGeo:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 28: ckpt.ps.v1.Tables.SetDay:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 29: ckpt.ps.v1.Tables.Age:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 30: ckpt.ps.v1.Tables.Shrink:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 31: ckpt.ps.v1.Tables.Clear:input_type -> ckpt.ps.v1.TableRequest
+	5,  // 32: ckpt.ps.v1.Tables.Barrier:input_type -> ckpt.ps.v1.BarrierRequest
+	5,  // 33: ckpt.ps.v1.Tables.Report:input_type -> ckpt.ps.v1.BarrierRequest
+	7,  // 34: ckpt.ps.v1.Tables.PutState:input_type -> ckpt.ps.v1.StatePiece
+	8,  // 35: ckpt.ps.v1.Tables.Send:input_type -> ckpt.ps.v1.Message
+	8,  // 36: ckpt.ps.v1.Tables.Receive:input_type -> ckpt.ps.v1.Message
+	0,  // 37: ckpt.ps.v1.Leader.Describe:input_type -> ckpt.ps.v1.Empty
+	11, // 38: ckpt.ps.v1.Leader.Attach:input_type -> ckpt.ps.v1.JoinRequest
+	11, // 39: ckpt.ps.v1.Leader.Join:input_type -> ckpt.ps.v1.JoinRequest
+	11, // 40: ckpt.ps.v1.Leader.Rejoin:input_type -> ckpt.ps.v1.JoinRequest
+	7,  // 41: ckpt.ps.v1.Leader.GetState:input_type -> ckpt.ps.v1.StatePiece
+	14, // 42: ckpt.ps.v1.Leader.Save:input_type -> ckpt.ps.v1.SaveRequest
+	1,  // 43: ckpt.ps.v1.Leader.SaveNow:input_type -> ckpt.ps.v1.Call
+	2,  // 44: ckpt.ps.v1.Leader.EndDay:input_type -> ckpt.ps.v1.TableRequest
+	2,  // 45: ckpt.ps.v1.Leader.Export:input_type -> ckpt.ps.v1.TableRequest
+	15, // 46: ckpt.ps.v1.Leader.Drain:input_type -> ckpt.ps.v1.DrainRequest
+	0,  // 47: ckpt.ps.v1.Member.Interrupt:input_type -> ckpt.ps.v1.Empty
+	16, // 48: ckpt.ps.v1.Member.Begin:input_type -> ckpt.ps.v1.BeginRequest
+	17, // 49: ckpt.ps.v1.Member.Restore:input_type -> ckpt.ps.v1.RestoreRequest
+	18, // 50: ckpt.ps.v1.Member.Hold:input_type -> ckpt.ps.v1.HoldRequest
+	18, // 51: ckpt.ps.v1.Member.Settle:input_type -> ckpt.ps.v1.HoldRequest
+	18, // 52: ckpt.ps.v1.Member.Release:input_type -> ckpt.ps.v1.HoldRequest
+	19, // 53: ckpt.ps.v1.Member.TakeOver:input_type -> ckpt.ps.v1.TakeOverRequest
+	2,  // 54: ckpt.ps.v1.Member.EndDayShare:input_type -> ckpt.ps.v1.TableRequest
+	0,  // 55: ckpt.ps.v1.Member.Status:input_type -> ckpt.ps.v1.Empty
+	23, // 56: ckpt.ps.v1.Member.Capture:input_type -> ckpt.ps.v1.CaptureRequest
+	23, // 57: ckpt.ps.v1.Member.Commit:input_type -> ckpt.ps.v1.CaptureRequest
+	24, // 58: ckpt.ps.v1.Member.ExportShare:input_type -> ckpt.ps.v1.ExportShareRequest
+	0,  // 59: ckpt.ps.v1.Member.Stop:input_type -> ckpt.ps.v1.Empty
+	9,  // 60: ckpt.ps.v1.Tables.Stats:output_type -> ckpt.ps.v1.StatsReply
+	3,  // 61: ckpt.ps.v1.Tables.PullDense:output_type -> ckpt.ps.v1.Values
+	3,  // 62: ckpt.ps.v1.Tables.PullSparse:output_type -> ckpt.ps.v1.Values
+	3,  // 63: ckpt.ps.v1.Tables.Fetch:output_type -> ckpt.ps.v1.Values
+	3,  // 64: ckpt.ps.v1.Tables.Peek:output_type -> ckpt.ps.v1.Values
+	3,  // 65: ckpt.ps.v1.Tables.Prefetch:output_type -> ckpt.ps.v1.Values
+	4,  // 66: ckpt.ps.v1.Tables.PushDense:output_type -> ckpt.ps.v1.Result
+	4,  // 67: ckpt.ps.v1.Tables.SetDense:output_type -> ckpt.ps.v1.Result
+	4,  // 68: ckpt.ps.v1.Tables.SetRateScale:output_type -> ckpt.ps.v1.Result
+	4,  // 69: ckpt.ps.v1.Tables.PushSparse:output_type -> ckpt.ps.v1.Result
+	4,  // 70: ckpt.ps.v1.Tables.SetSparse:output_type -> ckpt.ps.v1.Result
+	4,  // 71: ckpt.ps.v1.Tables.WriteBack:output_type -> ckpt.ps.v1.Result
+	4,  // 72: ckpt.ps.v1.Tables.PullGeo:output_type -> ckpt.ps.v1.Result
+	4,  // 73: ckpt.ps.v1.Tables.SetDay:output_type -> ckpt.ps.v1.Result
+	4,  // 74: ckpt.ps.v1.Tables.Age:output_type -> ckpt.ps.v1.Result
+	4,  // 75: ckpt.ps.v1.Tables.Shrink:output_type -> ckpt.ps.v1.Result
+	4,  // 76: ckpt.ps.v1.Tables.Clear:output_type -> ckpt.ps.v1.Result
+	4,  // 77: ckpt.ps.v1.Tables.Barrier:output_type -> ckpt.ps.v1.Result
+	4,  // 78: ckpt.ps.v1.Tables.Report:output_type -> ckpt.ps.v1.Result
+	4,  // 79: ckpt.ps.v1.Tables.PutState:output_type -> ckpt.ps.v1.Result
+	4,  // 80: ckpt.ps.v1.Tables.Send:output_type -> ckpt.ps.v1.Result
+	4,  // 81: ckpt.ps.v1.Tables.Receive:output_type -> ckpt.ps.v1.Result
+	10, // 82: ckpt.ps.v1.Leader.Describe:output_type -> ckpt.ps.v1.Description
+	12, // 83: ckpt.ps.v1.Leader.Attach:output_type -> ckpt.ps.v1.Session
+	12, // 84: ckpt.ps.v1.Leader.Join:output_type -> ckpt.ps.v1.Session
+	12, // 85: ckpt.ps.v1.Leader.Rejoin:output_type -> ckpt.ps.v1.Session
+	7,  // 86: ckpt.ps.v1.Leader.GetState:output_type -> ckpt.ps.v1.StatePiece
+	13, // 87: ckpt.ps.v1.Leader.Save:output_type -> ckpt.ps.v1.Checkpoint
+	4,  // 88: ckpt.ps.v1.Leader.SaveNow:output_type -> ckpt.ps.v1.Result
+	4,  // 89: ckpt.ps.v1.Leader.EndDay:output_type -> ckpt.ps.v1.Result
+	4,  // 90: ckpt.ps.v1.Leader.Export:output_type -> ckpt.ps.v1.Result
+	0,  // 91: ckpt.ps.v1.Leader.Drain:output_type -> ckpt.ps.v1.Empty
+	0,  // 92: ckpt.ps.v1.Member.Interrupt:output_type -> ckpt.ps.v1.Empty
+	13, // 93: ckpt.ps.v1.Member.Begin:output_type -> ckpt.ps.v1.Checkpoint
+	13, // 94: ckpt.ps.v1.Member.Restore:output_type -> ckpt.ps.v1.Checkpoint
+	22, // 95: ckpt.ps.v1.Member.Hold:output_type -> ckpt.ps.v1.HoldReply
+	0,  // 96: ckpt.ps.v1.Member.Settle:output_type -> ckpt.ps.v1.Empty
+	0,  // 97: ckpt.ps.v1.Member.Release:output_type -> ckpt.ps.v1.Empty
+	20, // 98: ckpt.ps.v1.Member.TakeOver:output_type -> ckpt.ps.v1.TakeOverReply
+	4,  // 99: ckpt.ps.v1.Member.EndDayShare:output_type -> ckpt.ps.v1.Result
+	21, // 100: ckpt.ps.v1.Member.Status:output_type -> ckpt.ps.v1.ServerStatus
+	0,  // 101: ckpt.ps.v1.Member.Capture:output_type -> ckpt.ps.v1.Empty
+	13, // 102: ckpt.ps.v1.Member.Commit:output_type -> ckpt.ps.v1.Checkpoint
+	13, // 103: ckpt.ps.v1.Member.ExportShare:output_type -> ckpt.ps.v1.Checkpoint
+	0,  // 104: ckpt.ps.v1.Member.Stop:output_type -> ckpt.ps.v1.Empty
+	60, // [60:105] is the sub-list for method output_type
+	15, // [15:60] is the sub-list for method input_type
 	15, // [15:15] is the sub-list for extension type_name
 	15, // [15:15] is the sub-list for extension extendee
 	0,  // [0:15] is the sub-list for field type_name

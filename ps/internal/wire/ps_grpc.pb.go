@@ -3,7 +3,8 @@
 // Keys are little-endian uint64 and values little-endian float32, packed in
 // bytes fields. A status is a trainstatus.Status in JSON.
 //
-// Status codes: INVALID_ARGUMENT means refused, with nothing changed. ABORTED
+// Status codes: INVALID_ARGUMENT means refused, with nothing changed. So does
+// RESOURCE_EXHAUSTED, for a table that is full. ABORTED
 // means the session is over and every trainer must Join again. UNAVAILABLE may
 // be retried with the same request.
 //
@@ -20,7 +21,6 @@ package wire
 
 import (
 	context "context"
-
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -36,6 +36,8 @@ const (
 	Tables_PullDense_FullMethodName    = "/ckpt.ps.v1.Tables/PullDense"
 	Tables_PullSparse_FullMethodName   = "/ckpt.ps.v1.Tables/PullSparse"
 	Tables_Fetch_FullMethodName        = "/ckpt.ps.v1.Tables/Fetch"
+	Tables_Peek_FullMethodName         = "/ckpt.ps.v1.Tables/Peek"
+	Tables_Prefetch_FullMethodName     = "/ckpt.ps.v1.Tables/Prefetch"
 	Tables_PushDense_FullMethodName    = "/ckpt.ps.v1.Tables/PushDense"
 	Tables_SetDense_FullMethodName     = "/ckpt.ps.v1.Tables/SetDense"
 	Tables_SetRateScale_FullMethodName = "/ckpt.ps.v1.Tables/SetRateScale"
@@ -65,6 +67,10 @@ type TablesClient interface {
 	PullSparse(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Values, error)
 	// Fetch returns whole rows, creating the missing ones.
 	Fetch(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Values, error)
+	// Peek creates none. The row of a missing key starts with NaN.
+	Peek(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Values, error)
+	// Prefetch brings rows from a table's disk into memory, and returns no values.
+	Prefetch(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Values, error)
 	PushDense(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
 	SetDense(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
 	SetRateScale(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Result, error)
@@ -127,6 +133,26 @@ func (c *tablesClient) Fetch(ctx context.Context, in *TableRequest, opts ...grpc
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Values)
 	err := c.cc.Invoke(ctx, Tables_Fetch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *tablesClient) Peek(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Values, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Values)
+	err := c.cc.Invoke(ctx, Tables_Peek_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *tablesClient) Prefetch(ctx context.Context, in *TableRequest, opts ...grpc.CallOption) (*Values, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Values)
+	err := c.cc.Invoke(ctx, Tables_Prefetch_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -304,6 +330,10 @@ type TablesServer interface {
 	PullSparse(context.Context, *TableRequest) (*Values, error)
 	// Fetch returns whole rows, creating the missing ones.
 	Fetch(context.Context, *TableRequest) (*Values, error)
+	// Peek creates none. The row of a missing key starts with NaN.
+	Peek(context.Context, *TableRequest) (*Values, error)
+	// Prefetch brings rows from a table's disk into memory, and returns no values.
+	Prefetch(context.Context, *TableRequest) (*Values, error)
 	PushDense(context.Context, *TableRequest) (*Result, error)
 	SetDense(context.Context, *TableRequest) (*Result, error)
 	SetRateScale(context.Context, *TableRequest) (*Result, error)
@@ -343,6 +373,12 @@ func (UnimplementedTablesServer) PullSparse(context.Context, *TableRequest) (*Va
 }
 func (UnimplementedTablesServer) Fetch(context.Context, *TableRequest) (*Values, error) {
 	return nil, status.Error(codes.Unimplemented, "method Fetch not implemented")
+}
+func (UnimplementedTablesServer) Peek(context.Context, *TableRequest) (*Values, error) {
+	return nil, status.Error(codes.Unimplemented, "method Peek not implemented")
+}
+func (UnimplementedTablesServer) Prefetch(context.Context, *TableRequest) (*Values, error) {
+	return nil, status.Error(codes.Unimplemented, "method Prefetch not implemented")
 }
 func (UnimplementedTablesServer) PushDense(context.Context, *TableRequest) (*Result, error) {
 	return nil, status.Error(codes.Unimplemented, "method PushDense not implemented")
@@ -481,6 +517,42 @@ func _Tables_Fetch_Handler(srv interface{}, ctx context.Context, dec func(interf
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(TablesServer).Fetch(ctx, req.(*TableRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Tables_Peek_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TableRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TablesServer).Peek(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Tables_Peek_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TablesServer).Peek(ctx, req.(*TableRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Tables_Prefetch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TableRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TablesServer).Prefetch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Tables_Prefetch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TablesServer).Prefetch(ctx, req.(*TableRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -795,6 +867,14 @@ var Tables_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Fetch",
 			Handler:    _Tables_Fetch_Handler,
+		},
+		{
+			MethodName: "Peek",
+			Handler:    _Tables_Peek_Handler,
+		},
+		{
+			MethodName: "Prefetch",
+			Handler:    _Tables_Prefetch_Handler,
 		},
 		{
 			MethodName: "PushDense",

@@ -18,15 +18,16 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/target"
 	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/disk"
 	"github.com/ckpt/ckpt/ps/server"
 )
 
 // A Config is the configuration file. docs/reference/settings.md describes each key.
 type Config struct {
-	Root    string                     `yaml:"root"`
-	Exports string                     `yaml:"exports"`
-	Dense   map[string]ps.DenseConfig  `yaml:"dense"`
-	Sparse  map[string]ps.SparseConfig `yaml:"sparse"`
+	Root    string                    `yaml:"root"`
+	Exports string                    `yaml:"exports"`
+	Dense   map[string]ps.DenseConfig `yaml:"dense"`
+	Sparse  map[string]sparseTable    `yaml:"sparse"`
 
 	Servers       []string `yaml:"servers"`
 	Trainers      int      `yaml:"trainers"`
@@ -46,6 +47,35 @@ type Config struct {
 	Timeout        time.Duration `yaml:"timeout"`
 	StuckAfter     time.Duration `yaml:"stuck_after"`
 	FollowInterval time.Duration `yaml:"follow_interval"`
+}
+
+// A sparseTable is a ps.SparseConfig with the settings that only this server has.
+type sparseTable struct {
+	ps.SparseConfig `yaml:",inline"`
+	Budget          string `yaml:"memory,omitempty"`
+	Folder          string `yaml:"disk,omitempty"`
+}
+
+// SparseTables returns the settings of each sparse table.
+func (c Config) SparseTables() (map[string]ps.SparseConfig, error) {
+	tables := map[string]ps.SparseConfig{}
+	for name, table := range c.Sparse {
+		if table.Budget != "" {
+			size, err := humanize.ParseBytes(table.Budget)
+			if err != nil || size == 0 || size > math.MaxInt64 {
+				return nil, fmt.Errorf("table %q: memory is %q, want a size such as 512MiB", name, table.Budget)
+			}
+			table.Memory = int64(size)
+		}
+		if table.Folder != "" {
+			if strings.Contains(table.Folder, "://") {
+				return nil, fmt.Errorf("table %q: disk is %q, want the path of a local folder", name, table.Folder)
+			}
+			table.Disk = disk.Folder(table.Folder)
+		}
+		tables[name] = table.SparseConfig
+	}
+	return tables, nil
 }
 
 // keep is a checkpoint.Policy with the file's names.
@@ -91,13 +121,17 @@ func ReadConfig(path string) (Config, error) {
 func (c Config) options() (server.Options, error) {
 	opts := server.Options{
 		Dense:       c.Dense,
-		Sparse:      c.Sparse,
 		Servers:     c.Servers,
 		Trainers:    c.Trainers,
 		Checkpoints: checkpoint.Options{Keep: checkpoint.Policy(c.Keep), Compress: c.Compress, Deltas: c.Deltas, MaxChain: c.MaxChain},
 		Insecure:    c.Insecure,
 		Timeout:     c.Timeout,
 		StuckAfter:  c.StuckAfter,
+	}
+	var err error
+	opts.Sparse, err = c.SparseTables()
+	if err != nil {
+		return opts, err
 	}
 	if strings.HasSuffix(c.Keep.BestBy, ":min") || strings.HasSuffix(c.Keep.BestBy, ":max") {
 		return opts, errors.New("keep: best_by is only the metric's name; set maximize for the direction")
@@ -110,14 +144,12 @@ func (c Config) options() (server.Options, error) {
 		opts.MaxMessageBytes = int(size)
 	}
 	if c.TokenFile != "" {
-		var err error
 		opts.Token, err = target.ReadToken(c.TokenFile)
 		if err != nil {
 			return opts, fmt.Errorf("token_file: %w", err)
 		}
 	}
 	if c.TLS != nil {
-		var err error
 		opts.TLS, opts.PeerTLS, err = c.TLS.load()
 		if err != nil {
 			return opts, fmt.Errorf("tls: %w", err)

@@ -1,0 +1,115 @@
+package ps
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+// With AdmitAfter, the shows of keys that have no row yet are counted in a table of their
+// own, one float to a key. It is saved within the same share.
+
+const waitingFilePrefix = "waiting-"
+
+func (c SparseConfig) waitingConfig() SparseConfig {
+	waiting := SparseConfig{Dim: 1, Mode: Geo, Disk: c.Disk}
+	if c.Memory > 0 {
+		waiting.Memory = max(c.Memory/4, minMemory/2)
+	}
+	return waiting.WithDefaults()
+}
+
+// withoutRows returns the keys that have no row, and where they are among keys.
+func (t *SparseTable) withoutRows(keys []uint64) (missing []uint64, positions []int, err error) {
+	err = t.rows.Read(keys, func(i int, row []float32) {
+		if row == nil {
+			positions = append(positions, i)
+		}
+	})
+	slices.Sort(positions)
+	for _, i := range positions {
+		missing = append(missing, keys[i])
+	}
+	return missing, positions, err
+}
+
+// admit counts the shows of the keys that have no row, and leaves out of the push those that
+// are still short of theirs. The caller holds mu.
+func (t *SparseTable) admit(keys []uint64, gradients []float32) (admitted []uint64, theirs []float32, _ error) {
+	missing, positions, err := t.withoutRows(keys)
+	if err != nil || len(missing) == 0 {
+		return keys, gradients, err
+	}
+	mustWait := make([]bool, len(keys))
+	count := func(j int, shows []float32) {
+		shows[0] += max(nth(gradients, positions[j], t.format.PushWidth)[PushShow], 0)
+		mustWait[positions[j]] = shows[0] < float32(t.config.AdmitAfter)
+	}
+	err = t.waiting.use(func() error { return t.waiting.editRows(missing, count) })
+	for i, key := range keys {
+		if !mustWait[i] {
+			admitted, theirs = append(admitted, key), append(theirs, nth(gradients, i, t.format.PushWidth)...)
+		}
+	}
+	return admitted, theirs, err
+}
+
+// forgetWaiting sets every count back to zero, and keeps the reservations.
+func (t *SparseTable) forgetWaiting() error {
+	if t.waiting == nil {
+		return nil
+	}
+	return t.waiting.use(func() error {
+		_, err := t.waiting.sweep(func([]float32) bool { return false })
+		return err
+	})
+}
+
+// captureWaiting adds the counts to meta, and returns their files.
+func (t *SparseTable) captureWaiting(ctx context.Context, req checkpoint.CaptureRequest, meta *sparseMeta) (*checkpoint.Snapshot, error) {
+	if t.waiting == nil {
+		return &checkpoint.Snapshot{Release: func() {}}, nil
+	}
+	req.Delta = meta.Parent != ""
+	snapshot, err := t.waiting.Capture(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	meta.Waiting = json.RawMessage(snapshot.Meta)
+	for i := range snapshot.Files {
+		snapshot.Files[i].Name = waitingFilePrefix + snapshot.Files[i].Name
+	}
+	return snapshot, nil
+}
+
+// openWaiting returns the counts in a stored table, or nil if it has none.
+func (s *Stored) openWaiting() (*Stored, error) {
+	waiting := &Stored{Servers: s.Servers}
+	for _, chain := range s.chains {
+		var layers []*layer
+		for _, outer := range slices.Backward(chain) {
+			if outer.Waiting == nil {
+				break
+			}
+			l, err := openLayer(outer.share, outer.Waiting, waitingFilePrefix)
+			if err != nil {
+				return nil, err
+			}
+			layers = slices.Insert(layers, 0, l)
+			if l.Parent == "" {
+				break
+			}
+		}
+		if layers == nil {
+			return nil, nil
+		}
+		if err := checkChain(layers); err != nil {
+			return nil, err
+		}
+		waiting.chains, waiting.Rows = append(waiting.chains, layers), waiting.Rows+layers[len(layers)-1].Rows
+		waiting.Sparse = &layers[0].Config
+	}
+	return waiting, nil
+}
