@@ -36,12 +36,17 @@ type Cache struct {
 	engine          engine.Engine
 	shards          int
 	worker, workers int
-	queue           chan *queuedPass
 	closed          chan struct{}
 
-	mu   sync.Mutex
-	next *queuedPass // left the queue, but has not begun
-	pass *pass       // nil between passes
+	queueSlots chan struct{} // one for each pass that is in the queue, or about to be
+	queueMu    sync.Mutex    // taken after mu
+	queue      []*queuedPass
+
+	mu       sync.Mutex
+	next     *queuedPass // left the queue, but has not begun
+	pass     *pass       // nil between passes
+	watch    tableWatch
+	prefetch *prefetch
 }
 
 // New returns a cache of table, whose weight and embedding must both use
@@ -51,6 +56,13 @@ func New(table Table, options Options) (*Cache, error) {
 	if err != nil {
 		return nil, fmt.Errorf("new cache: %w", err)
 	}
+	var watched watchedTable
+	if options.Prefetch {
+		watched, _ = table.(watchedTable)
+	}
+	if options.Prefetch && watched == nil {
+		return nil, errors.New("new cache: Prefetch needs a table with Peek, Prefetch and Changes, as a client's and a Local one have")
+	}
 	if options.Backend == nil {
 		options.Backend = Host{}
 	}
@@ -59,14 +71,15 @@ func New(table Table, options Options) (*Cache, error) {
 		return nil, fmt.Errorf("new cache: %w", err)
 	}
 	return &Cache{
-		table:   table,
-		config:  config,
-		engine:  backend,
-		shards:  backend.Shards(),
-		worker:  options.Worker,
-		workers: options.Workers,
-		queue:   make(chan *queuedPass, cmp.Or(options.QueueDepth, 3)),
-		closed:  make(chan struct{}),
+		table:      table,
+		config:     config,
+		engine:     backend,
+		shards:     backend.Shards(),
+		worker:     options.Worker,
+		workers:    options.Workers,
+		watch:      tableWatch{table: watched},
+		queueSlots: make(chan struct{}, cmp.Or(options.QueueDepth, 3)),
+		closed:     make(chan struct{}),
 	}, nil
 }
 

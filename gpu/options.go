@@ -37,6 +37,11 @@ type Options struct {
 	// default is 3.
 	QueueDepth int
 
+	// Prefetch reads the next queued pass's rows while this one trains, and carries over
+	// those that both share. That takes main memory for one more pass, and changes no
+	// result: if anyone else changes the table meanwhile, the rows are fetched afresh.
+	Prefetch bool
+
 	// Worker and Workers number this cache among those of a job, so that each
 	// loads its own share of a checkpoint. The defaults are the Saver's rank and
 	// world size; set them if ranks can shift, as when servers are added.
@@ -60,6 +65,8 @@ func (o Options) engineConfig(table ps.SparseConfig) (engine.Config, error) {
 	case table.Weight.Kind != ps.AdaGradRule || table.Embedding.Kind != ps.AdaGradRule:
 		return engine.Config{}, fmt.Errorf("the cache trains with %s, but the table's rows hold state for %s and %s",
 			ps.AdaGradRule, table.Weight.Kind, table.Embedding.Kind)
+	case table.AdmitAfter > 0:
+		return engine.Config{}, errors.New("a table with admit_after cannot be cached, as a pass creates all its rows")
 	case o.QueueDepth < 0:
 		return engine.Config{}, fmt.Errorf("QueueDepth %d is negative", o.QueueDepth)
 	case o.Worker < 0 || o.Workers < 0 || o.Worker >= max(o.Workers, 1):

@@ -47,6 +47,7 @@ func (c *Cache) BeginPass(ctx context.Context) error {
 	if err == nil || errors.Is(err, ErrTooLarge) {
 		c.next = nil
 	}
+	c.startPrefetch()
 	return wrapError("begin pass", err)
 }
 
@@ -58,7 +59,11 @@ func (c *Cache) beginPass(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	c.pass, err = c.newPass(ctx, keys, func(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
+	if rows := c.takePrefetchedRows(ctx); rows != nil {
+		c.pass, err = c.newPass(ctx, keys, rows, c.createUnknown)
+		return err
+	}
+	c.pass, err = c.newPass(ctx, keys, nil, func(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
 		return fetched, c.table.Fetch(ctx, s.keys[start:end], fetched)
 	})
 	return err
@@ -69,8 +74,8 @@ func (c *Cache) beginPass(ctx context.Context) error {
 type rowSource func(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error)
 
 // newPass asks for the back end's memory before it reads a row, so that a pass
-// that is too large fails at once.
-func (c *Cache) newPass(ctx context.Context, keys [][]uint64, source rowSource) (*pass, error) {
+// that is too large fails at once. prefetched may be nil.
+func (c *Cache) newPass(ctx context.Context, keys [][]uint64, prefetched [][]float32, source rowSource) (*pass, error) {
 	p := &pass{width: c.config.Rule.RowWidth()}
 	for number := range keys {
 		if len(keys[number]) > engine.MaxShardRows {
@@ -84,7 +89,11 @@ func (c *Cache) newPass(ctx context.Context, keys [][]uint64, source rowSource) 
 		return nil, err
 	}
 	err = p.eachShard(func(s *shard) error {
-		s.fetched = make([]float32, len(s.keys)*p.width)
+		if prefetched != nil {
+			s.fetched = prefetched[s.number]
+		} else {
+			s.fetched = make([]float32, len(s.keys)*p.width)
+		}
 		return p.eachChunk(ctx, s, func(start, end int) error {
 			current, err := source(ctx, s, start, end, s.fetched[start*p.width:end*p.width])
 			if err != nil {

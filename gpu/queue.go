@@ -13,8 +13,8 @@ type queuedPass struct {
 }
 
 // QueuePass announces the keys of a later pass, in any order and with any
-// repeats. It copies them and prepares them in the background. No row is read
-// until the pass begins, so none can be stale.
+// repeats. It copies them and prepares them in the background. The pass gets its
+// rows as they are when it begins, so none can be stale.
 //
 // It blocks while [Options.QueueDepth] passes are waiting.
 func (c *Cache) QueuePass(ctx context.Context, keys ...[]uint64) error {
@@ -23,28 +23,54 @@ func (c *Cache) QueuePass(ctx context.Context, keys ...[]uint64) error {
 	}
 	queued := &queuedPass{ready: make(chan struct{})}
 	select {
-	case c.queue <- queued:
+	case c.queueSlots <- struct{}{}:
 	case <-c.closed:
 		return fmt.Errorf("queue pass: %w", errClosed)
 	case <-ctx.Done():
 		return fmt.Errorf("queue pass: %w", context.Cause(ctx))
 	}
 	all := slices.Concat(keys...)
+	c.queueMu.Lock()
+	c.queue = append(c.queue, queued)
+	c.queueMu.Unlock()
 	go func() {
 		queued.shards = shardDistinct(all, c.shards)
 		close(queued.ready)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.startPrefetch()
 	}()
 	return nil
+}
+
+func (c *Cache) oldestQueued() *queuedPass {
+	c.queueMu.Lock()
+	defer c.queueMu.Unlock()
+	if len(c.queue) == 0 {
+		return nil
+	}
+	return c.queue[0]
+}
+
+// dequeue returns nil if no pass is queued.
+func (c *Cache) dequeue() *queuedPass {
+	oldest := c.oldestQueued()
+	if oldest != nil {
+		c.queueMu.Lock()
+		defer c.queueMu.Unlock()
+		c.queue = slices.Delete(c.queue, 0, 1)
+		<-c.queueSlots
+	}
+	return oldest
 }
 
 // awaitQueuedKeys returns the keys of the oldest queued pass, which stays c.next.
 func (c *Cache) awaitQueuedKeys(ctx context.Context) ([][]uint64, error) {
 	if c.next == nil {
-		select {
-		case c.next = <-c.queue:
-		default:
-			return nil, errNotQueued
-		}
+		c.next = c.dequeue()
+	}
+	if c.next == nil {
+		return nil, errNotQueued
 	}
 	select {
 	case <-c.next.ready:
@@ -55,8 +81,12 @@ func (c *Cache) awaitQueuedKeys(ctx context.Context) ([][]uint64, error) {
 }
 
 func (c *Cache) clearQueue() {
-	c.next = nil
-	for range len(c.queue) {
-		<-c.queue
+	c.dropPrefetch()
+	c.next, c.watch.isKnown = nil, false
+	c.queueMu.Lock()
+	defer c.queueMu.Unlock()
+	for range c.queue {
+		<-c.queueSlots
 	}
+	c.queue = nil
 }

@@ -8,10 +8,12 @@ import (
 	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
+// blockKeys is how many lookups wait for memory together.
+const blockKeys = 256
+
 // shardDistinct drops repeats and padding. Keys stay in order of first
 // appearance, which keeps the rows of frequent ones close together.
 func shardDistinct(keys []uint64, count int) [][]uint64 {
-	const blockKeys = 256
 	shards := make([][]uint64, count)
 	seen, distinct := make(keySet, 4*blockKeys), 0
 	for block := range slices.Chunk(keys, blockKeys) {
@@ -44,15 +46,31 @@ func (s keySet) home(key uint64) int {
 	return int(at)
 }
 
+// slotOf returns where key is, or else belongs.
+func (s keySet) slotOf(key uint64) int {
+	at := s.home(key)
+	for s[at] != key && s[at] != 0 {
+		at = (at + 1) & (len(s) - 1)
+	}
+	return at
+}
+
 // add reports whether key is new.
 func (s keySet) add(key uint64) bool {
-	for at := s.home(key); s[at] != key; at = (at + 1) & (len(s) - 1) {
-		if s[at] == 0 {
-			s[at] = key
-			return true
+	at := s.slotOf(key)
+	isNew := s[at] == 0
+	s[at] = key
+	return isNew
+}
+
+// eachSlot calls fn with the slot of each keys[i] in turn.
+func (s keySet) eachSlot(keys []uint64, fn func(i, slot int)) {
+	for i, key := range keys {
+		if i%blockKeys == 0 {
+			s.prefetch(keys[i:min(i+blockKeys, len(keys))])
 		}
+		fn(i, s.slotOf(key))
 	}
-	return false
 }
 
 // prefetch returns what it read and is not inlined, so that the loads are kept.

@@ -69,7 +69,7 @@ func TestRemoteTableTrainsLikeALocalOne(t *testing.T) {
 // BenchmarkPullPush sends the same Zipf batches, of 26 keys an example, to the
 // host back end and to a server on loopback. x-server compares pull plus push;
 // x-server-with-pass also charges the cache for queueing, fetching and writing
-// back the pass, none of it overlapped.
+// back each pass. Three different passes take turns, and the next is prefetched.
 func BenchmarkPullPush(b *testing.B) {
 	for _, examples := range []int{512, 4096} {
 		b.Run(fmt.Sprint("examples=", examples), func(b *testing.B) { benchmarkPullPush(b, examples) })
@@ -79,10 +79,13 @@ func BenchmarkPullPush(b *testing.B) {
 func benchmarkPullPush(b *testing.B, examples int) {
 	const passExamples, slots, vocabulary = 1 << 18, 26, 10_000_000
 	zipf := rand.NewZipf(rand.New(rand.NewPCG(1, 1)), 1.1, 1, vocabulary)
-	batches := make([][]uint64, passExamples/examples)
-	for i := range batches {
-		for range slots * examples {
-			batches[i] = append(batches[i], cachetest.Key(5+zipf.Uint64()))
+	var passes [3][][]uint64
+	for p := range passes {
+		passes[p] = make([][]uint64, passExamples/examples)
+		for i := range passes[p] {
+			for range slots * examples {
+				passes[p][i] = append(passes[p][i], cachetest.Key(5+zipf.Uint64()))
+			}
 		}
 	}
 	push := slices.Repeat([]float32{0.01}, ps.PushEmbedding+cachetest.Dim)
@@ -92,14 +95,18 @@ func benchmarkPullPush(b *testing.B, examples int) {
 
 	ctx, config := b.Context(), ps.SparseConfig{Dim: cachetest.Dim}
 	direct := remoteTable(b, config)
-	cache := cachetest.Attach(b, nil, remoteTable(b, config), gpu.Options{Settings: map[string]float32{"mf_create_thresholds": 0}})
+	cache := cachetest.Attach(b, nil, remoteTable(b, config), gpu.Options{Prefetch: true, Settings: map[string]float32{"mf_create_thresholds": 0}})
 	var onServer, onCache, wholePass time.Duration
 	timed := func(total *time.Duration, work func()) {
 		start := time.Now()
 		work()
 		*total += time.Since(start)
 	}
+	require.NoError(b, cache.QueuePass(ctx, passes[0]...))
+	rounds := 0
 	round := func() {
+		batches, next := passes[rounds%len(passes)], passes[(rounds+1)%len(passes)]
+		rounds++
 		timed(&onServer, func() {
 			for _, keys := range batches {
 				require.NoError(b, direct.Pull(ctx, keys, values))
@@ -107,7 +114,8 @@ func benchmarkPullPush(b *testing.B, examples int) {
 			}
 		})
 		timed(&wholePass, func() {
-			cache.Begin(cachetest.Batch{Keys: batches})
+			require.NoError(b, cache.BeginPass(ctx))
+			require.NoError(b, cache.QueuePass(ctx, next...))
 			timed(&onCache, func() {
 				for _, keys := range batches {
 					require.NoError(b, cache.PullSparse([][]uint64{keys}, [][]float32{values}))
@@ -117,7 +125,9 @@ func benchmarkPullPush(b *testing.B, examples int) {
 			require.NoError(b, cache.EndPass(ctx))
 		})
 	}
-	round() // creates the rows on both servers
+	for range passes {
+		round() // creates the rows on both servers
+	}
 	onServer, onCache, wholePass = 0, 0, 0
 	for b.Loop() {
 		round()

@@ -93,7 +93,7 @@ func (c *Cache) restorePass(ctx context.Context, share *checkpoint.Share) (*pass
 		shard := engine.ShardOf(key, c.shards)
 		origins[shard] = append(origins[shard], i)
 	}
-	return c.newPass(ctx, keys, func(_ context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
+	return c.newPass(ctx, keys, nil, func(_ context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
 		current := make([]float32, 0, len(fetched))
 		for i, origin := range origins[s.number][start:end] {
 			before, now := saved.rows(origin)

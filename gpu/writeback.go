@@ -1,6 +1,9 @@
 package gpu
 
-import "context"
+import (
+	"context"
+	"sync/atomic"
+)
 
 // EndPass writes the changed rows back to the table and closes the pass. Where
 // another cache has changed a row meanwhile, the table adds the two changes.
@@ -13,16 +16,19 @@ func (c *Cache) EndPass(ctx context.Context) error {
 	if err := c.checkInPass(); err != nil {
 		return wrapError("end pass", err)
 	}
-	if err := c.pass.eachShard(func(s *shard) error { return c.writeBackShard(ctx, s) }); err != nil {
-		c.pass.ending = true
+	var written atomic.Uint64
+	if err := c.pass.eachShard(func(s *shard) error { return c.writeBackShard(ctx, s, &written) }); err != nil {
+		c.pass.ending, c.watch.isKnown = true, false
+		c.dropPrefetch()
 		return wrapError("end pass", err)
 	}
+	c.watch.expected += written.Load()
 	return wrapError("free ended pass", c.replacePass(nil))
 }
 
 // writeBackShard returns a shard's changed rows. The shard then forgets those that
 // the table has acknowledged, so that they are never added twice.
-func (c *Cache) writeBackShard(ctx context.Context, s *shard) error {
+func (c *Cache) writeBackShard(ctx context.Context, s *shard, written *atomic.Uint64) error {
 	p, done := c.pass, 0
 	defer func() { s.first, s.keys, s.fetched = s.first+done, s.keys[done:], s.fetched[done*p.width:] }()
 
@@ -37,6 +43,10 @@ func (c *Cache) writeBackShard(ctx context.Context, s *shard) error {
 			if err := c.writeBackRows(ctx, keys, fetched, trained); err != nil {
 				return err
 			}
+		}
+		written.Add(uint64(len(keys)))
+		if c.prefetch != nil {
+			c.prefetch.carry(p, s, done, end, changed, trained)
 		}
 		done = end
 		return nil

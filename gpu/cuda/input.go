@@ -107,16 +107,33 @@ func (p *pass) adopt(input gpu.DeviceBatch) (*batch, error) {
 
 	// One stray access would end CUDA for the process, and the pass with it. The
 	// last byte exposes both a host pointer and most lengths that are too long.
-	stray := -1
-	err := home.Do(func(op *driver.Op) {
-		stray = slices.IndexFunc(b.slots, func(slot kernelSlot) bool {
-			count := uint64(slot.count)
-			return count > 0 && (!op.CanUse(slot.keys+count*8-1) || !op.CanUse(slot.values+count*uint64(slot.width)*4-1))
-		})
-		op.Mark(input.Stream)
-	})
+	stray, err := b.findStraySlot(home, (*driver.Op).CanUse)
 	if err == nil && stray >= 0 {
 		err = fmt.Errorf("%w: Slots[%d] is not all in memory that %s can use", engine.ErrBadBatch, stray, home.name())
 	}
-	return b, err
+	for _, peer := range p.shards {
+		if err != nil || peer.Ordinal == home.Ordinal {
+			continue
+		}
+		stray, err = b.findStraySlot(peer, (*driver.Op).HasAccess)
+		if err == nil && stray >= 0 {
+			err = fmt.Errorf("%w: %s has no access to Slots[%d]. Memory from a pool, or from PyTorch's expandable_segments, is private to "+
+				"its device: grant access with cuMemPoolSetAccess or cuMemSetAccess, or pass host slices", engine.ErrBadBatch, peer.name(), stray)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	return b, home.Do(func(op *driver.Op) { op.Mark(input.Stream) })
+}
+
+// findStraySlot returns the first slot that ends in memory which s may not use, or -1.
+func (b *batch) findStraySlot(s *shard, mayUse func(*driver.Op, driver.Pointer) bool) (stray int, err error) {
+	err = s.Do(func(op *driver.Op) {
+		stray = slices.IndexFunc(b.slots, func(slot kernelSlot) bool {
+			count := uint64(slot.count)
+			return count > 0 && (!mayUse(op, slot.keys+count*8-1) || !mayUse(op, slot.values+count*uint64(slot.width)*4-1))
+		})
+	})
+	return stray, err
 }

@@ -109,3 +109,18 @@ func TestDevicePointersNeedPeerAccess(t *testing.T) {
 	job.Begin()
 	require.ErrorContains(t, job.PullSparseDevice(gpu.DeviceBatch{Slots: []gpu.DeviceSlot{{}}}), "CUDA device 3 has no peer access")
 }
+
+func TestPooledMemoryIsRefusedBeforeAPeerTouchesIt(t *testing.T) {
+	needStandIn(t)
+	job := cachetest.NewJob(t, gpu.Options{Backend: on(t, 0, 1), Slots: []gpu.Slot{{Dim: 1}}})
+	b := cachetest.One([]uint64{1, 77}, 1, 0, 0, 0, 1, 0, 0, 0)
+	job.Begin(b)
+	tr := newTrainer(t, 0)
+	pooled := tr.upload(b.Keys, b.Gradients)
+	callStandIn(t, "standin_pool", uintptr(pooled.Slots[0].Keys))
+	for _, err := range []error{job.PullSparseDevice(pooled), job.PushSparseGradDevice(pooled, 1)} {
+		require.ErrorIs(t, err, gpu.ErrBadBatch)
+		require.ErrorContains(t, err, "CUDA device 1 has no access to Slots[0]")
+	}
+	require.NoError(t, job.PushSparseGradDevice(tr.upload(b.Keys, b.Gradients), 1))
+}

@@ -72,6 +72,7 @@ namespace {
 struct Allocation {
     size_t size;
     CUcontext owner; // null for pinned host memory
+    bool pooled = false; // peer access does not extend to it
 };
 
 // Every call that touches its caller's memory holds the mutex, since
@@ -108,7 +109,7 @@ const Allocation* find_allocation(CUdeviceptr address, size_t size) {
 
 bool usable(CUdeviceptr address, size_t size) {
     auto* found = find_allocation(address, size);
-    return found && (!found->owner || found->owner == current() || current()->peers[found->owner - contexts]);
+    return found && (!found->owner || found->owner == current() || (!found->pooled && current()->peers[found->owner - contexts]));
 }
 
 bool pinned(const void* address, size_t size) {
@@ -201,6 +202,12 @@ extern "C" int standin_resources() {
     int count = handles + allocations.size();
     for (auto& context : contexts) count += context.retained;
     return count;
+}
+
+// standin_pool makes an allocation behave as if it came from a memory pool.
+extern "C" void standin_pool(CUdeviceptr address) {
+    LOCK();
+    allocations.at(address).pooled = true;
 }
 
 // standin_fail_launch makes the nth launch from now fail.
@@ -343,7 +350,13 @@ CUresult cuMemFreeHost(void* address) {
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
     ENTER();
-    REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER && usable(address, 1), INVALID_VALUE);
+    auto* found = find_allocation(address, 1);
+    REQUIRE(found && (found->pooled || usable(address, 1)), INVALID_VALUE);
+    if (attribute == CU_POINTER_ATTRIBUTE_ACCESS_FLAGS) {
+        *(unsigned*)value = usable(address, 1) ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE : CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE;
+        return CUDA_SUCCESS;
+    }
+    REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER, INVALID_VALUE);
     *(CUdeviceptr*)value = address;
     return CUDA_SUCCESS;
 }

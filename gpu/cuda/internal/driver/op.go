@@ -88,6 +88,22 @@ func (op *Op) CanUse(address Pointer) bool {
 	return mapped == address
 }
 
+// HasAccess is CanUse for another device's memory. Peer access does not extend to a pool's
+// or to mapped virtual memory, although those have the same address everywhere.
+func (op *Op) HasAccess(address Pointer) bool {
+	const attributeAccessFlags, readWrite = 16, 3
+	if !op.CanUse(address) {
+		return false
+	}
+	var flags uint64
+	op.call("cuPointerGetAttribute", uintptr(unsafe.Pointer(&flags)), attributeAccessFlags, uintptr(address))
+	if Is(op.err, invalidValue) { // the driver keeps no flags for it, so CanUse has the last word
+		op.err = nil
+		return true
+	}
+	return flags == readWrite
+}
+
 // Fill queues setting bytes of device memory to value.
 func (op *Op) Fill(dst Pointer, value byte, bytes int) {
 	if bytes > 0 {
