@@ -23,32 +23,45 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/examples/internal/criteo"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/ps/disk"
 	"github.com/ckpt/ckpt/ps/server"
 	"github.com/ckpt/ckpt/role"
 )
 
 // A job is the flags, which every process must share, and what they name.
 type job struct {
-	data, cache       string
-	servers, trainers int
-	epochs, every     int64
-	hidden, rows      int
-	insecure          bool
+	data, slots, cache string
+	disk               string
+	memory             uint64
+	servers, trainers  int
+	epochs, every      int64
+	hidden, rows       int
+	insecure           bool
 
 	root        fs.FS
 	network     network
 	train, test []criteo.Example
+	slotFiles   fs.FS
+	passes      [][]string
 }
 
 func main() {
 	var j job
 	root := flag.String("root", "runs/ctr", "path or URL that holds the checkpoints")
 	flag.StringVar(&j.data, "data", "", "`file` of Criteo rows, whose last fifth is the test set (default: generated rows)")
+	flag.StringVar(&j.slots, "slots", "", "path or URL of a `folder` of slot-format files: one for each pass, and the test set last")
+	flag.Func("memory", "budget for each server's embeddings, such as 512MiB", func(text string) (err error) {
+		j.memory, err = humanize.ParseBytes(text)
+		return err
+	})
+	flag.StringVar(&j.disk, "disk", "", "local `folder` for the embeddings beyond -memory")
 	flag.IntVar(&j.rows, "rows", 5000, "how many rows to generate")
 	flag.IntVar(&j.servers, "servers", 1, "parameter servers, unless the environment lists them")
 	flag.IntVar(&j.trainers, "trainers", 1, "trainers, unless the environment counts them")
@@ -78,6 +91,8 @@ func (j *job) checkFlags() error {
 		return fmt.Errorf("unexpected argument %q", flag.Arg(0))
 	case min(j.servers, j.trainers, j.hidden, j.rows) < 1 || min(j.epochs, j.every) < 1:
 		return errors.New("-servers, -trainers, -hidden, -rows, -epochs and -every must be at least 1")
+	case j.data != "" && j.slots != "":
+		return errors.New("give -data or -slots, not both")
 	case j.cache != "" && backends[j.cache] == nil:
 		return fmt.Errorf("-cache is %q, want host or cuda", j.cache)
 	}
@@ -103,7 +118,18 @@ func (j *job) run(ctx context.Context, root string) error {
 		return j.serve(ctx, listener, me.Servers, me.Rank, me.Workers)
 	}
 
-	if err := j.readData(); err != nil {
+	if j.slots == "" {
+		err = j.readData()
+	} else {
+		var closeSlots func() error
+		j.slotFiles, closeSlots, err = fsurl.Open(ctx, j.slots)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = closeSlots() }()
+		err = j.findPasses(ctx)
+	}
+	if err != nil {
 		return err
 	}
 	if len(me.Servers) == 0 && me.WorldSize == 1 {
@@ -176,8 +202,12 @@ const (
 )
 
 // embeddingConfig makes an embedding a row's scalar weight and nine more values.
-func embeddingConfig() ps.SparseConfig {
-	return ps.SparseConfig{Dim: embeddingWidth - 1, Mode: ps.Sync, Seed: 1}
+func (j *job) embeddingConfig() ps.SparseConfig {
+	config := ps.SparseConfig{Dim: embeddingWidth - 1, Mode: ps.Sync, Seed: 1, Memory: int64(j.memory)}
+	if j.disk != "" {
+		config.Disk = disk.Folder(j.disk)
+	}
+	return config
 }
 
 func (j *job) weightConfig() ps.DenseConfig {
@@ -193,7 +223,7 @@ func (j *job) weightConfig() ps.DenseConfig {
 // serve runs one server until the trainers stop it or ctx is done.
 func (j *job) serve(ctx context.Context, listener net.Listener, addresses []string, index, trainers int) error {
 	s, err := server.Open(ctx, j.root, server.Options{
-		Sparse:      map[string]ps.SparseConfig{embeddingTable: embeddingConfig()},
+		Sparse:      map[string]ps.SparseConfig{embeddingTable: j.embeddingConfig()},
 		Dense:       map[string]ps.DenseConfig{weightTable: j.weightConfig()},
 		Servers:     addresses,
 		Index:       index,

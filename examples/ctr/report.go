@@ -26,10 +26,11 @@ type result struct {
 // report scores the final checkpoint, as a model server would: it loads what any
 // number of servers saved into two whole tables.
 func (j *job) report(ctx context.Context, number, resumedFrom int64) error {
-	embeddings, err := ps.NewSparseTable(embeddingConfig(), ps.Place{})
+	embeddings, err := ps.NewSparseTable(j.embeddingConfig(), ps.Place{})
 	if err != nil {
 		return err
 	}
+	defer embeddings.Close()
 	weights, err := ps.NewDenseTable(j.weightConfig(), ps.Place{})
 	if err != nil {
 		return err

@@ -80,33 +80,39 @@ func (t *trainer) attempt(ctx context.Context) (err error) {
 		}
 		defer t.embeddings.close()
 	}
-	last, err := t.client.Load(ctx)
+	train := t.trainOnRows
+	if t.slotFiles != nil {
+		train = t.trainOnFeed
+	}
+	resumed, number, err := train(ctx)
 	if err != nil {
 		return err
-	}
-
-	resumedFrom := last.Status.Step
-	for from := resumedFrom; from < t.steps(); from = t.passEnd(from) {
-		if err := t.pass(ctx, from, t.passEnd(from)); err != nil {
-			return err
-		}
-		last.Number, err = t.client.Save(ctx, t.statusAt(t.passEnd(from)))
-		if err != nil {
-			return err
-		}
 	}
 
 	// The others stay until the report is out: a restarted trainer 0 would need them.
 	if t.rank != 0 {
 		return t.client.Barrier(ctx)
 	}
-	if err := t.report(ctx, last.Number, resumedFrom); err != nil {
+	if err := t.report(ctx, number, resumed.Status.Step); err != nil {
 		return err
 	}
 	if err := t.client.Barrier(ctx); err != nil {
 		return err
 	}
 	return t.client.Stop(ctx)
+}
+
+// trainOnRows returns where it resumed, and the last checkpoint's number.
+func (t *trainer) trainOnRows(ctx context.Context) (resumed client.Checkpoint, number int64, err error) {
+	resumed, err = t.client.Load(ctx)
+	number = resumed.Number
+	for from := resumed.Status.Step; err == nil && from < t.steps(); from = t.passEnd(from) {
+		err = t.pass(ctx, from, t.passEnd(from))
+		if err == nil {
+			number, err = t.client.Save(ctx, t.statusAt(t.passEnd(from)))
+		}
+	}
+	return resumed, number, err
 }
 
 // pass runs the steps between two checkpoints.
@@ -145,10 +151,19 @@ func (t *trainer) cachedPass(ctx context.Context, from, to int64) error {
 			return err
 		}
 	}
-	// Lanes write back in turn, so that rows they share add up in one order.
+	return t.inTurn(ctx, func(ctx context.Context) error {
+		if !t.embeds {
+			return nil
+		}
+		return t.embeddings.cache.EndPass(ctx)
+	})
+}
+
+// inTurn has one lane after another end its pass, so that rows they share add up in one order.
+func (t *trainer) inTurn(ctx context.Context, endPass func(context.Context) error) error {
 	for lane := range t.lanes {
-		if t.embeds && lane == t.lane {
-			if err := t.embeddings.cache.EndPass(ctx); err != nil {
+		if lane == t.lane {
+			if err := endPass(ctx); err != nil {
 				return err
 			}
 		}

@@ -128,6 +128,7 @@ def main() -> None:
             bits = digest([*model.parameters(), *moments, table.pull(columns[2])])
             result = {"step": len(loader), "resumed_from": resumed.step, "auc": score, "digest": bits}
             print(json.dumps(result), flush=True)
+        client.finish(state, step=len(loader))
     dist.destroy_process_group()
 
 
