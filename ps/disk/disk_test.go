@@ -137,7 +137,11 @@ func TestAFailureThatCannotBeReturnedStopsTheTable(t *testing.T) {
 func TestDamagedFilesFailASave(t *testing.T) {
 	dir := t.TempDir()
 	table := newTable(t, ps.SparseConfig{Memory: 1 << 10, Disk: Folder(dir)})
-	require.NoError(t, push(table, []uint64{1, 2, 3}))
+	keys := make([]uint64, 2000)
+	for i := range keys {
+		keys[i] = uint64(i)
+	}
+	require.NoError(t, push(table, keys))
 	flushed, err := table.Capture(t.Context(), checkpoint.CaptureRequest{})
 	require.NoError(t, err)
 	flushed.Release()
@@ -147,7 +151,7 @@ func TestDamagedFilesFailASave(t *testing.T) {
 	for _, name := range files {
 		data, err := os.ReadFile(name)
 		require.NoError(t, err)
-		data[30] ^= 1
+		data[len(data)/2] ^= 1
 		require.NoError(t, os.WriteFile(name, data, 0o600))
 	}
 	saver, err := checkpoint.Open(t.Context(), fstest.NewDisk(), checkpoint.Options{})
