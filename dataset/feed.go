@@ -62,10 +62,13 @@ func (f *Feed) BeginPass(ctx context.Context) error {
 
 func (f *Feed) beginPass(ctx context.Context) error {
 	cache := f.options.Cache
-	if cache != nil && cache.InPass() {
+	if f.cacheIsInPass() {
 		cache = nil // it was saved in this pass
 	}
 	if f.upcoming == nil {
+		if err := f.checkCache(); err != nil {
+			return err
+		}
 		f.upcoming = f.startPreload(f.position, cache)
 	}
 	loaded, err := f.upcoming.wait(ctx)
@@ -77,12 +80,29 @@ func (f *Feed) beginPass(ctx context.Context) error {
 	}
 	if cache != nil {
 		if err := cache.BeginPass(ctx); err != nil {
+			if cache.Queued() == 0 { // it has dropped a pass that is too large
+				f.upcoming = nil
+			}
 			return err
 		}
 	}
 	f.open, f.upcoming, f.position.Checksum = loaded, nil, loaded.checksum
 	if next := f.position.nextPass(); next.Pass < len(f.passes) {
 		f.upcoming = f.startPreload(next, f.options.Cache)
+	}
+	return nil
+}
+
+func (f *Feed) cacheIsInPass() bool { return f.options.Cache != nil && f.options.Cache.InPass() }
+
+// checkCache refuses a cache that does not stand where the feed does.
+func (f *Feed) checkCache() error {
+	at, cache := f.position, f.options.Cache
+	switch inPass := f.cacheIsInPass(); {
+	case at.InCache && at.Example > 0 && !inPass:
+		return fmt.Errorf("the training of its first %d examples was in a cache that has not been loaded; save and load the cache with the feed, or save between passes", at.Example)
+	case inPass && !at.InCache, cache != nil && cache.Queued() > 0:
+		return errors.New("the cache holds another pass; load the cache with the feed, or make both anew")
 	}
 	return nil
 }

@@ -3,6 +3,8 @@ package dataset_test
 import (
 	"bytes"
 	"compress/gzip"
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -55,6 +57,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 	want := dataset.Batch{Len: 2, Keys: [][]uint64{{7, 9}, {8, 1<<64 - 1}}, Lengths: [][]int{{1, 1}, {2, 0}}, Dense: [][]float32{{1, 0.5}}}
 	for _, text := range []string{
 		clean, gzipped(clean), "\ufeff" + clean, strings.ToUpper(clean), strings.TrimSpace(clean), "Clicks: 1 May\n\n# a note\n" + clean,
+		strings.ReplaceAll(clean, "other:x ", "\ufeff"), // files that were joined
 		strings.ReplaceAll(clean, "\n", " \r\n\r\n"), strings.ReplaceAll(clean, " ", "\t"), strings.ReplaceAll(clean, " ", ", "),
 	} {
 		got, err := firstBatch(t, folderOf(t, map[string]string{"f": text}), "f", small)
@@ -75,6 +78,7 @@ func TestABadLineIsNamed(t *testing.T) {
 		"click:1 user:7\n":                       `no example of the pass has the slot "items"`,
 		"\n":                                     `the pass has no examples`,
 		strings.ReplaceAll(clean, "\n", "\r"):    `bare CR`,
+		"# a note\rclick:1 user:7 items:8\r":     `bare CR`,
 		packed[:len(packed)-12]:                  `unexpected EOF`,
 		clean + strings.Repeat("user:1 ", 1<<20): `line 3 is longer than the limit`,
 	} {
@@ -221,4 +225,103 @@ func TestWorkersShareEachBatch(t *testing.T) {
 		users = append(users, share.Keys[0]...)
 	}
 	require.Equal(t, whole.Keys[0], users)
+}
+
+// A trainer is a feed and its cache, and a root to save them to.
+type trainer struct {
+	*dataset.Feed
+	cache *gpu.Cache
+	saver *checkpoint.Saver
+}
+
+func newTrainer(t *testing.T, root fs.FS) trainer {
+	table, err := ps.NewSparseTable(ps.SparseConfig{Dim: 1}, ps.Place{})
+	require.NoError(t, err)
+	cache, err := gpu.New(gpu.Local(table), gpu.Options{Slots: []gpu.Slot{{ID: 1}, {ID: 2}}})
+	require.NoError(t, err)
+	t.Cleanup(func() { cache.Close() })
+	data, passes := days(t)
+	options := small
+	options.Cache = cache
+	feed, err := dataset.New(data, passes, options)
+	require.NoError(t, err)
+	t.Cleanup(feed.Close)
+	saver, err := checkpoint.Open(t.Context(), root, checkpoint.Options{})
+	require.NoError(t, err)
+	t.Cleanup(func() { saver.Close() })
+	return trainer{feed, cache, saver}
+}
+
+func (r trainer) saveFeed(t *testing.T) {
+	_, err := r.saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "feed", State: r.Feed})
+	require.NoError(t, err)
+}
+
+func (r trainer) resumeFeed(t *testing.T) error {
+	_, err := r.saver.LoadCheckpoint(t.Context(), checkpoint.Part{Name: "feed", State: r.Feed})
+	require.NoError(t, err)
+	return r.BeginPass(t.Context())
+}
+
+func TestAFeedDoesNotGoOnWithoutItsCachesTraining(t *testing.T) {
+	root := fstest.NewDisk()
+	r := newTrainer(t, root)
+	require.NoError(t, r.BeginPass(t.Context()))
+	r.saveFeed(t)
+	r = newTrainer(t, root)
+	require.NoError(t, r.resumeFeed(t), "nothing was trained yet")
+	r.Next()
+	r.saveFeed(t)
+	r = newTrainer(t, root)
+	require.ErrorContains(t, r.resumeFeed(t), "4 examples")
+	r.saveFeed(t)
+	require.ErrorContains(t, newTrainer(t, root).resumeFeed(t), "4 examples")
+}
+
+func TestAFeedDoesNotGoBackWithoutItsCache(t *testing.T) {
+	for passes := range 3 {
+		for _, endsPass := range []bool{false, true} {
+			r := newTrainer(t, fstest.NewDisk())
+			r.saveFeed(t)
+			for range passes {
+				require.NoError(t, r.BeginPass(t.Context()))
+				require.NoError(t, r.EndPass(t.Context()))
+			}
+			require.NoError(t, r.BeginPass(t.Context()))
+			if endsPass {
+				require.NoError(t, r.EndPass(t.Context()))
+			}
+			if r.Done() {
+				require.NoError(t, r.resumeFeed(t), "the cache holds nothing")
+			} else {
+				require.ErrorContains(t, r.resumeFeed(t), "load the cache with the feed")
+			}
+		}
+	}
+}
+
+// A crowdedCache drops its first pass, as one does that finds it too large.
+type crowdedCache struct {
+	*gpu.Cache
+	hasRoom bool
+}
+
+func (c *crowdedCache) BeginPass(ctx context.Context) error {
+	err := c.Cache.BeginPass(ctx)
+	if err != nil || c.hasRoom {
+		return err
+	}
+	c.hasRoom = true
+	return errors.Join(gpu.ErrTooLarge, c.EndPass(ctx))
+}
+
+func TestAPassThatTheCacheDroppedIsQueuedAgain(t *testing.T) {
+	data, passes := days(t)
+	options := small
+	options.Cache = &crowdedCache{Cache: newTrainer(t, fstest.NewDisk()).cache}
+	feed, err := dataset.New(data, passes, options)
+	require.NoError(t, err)
+	defer feed.Close()
+	require.ErrorIs(t, feed.BeginPass(t.Context()), gpu.ErrTooLarge)
+	require.NoError(t, feed.BeginPass(t.Context()))
 }

@@ -39,6 +39,7 @@ type Cache interface {
 	BeginPass(ctx context.Context) error
 	EndPass(ctx context.Context) error
 	InPass() bool
+	Queued() int
 }
 
 // slotNames lists the sparse slots, and then the dense ones.

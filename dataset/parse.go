@@ -76,7 +76,11 @@ func (p *parser) parseLines(r io.Reader) (*file, error) {
 	var titleError error
 	for lines.Scan() && lines.Err() == nil { // a failed read can leave half a line
 		number++
-		line := strings.TrimFunc(lines.Text(), isSeparator)
+		// Files that were joined may have a byte order mark on any line.
+		line := strings.TrimFunc(strings.TrimPrefix(lines.Text(), "\ufeff"), isSeparator)
+		if strings.Contains(line, "\r") {
+			return nil, fmt.Errorf("line %d: it holds several lines that end in a bare CR; save the file with LF or CRLF", number)
+		}
 		if line == "" || line[0] == '#' {
 			continue
 		}
@@ -123,9 +127,6 @@ func (p *parser) splitField(field string) (slot int, value string, isKnown bool)
 }
 
 func (p *parser) parseLine(line string) error {
-	if strings.Contains(line, "\r") {
-		return errors.New("it holds several lines that end in a bare CR; save the file with LF or CRLF")
-	}
 	for slot := range p.lineKeys {
 		p.lineKeys[slot] = p.lineKeys[slot][:0]
 	}

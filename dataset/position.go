@@ -17,6 +17,8 @@ type position struct {
 	Example int    `json:"example"`
 	// Checksum is that of the pass's lines. It counts only once Example is above 0.
 	Checksum uint64 `json:"checksum,string"`
+	// InCache means that a cache has the pass open, and holds all that it has trained.
+	InCache bool `json:"in_cache,omitempty"`
 }
 
 func (p position) nextPass() position { return position{Seed: p.Seed, Pass: p.Pass + 1} }
@@ -35,14 +37,18 @@ func (f *Feed) earlierFiles(pass int) uint64 {
 
 // Capture implements checkpoint.Snapshotter.
 func (f *Feed) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
-	return checkpoint.JSON(&savedPosition{f.position, f.options.KeepOrder, f.earlierFiles(f.position.Pass)}).Capture(ctx, req)
+	saved := savedPosition{f.position, f.options.KeepOrder, f.earlierFiles(f.position.Pass)}
+	if f.open != nil {
+		saved.InCache = f.cacheIsInPass()
+	}
+	return checkpoint.JSON(&saved).Capture(ctx, req)
 }
 
 // Restore implements checkpoint.Snapshotter. Passes may have been added at the end since the
 // save. Afterwards no pass is open, and BeginPass goes on from the saved position.
 //
-// With a Cache, load both together, or else make both anew: the cache's queue may hold the
-// keys of a pass that is no longer next.
+// With a Cache, load both together, or else make both anew: BeginPass refuses a cache that
+// still holds passes from before the load. A checkpoint in mid-pass has to hold the cache.
 func (f *Feed) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
 	var saved savedPosition
 	staged, err := checkpoint.JSON(&saved).Restore(ctx, src)

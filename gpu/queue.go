@@ -43,6 +43,18 @@ func (c *Cache) QueuePass(ctx context.Context, keys ...[]uint64) error {
 	return nil
 }
 
+// Queued returns how many passes have been queued and have not begun.
+func (c *Cache) Queued() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.queueMu.Lock()
+	defer c.queueMu.Unlock()
+	if c.next != nil {
+		return len(c.queue) + 1
+	}
+	return len(c.queue)
+}
+
 func (c *Cache) oldestQueued() *queuedPass {
 	c.queueMu.Lock()
 	defer c.queueMu.Unlock()
