@@ -43,6 +43,8 @@ type contents struct {
 	rows   rowstore.Rows
 	held   []heldPush // in Sync mode
 	marked [][]uint64 // in Geo mode, the keys marked for each trainer
+	// heldShows is, for keys that wait for admission, at least the shows in the held pushes.
+	heldShows map[uint64]float64
 	dates
 }
 
@@ -158,16 +160,16 @@ func (t *SparseTable) Set(keys []uint64, values []float32) error {
 }
 
 // Clear deletes every row, drops held pushes and forgets the day.
-func (t *SparseTable) Clear() {
-	if t.waiting != nil {
+func (t *SparseTable) Clear() { t.replaceRows(t.emptyContents(), nil, nil) }
+
+// replaceRows sets the counts for admission and the failure at the same moment. Either may be nil.
+func (t *SparseTable) replaceRows(next contents, waiting *contents, failure error) {
+	t.cut.Lock()
+	if waiting != nil {
+		t.waiting.replaceRows(*waiting, nil, nil)
+	} else if t.waiting != nil {
 		t.waiting.Clear()
 	}
-	t.replaceRows(t.emptyContents(), nil)
-}
-
-// replaceRows sets the failure too, which may be nil.
-func (t *SparseTable) replaceRows(next contents, failure error) {
-	t.cut.Lock()
 	old := t.rows
 	t.contents = next
 	t.failure.Store(nil)

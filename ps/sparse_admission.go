@@ -3,6 +3,8 @@ package ps
 import (
 	"context"
 	"encoding/json"
+	"fmt"
+	"math"
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -44,7 +46,7 @@ func (t *SparseTable) admit(keys []uint64, gradients []float32) (admitted []uint
 	}
 	mustWait := make([]bool, len(keys))
 	count := func(j int, shows []float32) {
-		shows[0] += max(nth(gradients, positions[j], t.format.PushWidth)[PushShow], 0)
+		shows[0] += t.showOf(gradients, positions[j])
 		mustWait[positions[j]] = shows[0] < float32(t.config.AdmitAfter)
 	}
 	err = t.waiting.use(func() error { return t.waiting.editRows(missing, count) })
@@ -56,15 +58,75 @@ func (t *SparseTable) admit(keys []uint64, gradients []float32) (admitted []uint
 	return admitted, theirs, err
 }
 
-// forgetWaiting sets every count back to zero, and keeps the reservations.
-func (t *SparseTable) forgetWaiting() error {
-	if t.waiting == nil {
-		return nil
+// reserveWithAdmission is reserve for a table that counts shows.
+func (t *SparseTable) reserveWithAdmission(keys []uint64, gradients []float32) error {
+	if t.config.Disk == nil && t.config.Memory > 0 {
+		return t.reserveAdmitted(keys, gradients)
 	}
-	return t.waiting.use(func() error {
-		_, err := t.waiting.sweep(func([]float32) bool { return false })
+	if err := t.rows.Reserve(keys); err != nil {
 		return err
-	})
+	}
+	return t.reserveCounts(keys)
+}
+
+// reserveAdmitted asks for no room for the row of a key that will go on waiting.
+func (t *SparseTable) reserveAdmitted(keys []uint64, gradients []float32) error {
+	missing, positions, err := t.withoutRows(keys)
+	if err != nil {
+		return err
+	}
+	counts := make([]float32, len(missing))
+	if err := t.waiting.Pull(missing, counts); err != nil {
+		return err
+	}
+	// Whole numbers are a bound on the count, in whatever order the pushes are added up.
+	shows := map[uint64]float64{}
+	for j, key := range missing {
+		shows[key] += math.Ceil(float64(t.showOf(gradients, positions[j])))
+	}
+	mustWait := map[uint64]bool{}
+	for j, key := range missing {
+		mustWait[key] = math.Ceil(float64(counts[j]))+t.heldShows[key]+shows[key] < float64(t.config.AdmitAfter)
+	}
+	if err := t.rows.Reserve(slices.DeleteFunc(slices.Clone(keys), func(key uint64) bool { return mustWait[key] })); err != nil {
+		return err
+	}
+	if err := t.reserveCounts(missing); err != nil {
+		return err
+	}
+	if t.heldShows == nil {
+		t.heldShows = map[uint64]float64{}
+	}
+	for key, pushed := range shows {
+		t.heldShows[key] += pushed
+	}
+	return nil
+}
+
+// reserveCounts is for those of the keys that have no row.
+func (t *SparseTable) reserveCounts(keys []uint64) error {
+	missing, _, err := t.withoutRows(keys)
+	if err != nil {
+		return err
+	}
+	if err := t.waiting.use(func() error { return t.waiting.rows.Reserve(missing) }); err != nil {
+		return fmt.Errorf("keys that wait for admission: %w", err)
+	}
+	return nil
+}
+
+func (t *SparseTable) showOf(gradients []float32, i int) float32 {
+	return max(nth(gradients, i, t.format.PushWidth)[PushShow], 0)
+}
+
+// forgetWaiting sets every count back to zero, which needs no room on the disk. The caller holds mu.
+func (t *SparseTable) forgetWaiting() {
+	t.waiting.Clear()
+	for _, push := range t.held {
+		// This fails only if the keys that have just lost their rows overfill the counts' budget.
+		// Step would then fail too, and stop the table.
+		_ = t.reserveCounts(push.keys)
+	}
 }
 
 // captureWaiting adds the counts to meta, and returns their files.

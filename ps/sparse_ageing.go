@@ -76,6 +76,10 @@ func (t *SparseTable) Shrink() (deleted int64) {
 // TryShrink is Shrink that returns a disk's error.
 func (t *SparseTable) TryShrink() (deleted int64, err error) {
 	err = t.change(func() (err error) {
+		if t.waiting != nil {
+			t.mu.Lock()
+			defer t.mu.Unlock()
+		}
 		deleted, err = t.shrink(0, 0)
 		return err
 	})
@@ -110,16 +114,13 @@ func (t *SparseTable) EndDay(date time.Time) (deleted int64, ended bool, err err
 }
 
 // shrink first adds daysBefore to the rows that have aged since their last push, and
-// afterwards daysAfter to all that stay.
+// afterwards daysAfter to all that stay. In a table with admission, the caller holds mu.
 func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err error) {
 	if t.format.geo {
 		return 0, nil
 	}
-	if err := t.forgetWaiting(); err != nil {
-		return 0, err
-	}
 	c := &t.config
-	return t.sweep(func(row []float32) bool {
+	deleted, err = t.sweep(func(row []float32) bool {
 		if row[RowUnseenDays] > 0 {
 			row[RowUnseenDays] += float32(daysBefore)
 		}
@@ -130,6 +131,10 @@ func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err erro
 		row[RowUnseenDays] += float32(daysAfter)
 		return true
 	})
+	if err == nil && t.waiting != nil {
+		t.forgetWaiting()
+	}
+	return deleted, err
 }
 
 // dates are a table's days since 1970, each nil until it is known.

@@ -80,8 +80,5 @@ func (t *SparseTable) Prefetch(keys []uint64) error {
 // Close frees the table's memory, and deletes what it has on disk, as soon as its snapshots
 // are released. Later calls fail. A table without a disk need not be closed.
 func (t *SparseTable) Close() {
-	t.replaceRows(t.emptyContents(), errors.New("the table is closed"))
-	if t.waiting != nil {
-		t.waiting.Close()
-	}
+	t.replaceRows(t.emptyContents(), nil, errors.New("the table is closed"))
 }

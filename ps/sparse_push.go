@@ -34,7 +34,7 @@ func (t *SparseTable) Push(trainer int, keys []uint64, gradients []float32) erro
 func (t *SparseTable) hold(push heldPush) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := t.reserve(push.keys); err != nil {
+	if err := t.reserve(push.keys, push.gradients); err != nil {
 		return err
 	}
 	t.held = append(t.held, push)
@@ -45,7 +45,7 @@ func (t *SparseTable) admitAndTrain(keys []uint64, gradients []float32) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	defer t.endReservations()
-	if err := t.reserve(keys); err != nil {
+	if err := t.reserve(keys, gradients); err != nil {
 		return err
 	}
 	return t.train(keys, gradients)
@@ -67,19 +67,16 @@ func (t *SparseTable) Step() {
 }
 
 // reserve does now whatever could fail when the keys are trained. The caller holds mu.
-func (t *SparseTable) reserve(keys []uint64) error {
-	if err := t.rows.Reserve(keys); err != nil || t.waiting == nil {
-		return err
+func (t *SparseTable) reserve(keys []uint64, gradients []float32) error {
+	if t.waiting != nil {
+		return t.reserveWithAdmission(keys, gradients)
 	}
-	missing, _, err := t.withoutRows(keys)
-	if err != nil {
-		return err
-	}
-	return t.waiting.use(func() error { return t.waiting.rows.Reserve(missing) })
+	return t.rows.Reserve(keys)
 }
 
 func (t *SparseTable) endReservations() {
 	t.rows.EndReservations()
+	t.heldShows = nil
 	if t.waiting != nil {
 		t.waiting.cut.RLock()
 		defer t.waiting.cut.RUnlock()

@@ -15,7 +15,7 @@ import (
 // copy of the table. The dimension and the kinds of rule must be as saved; other
 // settings may differ.
 //
-// A table with a memory budget and no disk loads in place if both copies would not fit.
+// It loads in place if both copies do not fit its disk or, without one, its memory budget.
 func (t *SparseTable) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
 	return t.restore(ctx, src, false)
 }
@@ -42,18 +42,44 @@ func (t *SparseTable) restore(ctx context.Context, src *checkpoint.Source, isInP
 	if stored.LacksBase {
 		return t.stageOverlay(ctx, stored)
 	}
-	loading := &tableLoad{table: t, stored: stored}
+	loading, err := t.newLoad(stored)
+	if err != nil {
+		return nil, err
+	}
 	staged := &checkpoint.Staged{Apply: loading.apply, Discard: loading.discard}
 	rows := t.Stats().Rows
-	if t.config.Disk == nil && rows > 0 && (isInPlace || rows > t.maxRowsInMemory()-t.shareOf(stored)) {
+	hasDisk := t.config.Disk != nil
+	if rows > 0 && (isInPlace || !hasDisk && rows > t.maxRowsInMemory()-t.shareOf(stored)) {
 		staged.Overwrite = loading.readInPlace
 		return staged, nil
 	}
-	if err := loading.read(ctx); err != nil {
-		loading.discard()
-		return nil, err
+	err = loading.read(ctx)
+	if err == nil {
+		return staged, nil
 	}
-	return staged, nil
+	loading.discard()
+	if hasDisk && rows > 0 && errors.Is(err, ErrFull) {
+		staged.Overwrite = loading.readInPlace
+		return staged, nil
+	}
+	return nil, err
+}
+
+// newLoad checks the stored counts for admission, and reads nothing yet.
+func (t *SparseTable) newLoad(stored *Stored) (*tableLoad, error) {
+	loading := &tableLoad{table: t, stored: stored}
+	if t.waiting == nil {
+		return loading, nil
+	}
+	waiting, err := stored.openWaiting()
+	if err != nil || waiting == nil {
+		return loading, err
+	}
+	if err := t.waiting.checkFits(waiting); err != nil {
+		return nil, fmt.Errorf("keys that wait for admission: %w", err)
+	}
+	loading.waiting = &tableLoad{table: t.waiting, stored: waiting}
+	return loading, nil
 }
 
 // shareOf is about how many of the stored rows are this server's.
@@ -90,10 +116,7 @@ type tableLoad struct {
 var errHalfLoaded = errors.New("the table needs a load: one in place has begun, and has not succeeded")
 
 func (l *tableLoad) readInPlace(ctx context.Context) error {
-	l.table.replaceRows(l.table.emptyContents(), errHalfLoaded)
-	if l.table.waiting != nil {
-		l.table.waiting.Clear()
-	}
+	l.table.replaceRows(l.table.emptyContents(), nil, errHalfLoaded)
 	return l.read(ctx)
 }
 
@@ -109,16 +132,8 @@ func (l *tableLoad) read(ctx context.Context) (err error) {
 		return err
 	}
 	l.contents.marked, err = t.markedKeys(l.contents.rows)
-	if err != nil || t.waiting == nil {
+	if err != nil || l.waiting == nil {
 		return err
-	}
-	waiting, err := l.stored.openWaiting()
-	if err != nil || waiting == nil {
-		return err
-	}
-	l.waiting = &tableLoad{table: t.waiting, stored: waiting}
-	if err := t.waiting.checkFits(waiting); err != nil {
-		return fmt.Errorf("keys that wait for admission: %w", err)
 	}
 	return l.waiting.read(ctx)
 }
@@ -135,19 +150,18 @@ func (t *SparseTable) readRows(ctx context.Context, stored *Stored) (rowstore.Ro
 }
 
 func (l *tableLoad) apply() {
-	switch {
-	case l.waiting != nil:
-		l.waiting.apply()
-	case l.table.waiting != nil:
-		l.table.waiting.Clear()
+	var waiting *contents
+	if l.waiting != nil {
+		waiting = &l.waiting.contents
 	}
-	l.table.replaceRows(l.contents, nil)
+	l.table.replaceRows(l.contents, waiting, nil)
 }
 
 func (l *tableLoad) discard() {
 	if l.contents.rows != nil {
 		l.contents.rows.Release()
 	}
+	l.contents = contents{}
 	if l.waiting != nil {
 		l.waiting.discard()
 	}

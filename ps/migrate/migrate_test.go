@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"path/filepath"
 	"slices"
 	"sync"
 	"testing"
@@ -19,6 +20,7 @@ import (
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
+	"github.com/ckpt/ckpt/ps/disk"
 	"github.com/ckpt/ckpt/ps/migrate"
 	"github.com/ckpt/ckpt/ps/server"
 	"github.com/ckpt/ckpt/tensor"
@@ -127,6 +129,12 @@ func TestAddingATableKeepsTheOthersBitForBit(t *testing.T) {
 		}
 		require.Empty(t, rows, "rows are in the wrong segments")
 	}
+}
+
+func TestAMigrationLeavesTheServersFolderAlone(t *testing.T) {
+	folder := filepath.Join(t.TempDir(), "scratch")
+	run(t, trainOn(t, 1), migrate.Options{Sparse: sparseTables{"users": users, "items": {Memory: 1 << 20, Disk: disk.Folder(folder)}}})
+	require.NoDirExists(t, folder)
 }
 
 func TestSparseRowsKeepWhatStillFits(t *testing.T) {

@@ -114,7 +114,9 @@ func (p *planner) planFresh(name string, action Action, detail string) (err erro
 	if config, isDense := p.options.Dense[name]; isDense {
 		table, err = ps.NewDenseTable(config, ps.Place{})
 	} else {
-		table, err = ps.NewSparseTable(p.options.Sparse[name], ps.Place{})
+		config := p.options.Sparse[name]
+		config.Disk = nil // the folder is on the servers' machines
+		table, err = ps.NewSparseTable(config, ps.Place{})
 	}
 	p.addStep(name, action, detail, table)
 	return err

@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -35,9 +36,7 @@ func (l *leader) EndDay(ctx context.Context, req *wire.TableRequest) (*wire.Resu
 			return err
 		})
 		if err != nil {
-			s.torn = wire.Interrupted("the day may have ended on only some servers: %v", err)
-			l.interruptAllBecause(s.torn)
-			return nil, s.torn
+			return nil, l.failEndDay(s, err)
 		}
 		result := &wire.Result{}
 		for _, share := range shares {
@@ -48,6 +47,22 @@ func (l *leader) EndDay(ctx context.Context, req *wire.TableRequest) (*wire.Resu
 		}
 		return result, nil
 	})
+}
+
+// failEndDay forbids saves if the servers may now differ. It does not report a full disk as an
+// interruption, after which a trainer would roll back and repeat the day for ever.
+func (l *leader) failEndDay(s *session, err error) error {
+	isFull := errors.Is(err, ps.ErrFull)
+	if isFull && len(l.members) == 1 {
+		return err
+	}
+	s.torn = wire.Interrupted("the day may have ended on only some servers: %v", err)
+	l.interruptAllBecause(s.torn)
+	if isFull {
+		// On the wire, ErrFull would say that nothing has changed.
+		return fmt.Errorf("the day may have ended on only some servers, so the job needs a load: %s", err.Error())
+	}
+	return s.torn
 }
 
 // EndDayShare goes ahead in an interrupted session too, since other servers may have.

@@ -3,7 +3,9 @@ package server_test
 import (
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -11,6 +13,9 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
+	"github.com/ckpt/ckpt/ps/disk"
+	"github.com/ckpt/ckpt/ps/internal/jobtest"
+	"github.com/ckpt/ckpt/ps/internal/tiered"
 	"github.com/ckpt/ckpt/ps/server"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -46,4 +51,41 @@ func TestServerLoadsInPlaceWhenMemoryIsShort(t *testing.T) {
 	value := []float32{0}
 	require.NoError(t, table.Pull(ctx, []uint64{7}, value))
 	require.Equal(t, []float32{2}, value)
+}
+
+// A fillingFolder has no room for one of the next copies of a table.
+type fillingFolder struct {
+	disk.Folder
+	isFull atomic.Bool
+}
+
+func (f *fillingFolder) Open(cacheBytes int64) (tiered.Cold, error) {
+	wasFull := f.isFull.Swap(false)
+	if wasFull {
+		return nil, ps.ErrFull
+	}
+	return f.Folder.Open(cacheBytes)
+}
+
+func TestADayThatDoesNotFitTheDiskIsNoInterruption(t *testing.T) {
+	for _, servers := range []int{1, 2} {
+		ctx, folder := t.Context(), &fillingFolder{Folder: disk.Folder(t.TempDir())}
+		c := jobtest.Start(t, servers, server.Options{Sparse: map[string]ps.SparseConfig{"rows": {Memory: 1 << 20, Disk: folder}}}).Dial(0)
+		jobtest.Load(t, c)
+		table, err := c.Sparse("rows")
+		require.NoError(t, err)
+		folder.isFull.Store(true)
+		_, _, err = table.EndDay(ctx, time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC))
+		require.ErrorContains(t, err, "the table is full")
+		require.NotErrorIs(t, err, client.ErrInterrupted, "a trainer would roll back and repeat the day for ever")
+
+		_, saveErr := c.Save(ctx, trainstatus.Status{})
+		if servers == 1 {
+			require.ErrorIs(t, err, ps.ErrFull)
+			require.NoError(t, saveErr)
+		} else {
+			require.NotErrorIs(t, err, client.ErrRefused, "one server has ended the day")
+			require.ErrorIs(t, saveErr, client.ErrInterrupted)
+		}
+	}
 }
