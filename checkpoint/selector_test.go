@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"errors"
 	"math"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -40,4 +41,16 @@ func TestSelectors(t *testing.T) {
 		_, err := selectNumber(text)
 		require.ErrorContains(t, err, want, text)
 	}
+}
+
+func FuzzParseSelector(f *testing.F) {
+	for _, text := range []string{"7", "latest", "step=5", "best=a:b:min"} {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		selector, err := checkpoint.ParseSelector(text)
+		if err == nil && selector == (checkpoint.Selector{}) {
+			require.Equal(t, "latest", strings.ToLower(strings.TrimSpace(text)), "nothing else may pick the newest")
+		}
+	})
 }
