@@ -24,6 +24,9 @@ type FollowerOptions struct {
 	Place Place
 	// Tables names those to hold. By default it is all that each version has.
 	Tables []string
+	// Disks gives sparse tables the Memory and the Disk of these settings. No other counts,
+	// and a table without a Disk is held in memory.
+	Disks map[string]SparseConfig
 	// Interval is the pause between two looks at the root. The default is half a second.
 	Interval time.Duration
 	// Logger is told of each version, and of failures to follow. Nil discards them.
@@ -62,6 +65,11 @@ func Follow(ctx context.Context, root fs.FS, options FollowerOptions) (*Follower
 	options.Logger = cmp.Or(options.Logger, slog.New(slog.DiscardHandler))
 	if err := options.Place.validate(); err != nil {
 		return nil, err
+	}
+	for name, config := range options.Disks {
+		if err := cmp.Or(config.validateBudget(), config.checkDisk()); err != nil {
+			return nil, fmt.Errorf("table %q: %w", name, err)
+		}
 	}
 	f := &Follower{store: checkpoint.Store{FS: root, Logger: options.Logger}, options: options, version: new(Version), damaged: map[string]error{}}
 	err := f.catchUp(ctx)

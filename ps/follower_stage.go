@@ -3,12 +3,14 @@ package ps
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/ps/internal/tiered"
 )
 
 // Pulls wait while changes are applied, so beyond this many a table is loaded afresh.
@@ -19,6 +21,7 @@ const maxChangesInPlace = 1 << 20
 type stagedVersion struct {
 	Version
 	reloaded []string
+	disks    map[string]SparseConfig
 
 	mu      sync.Mutex
 	changes []func()
@@ -29,6 +32,13 @@ func (v *stagedVersion) applyChanges() {
 		change()
 	}
 	v.changes = nil
+	v.endReservations()
+}
+
+func (v *stagedVersion) endReservations() {
+	for _, rows := range v.rows {
+		rows.store.EndReservations()
+	}
 }
 
 // stageVersion reads what c changes. It leaves the current version as it is.
@@ -40,12 +50,13 @@ func (f *Follower) stageVersion(ctx context.Context, c *checkpoint.Checkpoint) (
 	if len(names) == 0 {
 		return nil, incompatible.Errorf("checkpoint %d holds no tables", c.Info.Number)
 	}
-	next := &stagedVersion{Version: Version{
+	next := &stagedVersion{disks: f.options.Disks, Version: Version{
 		Info: c.Info, Dense: map[string]DenseConfig{}, Sparse: map[string]SparseConfig{},
 		Place: f.options.Place, weights: map[string][]float32{}, rows: map[string]servedRows{},
 	}}
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
 		if err := next.stageTable(ctx, name, c.Source(name), f.version.rows[name]); err != nil {
+			next.endReservations()
 			next.releaseAllBut(f.version)
 			return nil, fmt.Errorf("table %q of checkpoint %d: %w", name, c.Info.Number, err)
 		}
@@ -70,21 +81,27 @@ func (v *stagedVersion) stageTable(ctx context.Context, name string, src *checkp
 	}
 
 	format := stored.Sparse.rowFormat()
-	rows := servedRows{store: current.store, width: format.PullWidth, format: format}
+	rows := servedRows{store: current.store, inMemory: current.inMemory, width: format.PullWidth, format: format}
 	for _, chain := range stored.chains {
 		rows.ids = append(rows.ids, chain[len(chain)-1].ID)
 	}
 	loader := rowLoader{stored, v.Place, rows.keepPulled}
-	isAfresh := !current.canCatchUp(stored, v.Place)
-	if isAfresh {
-		rows.store = rowstore.New(rows.width, v.Place.Servers)
+	v.Sparse[name] = *stored.Sparse
+	if current.canCatchUp(stored, v.Place, v.disks[name].Memory) {
+		v.rows[name] = rows
+		return v.stageChanges(ctx, loader, current)
 	}
-	v.Sparse[name], v.rows[name] = *stored.Sparse, rows
-	if isAfresh {
-		v.reloaded = append(v.reloaded, name)
-		return loader.load(ctx, rows.store)
+	v.reloaded = append(v.reloaded, name)
+	if config := v.disks[name]; config.Disk != nil {
+		store := tiered.New(rows.width, v.Place.Servers, config.Memory, config.Disk.Open)
+		rows.store, err = store, loader.loadTiered(ctx, store)
+	} else {
+		rows.inMemory = rowstore.New(rows.width, v.Place.Servers)
+		err = loader.load(ctx, rows.inMemory)
+		rows.store = rowstore.Cap(rows.inMemory, math.MaxInt64)
 	}
-	return v.stageChanges(ctx, loader, current)
+	v.rows[name] = rows
+	return err
 }
 
 // keepPulled narrows records in place.
@@ -104,30 +121,38 @@ func (r servedRows) newLayers(chain []*layer) (layers []*layer, isInChain bool) 
 	return chain[i+1:], i >= 0 && held != ""
 }
 
-func (r servedRows) canCatchUp(stored *Stored, place Place) bool {
+func (r servedRows) canCatchUp(stored *Stored, place Place, budget int64) bool {
 	if len(r.ids) != stored.Servers || r.width != stored.Sparse.Layout().PullWidth {
 		return false
 	}
-	var changes int64
+	var records, deletions int64
 	for _, chain := range stored.chains {
 		layers, isInChain := r.newLayers(chain)
 		if !isInChain {
 			return false
 		}
 		for _, l := range layers {
-			changes += sum(l.Records) + sum(l.Deleted)
+			records, deletions = records+sum(l.Records), deletions+sum(l.Deleted)
 		}
 	}
-	return changes/int64(place.Servers) <= maxChangesInPlace
+	changes := (records + deletions) / int64(place.Servers)
+	// With a disk, the changed rows are all held in memory until the switch, and none can be deleted.
+	fits := r.inMemory != nil || deletions == 0 && changes <= rowstore.MaxRows(r.width, budget)/8
+	return fits && changes <= maxChangesInPlace
 }
 
 func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, current servedRows) error {
 	return loader.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
 		var changes []func()
-		remove := func(keys []uint64) { changes = append(changes, func() { current.store.Delete(keys) }) }
+		var forDisk []float32
+		remove := func(keys []uint64) { changes = append(changes, func() { current.inMemory.Delete(keys) }) }
 		add := func(records []float32, server int) {
 			records = slices.Clone(records)
-			changes = append(changes, func() { current.store.Load(records, server) })
+			if current.inMemory != nil {
+				changes = append(changes, func() { current.inMemory.Load(records, server) })
+			} else {
+				forDisk = append(forDisk, records...)
+			}
 		}
 		layers, _ := current.newLayers(chain)
 		for _, delta := range layers {
@@ -138,6 +163,22 @@ func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, curr
 		v.mu.Lock()
 		defer v.mu.Unlock()
 		v.changes = append(v.changes, changes...)
-		return nil
+		return v.reserveChanges(current, forDisk)
 	})
+}
+
+// reserveChanges brings the rows that records will overwrite into memory, so that the switch
+// needs no disk and cannot fail. The caller holds mu.
+func (v *stagedVersion) reserveChanges(current servedRows, records []float32) error {
+	var keys []uint64
+	var rows [][]float32
+	for record := range slices.Chunk(rowstore.Record(records), rowstore.KeyWidth+current.width) {
+		if ServerOf(record.Key(), v.Place.Servers) == v.Place.Server {
+			keys, rows = append(keys, record.Key()), append(rows, record.Row())
+		}
+	}
+	v.changes = append(v.changes, func() {
+		_ = current.store.Upsert(keys, func(i int, row []float32, _ bool) { copy(row, rows[i]) })
+	})
+	return current.store.Reserve(keys)
 }

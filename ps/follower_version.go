@@ -23,8 +23,10 @@ type Version struct {
 
 // servedRows holds only the floats of each row that a pull returns.
 type servedRows struct {
-	store *rowstore.Store
-	width int
+	store rowstore.Rows
+	// inMemory is what store wraps, unless that has a disk.
+	inMemory *rowstore.Store
+	width    int
 	// format is that of the whole rows, and ids has each stored server's newest layer.
 	format rowFormat
 	ids    []string
@@ -39,8 +41,7 @@ func (v *Version) PullSparse(table string, keys []uint64, values []float32) erro
 	if err := cmp.Or(checkWidth("pull", keys, values, rows.width), v.Place.checkKeys(keys)); err != nil {
 		return err
 	}
-	rows.store.Read(keys, copyPulled(values, 0, rows.width))
-	return nil
+	return rows.store.Read(keys, copyPulled(values, 0, rows.width))
 }
 
 // PullDense is [DenseTable.Pull] for the named table.

@@ -55,7 +55,7 @@ func NewSparseTable(config SparseConfig, place Place) (*SparseTable, error) {
 		return nil, fmt.Errorf("sparse table: %w", err)
 	}
 	t := newSparseTable(config, place)
-	if err := t.checkDisk(); err != nil {
+	if err := config.checkDisk(); err != nil {
 		return nil, fmt.Errorf("sparse table: %w", err)
 	}
 	return t, nil

@@ -57,11 +57,11 @@ func (t *SparseTable) newTieredRows() *tiered.Store {
 }
 
 // checkDisk finds a folder that cannot be used now, and not once the memory is full.
-func (t *SparseTable) checkDisk() error {
-	if t.config.Disk == nil {
+func (c SparseConfig) checkDisk() error {
+	if c.Disk == nil {
 		return nil
 	}
-	cold, err := t.config.Disk.Open(0)
+	cold, err := c.Disk.Open(0)
 	if err == nil {
 		cold.Close()
 	}

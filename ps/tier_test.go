@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -188,6 +189,31 @@ func TestConcurrentCallsOnDiskLoseNoPush(t *testing.T) {
 	all.Wait()
 	loaded := loadServers(t, ps.SparseConfig{Dim: 1, Mode: ps.Geo}, 1, r.save(t, partsOf(table)))
 	require.Equal(t, repeat(1000, writers*rounds/10), pull(t, loaded[0], firstKeys(1000)...))
+}
+
+func TestAFollowerWithADiskHasTheTablesRows(t *testing.T) {
+	table, r := newSparse(t, ps.SparseConfig{Dim: 2, DeleteThreshold: 0.25}), newRoot(t)
+	keys := firstKeys(2000)
+	servers{table}.train(t, 0, keys[:1900]...)
+	r.save(t, partsOf(table))
+	follower, err := ps.Follow(ctx, r.fs, ps.FollowerOptions{Interval: time.Millisecond, Disks: map[string]ps.SparseConfig{"0": onDisk(t, ps.SparseConfig{})}})
+	require.NoError(t, err)
+	defer follower.Close()
+	for round := range 8 {
+		servers{table}.train(t, round, keys[1880+10*round:][:20]...)
+		if round == 4 {
+			require.Positive(t, table.Shrink())
+		}
+		r.save(t, partsOf(table))
+		got := make([]float32, len(keys)*table.Layout().PullWidth)
+		for number := int64(0); number != int64(round+2); time.Sleep(time.Millisecond) {
+			require.NoError(t, follower.Read(func(v *ps.Version) error {
+				number = v.Info.Number
+				return v.PullSparse("0", keys, got)
+			}))
+		}
+		require.Equal(t, pull(t, table, keys...), got)
+	}
 }
 
 func TestAFullTableRefusesOnlyNewKeys(t *testing.T) {

@@ -36,9 +36,10 @@ type jobCheckpointRecord struct {
 }
 
 type jobTableRecord struct {
-	Name  string `json:"name"`
-	Rows  int64  `json:"rows"`
-	Bytes int64  `json:"bytes"`
+	Name    string `json:"name"`
+	Rows    int64  `json:"rows"`
+	Bytes   int64  `json:"bytes"`
+	Refused int64  `json:"refused"`
 }
 
 type jobTrainerRecord struct {
@@ -78,7 +79,7 @@ func newJobRecord(status client.JobStatus) jobRecord {
 		r.Checkpoint = &jobCheckpointRecord{last.Number, last.Status.Step, status.CheckpointTime.UTC()}
 	}
 	for _, name := range slices.Sorted(maps.Keys(status.Tables)) {
-		r.Tables = append(r.Tables, jobTableRecord{name, status.Tables[name].Rows, status.Tables[name].Bytes})
+		r.Tables = append(r.Tables, jobTableRecord{name, status.Tables[name].Rows, status.Tables[name].Bytes, status.Tables[name].Refused})
 	}
 	for rank, trainer := range status.Trainers {
 		r.Trainers = append(r.Trainers, jobTrainerRecord{rank, trainer.State, trainer.Status.Step, trainer.Silent.Seconds()})
@@ -107,6 +108,11 @@ func (r jobRecord) print(t *table) {
 	t.row("TABLE", "ROWS", "MEMORY")
 	for _, table := range r.Tables {
 		t.row(table.Name, table.Rows, size(table.Bytes))
+	}
+	for _, table := range r.Tables {
+		if table.Refused > 0 {
+			t.linef("%s has been full, and has refused %d calls", table.Name, table.Refused)
+		}
 	}
 	if isReplica {
 		return

@@ -68,8 +68,8 @@ func (c Config) SparseTables() (map[string]ps.SparseConfig, error) {
 			table.Memory = int64(size)
 		}
 		if table.Folder != "" {
-			if strings.Contains(table.Folder, "://") {
-				return nil, fmt.Errorf("table %q: disk is %q, want the path of a local folder", name, table.Folder)
+			if strings.Contains(table.Folder, "://") || strings.ContainsAny(table.Folder[:1], "~$") {
+				return nil, fmt.Errorf("table %q: disk is %q, want the path of a local folder, with no ~ or variable", name, table.Folder)
 			}
 			table.Disk = disk.Folder(table.Folder)
 		}

@@ -13,7 +13,7 @@ import (
 )
 
 // Follow is Run for a read-only replica of the checkpoints or exports at the root. Of the
-// file's tables only the names count, and with none it serves all.
+// file's tables only the names and disks count, and with none it serves all.
 func Follow(ctx context.Context, config Config, place role.Options, logger *slog.Logger, ready func(Ready) error) error {
 	opts, address, err := config.prepare(place, logger)
 	if err != nil {
@@ -27,6 +27,7 @@ func Follow(ctx context.Context, config Config, place role.Options, logger *slog
 	follower, err := ps.Follow(ctx, root, ps.FollowerOptions{
 		Place:    ps.Place{Server: opts.Index, Servers: len(opts.Servers)},
 		Tables:   slices.AppendSeq(slices.Collect(maps.Keys(config.Dense)), maps.Keys(config.Sparse)),
+		Disks:    opts.Sparse,
 		Interval: config.FollowInterval,
 		Logger:   logger,
 	})
