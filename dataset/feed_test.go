@@ -78,6 +78,7 @@ func TestABadLineIsNamed(t *testing.T) {
 		"click:1 user:7\n":                       `no example of the pass has the slot "items"`,
 		"\n":                                     `the pass has no examples`,
 		strings.ReplaceAll(clean, "\n", "\r"):    `bare CR`,
+		"click:1 user:7 items:8:0.5\n":           `"items:8:0.5" is not of the form SLOT:VALUE`,
 		"# a note\rclick:1 user:7 items:8\r":     `bare CR`,
 		packed[:len(packed)-12]:                  `unexpected EOF`,
 		clean + strings.Repeat("user:1 ", 1<<20): `line 3 is longer than the limit`,

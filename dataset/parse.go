@@ -110,7 +110,8 @@ func (p *parser) parseLines(r io.Reader) (*file, error) {
 // namesASlot tells a bad first example from a title.
 func (p *parser) namesASlot(line string) bool {
 	for field := range strings.FieldsFuncSeq(line, isSeparator) {
-		if _, _, isKnown := p.splitField(field); isKnown {
+		_, _, isKnown := p.splitField(field)
+		if isKnown || strings.Contains(field, ":") && p.isMalformed(field) {
 			return true
 		}
 	}
@@ -126,6 +127,13 @@ func (p *parser) splitField(field string) (slot int, value string, isKnown bool)
 	return slot, field[colon+1:], isKnown
 }
 
+// isMalformed tells a field such as SLOT:KEY:WEIGHT from one of a slot that was not asked for.
+func (p *parser) isMalformed(field string) bool {
+	name, _, hasColon := strings.Cut(field, ":")
+	_, isKnown := p.slots[strings.ToLower(name)]
+	return isKnown || !hasColon
+}
+
 func (p *parser) parseLine(line string) error {
 	for slot := range p.lineKeys {
 		p.lineKeys[slot] = p.lineKeys[slot][:0]
@@ -136,7 +144,7 @@ func (p *parser) parseLine(line string) error {
 	hasValue := false
 	for field := range strings.FieldsFuncSeq(line, isSeparator) {
 		slot, value, isKnown := p.splitField(field)
-		if !isKnown && !strings.Contains(field, ":") {
+		if !isKnown && p.isMalformed(field) {
 			return fmt.Errorf("%.40q is not of the form SLOT:VALUE", field)
 		} else if !isKnown {
 			continue
