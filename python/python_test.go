@@ -20,7 +20,7 @@ func TestWheel(t *testing.T) {
 	python := testenv.Need(t, "CKPT_TEST_PYTHON")
 	checkout := t.TempDir()
 	run(t, nil, "git", "clone", "--quiet", commitWorkingTree(t), checkout)
-	run(t, []string{"PYTHON=" + python, "GOFLAGS=-tags=ckpt_slim"}, filepath.Join(checkout, "scripts/release.sh"), "1.2.3", runtime.GOOS+"/"+runtime.GOARCH)
+	run(t, []string{"PYTHON=" + python, "GOFLAGS=" + os.Getenv("GOFLAGS") + " -tags=ckpt_slim"}, filepath.Join(checkout, "scripts/release.sh"), "1.2.3", runtime.GOOS+"/"+runtime.GOARCH)
 	wheels, err := filepath.Glob(filepath.Join(checkout, "dist/ckpt-1.2.3-py3-none-*.whl"))
 	require.NoError(t, err)
 	require.Len(t, wheels, 1)
