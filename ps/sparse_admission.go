@@ -139,7 +139,7 @@ func (t *SparseTable) captureWaiting(ctx context.Context, req checkpoint.Capture
 	if err != nil {
 		return nil, err
 	}
-	meta.Waiting = json.RawMessage(snapshot.Meta)
+	meta.Waiting = snapshot.Meta
 	for i := range snapshot.Files {
 		snapshot.Files[i].Name = waitingFilePrefix + snapshot.Files[i].Name
 	}

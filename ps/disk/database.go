@@ -91,7 +91,8 @@ func (r reader) iterate(options *pebble.IterOptions, visit func(*pebble.Iterator
 }
 
 func (r reader) Get(positions []uint64, fn func(i int, value []byte) error) error {
-	return r.iterate(nil, func(it *pebble.Iterator) (err error) {
+	// Most lookups of a growing table are for keys that it lacks, so the last level's filters pay too.
+	return r.iterate(&pebble.IterOptions{UseL6Filters: true}, func(it *pebble.Iterator) (err error) {
 		var key []byte
 		// The next seek would forget an error.
 		for i := 0; i < len(positions) && err == nil && it.Error() == nil; i++ {

@@ -14,7 +14,7 @@ type Cold interface {
 // Put adds one value to a Write. It does not keep the slice.
 type Put func(position uint64, value []byte) error
 
-// A Reader's values are valid only during the callback.
+// A Reader gives values that are valid only during the callback.
 type Reader interface {
 	// Get calls fn for those of the rising positions that have a value.
 	Get(positions []uint64, fn func(i int, value []byte) error) error
