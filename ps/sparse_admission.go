@@ -2,7 +2,6 @@ package ps
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
