@@ -142,7 +142,7 @@ func (r servedRows) canCatchUp(stored *Stored, place Place, budget int64) bool {
 }
 
 func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, current servedRows) error {
-	return loader.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+	return loader.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*layer, from, to int) error {
 		var changes []func()
 		var forDisk []float32
 		remove := func(keys []uint64) { changes = append(changes, func() { current.inMemory.Delete(keys) }) }

@@ -21,10 +21,13 @@ type rowLoader struct {
 	convert func(from *layer, records []float32) []float32
 }
 
+// More streams than cores hide the waits for storage.
+func usualStreams() int { return min(max(runtime.GOMAXPROCS(0), 8), 32) }
+
 // load fills an empty store.
 func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
 	builder := store.Build(l.stored.Rows / int64(l.place.Servers))
-	err := l.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+	err := l.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*layer, from, to int) error {
 		return l.readSegments(ctx, chain[0].newSegmentReader(from, to), nil, builder.Add)
 	})
 	if err != nil {
@@ -33,7 +36,7 @@ func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
 	if err := builder.Finish(); err != nil {
 		return fmt.Errorf("%w: %w", checkpoint.ErrCorrupt, err)
 	}
-	return l.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+	return l.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*layer, from, to int) error {
 		for _, delta := range chain[1:] {
 			if err := l.readSegments(ctx, delta.newSegmentReader(from, to), store.Delete, store.Load); err != nil {
 				return err
@@ -45,7 +48,10 @@ func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
 
 // loadTiered is load for a store with a disk. It merges the deltas on the way.
 func (l rowLoader) loadTiered(ctx context.Context, store *tiered.Store) error {
-	return l.eachSegmentRange(ctx, func(ctx context.Context, chain []*layer, from, to int) error {
+	// A stream's buffers take about a tenth of this, on top of the budget.
+	const budgetPerStream = 256 << 20
+	streams := min(max(int(store.Budget()/budgetPerStream), 2), usualStreams())
+	return l.eachSegmentRange(ctx, streams, func(ctx context.Context, chain []*layer, from, to int) error {
 		loader, err := store.NewLoader(l.place.Server)
 		if err != nil {
 			return err
@@ -60,18 +66,17 @@ func (l rowLoader) loadTiered(ctx context.Context, store *tiered.Store) error {
 
 // eachSegmentRange calls fn, in parallel, for ranges of stored segments that together
 // cover this server's keys.
-func (l rowLoader) eachSegmentRange(ctx context.Context, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
+func (l rowLoader) eachSegmentRange(ctx context.Context, streams int, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
 	// Number the segments of all stored servers in turn. Each covers an equal
 	// range of hashes, as each loading server does.
 	segments, servers := l.stored.Servers*rowstore.Shards, l.place.Servers
 	first := segments * l.place.Server / servers
 	end := (segments*(l.place.Server+1) + servers - 1) / servers
 
-	// More streams than cores hide the waits for storage, but each one reads a
-	// chunk at either end twice, so none is short.
-	const minStreams, maxStreams, minStreamBytes = 8, 32, 16 << 20
+	// Each stream reads a chunk at either end twice, so none is short.
+	const minStreamBytes = 16 << 20
 	bytes := l.stored.Rows / int64(servers) * l.stored.chains[0][0].recordBytes()
-	workers := min(max(runtime.GOMAXPROCS(0), minStreams), maxStreams, int(bytes/minStreamBytes)+1)
+	workers := min(streams, int(bytes/minStreamBytes)+1)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(workers)
 	for each := (end - first + workers - 1) / workers; first < end; {

@@ -41,11 +41,15 @@ func New(width, servers int, budget int64, open Opener) *Store {
 	s := &Store{layout: layout{width, servers}, open: open, budget: budget, cold: &sharedCold{Cold: noRows{}}}
 	// Shards take turns to be evicted from, so each one's index is sized for twice the mean.
 	const indexBytes = 28
-	s.capacity = (budget - s.cacheBytes()) / int64(4*s.hotStride()+indexBytes)
+	// The disk's cache counts twice, since the collector frees what it evicts only later.
+	s.capacity = (budget - 2*s.cacheBytes()) / int64(4*s.hotStride()+indexBytes)
 	s.evictAt.Store(s.capacity)
 	s.hot, s.history = rowstore.New(width+stateWidth, servers), newHistory(budget)
 	return s
 }
+
+// Budget returns the memory that the store was given, in bytes.
+func (s *Store) Budget() int64 { return s.budget }
 
 func (s *Store) cacheBytes() int64 { return s.budget / 8 }
 
