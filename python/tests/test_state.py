@@ -67,7 +67,7 @@ def new_model(seed: int, width: int = 4) -> nn.Module:
 
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int = 2) -> None:
-    def closure() -> Any:  # noqa: ANN401
+    def closure() -> Any:
         optimizer.zero_grad()
         inputs = torch.arange(15.0).reshape(5, 3).cos().to(next(model.parameters()).dtype)
         loss = model(inputs).square().sum()
