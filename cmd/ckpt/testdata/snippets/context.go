@@ -3,12 +3,23 @@ package snippets
 
 import (
 	"context"
+	"errors"
+	"log/slog"
 	"testing"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/dataset"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/blob"
+	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/hdfs"
+	"github.com/ckpt/ckpt/gpu"
+	"github.com/ckpt/ckpt/gpu/cuda"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
+	"github.com/ckpt/ckpt/ps/disk"
+	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
