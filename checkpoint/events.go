@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/retryhook"
 )
 
@@ -59,7 +58,7 @@ func (s Store) emit(event Event) {
 
 // watchRetries returns a context under which retries are logged, and are events.
 func (s Store) watchRetries(ctx context.Context) context.Context {
-	ctx = fs.WithLogger(ctx, s.Logger)
+	ctx = retryhook.WithLogger(ctx, s.Logger)
 	if s.Events == nil {
 		return ctx
 	}

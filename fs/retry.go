@@ -40,21 +40,9 @@ type RetryOptions struct {
 	// so a long transfer does not use it up. Zero means two minutes, which outlasts
 	// a NameNode failover. A negative value means no retries.
 	Timeout time.Duration
-	// Logger, if set, gets a warning for every retry, in place of the logger that
-	// [WithLogger] gave the call.
+	// Logger, if set, gets a warning for every retry, in place of the logger of the
+	// Saver or Store that made the call.
 	Logger *slog.Logger
-}
-
-type loggerKey struct{}
-
-// WithLogger returns a context under which [Retry] and [RetryOptions.Do] warn
-// logger of the first retry of each call, and of a later one every 15 seconds.
-// With a nil logger it returns ctx.
-func WithLogger(ctx context.Context, logger *slog.Logger) context.Context {
-	if logger == nil {
-		return ctx
-	}
-	return context.WithValue(ctx, loggerKey{}, logger)
 }
 
 // loggerFor returns who hears of a call's retries, if anyone, and how often.
@@ -62,8 +50,7 @@ func (o RetryOptions) loggerFor(ctx context.Context) (logger *slog.Logger, inter
 	if o.Logger != nil {
 		return o.Logger, 0
 	}
-	logger, _ = ctx.Value(loggerKey{}).(*slog.Logger)
-	return logger, retryLogInterval
+	return retryhook.Logger(ctx), retryLogInterval
 }
 
 const (

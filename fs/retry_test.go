@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/retryhook"
 )
 
 var errBlip = fs.Transient(errors.New("connection reset"))
@@ -137,8 +138,8 @@ func TestRetryGivesUpAtTheTimeout(t *testing.T) {
 func TestRetryWarnsTheContextsLoggerNowAndThen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var log bytes.Buffer
-		ctx := fs.WithLogger(t.Context(), slog.New(slog.NewTextHandler(&log, nil)))
-		ctx = fs.WithLogger(ctx, nil)
+		ctx := retryhook.WithLogger(t.Context(), slog.New(slog.NewTextHandler(&log, nil)))
+		ctx = retryhook.WithLogger(ctx, nil)
 		warnings := func(failures int, opts fs.RetryOptions) int {
 			log.Reset()
 			_ = fs.Retry(&shakyFS{failures: failures, err: errBlip}, opts).Remove(ctx, "a")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/retryhook"
 )
 
 // An app is one run of the program.
@@ -78,7 +79,7 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		run := cmd.RunE
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			a.started = true
-			cmd.SetContext(fs.WithLogger(cmd.Context(), a.logger()))
+			cmd.SetContext(retryhook.WithLogger(cmd.Context(), a.logger()))
 			return run(cmd, args)
 		}
 	}

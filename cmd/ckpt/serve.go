@@ -6,7 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/serve"
-	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/retryhook"
 	"github.com/ckpt/ckpt/role"
 )
 
@@ -61,7 +61,7 @@ docs/reference/settings.md lists every key. Flags override the file.`,
 				run = serve.Follow
 			}
 			logger := a.timedLogger()
-			return run(fs.WithLogger(cmd.Context(), logger), config, place, logger, func(ready serve.Ready) error {
+			return run(retryhook.WithLogger(cmd.Context(), logger), config, place, logger, func(ready serve.Ready) error {
 				return a.report(ready, func(t *table) {
 					t.linef("server %d of %d is ready on %s", ready.Server, ready.Servers, ready.Address)
 				})

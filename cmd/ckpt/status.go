@@ -51,7 +51,7 @@ that recent, or cannot be read.`,
 			if err != nil {
 				return err
 			}
-			runs, err := store.Survey(cmd.Context())
+			runs, err := store.Status(cmd.Context())
 			if err != nil {
 				return err
 			}

@@ -38,7 +38,6 @@ const (
 // Remote stores are wrapped in [fs.Retry]. The URL parameter retry_timeout, or else
 // the variable CKPT_RETRY_TIMEOUT, says for how long, as in "30s"; "0" turns
 // retries off. No error repeats a URL's password or query. ctx covers only this call.
-// To hear of retries, make this call and later ones under [fs.WithLogger].
 func Open(ctx context.Context, root string) (fsys fs.FS, closeFS func() error, err error) {
 	u, err := parse(root)
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/internal/retryhook"
 	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
@@ -21,7 +22,7 @@ import (
 func TestRetriesAreLogged(t *testing.T) {
 	address, _ := busyServer(t)
 	var log bytes.Buffer
-	ctx := fs.WithLogger(t.Context(), slog.New(slog.NewTextHandler(&log, nil)))
+	ctx := retryhook.WithLogger(t.Context(), slog.New(slog.NewTextHandler(&log, nil)))
 	_, err := open(t, "s3://bucket/a?retry_timeout=200ms").List(ctx, ".")
 	require.True(t, fs.IsTransient(err))
 	require.Contains(t, log.String(), "SlowDown")

@@ -18,7 +18,7 @@ import (
 	"github.com/ckpt/ckpt/fs/fstest"
 )
 
-func TestSurveyFindsRootsAndTheirProblems(t *testing.T) {
+func TestStatusFindsRootsAndTheirProblems(t *testing.T) {
 	dir := t.TempDir()
 	root := func(name string) fs.FS { return fs.Local(filepath.Join(dir, name)) }
 	mustOpen(t, root("a/healthy"), checkpoint.Options{}).mustSave(t, 1, 2, 3)
@@ -30,7 +30,7 @@ func TestSurveyFindsRootsAndTheirProblems(t *testing.T) {
 	require.NoError(t, fs.WriteFile(t.Context(), root("data"), "train.csv", []byte("1,2")))
 
 	view := failWhen(fs.Local(dir), syscall.EACCES, func(call fstest.Call) bool { return call.Name == "locked" })
-	runs, err := checkpoint.Store{FS: view}.Survey(t.Context())
+	runs, err := checkpoint.Store{FS: view}.Status(t.Context())
 	require.NoError(t, err)
 	require.Len(t, runs, 4)
 	require.Equal(t, filepath.Join(dir, "a/healthy"), runs[0].Root)
@@ -43,7 +43,7 @@ func TestSurveyFindsRootsAndTheirProblems(t *testing.T) {
 }
 
 // The time is virtual, so this counts the calls that wait for each other.
-func TestSurveyOfAThousandRootsOverlapsItsCalls(t *testing.T) {
+func TestStatusOfAThousandRootsOverlapsItsCalls(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		one, all := fstest.NewBucket(), fstest.NewDisk()
 		mustOpen(t, one, checkpoint.Options{}).mustSave(t, 1, 2, 3)
@@ -61,7 +61,7 @@ func TestSurveyOfAThousandRootsOverlapsItsCalls(t *testing.T) {
 			return nil
 		})
 		start := time.Now()
-		runs, err := checkpoint.Store{FS: distant}.Survey(t.Context())
+		runs, err := checkpoint.Store{FS: distant}.Status(t.Context())
 		require.NoError(t, err)
 		require.Len(t, runs, 1000)
 		require.EqualValues(t, 3, runs[999].Newest.Status.Step)

@@ -16,11 +16,11 @@ import (
 
 const (
 	parallelFolders = 64
-	// maxSurveyDepth ends a search that would otherwise walk a whole dataset.
-	maxSurveyDepth = 8
+	// maxRunDepth ends a search that would otherwise walk a whole dataset.
+	maxRunDepth = 8
 )
 
-// A Run is one root that [Store.Survey] found.
+// A Run is one root that [Store.Status] found.
 type Run struct {
 	// Root is its path or URL.
 	Root string
@@ -34,18 +34,18 @@ type Run struct {
 	Problem error
 }
 
-// Survey finds the roots at and up to eight folders below the Store's, and lists them in
+// Status finds the roots at and up to eight folders below the Store's, and lists them in
 // parallel. It does not look inside a root for others. A folder that cannot be read is
 // returned as a Run with a Problem, unless it is the Store's own.
-func (s Store) Survey(ctx context.Context) ([]Run, error) {
+func (s Store) Status(ctx context.Context) ([]Run, error) {
 	ctx = s.watchRetries(ctx)
 	var adding sync.Mutex
 	runs := []Run{}
 	level := []string{"."}
-	for depth := 0; depth <= maxSurveyDepth && len(level) > 0; depth++ {
+	for depth := 0; depth <= maxRunDepth && len(level) > 0; depth++ {
 		var nextLevel []string
 		err := parallel.Each(ctx, parallelFolders, len(level), func(ctx context.Context, i int) error {
-			run, subfolders, err := s.surveyFolder(ctx, level[i])
+			run, subfolders, err := s.examineFolder(ctx, level[i])
 			adding.Lock()
 			defer adding.Unlock()
 			nextLevel = append(nextLevel, subfolders...)
@@ -63,8 +63,8 @@ func (s Store) Survey(ctx context.Context) ([]Run, error) {
 	return runs, nil
 }
 
-// surveyFolder returns the Run at dir, or else the folders below it.
-func (s Store) surveyFolder(ctx context.Context, dir string) (_ *Run, subfolders []string, _ error) {
+// examineFolder returns the Run at dir, or else the folders below it.
+func (s Store) examineFolder(ctx context.Context, dir string) (_ *Run, subfolders []string, _ error) {
 	root := s
 	root.FS = subfolderOf(s.FS, dir)
 	names, _, err := fs.ListNames(ctx, s.FS, dir)
