@@ -195,11 +195,18 @@ func TestResumingAnywhereGivesTheSameBatchesAndRows(t *testing.T) {
 func TestOtherFilesDoNotPassForThoseOfTheCheckpoint(t *testing.T) {
 	data, passes := days(t)
 	root := fstest.NewDisk()
-	train(t, root, data, passes, 1, 8)
+	first, err := dataset.New(data, passes, small)
+	require.NoError(t, err)
+	defer first.Close()
+	saver, err := checkpoint.Open(t.Context(), root, checkpoint.Options{})
+	require.NoError(t, err)
+	defer saver.Close()
+	require.NoError(t, errors.Join(first.BeginPass(t.Context()), first.EndPass(t.Context()), first.BeginPass(t.Context())))
+	first.Next()
+	trainer{Feed: first, saver: saver}.saveFeed(t)
+
 	resume := func(data fs.FS, passes [][]string) error {
-		options := small
-		options.KeepOrder = false
-		feed, err := dataset.New(data, passes, options)
+		feed, err := dataset.New(data, passes, small)
 		require.NoError(t, err)
 		defer feed.Close()
 		if _, err := (checkpoint.Store{FS: root}).Load(t.Context(), checkpoint.Newest, checkpoint.Part{Name: "feed", State: feed}); err != nil {
