@@ -177,7 +177,7 @@ def test_rejoin_end_day_and_export(server: Server, tmp_path: Path) -> None:
             train(client, state)
             client.report(state, step=start + 1)
             assert table.end_day(datetime.date(2026, 12, 31)) == (None if start else 0)
-            assert client.export() == start + 1
+            assert client.export("rows") == start + 1
             if start:
                 client.finish(state, step=2)
     assert len(ckpt.Reader(server.root).list()) == 1

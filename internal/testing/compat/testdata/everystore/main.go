@@ -145,7 +145,7 @@ func savesOnlyInTheLocalCache() {
 	}
 	word = "uploaded"
 	must(saver.SaveCheckpoint(ctx, trainstatus.Status{Step: 1}, part))
-	check(saver.Wait(ctx))
+	check(saver.Flush(ctx))
 	root.isStalled.Store(true)
 	word = "cached"
 	must(saver.SaveCheckpoint(ctx, trainstatus.Status{Step: 2}, part))
