@@ -90,28 +90,34 @@ func (t *Sparse) pullCall(method string, keys []uint64, values []float32, width 
 	return t.client.unmixed(func(ctx context.Context, s *session) error {
 		r := route(keys, len(s.conns))
 		defer r.release()
-		pulled := values
-		if !r.isIdentity() {
-			r.rows = resize(r.rows, len(r.keys)*width)
-			pulled = r.rows
+		// Sending a few keys twice costs less than moving every row afterwards.
+		if len(s.conns) == 1 && len(keys)-len(r.keys) <= len(keys)/16 {
+			return t.pullFrom(ctx, s, 0, method, keys, values, width)
 		}
+		r.rows = resize(r.rows, len(r.keys)*width)
 		err := s.eachServer(ctx, func(ctx context.Context, server int) error {
-			count := r.starts[server+1] - r.starts[server]
-			limit := min(t.keysPerMessage(width), max(minPullKeys, (count+parallelPulls-1)/parallelPulls))
-			parts, ctx := errgroup.WithContext(ctx)
-			parts.SetLimit(parallelPulls)
-			for from, to := range r.chunks(server, limit) {
-				parts.Go(func() error {
-					return s.pull(ctx, server, method, t.name, r.keys[from:to], pulled[from*width:to*width])
-				})
-			}
-			return parts.Wait()
+			from, to := r.starts[server], r.starts[server+1]
+			return t.pullFrom(ctx, s, server, method, r.keys[from:to], r.rows[from*width:to*width], width)
 		})
-		if err == nil && !r.isIdentity() {
-			r.scatter(values, pulled, width)
+		if err == nil {
+			r.scatter(values, r.rows, width)
 		}
 		return err
 	})
+}
+
+func (t *Sparse) pullFrom(ctx context.Context, s *session, server int, method string, keys []uint64, values []float32, width int) error {
+	limit := min(t.keysPerMessage(width), max(minPullKeys, (len(keys)+parallelPulls-1)/parallelPulls))
+	if len(keys) > 0 && len(keys) <= limit {
+		return s.pull(ctx, server, method, t.name, keys, values)
+	}
+	parts, ctx := errgroup.WithContext(ctx)
+	parts.SetLimit(parallelPulls)
+	for from := 0; from < len(keys); from += limit {
+		to := min(from+limit, len(keys))
+		parts.Go(func() error { return s.pull(ctx, server, method, t.name, keys[from:to], values[from*width:to*width]) })
+	}
+	return parts.Wait()
 }
 
 // Push sends PushWidth values for each key. The rows of a repeated key are summed

@@ -77,6 +77,7 @@ func (e *endpoint) grpcOptions(more []grpc.UnaryServerInterceptor) []grpc.Server
 		grpc.StaticStreamWindowSize(wire.WindowBytes),
 		grpc.StaticConnWindowSize(wire.WindowBytes),
 		grpc.WriteBufferSize(wire.BufferBytes),
+		grpc.NumStreamWorkers(8), // a new goroutine for each call would grow its stack every time
 	}
 	if e.opts.TLS != nil {
 		options = append(options, grpc.Creds(credentials.NewTLS(e.opts.TLS)))
