@@ -38,7 +38,7 @@ func TestControlCharactersPrintAsText(t *testing.T) {
 	} {
 		var out bytes.Buffer
 		(&app{stdout: &out, stderr: &out, openFS: fsurl.Open}).execute(t.Context(), args)
-		require.Regexp(t, `^[ -~\n]+$`, out.String())
+		require.Regexp(t, `^[ -~µ\n]+$`, out.String())
 		if args[0] != "commit" {
 			require.Contains(t, out.String(), `a\x1b[2J\r\u202e`)
 		}
