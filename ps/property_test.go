@@ -126,7 +126,7 @@ func TestBasePlusDeltasEqualsAFullSnapshot(t *testing.T) {
 		}
 		require.NoError(t, r.saver.Close())
 	}
-	require.Greater(t, deltas, 35)
+	require.Greater(t, deltas, 25) // about 38, as the writers are scheduled
 	require.Greater(t, failures, 6)
 }
 

@@ -192,15 +192,21 @@ func TestConcurrentCallsOnDiskLoseNoPush(t *testing.T) {
 }
 
 func TestAFollowerWithADiskHasTheTablesRows(t *testing.T) {
+	t.Run("large", func(t *testing.T) { followOnDisk(t, 1900, 10) })
+	t.Run("so small that a shrink is a small delta", func(t *testing.T) { followOnDisk(t, 12, 1) })
+}
+
+// followOnDisk starts with so many rows, and adds some in each round.
+func followOnDisk(t *testing.T, rows, added int) {
 	table, r := newSparse(t, ps.SparseConfig{Dim: 2, DeleteThreshold: 0.25}), newRoot(t)
-	keys := firstKeys(2000)
-	servers{table}.train(t, 0, keys[:1900]...)
+	keys := firstKeys(rows + 10*added)
+	servers{table}.train(t, 0, keys[:rows]...)
 	r.save(t, partsOf(table))
 	follower, err := ps.Follow(ctx, r.fs, ps.FollowerOptions{Interval: time.Millisecond, Disks: map[string]ps.SparseConfig{"0": onDisk(t, ps.SparseConfig{})}})
 	require.NoError(t, err)
 	defer follower.Close()
 	for round := range 8 {
-		servers{table}.train(t, round, keys[1880+10*round:][:20]...)
+		servers{table}.train(t, round, keys[rows+(round-2)*added:][:2*added]...)
 		if round == 4 {
 			require.Positive(t, table.Shrink())
 		}
