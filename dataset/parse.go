@@ -111,7 +111,7 @@ func (p *parser) parseLines(r io.Reader) (*file, error) {
 func (p *parser) namesASlot(line string) bool {
 	for field := range strings.FieldsFuncSeq(line, isSeparator) {
 		_, _, isKnown := p.splitField(field)
-		if isKnown || strings.Contains(field, ":") && p.isMalformed(field) {
+		if isKnown || p.startsWithASlot(field) {
 			return true
 		}
 	}
@@ -127,11 +127,11 @@ func (p *parser) splitField(field string) (slot int, value string, isKnown bool)
 	return slot, field[colon+1:], isKnown
 }
 
-// isMalformed tells a field such as SLOT:KEY:WEIGHT from one of a slot that was not asked for.
-func (p *parser) isMalformed(field string) bool {
+// startsWithASlot tells a field such as SLOT:KEY:WEIGHT from one of a slot that was not asked for.
+func (p *parser) startsWithASlot(field string) bool {
 	name, _, hasColon := strings.Cut(field, ":")
 	_, isKnown := p.slots[strings.ToLower(name)]
-	return isKnown || !hasColon
+	return hasColon && isKnown
 }
 
 func (p *parser) parseLine(line string) error {
@@ -144,7 +144,7 @@ func (p *parser) parseLine(line string) error {
 	hasValue := false
 	for field := range strings.FieldsFuncSeq(line, isSeparator) {
 		slot, value, isKnown := p.splitField(field)
-		if !isKnown && p.isMalformed(field) {
+		if !isKnown && (!strings.Contains(field, ":") || p.startsWithASlot(field)) {
 			return fmt.Errorf("%.40q is not of the form SLOT:VALUE", field)
 		} else if !isKnown {
 			continue

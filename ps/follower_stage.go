@@ -147,12 +147,12 @@ func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, curr
 		var forDisk []float32
 		remove := func(keys []uint64) { changes = append(changes, func() { current.inMemory.Delete(keys) }) }
 		add := func(records []float32, server int) {
-			records = slices.Clone(records)
-			if current.inMemory != nil {
-				changes = append(changes, func() { current.inMemory.Load(records, server) })
-			} else {
+			if current.inMemory == nil {
 				forDisk = append(forDisk, records...)
+				return
 			}
+			records = slices.Clone(records)
+			changes = append(changes, func() { current.inMemory.Load(records, server) })
 		}
 		layers, _ := current.newLayers(chain)
 		for _, delta := range layers {
@@ -162,8 +162,11 @@ func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, curr
 		}
 		v.mu.Lock()
 		defer v.mu.Unlock()
+		if current.inMemory == nil {
+			return v.reserveChanges(current, forDisk)
+		}
 		v.changes = append(v.changes, changes...)
-		return v.reserveChanges(current, forDisk)
+		return nil
 	})
 }
 

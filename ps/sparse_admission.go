@@ -57,17 +57,6 @@ func (t *SparseTable) admit(keys []uint64, gradients []float32) (admitted []uint
 	return admitted, theirs, err
 }
 
-// reserveWithAdmission is reserve for a table that counts shows.
-func (t *SparseTable) reserveWithAdmission(keys []uint64, gradients []float32) error {
-	if t.config.Disk == nil && t.config.Memory > 0 {
-		return t.reserveAdmitted(keys, gradients)
-	}
-	if err := t.rows.Reserve(keys); err != nil {
-		return err
-	}
-	return t.reserveCounts(keys)
-}
-
 // reserveAdmitted asks for no room for the row of a key that will go on waiting.
 func (t *SparseTable) reserveAdmitted(keys []uint64, gradients []float32) error {
 	missing, positions, err := t.withoutRows(keys)
@@ -90,7 +79,7 @@ func (t *SparseTable) reserveAdmitted(keys []uint64, gradients []float32) error 
 	if err := t.rows.Reserve(slices.DeleteFunc(slices.Clone(keys), func(key uint64) bool { return mustWait[key] })); err != nil {
 		return err
 	}
-	if err := t.reserveCounts(missing); err != nil {
+	if err := t.reserveMissing(missing); err != nil {
 		return err
 	}
 	if t.heldShows == nil {
@@ -108,6 +97,11 @@ func (t *SparseTable) reserveCounts(keys []uint64) error {
 	if err != nil {
 		return err
 	}
+	return t.reserveMissing(missing)
+}
+
+// reserveMissing is reserveCounts for keys that are known to have no row.
+func (t *SparseTable) reserveMissing(missing []uint64) error {
 	if err := t.waiting.use(func() error { return t.waiting.rows.Reserve(missing) }); err != nil {
 		return fmt.Errorf("keys that wait for admission: %w", err)
 	}

@@ -68,10 +68,13 @@ func (t *SparseTable) Step() {
 
 // reserve does now whatever could fail when the keys are trained. The caller holds mu.
 func (t *SparseTable) reserve(keys []uint64, gradients []float32) error {
-	if t.waiting != nil {
-		return t.reserveWithAdmission(keys, gradients)
+	if t.waiting != nil && t.config.Disk == nil && t.config.Memory > 0 {
+		return t.reserveAdmitted(keys, gradients)
 	}
-	return t.rows.Reserve(keys)
+	if err := t.rows.Reserve(keys); err != nil || t.waiting == nil {
+		return err
+	}
+	return t.reserveCounts(keys)
 }
 
 func (t *SparseTable) endReservations() {

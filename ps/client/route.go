@@ -84,10 +84,10 @@ func (r *routing) isIdentity() bool { return len(r.starts) == 2 && len(r.keys) =
 // isFirst reports whether key i of the batch has not appeared before it.
 func (r *routing) isFirst(i int) bool { return int(r.firsts[i]) == i }
 
-// chunks yields one server's part of keys as ranges, each of up to limit keys.
-func (r *routing) chunks(server, limit int) iter.Seq2[int, int] {
+// chunks yields the keys from start to end as ranges, each of up to limit keys.
+func chunks(start, end, limit int) iter.Seq2[int, int] {
 	return func(yield func(from, to int) bool) {
-		from, end := r.starts[server], r.starts[server+1]
+		from := start
 		for from < end && yield(from, min(from+limit, end)) {
 			from += limit
 		}

@@ -113,8 +113,7 @@ func (t *Sparse) pullFrom(ctx context.Context, s *session, server int, method st
 	}
 	parts, ctx := errgroup.WithContext(ctx)
 	parts.SetLimit(parallelPulls)
-	for from := 0; from < len(keys); from += limit {
-		to := min(from+limit, len(keys))
+	for from, to := range chunks(0, len(keys), limit) {
 		parts.Go(func() error { return s.pull(ctx, server, method, t.name, keys[from:to], values[from*width:to*width]) })
 	}
 	return parts.Wait()
@@ -197,7 +196,7 @@ func (t *Sparse) sendCall(method string, r *routing, width int, values, fetched 
 	return func(ctx context.Context, ch *change) error {
 		defer r.release()
 		return ch.eachServer(ctx, func(ctx context.Context, server int) error {
-			for from, to := range r.chunks(server, limit) {
+			for from, to := range chunks(r.starts[server], r.starts[server+1], limit) {
 				req := &wire.TableRequest{Table: t.name, Keys: mem.Bytes(r.keys[from:to]), Values: mem.Bytes(values[from*width : to*width])}
 				if fetched != nil {
 					req.Fetched = mem.Bytes(fetched[from*width : to*width])
