@@ -115,6 +115,16 @@ func (r *routing) scatter(rows, gathered []float32, width int) {
 	}
 }
 
+// copyToRepeats gives each repeat of a key the row of its first appearance. A push may have
+// come between the server's reads of the two.
+func (r *routing) copyToRepeats(rows []float32, width int) {
+	for i, first := range r.firsts {
+		if !r.isFirst(i) {
+			copy(rows[i*width:][:width], rows[int(first)*width:])
+		}
+	}
+}
+
 // resize returns a slice of length n with arbitrary contents, in s if it fits.
 func resize[T any](s []T, n int) []T {
 	if cap(s) < n {

@@ -92,7 +92,9 @@ func (t *Sparse) pullCall(method string, keys []uint64, values []float32, width 
 		defer r.release()
 		// Sending a few keys twice costs less than moving every row afterwards.
 		if len(s.conns) == 1 && len(keys)-len(r.keys) <= len(keys)/16 {
-			return t.pullFrom(ctx, s, 0, method, keys, values, width)
+			err := t.pullFrom(ctx, s, 0, method, keys, values, width)
+			r.copyToRepeats(values, width)
+			return err
 		}
 		r.rows = resize(r.rows, len(r.keys)*width)
 		err := s.eachServer(ctx, func(ctx context.Context, server int) error {
