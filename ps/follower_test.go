@@ -102,12 +102,16 @@ func (j *followedJob) requireFollowed(step int64, replicas ...*ps.Follower) {
 }
 
 func TestFollowersTrackDeltasDeletionsAndRollbacks(t *testing.T) {
-	for _, count := range []int{1, 3} {
+	withDisk := map[string]ps.SparseConfig{"users": onDisk(t, ps.SparseConfig{})}
+	for _, c := range []struct {
+		count int
+		disks map[string]ps.SparseConfig
+	}{{1, nil}, {3, nil}, {1, withDisk}, {3, withDisk}} {
 		synctest.Test(t, func(t *testing.T) {
 			j := newFollowedJob(t)
 			j.train(firstKeys(200)...)
-			replicas := series(count, func(i int) *ps.Follower {
-				return j.follow(ps.FollowerOptions{Place: ps.Place{Server: i, Servers: count}})
+			replicas := series(c.count, func(i int) *ps.Follower {
+				return j.follow(ps.FollowerOptions{Place: ps.Place{Server: i, Servers: c.count}, Disks: c.disks})
 			})
 			j.requireFollowed(1, replicas...)
 

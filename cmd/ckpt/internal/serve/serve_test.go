@@ -200,6 +200,9 @@ func TestBadFiles(t *testing.T) {
 		"token_file: ":                 table + fmt.Sprintf("token_file: %q", write(t, "\n")),
 		"cert and key are both needed": table + "tls: {cert: x}",
 		"client_certs needs ca":        table + "tls: {cert: x, key: y, client_certs: true}",
+		`disk is "~/rows"`:             "sparse: {t: {memory: 64MiB, disk: ~/rows}}",
+		`disk is "$TMP/rows"`:          "sparse: {t: {memory: 64MiB, disk: $TMP/rows}}",
+		`disk is "s3://b/rows"`:        "sparse: {t: {memory: 64MiB, disk: 's3://b/rows'}}",
 		"missing port":                 table + "listen: localhost",
 		"no tables":                    "tls: {" + files + "}",
 	} {
