@@ -139,6 +139,13 @@ func (p *TCP) forward(ctx context.Context, cut func(), from, to net.Conn, pace *
 	var delivering sync.WaitGroup
 	delivering.Go(func() {
 		for pk := range wire {
+			// Counting on delivery keeps the cut from overtaking the bytes before it.
+			if ctx.Err() == nil && p.CutPending() {
+				bytesLeft := p.cutAfter.Add(-int64(pk.size))
+				if bytesLeft <= 0 {
+					p.Cut()
+				}
+			}
 			if ctx.Err() == nil {
 				time.Sleep(time.Until(pk.arrival))
 				if _, err := to.Write(pk.buffer[:pk.size]); err != nil {
@@ -163,13 +170,6 @@ func (p *TCP) forward(ctx context.Context, cut func(), from, to net.Conn, pace *
 			drop := p.dropReply.Swap(false)
 			if drop {
 				cut()
-				return
-			}
-		}
-		if p.CutPending() {
-			bytesLeft := p.cutAfter.Add(-int64(n))
-			if bytesLeft <= 0 {
-				p.Cut()
 				return
 			}
 		}
