@@ -154,10 +154,7 @@ func (m *member) Begin(ctx context.Context, req *wire.BeginRequest) (*wire.Check
 	if overtaken != nil {
 		overtaken.close()
 	}
-	if last := m.last.Load(); last.loaded && !m.hasUnsavedChanges() {
-		return &wire.Checkpoint{Number: last.info.Number}, nil
-	}
-	return &wire.Checkpoint{Number: -1}, nil
+	return &wire.Checkpoint{Number: m.heldNumber(ctx)}, nil
 }
 
 func (m *member) noteInterruption(s *session) {

@@ -34,6 +34,23 @@ func (m *member) markLoaded(info checkpoint.Info) {
 	}
 }
 
+// heldNumber returns the checkpoint that the tables hold unchanged, 0 if they are new, or else -1.
+func (m *member) heldNumber(ctx context.Context) int64 {
+	last := m.last.Load()
+	if !last.loaded || m.hasUnsavedChanges() {
+		return -1
+	}
+	if last.info.Number == 0 {
+		return 0
+	}
+	// A root that was emptied or replaced since the load may have given the number to another.
+	stored, err := m.store().Describe(ctx, last.info.Number)
+	if err != nil || stored.UUID != last.info.UUID {
+		return -1
+	}
+	return last.info.Number
+}
+
 // newestNumber returns the checkpoint that a load would try first, or 0 if there is none.
 func (m *member) newestNumber(ctx context.Context) (int64, error) {
 	infos, err := m.store().List(ctx)
