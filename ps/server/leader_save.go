@@ -2,9 +2,11 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -75,8 +77,11 @@ func (l *leader) findOrStartSave(started *startedSession, round int64) (*roundSa
 func (l *leader) captureAndCommit(s *session, points []resumePoint, captured func()) (number int64, err error) {
 	defer l.markBusy(stateSaving)()
 	if err := l.captureAll(s, points); err != nil {
-		// Some ranks may have begun a save that others never will.
-		l.interruptAllBecause(wire.Interrupted("a save could not begin: %v", err))
+		// Some ranks may have begun a save that others never will. A lone server whose disk has
+		// failed the capture is as it was, and need not give up its unsaved changes.
+		if len(l.members) > 1 || errors.Is(err, checkpoint.ErrFenced) {
+			l.interruptAllBecause(wire.Interrupted("a save could not begin: %v", err))
+		}
 		return 0, err
 	}
 	captured()

@@ -89,3 +89,26 @@ func TestADayThatDoesNotFitTheDiskIsNoInterruption(t *testing.T) {
 		}
 	}
 }
+
+func TestASaveThatDoesNotFitTheDiskLosesNoTraining(t *testing.T) {
+	for _, servers := range []int{1, 2} {
+		ctx, folder := t.Context(), &fillingFolder{Folder: disk.Folder(t.TempDir())}
+		config := ps.SparseConfig{Dim: 1, Mode: ps.Geo, Memory: 1 << 20, Disk: folder}
+		c := jobtest.Start(t, servers, server.Options{Sparse: map[string]ps.SparseConfig{"rows": config}}).Dial(0)
+		jobtest.Load(t, c)
+		table, err := c.Sparse("rows")
+		require.NoError(t, err)
+		require.NoError(t, table.Push(ctx, []uint64{7}, []float32{1}))
+		folder.isFull.Store(true)
+		_, err = c.Save(ctx, trainstatus.Status{Step: 1})
+		require.ErrorContains(t, err, `"rows": the table is full`)
+
+		require.NoError(t, table.Push(ctx, []uint64{7}, []float32{1}), "%d servers", servers)
+		_, err = c.Save(ctx, trainstatus.Status{Step: 2})
+		require.NoError(t, err)
+		jobtest.Load(t, c)
+		value := []float32{0}
+		require.NoError(t, table.Pull(ctx, []uint64{7}, value))
+		require.Equal(t, []float32{2}, value)
+	}
+}
