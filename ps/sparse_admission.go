@@ -112,13 +112,35 @@ func (t *SparseTable) showOf(gradients []float32, i int) float32 {
 	return max(nth(gradients, i, t.format.PushWidth)[PushShow], 0)
 }
 
+// checkHeldKeysFit refuses a shrink after which the held pushes could not be applied, because
+// more of their keys would wait than the counts have room for. The caller holds mu.
+func (t *SparseTable) checkHeldKeysFit(shrinkRow func(row []float32) (keep bool)) error {
+	if t.waiting == nil || t.config.Disk != nil || t.config.Memory == 0 {
+		return nil
+	}
+	rowless, scratch := map[uint64]bool{}, make([]float32, t.format.RowWidth)
+	for _, push := range t.held {
+		err := t.rows.Read(push.keys, func(i int, row []float32) {
+			copy(scratch, row)
+			if row == nil || !shrinkRow(scratch) {
+				rowless[push.keys[i]] = true
+			}
+		})
+		if err != nil {
+			return err
+		}
+	}
+	if room := t.waiting.maxRowsInMemory(); int64(len(rowless)) > room {
+		return fmt.Errorf("%w: after a shrink, %d keys of this step's pushes would wait for admission, and its memory budget holds %d; shrink between steps", ErrFull, len(rowless), room)
+	}
+	return nil
+}
+
 // forgetWaiting sets every count back to zero, which needs no room on the disk. The caller holds mu.
 func (t *SparseTable) forgetWaiting() {
 	t.waiting.Clear()
 	for _, push := range t.held {
-		// This fails only if the keys that have just lost their rows overfill the counts' budget.
-		// Step would then fail too, and stop the table.
-		_ = t.reserveCounts(push.keys)
+		_ = t.reserveCounts(push.keys) // see checkHeldKeysFit
 	}
 }
 

@@ -120,7 +120,7 @@ func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err erro
 		return 0, nil
 	}
 	c := &t.config
-	deleted, err = t.sweep(func(row []float32) bool {
+	shrinkRow := func(row []float32) (keep bool) {
 		if row[RowUnseenDays] > 0 {
 			row[RowUnseenDays] += float32(daysBefore)
 		}
@@ -130,7 +130,11 @@ func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err erro
 		}
 		row[RowUnseenDays] += float32(daysAfter)
 		return true
-	})
+	}
+	if err := t.checkHeldKeysFit(shrinkRow); err != nil {
+		return 0, err
+	}
+	deleted, err = t.sweep(shrinkRow)
 	if err == nil && t.waiting != nil {
 		t.forgetWaiting()
 	}

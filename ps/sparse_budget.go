@@ -74,7 +74,7 @@ func (t *SparseTable) Prefetch(keys []uint64) error {
 	if err := t.place.checkKeys(keys); err != nil {
 		return err
 	}
-	return t.use(func() error { return t.rows.Prefetch(keys) })
+	return t.change(func() error { return t.rows.Prefetch(keys) })
 }
 
 // Close frees the table's memory, and deletes what it has on disk, as soon as its snapshots

@@ -22,7 +22,7 @@ func (t *SparseTable) betweenCalls(freeze func() error) error {
 	if err := t.failed(); err != nil {
 		return err
 	}
-	return freeze()
+	return t.countRefusal(freeze())
 }
 
 func (t *SparseTable) failed() error {
@@ -41,8 +41,9 @@ func (t *SparseTable) failOn(err error) {
 }
 
 // change is use for a call that the table may have no room for.
-func (t *SparseTable) change(call func() error) error {
-	err := t.use(call)
+func (t *SparseTable) change(call func() error) error { return t.countRefusal(t.use(call)) }
+
+func (t *SparseTable) countRefusal(err error) error {
 	if errors.Is(err, ErrFull) {
 		t.refused.Add(1)
 	}

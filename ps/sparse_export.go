@@ -71,7 +71,7 @@ func (t *SparseTable) Export(kind ExportKind) (*Export, error) {
 	}
 	rows, err := t.rows.Export()
 	if err != nil {
-		return nil, fmt.Errorf("export: %w", err)
+		return nil, fmt.Errorf("export: %w", t.countRefusal(err))
 	}
 	e := &Export{table: t, kind: kind, store: t.rows, day: t.day, rows: rows}
 	if kind == DeltaExport && e.rows.KnowsChanges() {

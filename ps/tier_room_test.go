@@ -7,6 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/disk"
 	"github.com/ckpt/ckpt/ps/internal/tiered"
@@ -133,6 +134,29 @@ func TestHeldPushesKeepTheirRoomAcrossAShrink(t *testing.T) {
 	require.ErrorIs(t, showOnce(table, firstKeys(60)[30:]...), ps.ErrFull)
 	table.Step()
 	require.Empty(t, scan(t, table))
+}
+
+func TestAShrinkThatLeavesNoRoomForHeldPushesIsRefused(t *testing.T) {
+	table := newSparse(t, ps.SparseConfig{Dim: 1, Mode: ps.Sync, AdmitAfter: 2, Memory: admissionBudget, DeleteThreshold: 1000})
+	fetch(t, table, firstKeys(37)...)
+	require.NoError(t, showOnce(table, firstKeys(37)...))
+	_, err := table.TryShrink()
+	require.ErrorIs(t, err, ps.ErrFull)
+	table.Step()
+	require.EqualValues(t, 1, pull(t, table, 36)[0])
+	require.EqualValues(t, 37, table.Shrink())
+}
+
+func TestEveryCallThatAFullDiskRefusesIsCounted(t *testing.T) {
+	table := newTableWithRoomFor(t, 0, ps.SparseConfig{Dim: 1})
+	require.NoError(t, showOnce(table, firstKeys(500)...))
+	_, captureErr := table.Capture(ctx, checkpoint.CaptureRequest{})
+	_, exportErr := table.Export(ps.BaseExport)
+	errs := []error{captureErr, exportErr, showOnce(table, 1000), table.Prefetch([]uint64{1000}), table.TryAge(1), table.Scan(nil)}
+	for _, err := range errs {
+		require.ErrorIs(t, err, ps.ErrFull)
+	}
+	require.EqualValues(t, len(errs), table.Stats().Refused)
 }
 
 func TestCountsThatDoNotFitAreRefusedBeforeALoadInPlace(t *testing.T) {
