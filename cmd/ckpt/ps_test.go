@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/serve"
+	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -78,4 +80,74 @@ func TestPSActsOnARunningJob(t *testing.T) {
 		require.Regexp(t, `(?m)^time=\d{4}-\S+ level=\w+ msg=`+message, log.String())
 	}
 	require.Contains(t, run(1, "status --timeout 10ms"), "server 0 is unreachable")
+}
+
+func TestTheFilesBudgetsHoldAndTheirRefusalsShow(t *testing.T) {
+	dir, ctx := t.TempDir(), t.Context()
+	config := filepath.Join(dir, "serve.yaml")
+	require.NoError(t, os.WriteFile(config, fmt.Appendf(nil, `
+{root: %[1]s/root, listen: "127.0.0.1:0",
+ sparse: {capped: {dim: 1, memory: 4KiB}, spilled: {dim: 1, memory: 4KiB, disk: %[1]s/rows}}}`, dir), 0o600))
+	start := func(args ...string) (string, *client.Client) {
+		server := exec.CommandContext(ctx, "ckpt", append(args, "--json", "--config", config)...)
+		server.Env = []string{}
+		stdout, err := server.StdoutPipe()
+		require.NoError(t, err)
+		require.NoError(t, server.Start())
+		t.Cleanup(func() { _ = server.Wait() })
+		var ready serve.Ready
+		require.NoError(t, json.NewDecoder(stdout).Decode(&ready))
+		c, err := client.Dial(ctx, []string{ready.Address}, client.Options{})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = c.Close() })
+		return ready.Address, c
+	}
+	tableOf := func(c *client.Client, name string) *client.Sparse {
+		table, err := c.Sparse(name)
+		require.NoError(t, err)
+		return table
+	}
+	copiesOnDisk := func() int {
+		files, err := filepath.Glob(filepath.Join(dir, "rows", "*", "*.sst"))
+		require.NoError(t, err)
+		for i, file := range files {
+			files[i] = filepath.Dir(file)
+		}
+		return len(slices.Compact(files))
+	}
+
+	address, c := start("serve")
+	keys := make([]uint64, 200)
+	for i := range keys {
+		keys[i] = uint64(i)
+	}
+	gradients := slices.Repeat([]float32{0, 1, 0, 0, 0}, len(keys))
+	for range 3 {
+		require.NoError(t, tableOf(c, "spilled").Push(ctx, keys, gradients))
+		err := tableOf(c, "capped").Push(ctx, keys, gradients)
+		require.ErrorIs(t, err, ps.ErrFull)
+		require.ErrorContains(t, err, `table "capped": the table is full`)
+	}
+	require.Equal(t, 1, copiesOnDisk())
+
+	status := func(args ...string) string {
+		var out bytes.Buffer
+		require.Zero(t, (&app{stdout: &out, stderr: &out}).execute(ctx, append(args, "--servers", address)), "%s", &out)
+		return out.String()
+	}
+	require.Contains(t, status("ps", "status"), "capped has been full, and has refused 3 calls")
+	require.NotContains(t, status("ps", "status"), "spilled has been full")
+	var record jobRecord
+	require.NoError(t, json.Unmarshal([]byte(status("ps", "status", "--json")), &record))
+	require.Equal(t, []int64{3, 0}, []int64{record.Tables[0].Refused, record.Tables[1].Refused})
+
+	_, err := c.SaveNow(ctx)
+	require.NoError(t, err)
+	_, replica := start("serve", "--follow")
+	require.Equal(t, 2, copiesOnDisk())
+	values := make([]float32, 4*len(keys))
+	require.NoError(t, tableOf(replica, "spilled").Pull(ctx, keys, values))
+	for row := range slices.Chunk(values, 4) {
+		require.EqualValues(t, 3, row[0])
+	}
 }

@@ -130,7 +130,7 @@ func (v *exportedVersion) freeze(all tables, kinds map[string]ps.ExportKind) err
 		case *ps.SparseTable:
 			export, err := t.Export(kinds[name])
 			if err != nil {
-				return wire.Refuse(err)
+				return refuseFor(name, err)
 			}
 			v.parts, v.sparse = append(v.parts, checkpoint.Part{Name: name, State: export}), append(v.sparse, export)
 		}

@@ -94,7 +94,7 @@ func (r replicaTables) pull(ctx context.Context, req *wire.TableRequest, read fu
 	err = r.follower.Read(func(v *ps.Version) error {
 		version = wire.Version{Number: v.Info.Number, UUID: v.Info.UUID}
 		reply, err = read(v)
-		return wire.Refuse(err)
+		return refuseFor(req.Table, err)
 	})
 	if err != nil {
 		return nil, err

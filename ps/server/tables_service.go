@@ -49,8 +49,16 @@ func withTable[T table](m *member, req *wire.TableRequest, fn func(*session, T, 
 		if err != nil {
 			return err
 		}
-		return wire.Refuse(fn(s, t, b))
+		return refuseFor(req.Table, fn(s, t, b))
 	})
+}
+
+// refuseFor is wire.Refuse for the error of a table, which does not know its own name.
+func refuseFor(table string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return wire.Refuse(fmt.Errorf("table %.100q: %w", table, err))
 }
 
 // changeTable runs fn once, however often req arrives.
