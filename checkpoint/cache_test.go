@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func cachedFiles(t *testing.T, dir, name string) []string {
@@ -198,4 +199,31 @@ func TestOpenFreesTheStageOfAKilledWriter(t *testing.T) {
 		startRanks(t, options, fsys)
 		require.NoDirExists(t, stage, "it may hold the room that the next save needs")
 	})
+}
+
+func TestCachedSaveDoesNotTakeItsOwnPruneForDamage(t *testing.T) {
+	bucket, log := fstest.NewBucket(), new(logbook)
+	var isArmed atomic.Bool
+	// The prune after the second upload has deleted the first checkpoint by the time it sweeps.
+	slow, gate := holdAt(bucket, func(call fstest.Call) bool {
+		return isArmed.Load() && call.Op == "Remove" && strings.HasPrefix(call.Name, ".ckpt/marks/")
+	})
+	tr := startAlone(t, slow, checkpoint.Options{CacheDir: t.TempDir(), Incremental: true, Keep: checkpoint.Policy{Last: 1}, Logger: log.logger()})
+	save := func(text string) checkpoint.Info {
+		dir := t.TempDir()
+		require.NoError(t, os.WriteFile(filepath.Join(dir, "file"), []byte(text), 0o600))
+		info, err := tr.SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "dir", State: checkpoint.Dir{Path: dir}})
+		require.NoError(t, err)
+		return info
+	}
+	save("nothing of this is used again")
+	require.NoError(t, tr.Flush(t.Context()))
+	isArmed.Store(true)
+	save(frozenText)
+	<-gate.reached
+	third := save(frozenText)
+	close(gate.opened)
+	require.NoError(t, tr.Flush(t.Context()))
+	require.Empty(t, log.take())
+	require.Equal(t, []int64{2}, third.Ancestors)
 }

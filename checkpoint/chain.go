@@ -71,9 +71,12 @@ func (c *chain) measure(n int64) (held, largest int64, known bool) {
 	return held, largest, known
 }
 
-// linksNeededBy returns n and what it builds on, and whether the chain knows all of that.
-func (c *chain) linksNeededBy(n int64) (links []link, known bool) {
-	needed := map[int64]bool{n: true}
+// linksNeededBy returns the numbers and what they build on, and whether the chain knows all of that.
+func (c *chain) linksNeededBy(numbers ...int64) (links []link, known bool) {
+	needed := map[int64]bool{}
+	for _, n := range numbers {
+		needed[n] = true
+	}
 	for _, number := range slices.Backward(slices.Sorted(maps.Keys(c.links))) {
 		if !needed[number] {
 			continue
@@ -87,14 +90,11 @@ func (c *chain) linksNeededBy(n int64) (links []link, known bool) {
 	return links, len(needed) == 0
 }
 
-// storedReceipts returns this rank's shares of the newest committed link, and of its bases.
-func (c *chain) storedReceipts() (receipts []*format.Manifest) {
+// storedReceipts returns this rank's shares of the committed links among numbers, and of their bases.
+func (c *chain) storedReceipts(numbers []int64) (receipts []*format.Manifest) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.links) == 0 {
-		return nil
-	}
-	links, _ := c.linksNeededBy(slices.Max(slices.Collect(maps.Keys(c.links))))
+	links, _ := c.linksNeededBy(numbers...)
 	for _, l := range links {
 		receipts = append(receipts, l.receipt)
 	}
@@ -103,13 +103,17 @@ func (c *chain) storedReceipts() (receipts []*format.Manifest) {
 
 // endChainIfDamaged is checkBases for a save to the cache, which is acknowledged before
 // rank 0 gets to check. It takes only a brief look, since an outage must not stop that save.
-func (s *Saver) endChainIfDamaged(ctx context.Context, c *chain) {
+//
+// It looks only for what base needs. The uploader may be pruning the chain's other links.
+func (s *Saver) endChainIfDamaged(ctx context.Context, base *Pending) {
+	c := base.chain
 	if c.hasEnded() || s.uploader.lag().Err != nil {
 		return
 	}
 	ctx, cancel := wait.Briefly(ctx)
 	defer cancel()
-	if err := s.ledger.CheckOwnObjects(ctx, c.storedReceipts()); errors.Is(err, ErrCorrupt) {
+	receipts := c.storedReceipts(s.uploader.withWaitingBases(base.receipt.Number))
+	if err := s.ledger.CheckOwnObjects(ctx, receipts); errors.Is(err, ErrCorrupt) {
 		s.store.logger().Warn("starting a new chain with a full checkpoint", "error", err)
 		c.end()
 	}
@@ -123,7 +127,7 @@ func (s *Saver) chooseBase(ctx context.Context, hasContinuer bool) (base *format
 	p := s.previous
 	mayBuild := p != nil && (s.options.Incremental || s.options.Deltas || hasContinuer)
 	if mayBuild && s.uploader != nil {
-		s.endChainIfDamaged(ctx, p.chain)
+		s.endChainIfDamaged(ctx, p)
 	}
 	if mayBuild && !p.chain.hasEnded() {
 		base, c = p.receipt, p.chain

@@ -203,6 +203,17 @@ func (u *uploader) waiting() []*upload {
 	return slices.Clone(u.queue)
 }
 
+// withWaitingBases returns n and, as far as the saves that are waiting tell, all that it builds on.
+func (u *uploader) withWaitingBases(n int64) []int64 {
+	numbers := []int64{n}
+	for _, save := range slices.Backward(u.offer()) {
+		if slices.Contains(numbers, save.Number) {
+			numbers = append(numbers, save.Ancestors...)
+		}
+	}
+	return numbers
+}
+
 func (u *uploader) isIdle() bool { return len(u.waiting()) == 0 }
 
 func (u *uploader) newestStored() string {
