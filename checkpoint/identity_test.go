@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -310,4 +311,15 @@ func TestWriterFencedByACopyIsNotResumedFrom(t *testing.T) {
 		startRanks(t, options, fsys)
 		require.Equal(t, []int64{1}, loadableSteps(t, fsys))
 	})
+}
+
+// If the root came back, a trainer that had started afresh would prune all that it holds.
+func TestRootThatVanishesBeforeALoadIsNotAFirstRun(t *testing.T) {
+	root := filepath.Join(t.TempDir(), "root")
+	mustOpen(t, fs.Local(root), checkpoint.Options{}).mustSave(t, 1)
+	tr := mustOpen(t, fs.Local(root), keepLast(1))
+	require.NoError(t, os.Rename(root, root+".away"))
+	_, err := tr.LoadCheckpoint(t.Context(), tr.part())
+	require.ErrorIs(t, err, checkpoint.ErrFenced)
+	require.NotErrorIs(t, err, checkpoint.ErrNoCheckpoint)
 }

@@ -175,6 +175,10 @@ func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad
 	} else if !next.LastDamaged {
 		next.slot, err = l.store.ledger().ReadCheckpoint(ctx, number)
 	}
+	if err == nil && next.slot.Number == 0 && l.writer != nil {
+		// A root that has gone away, as with its mount, must not pass for a first run.
+		err = l.writer.CheckSameRoot(ctx)
+	}
 	next.Number = next.slot.Number
 	return next, err
 }

@@ -22,7 +22,7 @@ type Owner struct {
 func (l Ledger) Claim(ctx context.Context, n int64, owner Owner) error {
 	err := l.publishRecordIf(ctx, format.NewStageDir(n), format.ClaimDir(n), owner, func(ctx context.Context) error {
 		if n == owner.Opened {
-			return l.checkSameRoot(ctx)
+			return l.CheckSameRoot(ctx)
 		}
 		_, err := l.checkOwner(ctx, owner)
 		return err
@@ -71,7 +71,7 @@ func (l Ledger) withdrawIfEmptied(ctx context.Context, n int64, owner Owner) err
 	if l.hasRename() {
 		return nil
 	}
-	err := l.checkSameRoot(ctx)
+	err := l.CheckSameRoot(ctx)
 	if !errors.Is(err, errEmptied) {
 		return err
 	}
@@ -93,7 +93,7 @@ func (l Ledger) checkOwner(ctx context.Context, owner Owner) (int64, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return 0, err
 	}
-	if err := l.checkSameRoot(ctx); errors.Is(err, errEmptied) {
+	if err := l.CheckSameRoot(ctx); errors.Is(err, errEmptied) {
 		return 0, err
 	}
 	return 0, format.ErrFenced
@@ -121,7 +121,7 @@ func (l Ledger) IsFenced(ctx context.Context, owner Owner) bool {
 	defer cancel()
 	current, err := l.CurrentOwner(ctx)
 	if errors.Is(err, fs.ErrNotExist) {
-		return errors.Is(l.checkSameRoot(ctx), errEmptied)
+		return errors.Is(l.CheckSameRoot(ctx), errEmptied)
 	}
 	return err == nil && current.Writer != owner.Writer
 }

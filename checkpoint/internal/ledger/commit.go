@@ -88,7 +88,7 @@ func (l Ledger) checkLandedInTime(ctx context.Context, owner Owner, m *format.Ma
 	}
 	ctx, cancel := AfterFailure(ctx, err)
 	defer cancel()
-	err = l.checkSameRoot(ctx)
+	err = l.CheckSameRoot(ctx)
 	if errors.Is(err, errEmptied) {
 		return errors.Join(err, l.withdrawManifest(ctx, m))
 	}
@@ -162,7 +162,7 @@ func (l Ledger) sealUnlessCommitted(ctx context.Context, n int64) (Slot, error) 
 		}
 		failure = l.publishSmall(ctx, publication{
 			stage: format.NewStageDir(n), dir: format.CheckpointDir(n), file: format.ManifestFile, data: []byte(format.Tombstone),
-			check: l.checkSameRoot,
+			check: l.CheckSameRoot,
 		})
 		if failure == nil {
 			return Slot{Number: n, sealed: true}, nil

@@ -46,7 +46,8 @@ func (l Ledger) Establish(ctx context.Context) (Ledger, error) {
 	return bound, err
 }
 
-func (l Ledger) checkSameRoot(ctx context.Context) error {
+// CheckSameRoot returns ErrFenced if the root that l is bound to has gone or been replaced.
+func (l Ledger) CheckSameRoot(ctx context.Context) error {
 	if l.Root == "" {
 		return nil
 	}
@@ -59,7 +60,7 @@ func (l Ledger) checkSameRoot(ctx context.Context) error {
 
 // Remove deletes a file or tree, unless the name now belongs to another root.
 func (l Ledger) Remove(ctx context.Context, name string) error {
-	if err := l.checkSameRoot(ctx); err != nil {
+	if err := l.CheckSameRoot(ctx); err != nil {
 		return err
 	}
 	return l.FS.Remove(ctx, name)
@@ -67,7 +68,7 @@ func (l Ledger) Remove(ctx context.Context, name string) error {
 
 // touch creates an empty file, unless the name now belongs to another root.
 func (l Ledger) touch(ctx context.Context, name string) error {
-	if err := l.checkSameRoot(ctx); err != nil {
+	if err := l.CheckSameRoot(ctx); err != nil {
 		return err
 	}
 	return fs.Touch(ctx, l.FS, name)
@@ -80,7 +81,7 @@ func (l Ledger) Discard(ctx context.Context, dir string) error {
 	if !ok {
 		return l.Remove(ctx, dir)
 	}
-	if err := l.checkSameRoot(ctx); err != nil {
+	if err := l.CheckSameRoot(ctx); err != nil {
 		return err
 	}
 	trash := format.TrashPrefix + uuid.NewString()
