@@ -52,6 +52,9 @@ func TestMissingBucketIsNotAnEmptyOne(t *testing.T) {
 			requireFailures(t, r.open(t), false, "NoSuchBucket")
 			requireFailures(t, r.openPortable(t), false, "NoSuchBucket")
 		}
+		if r.Scheme == "gs" {
+			requireFailures(t, r.open(t), false, "the bucket does not exist")
+		}
 	})
 }
 

@@ -109,6 +109,9 @@ func gcsError(err error) error {
 	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
 		return loginError(refusal.Response.StatusCode, "get a Google token: "+strings.Join(strings.Fields(string(refusal.Body)), " "))
 	}
+	if errors.Is(err, storage.ErrBucketNotExist) {
+		return storeError{text: "404 Not Found: the bucket does not exist"}
+	}
 	if reply, ok := errors.AsType[*googleapi.Error](err); ok {
 		return httpError(nil, reply.Code, describeReply(reply.Code, "", reply.Message, reply.Body))
 	}
