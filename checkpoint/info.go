@@ -81,6 +81,8 @@ func (info *Info) reference() format.Ancestor {
 	return format.Ancestor{Number: info.Number, UUID: info.UUID}
 }
 
+func (info *Info) hasUnreadableManifest() bool { return info.Problem != nil && info.UUID == "" }
+
 // newestOf returns the last of infos that is not abandoned, or the zero Info.
 func newestOf(infos []Info) Info {
 	for _, info := range slices.Backward(infos) {

@@ -76,7 +76,7 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 		v.keepIf(v != newest && len(sound) > 0 && v == sound[0], "newest sound")
 		v.keepIf(v.Pinned, "pinned")
 		// Without a manifest, nothing proves that the folder is ours to delete.
-		v.keepIf(v.Problem != nil && v.UUID == "", "unreadable manifest")
+		v.keepIf(v.hasUnreadableManifest(), "unreadable manifest")
 		v.keepIf(len(sound) == 0, "no sound checkpoint")
 		v.keepIf(p.keepsAll(), "no rule")
 	}

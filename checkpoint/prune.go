@@ -190,15 +190,29 @@ func (p *pruner) recheckMarked(ctx context.Context) error {
 	return nil
 }
 
-// keepPossibleBases keeps what an unsealed number would build on.
+// keepPossibleBases keeps what an unsealed number would build on, and what a checkpoint
+// needs once its unreadable manifest has been put back.
 func (p *pruner) keepPossibleBases(verdicts []Verdict) {
 	for _, n := range p.census.Unsealed {
-		for i, v := range slices.Backward(verdicts) {
-			if v.Number < n && !v.Abandoned {
-				verdicts[i].keepIf(len(v.Reasons) == 0, fmt.Sprint("base of unfinished ", n))
-				keepAncestors(verdicts[:i+1])
-				break
-			}
+		p.keepPredecessor(verdicts, n, fmt.Sprint("base of unfinished ", n))
+	}
+	for _, v := range verdicts {
+		if v.hasUnreadableManifest() {
+			p.keepPredecessor(verdicts, v.Number, fmt.Sprint("possible base of ", v.Number))
+		}
+	}
+}
+
+// keepPredecessor keeps the checkpoint that n follows, with its ancestors. That covers all
+// that n can read from: a save takes only from the newest checkpoint and from what that
+// one reads, so this holds even if some in between have been pruned.
+func (p *pruner) keepPredecessor(verdicts []Verdict, n int64, reason string) {
+	rollbacks := p.census.Rollbacks.Below(n)
+	for i, v := range slices.Backward(verdicts) {
+		if v.Number < n && !rollbacks.Abandons(v.Number) {
+			verdicts[i].keepIf(len(v.Reasons) == 0, reason)
+			keepAncestors(verdicts[:i+1])
+			return
 		}
 	}
 }
@@ -237,14 +251,23 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 			if errors.Is(problem, ErrCorrupt) {
 				p.store.logger().Warn("a damaged checkpoint counts toward no keep rule", "number", v.Number, "error", problem)
 			}
-			delete(p.known, v.Number)
-			p.infos[i].Problem = problem
-			return true, nil
+			return true, p.recordProblem(ctx, &p.infos[i], problem)
 		default:
 			return false, problem
 		}
 	}
 	return false, nil
+}
+
+// recordProblem reads the manifest again, since info may date from before that was lost.
+func (p *pruner) recordProblem(ctx context.Context, info *Info, problem error) error {
+	delete(p.known, info.Number)
+	info.Problem = problem
+	slot, err := p.ledger.ReadSlot(ctx, info.Number)
+	if slot.Unreadable != nil {
+		info.UUID = ""
+	}
+	return err
 }
 
 func (p *pruner) verifyAndMark(ctx context.Context, n int64) error {

@@ -24,7 +24,7 @@ func TestDeletedManifestIsDamageAndItsDataStays(t *testing.T) {
 		job{tr}.mustLoad(t, 1, 1)
 		tr.mustSave(t, 3)
 		putBack()
-		require.Equal(t, []int64{2, 3}, loadableSteps(t, fsys))
+		require.Equal(t, []int64{1, 2, 3}, loadableSteps(t, fsys), "2 might have been built on 1")
 
 		deleteManifest(t, fsys, 2)
 		require.NoError(t, remove(t, fsys, 2))
@@ -64,4 +64,48 @@ func TestWitnessOfAnEmptiedRootVouchesForNothing(t *testing.T) {
 	_, err := load(t.Context(), bucket, checkpoint.Newest)
 	require.ErrorIs(t, err, checkpoint.ErrNoCheckpoint)
 	require.NoError(t, finish())
+}
+
+func TestBasesOfAnUnreadableManifestStay(t *testing.T) {
+	for name, harm := range map[string]func([]byte) []byte{"flip": flip, "remove": func([]byte) []byte { return nil }} {
+		t.Run(name, func(t *testing.T) {
+			everywhere(t, func(t *testing.T, fsys fs.FS) {
+				mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1)
+				mustOpen(t, fsys, checkpoint.Options{Deltas: true}).mustSave(t, 2, 3, 4)
+				putBack := rewrite(t, fsys, "ckpt-00000004/manifest.json", harm)
+				mustOpen(t, fsys, keepLast(1)).mustSave(t, 5, 6)
+				mustPrune(t, fsys, checkpoint.Policy{Last: 1})
+				putBack()
+				require.Equal(t, []int64{2, 3, 4, 6}, loadableSteps(t, fsys))
+			})
+		})
+	}
+}
+
+func TestBasesOfAnUnreadableManifestStayAcrossRollbacks(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		fsys := newFS()
+		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2, 3)
+		mustRollBack(t, fsys, 2)
+		child := mustOpen(t, fsys, checkpoint.Options{Incremental: true}).mustSave(t, 30)
+		require.Equal(t, []int64{2}, child.Ancestors)
+		mustRollBack(t, fsys, 1)
+		putBack := deleteManifest(t, fsys, child.Number)
+		mustPrune(t, fsys, checkpoint.Policy{Last: 1})
+		putBack()
+		require.Equal(t, []int64{1, 2, 30}, loadableSteps(t, fsys))
+	})
+}
+
+func TestWriterKeepsTheDataOfAManifestThatItHadRead(t *testing.T) {
+	everywhere(t, func(t *testing.T, fsys fs.FS) {
+		tr := mustOpen(t, fsys, keepLast(2))
+		tr.mustSave(t, 1, 2)
+		putBack := deleteManifest(t, fsys, 2)
+		tr.mustSave(t, 3)
+		_, err := fsys.Stat(t.Context(), "ckpt-00000002/counter/amount")
+		require.NoError(t, err)
+		putBack()
+		require.Equal(t, []int64{1, 2, 3}, loadableSteps(t, fsys))
+	})
 }

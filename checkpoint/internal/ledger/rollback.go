@@ -31,6 +31,11 @@ func (r Rollbacks) With(number, to int64) Rollbacks {
 	return slices.Insert(slices.Clone(r), i, rollback{number, to})
 }
 
+// Below returns those of r that had been made when n was claimed.
+func (r Rollbacks) Below(n int64) Rollbacks {
+	return slices.DeleteFunc(slices.Clone(r), func(one rollback) bool { return one.number >= n })
+}
+
 // Abandons reports whether a reader who comes down from the highest number skips n.
 func (r Rollbacks) Abandons(n int64) bool {
 	ceiling := int64(math.MaxInt64)
