@@ -203,15 +203,17 @@ func simulate(t *testing.T, seed uint64, counts map[string]int) {
 		switch choice := s.random.IntN(40); {
 		case choice < 7:
 			s.save()
+			s.follow()
 		case choice < 10 && s.exports != nil:
 			s.export()
+			s.follow()
 		case choice == 10:
 			s.restart()
 		case choice == 11:
 			s.load()
 		case choice == 12:
 			s.rollBack()
-		case choice < 18:
+		case choice < 15:
 			s.follow()
 		default:
 			s.withFaults(s.change)
@@ -456,7 +458,7 @@ func (s *simulation) follow() {
 	}
 	require.NoError(s.t, err)
 	if s.follower == nil {
-		disks := map[string]ps.SparseConfig{"0": {Memory: []int64{4 << 10, 64 << 10}[s.random.IntN(2)], Disk: &s.followerDisk}}
+		disks := map[string]ps.SparseConfig{"0": {Memory: []int64{4 << 10, 28 << 10, 28 << 10}[s.random.IntN(3)], Disk: &s.followerDisk}}
 		s.follower, err = ps.Follow(ctx, s.followerOutage.around(s.followed), ps.FollowerOptions{Interval: time.Hour, Disks: disks})
 		require.NoError(s.t, err)
 		time.Sleep(time.Hour / 2) // so that its looks come while the simulation sleeps
@@ -473,9 +475,12 @@ func (s *simulation) follow() {
 		} else if newest.UUID != v.Info.UUID {
 			s.counts["follower behind"]++
 		}
-		got := make([]float32, simulatedKeys*s.table.Layout().PullWidth)
-		err := v.PullSparse("0", firstKeys(simulatedKeys), got)
+		width := s.table.Layout().PullWidth
+		got := make([]float32, simulatedKeys*width)
+		for keys := range slices.Chunk(firstKeys(simulatedKeys), 50) { // so that the busiest keys end up cold
+			require.NoError(s.t, v.PullSparse("0", keys, got[int(keys[0])*width:][:len(keys)*width]))
+		}
 		require.True(s.t, slices.Equal(s.pulled[v.Info.Status.Step], got), "the rows of step %d", v.Info.Status.Step)
-		return err
+		return nil
 	}))
 }
