@@ -153,3 +153,23 @@ func TestLoopCatchesUpWithASaveThatItNeverHeardOf(t *testing.T) {
 		require.EqualValues(t, 40, loadStep(t, bucket))
 	})
 }
+
+func TestLoopWithACacheTrainsThroughAnOutage(t *testing.T) {
+	startSignalHandling()
+	for _, async := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			bucket := fstest.NewBucket()
+			view, unplugged := pluggable(bucket)
+			tr := startAlone(t, view, checkpoint.Options{CacheDir: t.TempDir(), Incremental: true})
+			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: async})
+			for step := range loop.Steps(10) {
+				tr.value = step + 1
+				unplugged.Store(step < 8)
+				time.Sleep(time.Hour)
+			}
+			require.NoError(t, loop.Err())
+			require.NoError(t, tr.Close())
+			require.EqualValues(t, 10, loadStep(t, bucket))
+		})
+	}
+}

@@ -132,11 +132,16 @@ func (s *Saver) forgetFinishedSaves() {
 	}
 }
 
-// takeUnseenFailures returns the failures that no call has returned yet, once.
-func (s *Saver) takeUnseenFailures() error {
+func anySave(*Pending) bool { return true }
+
+// isUncached reports whether p, which is written, has no upload to make.
+func isUncached(p *Pending) bool { return p.upload == nil }
+
+// takeUnseenFailures returns, once, the failures of matching saves that no call has returned yet.
+func (s *Saver) takeUnseenFailures(match func(*Pending) bool) error {
 	var failures []error
 	for _, p := range s.pending {
-		if _, failure := p.state(); failure != nil && !p.seen.Load() {
+		if _, failure := p.state(); failure != nil && !p.seen.Load() && match(p) {
 			p.seen.Store(true)
 			failures = append(failures, failure)
 		}

@@ -59,6 +59,11 @@ func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, part
 // this method, Flush or Close. So a non-nil Pending means that this save has
 // started, even beside an error, which is then an earlier save's.
 func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Status, parts ...Part) (*Pending, error) {
+	return s.saveInBackground(ctx, status, parts, anySave)
+}
+
+// saveInBackground also returns the unseen failures of the earlier saves that match.
+func (s *Saver) saveInBackground(ctx context.Context, status trainstatus.Status, parts []Part, match func(*Pending) bool) (*Pending, error) {
 	began := savestart.Time(ctx)
 	release, err := s.takeTurn(ctx)
 	if err != nil {
@@ -68,7 +73,7 @@ func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Stat
 	defer release()
 	var earlier error
 	if s.waitUntilWritten(ctx) == nil {
-		earlier = s.takeUnseenFailures()
+		earlier = s.takeUnseenFailures(match)
 	}
 	p, err := s.startSave(ctx, began, status, parts, true)
 	return p, errors.Join(earlier, err)

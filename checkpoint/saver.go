@@ -92,12 +92,12 @@ func (s *Saver) flush(ctx context.Context) error {
 		return err
 	}
 	if s.uploader == nil {
-		return s.takeUnseenFailures()
+		return s.takeUnseenFailures(anySave)
 	}
 	if err := s.uploader.drain(ctx); err != nil {
 		return err
 	}
-	return cmp.Or(s.takeUnseenFailures(), s.uploader.errBehind(0))
+	return cmp.Or(s.takeUnseenFailures(anySave), s.uploader.errBehind(0))
 }
 
 // Close is Flush without a deadline, after which the Saver refuses all work. To

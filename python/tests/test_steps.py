@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 import torch
-from rig import outage, stored_steps
+from rig import outage, stored_steps, wait_until
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckpt
@@ -91,6 +91,19 @@ def test_it_trains_through_a_few_failed_saves(
             if background:
                 with pytest.raises(ckpt.Error):
                     saver.wait()
+
+
+def test_with_a_cache_it_trains_through_an_outage(root: Path, tmp_path: Path) -> None:
+    with ckpt.Saver(root, cache_dir=tmp_path / "cache") as saver:
+        saver.save({}, step=0)
+        saver.wait()
+        steps = iter(saver.steps({}, 8, every=1, max_failed_saves=0))
+        with outage(root):
+            for step in itertools.islice(steps, 6):
+                if step > 0:
+                    wait_until(lambda: (lag := saver.lag()) and lag.error)
+        list(steps)
+    assert stored_steps(root)[-1] == 8
 
 
 def test_a_failed_last_save_is_raised(root: Path) -> None:

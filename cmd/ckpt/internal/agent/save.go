@@ -14,6 +14,10 @@ import (
 // ranks stay in step.
 func (a *agent) save(ctx context.Context, r *request) (reply, error) {
 	ctx = savestart.With(ctx, time.Now().Add(-max(0, r.Elapsed.duration())))
+	if a.pending != nil {
+		_, err := a.pending.WaitLocal(ctx)
+		a.unheard = errors.Join(a.unheard, err)
+	}
 	a.pending, a.saved = nil, nil
 	if err := r.failed(); err != nil {
 		return a.saveBlocking(ctx, r, failingPart(err))
@@ -58,10 +62,12 @@ func (a *agent) saveParts(ctx context.Context, r *request, parts ...checkpoint.P
 	}
 	pending, err := a.saver.SaveCheckpointAsync(ctx, r.Status, parts...)
 	if pending == nil {
-		return reply{}, err
+		return reply{}, a.withUnheard(err)
 	}
+	// An error beside it is an earlier upload's. That save is durable in the cache, and
+	// waitForSaves fails if the store still lacks it.
 	a.pending = pending
-	return reply{Earlier: newFailure(a.withUnheard(err))}, nil
+	return reply{Earlier: newFailure(a.withUnheard(nil))}, nil
 }
 
 // withUnheard adds the failures that the trainer has not got, once.
