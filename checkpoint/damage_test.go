@@ -1,6 +1,7 @@
 package checkpoint_test
 
 import (
+	"math"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -147,5 +148,21 @@ func TestPruneVerifiesWhatItCountsOn(t *testing.T) {
 		info, err := load(t.Context(), fsys, checkpoint.Newest)
 		require.NoError(t, err)
 		require.EqualValues(t, 2, info.Number)
+	})
+}
+
+func TestPruneVerifiesTheBest(t *testing.T) {
+	everywhere(t, func(t *testing.T, fsys fs.FS) {
+		store := checkpoint.Store{FS: fsys}
+		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2, 3, 4, 5)
+		for n, loss := range map[int64]float64{1: 3, 2: 2, 3: 1, 4: 1, 5: math.NaN()} {
+			_, err := store.Annotate(t.Context(), n, map[string]float64{"loss": loss}, nil)
+			require.NoError(t, err)
+		}
+		rewrite(t, fsys, "ckpt-00000003/counter/amount", flip)
+		rewrite(t, fsys, "ckpt-00000004/counter/amount", flip)
+		_, err := store.Prune(t.Context(), checkpoint.Policy{Best: 1, BestBy: "loss"}, checkpoint.PruneOptions{})
+		require.NoError(t, err)
+		require.Equal(t, []int64{2, 5}, loadableSteps(t, fsys))
 	})
 }

@@ -17,13 +17,14 @@ import (
 type PruneOptions struct {
 	// DryRun only plans, and writes nothing.
 	DryRun bool
-	// SkipVerify trusts the newest checkpoint without reading it.
+	// SkipVerify trusts the newest and the best checkpoint without reading them.
 	SkipVerify bool
 }
 
 // Prune deletes the checkpoints that policy does not keep, and what failed saves
-// left behind. Before it deletes any, it verifies the newest one that it counts on.
-// It is safe beside a writer, readers and other prunes, and works on a full disk.
+// left behind. Before it deletes any, it verifies the newest and the best that it
+// counts on. It is safe beside a writer, readers and other prunes, and works on a
+// full disk.
 func (s Store) Prune(ctx context.Context, policy Policy, options PruneOptions) ([]Verdict, error) {
 	if err := policy.Validate(); err != nil {
 		return nil, err
@@ -54,7 +55,7 @@ type pruner struct {
 	infos  []Info // of census.Checkpoints
 	// annotations are those in infos, or zero if they have no say in the plan.
 	annotations appliedAnnotations
-	verified    int64
+	verified    []int64
 	deleted     []Info
 }
 
@@ -165,7 +166,7 @@ func (p *pruner) warnOfUnknownMetric() {
 		return isMeasured && info.Problem == nil && !info.Abandoned
 	}
 	if p.policy.Best > 0 && len(p.infos) > p.policy.Unscored && !slices.ContainsFunc(p.infos, hasMetric) {
-		p.store.logger().Warn("no checkpoint has the metric to keep the best by, so none is pruned", "metric", p.policy.BestBy)
+		p.store.logger().Warn("no checkpoint has the metric to keep the best by, so no sound one is pruned", "metric", p.policy.BestBy)
 	}
 }
 
@@ -232,19 +233,20 @@ func (p *pruner) keepPossiblyBest(verdicts []Verdict) {
 func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[int64]bool) (foundDamage bool, err error) {
 	competing := p.policy.competitiveRules().Plan(p.infos, time.Time{})
 	mustVerify := p.verify && slices.ContainsFunc(verdicts, func(v Verdict) bool { return len(v.Reasons) == 0 })
+	best, isNewest := bestOf(p.infos, p.policy.BestBy, p.policy.Maximize), true
 	for i, v := range slices.Backward(verdicts) {
 		if len(v.Reasons) == 0 || v.Problem != nil || v.Abandoned {
 			continue
 		}
 		var problem error
 		switch {
-		case mustVerify && p.verified != v.Number:
-			p.verified = v.Number
+		case mustVerify && (isNewest || v.Number == best) && !slices.Contains(p.verified, v.Number):
+			p.verified = append(p.verified, v.Number)
 			problem = p.verifyAndMark(ctx, v.Number)
 		case !checked[v.Number] && (!p.isWriters() || len(competing[i].Reasons) > 0):
 			problem = p.ledger.CheckNumberPresent(ctx, v.Number)
 		}
-		checked[v.Number], mustVerify = true, false
+		checked[v.Number], isNewest = true, false
 		switch {
 		case problem == nil:
 		case errors.Is(problem, ErrCorrupt) || errors.Is(problem, ErrNoCheckpoint):

@@ -84,23 +84,31 @@ func (s Store) selectStep(infos []Info, step int64) (int64, error) {
 }
 
 func (s Store) selectBest(infos []Info, selector Selector) (int64, error) {
-	var best int64
-	var bestValue float64
 	for _, info := range infos {
-		value, isMeasured := info.Status.Metrics[selector.metric]
-		if selector.maximize {
-			value = -value
-		}
-		switch {
-		case info.Abandoned:
-		case info.Problem != nil && (isMeasured || info.UUID == ""):
+		_, isMeasured := info.Status.Metrics[selector.metric]
+		if !info.Abandoned && info.Problem != nil && (isMeasured || info.UUID == "") {
 			s.logger().Warn("the best is picked without a damaged checkpoint", "number", info.Number, "error", info.Problem)
-		case isMeasured && !math.IsNaN(value) && (best == 0 || value <= bestValue):
-			best, bestValue = info.Number, value
 		}
 	}
+	best := bestOf(infos, selector.metric, selector.maximize)
 	if best == 0 {
 		return 0, fmt.Errorf("%w with a value for metric %q in %s", ErrNoCheckpoint, selector.metric, s.FS)
 	}
 	return best, nil
+}
+
+// bestOf returns the number of the sound checkpoint with the best metric, or 0. Ties go to the newer.
+func bestOf(infos []Info, metric string, maximize bool) (best int64) {
+	var bestValue float64
+	for _, info := range infos {
+		value, isMeasured := info.Status.Metrics[metric]
+		if maximize {
+			value = -value
+		}
+		competes := isMeasured && !math.IsNaN(value) && !info.Abandoned && info.Problem == nil
+		if competes && (best == 0 || value <= bestValue) {
+			best, bestValue = info.Number, value
+		}
+	}
+	return best
 }

@@ -17,7 +17,7 @@ func (a *app) pruneCommand() *cobra.Command {
 		Short: "Delete the checkpoints that no rule keeps",
 		Long: `Delete the checkpoints that no rule keeps, and what failed saves left behind.
 The newest, pinned ones and the bases of kept ones always stay. It verifies the
-newest before it deletes any, and is safe to run beside a training job.`,
+newest and the best before it deletes any, and is safe beside a training job.`,
 		Example: `  ckpt prune runs/exp1 --keep-last 3 --dry-run
   ckpt prune runs/exp1 --keep-last 2 --keep-best 1 --best-by loss:min --keep-every 10000`,
 		Args: operands,
@@ -44,7 +44,7 @@ newest before it deletes any, and is safe to run beside a training job.`,
 	}
 	addKeepFlags(cmd.Flags(), &policy)
 	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "show the plan, and write nothing")
-	cmd.Flags().BoolVar(&options.SkipVerify, "no-verify", false, "trust the newest checkpoint without reading it")
+	cmd.Flags().BoolVar(&options.SkipVerify, "no-verify", false, "trust the newest and the best checkpoint without reading them")
 	return cmd
 }
 
