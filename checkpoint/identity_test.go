@@ -323,3 +323,17 @@ func TestRootThatVanishesBeforeALoadIsNotAFirstRun(t *testing.T) {
 	require.ErrorIs(t, err, checkpoint.ErrFenced)
 	require.NotErrorIs(t, err, checkpoint.ErrNoCheckpoint)
 }
+
+func TestCheckpointsFolderIsNoRoot(t *testing.T) {
+	root := t.TempDir()
+	mustOpen(t, fs.Local(root), checkpoint.Options{}).mustSave(t, 1)
+	folder := filepath.Join(root, "ckpt-00000001")
+	_, err := checkpoint.Open(t.Context(), fs.Local(folder), checkpoint.Options{})
+	require.ErrorContains(t, err, "the root is the folder above it")
+	require.NoDirExists(t, filepath.Join(folder, ".ckpt"))
+
+	alike := fs.Local(filepath.Join(t.TempDir(), "ckpt-00000001"))
+	mustOpen(t, alike, checkpoint.Options{}).mustSave(t, 1)
+	require.NoError(t, fs.Touch(t.Context(), alike, "manifest.json"))
+	mustOpen(t, alike, checkpoint.Options{}).mustSave(t, 2)
+}

@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"slices"
+	"strings"
 
 	"golang.org/x/sync/semaphore"
 
@@ -32,6 +34,9 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 	}
 	ctx, end := s.store.begin(ctx)
 	defer end()
+	if err := checkNotACheckpoint(ctx, fsys); err != nil {
+		return nil, err
+	}
 
 	hasCache := options.CacheDir != ""
 	var cacheErr error
@@ -61,6 +66,19 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 		s.inherited = append(s.inherited, errors.New(loss))
 	}
 	return s, nil
+}
+
+// checkNotACheckpoint refuses to make a checkpoint's folder a new root, in which
+// training would start afresh.
+func checkNotACheckpoint(ctx context.Context, fsys fs.FS) error {
+	if !strings.HasPrefix(path.Base(fsys.String()), format.CheckpointPrefix) {
+		return nil
+	}
+	dirs, files, err := fs.ListNames(ctx, fsys, ".")
+	if slices.Contains(files, format.ManifestFile) && !slices.ContainsFunc(dirs, format.IsReserved) {
+		return errors.New("it is one checkpoint; the root is the folder above it")
+	}
+	return err
 }
 
 func newSaver(ctx context.Context, fsys fs.FS, options Options) *Saver {
