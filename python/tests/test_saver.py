@@ -63,6 +63,11 @@ def test_status_and_retention(root: Path) -> None:
         {"keep": ckpt.Keep(last=0)},
         {"keep": ckpt.Keep(best=1, best_by="x")},
         {"timeout": 0},
+        {"keep": 3},
+        {"keep": ckpt.Keep(within="2h")},
+        {"cache_size": "10GB"},
+        {"cache_dir": "file:///cache"},
+        {"cache_dir": "~/cache"},
     ],
 )
 def test_bad_options_fence_nobody(root: Path, options: dict[str, Any]) -> None:
@@ -70,6 +75,13 @@ def test_bad_options_fence_nobody(root: Path, options: dict[str, Any]) -> None:
         with pytest.raises(ckpt.UsageError):
             ckpt.Saver(root, **options)
         first.save({}, step=1)
+
+
+def test_a_root_with_a_tilde_is_refused(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ckpt.UsageError, match="expanduser"):
+        ckpt.Saver("~/runs")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_compression_reuse_cache_and_progress(root: Path, tmp_path: Path) -> None:

@@ -93,7 +93,9 @@ def test_it_trains_through_a_few_failed_saves(
                     saver.wait()
 
 
-def test_with_a_cache_it_trains_through_an_outage(root: Path, tmp_path: Path) -> None:
+def test_with_a_cache_it_trains_through_an_outage(
+    root: Path, tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
     with ckpt.Saver(root, cache_dir=tmp_path / "cache") as saver:
         saver.save({}, step=0)
         saver.wait()
@@ -104,6 +106,7 @@ def test_with_a_cache_it_trains_through_an_outage(root: Path, tmp_path: Path) ->
                     wait_until(lambda: (lag := saver.lag()) and lag.error)
         list(steps)
     assert stored_steps(root)[-1] == 8
+    assert caplog.messages[0].startswith("a checkpoint is in the cache, but its upload failed")
 
 
 def test_a_failed_last_save_is_raised(root: Path) -> None:
@@ -112,6 +115,13 @@ def test_a_failed_last_save_is_raised(root: Path) -> None:
         steps = saver.steps({}, 1)
         with outage(root), pytest.raises(ckpt.Error):
             list(steps)
+
+
+def test_an_optimizers_state_dict_is_refused(root: Path) -> None:
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.UsageError, match="run.optimizer is an optimizer's"):
+        saver.steps({"run": {"model": model.state_dict(), "optimizer": optimizer.state_dict()}}, 1)
 
 
 def test_being_fenced_ends_it(root: Path) -> None:

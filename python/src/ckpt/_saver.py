@@ -3,11 +3,13 @@
 import collections
 import itertools
 import math
+import numbers
 import operator
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, SupportsFloat, SupportsIndex
 
 from . import _load
@@ -90,7 +92,7 @@ class Saver:
             "compress": compress,
             "incremental": incremental,
             "max_chain": max_chain,
-            "cache_dir": cache_dir and os.path.abspath(cache_dir),
+            "cache_dir": cache_dir and _absolute_cache(cache_dir),
             "cache_size": cache_size,
         }
         if self.ranks.rank == 0:
@@ -339,13 +341,26 @@ def to_checkpoint(record: Message | None) -> Checkpoint | None:
 def absolute_root(root: str | os.PathLike[str]) -> str:
     if not os.fspath(root):
         raise UsageError("the root is empty")
+    _check_no_tilde(root)
     return _absolute(os.fspath(root))
+
+
+def _absolute_cache(folder: str | os.PathLike[str]) -> str:
+    if "://" in os.fspath(folder):
+        raise UsageError("cache_dir is a folder on local disk, not a URL")
+    _check_no_tilde(folder)
+    return os.path.abspath(folder)
+
+
+def _check_no_tilde(path: str | os.PathLike[str]) -> None:
+    if os.fspath(path).partition("/")[0] == "~":
+        raise UsageError(f"only a shell expands the ~ in {os.fspath(path)!r}; use os.path.expanduser")
 
 
 def _check_positive(**values: float | None) -> None:
     for name, value in values.items():
-        if value is not None and not 0 < value < math.inf:
-            raise UsageError(f"{name} must be positive, not {value!r}")
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+            raise UsageError(f"{name} must be a positive number, not {value!r}")
 
 
 def _find_ranks(command: Command) -> Ranks:
@@ -356,6 +371,10 @@ def _find_ranks(command: Command) -> Ranks:
 
 
 def _keep_message(keep: Keep) -> Message:
+    if not isinstance(keep, Keep):
+        raise UsageError(f"keep must be a Keep, such as ckpt.Keep(last=3), not {keep!r}")
+    if not isinstance(keep.within, timedelta | None):
+        raise UsageError(f"keep.within must be a datetime.timedelta, not {keep.within!r}")
     within = None if keep.within is None else keep.within.total_seconds()
     rules = {
         "last": keep.last,

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from ._command import Error, FencedError, UsageError, log
+from ._encode import child_path
 from ._errors import Stopped, from_failure
 from ._restore import Restore
 from ._status import Status
 from ._types import Checkpoint
+from ._values import Value
 
 if TYPE_CHECKING:
     from ._saver import Saver, State
@@ -51,6 +53,7 @@ class Steps:
     """
 
     def __init__(self, saver: "Saver", state: "State", schedule: Schedule, generators: bool) -> None:
+        _refuse_optimizer_copies(state, "", set())
         self._saver, self._state, self._schedule = saver, state, schedule
         self._meetings = _Meetings(saver.ranks.world_size, schedule)
         self._generators = generators
@@ -190,6 +193,17 @@ class Steps:
         finally:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _refuse_optimizer_copies(value: Value, path: str, seen: set[int]) -> None:
+    """Such a copy does not follow the training, and a load into it never reaches the optimizer."""
+    if not isinstance(value, dict) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if value.keys() == {"state", "param_groups"}:
+        raise UsageError(f"{path or 'the state'} is an optimizer's state_dict(); pass the optimizer itself")
+    for key, item in value.items():
+        _refuse_optimizer_copies(item, child_path(path, key), seen)
 
 
 class _Meetings:

@@ -68,8 +68,8 @@ class Dense:
 
 def _host_keys(keys: torch.Tensor) -> torch.Tensor:
     if not isinstance(keys, torch.Tensor) or keys.dtype not in _KEY_TYPES:
-        what = getattr(keys, "dtype", type(keys).__name__)
-        raise UsageError(f"keys are a tensor of 32-bit or 64-bit integers, not {what}")
+        what = keys.dtype if isinstance(keys, torch.Tensor) else type(keys).__name__
+        raise UsageError(f"keys are a torch.Tensor of 32-bit or 64-bit integers, not {what}")
     if keys.dtype is not torch.int64 or not keys.is_cpu:
         keys = keys.to("cpu", torch.int64)
     return keys.contiguous()
