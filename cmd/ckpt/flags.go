@@ -18,6 +18,9 @@ import (
 // brackets are optional.
 func operands(cmd *cobra.Command, args []string) error {
 	names := strings.Fields(cmd.Use)[1:]
+	if len(args) > 0 && len(names) == 0 {
+		return fmt.Errorf("unexpected argument %q; %s takes only flags, which --help lists", args[0], cmd.CommandPath())
+	}
 	if len(args) > len(names) && !strings.Contains(cmd.Use, "...") {
 		return fmt.Errorf("unexpected argument %q; the form is: ckpt %s", args[len(names)], cmd.Use)
 	}

@@ -43,7 +43,7 @@ func listNonEmpty(ctx context.Context, store checkpoint.Store) ([]checkpoint.Inf
 }
 
 func errEmpty(store checkpoint.Store) error {
-	return fmt.Errorf("%w in %s", checkpoint.ErrNoCheckpoint, store.FS)
+	return fmt.Errorf("%w in %s; a root is the folder that holds the numbered ckpt-* folders", checkpoint.ErrNoCheckpoint, store.FS)
 }
 
 func listTable(t *table, infos []checkpoint.Info) {

@@ -68,11 +68,14 @@ func (a *app) reportVerdicts(verdicts []checkpoint.Verdict, dryRun bool) error {
 	return errors.Join(damage, a.report(records, func(t *table) {
 		t.row("NUMBER", "STEP", "STORED", "ACTION", "WHY")
 		for _, r := range records {
-			if r.Keep {
+			switch {
+			case r.Keep && r.UUID == "":
+				t.row(r.Number, "?", "?", "keep", strings.Join(r.Reasons, ", "))
+			case r.Keep:
 				t.row(r.Number, r.Step, size(r.StoredBytes), "keep", strings.Join(r.Reasons, ", "))
-			} else if r.Abandoned {
+			case r.Abandoned:
 				t.row(r.Number, r.Step, size(r.StoredBytes), "delete", "abandoned")
-			} else {
+			default:
 				t.row(r.Number, r.Step, size(r.StoredBytes), "delete", r.Problem)
 			}
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -47,7 +48,7 @@ func (a *app) verifyCommand() *cobra.Command {
 
 func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkpoint.Info, all bool) (failure error) {
 	records := []verifyRecord{}
-	var damaged []int64
+	var damaged []string
 	for len(infos) > 0 {
 		info := infos[0]
 		infos = infos[1:]
@@ -71,11 +72,11 @@ func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkp
 		}
 		records = append(records, verifyRecord{info.Number, len(damage) == 0, messages(damage)})
 		if len(damage) > 0 {
-			damaged = append(damaged, info.Number)
+			damaged = append(damaged, fmt.Sprint(info.Number))
 		}
 	}
 	if damaged != nil {
-		failure = errors.Join(failure, fmt.Errorf("%w: %v; loads fall back to the newest that is sound", checkpoint.ErrCorrupt, damaged))
+		failure = errors.Join(failure, fmt.Errorf("%w: %s; loads fall back to the newest that is sound", checkpoint.ErrCorrupt, strings.Join(damaged, ", ")))
 	}
 	return errors.Join(failure, a.report(records, func(t *table) {
 		for _, r := range records {

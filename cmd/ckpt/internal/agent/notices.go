@@ -2,6 +2,7 @@ package agent
 
 import (
 	"log/slog"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -26,6 +27,9 @@ type warningWriter struct{ *agent }
 
 func (w warningWriter) Write(line []byte) (int, error) {
 	text := strings.TrimPrefix(strings.TrimSpace(string(line)), slog.MessageKey+"=")
+	if quoted, err := strconv.QuotedPrefix(text); err == nil {
+		text = quoted[1:len(quoted)-1] + text[len(quoted):] // the escapes stay, for terminals
+	}
 	if wait.IsClosed(w.link.ended) || !w.link.notify(reply{Warning: text}) {
 		w.Logger.Warn(text)
 	}
