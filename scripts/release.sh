@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds into dist/, for each platform, a static archive of ckpt and the MLP example, and a
-# Python wheel that holds the same ckpt.
+# Builds into dist/, for each platform, an archive of a static ckpt, the MLP example, the
+# manual and the examples' source, and a Python wheel that holds the same ckpt.
 #
 #   release.sh VERSION [OS/ARCH...]    default: Linux and macOS, amd64 and arm64
 #
@@ -27,7 +27,7 @@ for platform in "${platforms[@]}"; do
 	mkdir -p "dist/$name"
 	CGO_ENABLED=0 GOOS=${platform%/*} GOARCH=${platform#*/} \
 		go build -trimpath -ldflags "-s -w -X main.version=$version" -o "dist/$name/" ./cmd/ckpt ./examples/mlp
-	cp -R README.md docs "dist/$name/"
+	cp -R README.md docs examples "dist/$name/"
 	tar -czf "dist/$name.tar.gz" -C dist "$name"
 	mv "dist/$name" "$binaries/${platform/\//-}"
 	echo "dist/$name.tar.gz"
