@@ -22,7 +22,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 from packaging.version import InvalidVersion, Version
 
-_VERSION = "0.1.0"
+_VERSION = "0.2.0"
 
 # Python's names for Go's architectures.
 _LINUX_MACHINES = {
