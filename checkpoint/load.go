@@ -215,7 +215,7 @@ func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, er
 func (l loader) openCandidate(ctx context.Context, next candidate) (c *Checkpoint, err error) {
 	slot := next.slot
 	if !slot.IsCheckpoint() {
-		slot, err = l.store.ledger().ReadSlot(ctx, next.Number)
+		slot, err = l.store.ledger().ReadExpected(ctx, next.Number)
 		if err != nil {
 			return nil, err
 		}

@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -35,6 +36,45 @@ func TestRanksOnNFSDoNotWaitOutACachedMiss(t *testing.T) {
 			}), 10*time.Second)
 		})
 	}
+}
+
+// lookTooEarly has an NFS client remember that checkpoint n is missing.
+func lookTooEarly(t *testing.T, host fs.FS, n int64) {
+	_, err := host.Stat(t.Context(), fmt.Sprintf("ckpt-%08d", n))
+	require.ErrorIs(t, err, fs.ErrNotExist)
+}
+
+func TestCachedMissIsNotTakenForDamage(t *testing.T) {
+	for name, hidden := range map[string]int64{"the base": 1, "the newest": 2} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				server := fstest.NewDisk()
+				rank, reader := mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now)
+				j := startRanks(t, checkpoint.Options{Deltas: true}, server, rank)
+				lookTooEarly(t, rank, hidden)
+				lookTooEarly(t, reader, hidden)
+				j.mustStore(t, 1, 2)
+				j.mustLoad(t, 2, 0)
+
+				damage, err := checkpoint.Store{FS: reader}.Verify(t.Context(), 2)
+				require.NoError(t, err)
+				require.Empty(t, damage)
+			})
+		})
+	}
+}
+
+func TestCachedMissHidesNoCheckpointFromAWatcher(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := fstest.NewDisk()
+		host, tr := mounts.CachedMisses(server, time.Now), mustOpen(t, server, checkpoint.Options{})
+		tr.mustSave(t, 1)
+		lookTooEarly(t, host, 2)
+		tr.mustSave(t, 2, 3)
+		seen, err := watchSteps(t.Context(), host, checkpoint.WatchOptions{After: 1, Timeout: time.Minute})
+		require.NoError(t, err)
+		require.Equal(t, []int64{2, 3}, seen)
+	})
 }
 
 func TestStaleHandleRestartsALoad(t *testing.T) {

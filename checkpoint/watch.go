@@ -27,8 +27,8 @@ type WatchOptions struct {
 // statuses are as they were saved, without annotations.
 //
 // It waits out an outage with a warning. Any other failure, an outage that lasts to the
-// Timeout, and the end of ctx are yielded last. A look at the store costs the same however
-// many checkpoints the root holds.
+// Timeout, and the end of ctx are yielded last. While it keeps up with the writer, a look
+// at the store costs the same however many checkpoints the root holds.
 func (s Store) Watch(ctx context.Context, options WatchOptions) iter.Seq2[Info, error] {
 	return func(yield func(Info, error) bool) {
 		ctx, options := s.watchRetries(ctx), options

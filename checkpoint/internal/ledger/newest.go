@@ -104,6 +104,9 @@ func numbersBetween(low, high int64) (numbers []int64) {
 // the highest down, so one that is committed meanwhile cannot be missed below a later one.
 func (l Ledger) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error {
 	numbers, err := l.listAbove(ctx, n)
+	if err == nil && len(numbers) > 1 && l.hasRename() {
+		err = l.forgetMissingFolders(ctx) // or an earlier look could hide one below the highest
+	}
 	if err != nil {
 		return err
 	}

@@ -107,9 +107,28 @@ func decodeSlot(n int64, data []byte) Slot {
 	return Slot{Number: n, Manifest: m, Unreadable: err}
 }
 
-// ReadCheckpoint is ReadSlot, but returns ErrNoCheckpoint unless n is committed.
-func (l Ledger) ReadCheckpoint(ctx context.Context, n int64) (Slot, error) {
+// ReadExpected is ReadSlot for a number that is said to hold a checkpoint. It does not
+// believe a lookup that failed on this host before the commit.
+func (l Ledger) ReadExpected(ctx context.Context, n int64) (Slot, error) {
 	slot, err := l.ReadSlot(ctx, n)
+	if err != nil || slot.isFinal() || !l.hasRename() {
+		return slot, err
+	}
+	if err := l.forgetMissingFolders(ctx); err != nil {
+		return Slot{}, err
+	}
+	return l.ReadSlot(ctx, n)
+}
+
+// forgetMissingFolders lists the root, since NFS believes a failed lookup until then.
+func (l Ledger) forgetMissingFolders(ctx context.Context) error {
+	_, err := l.listFolders(ctx)
+	return err
+}
+
+// ReadCheckpoint is ReadExpected, but returns ErrNoCheckpoint unless n is committed.
+func (l Ledger) ReadCheckpoint(ctx context.Context, n int64) (Slot, error) {
+	slot, err := l.ReadExpected(ctx, n)
 	if err == nil && !slot.IsCheckpoint() {
 		err = fmt.Errorf("%w numbered %d in %s", format.ErrNoCheckpoint, n, l.FS)
 	}
@@ -119,7 +138,7 @@ func (l Ledger) ReadCheckpoint(ctx context.Context, n int64) (Slot, error) {
 // ReadAncestor returns the manifest of the ancestor of child that has the UUID id.
 func (l Ledger) ReadAncestor(ctx context.Context, child *format.Manifest, id string) (*format.Manifest, error) {
 	n := child.NumberOf(id)
-	slot, err := l.ReadSlot(ctx, n)
+	slot, err := l.ReadExpected(ctx, n)
 	switch {
 	case err != nil:
 		return nil, err
