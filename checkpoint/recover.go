@@ -96,7 +96,7 @@ func recordVerdicts(ctx context.Context, root ledger.Ledger, verdicts []tier.Ver
 		switch {
 		case v.Loss == "":
 			err = root.RemoveCacheNote(ctx, v.Note)
-		case v.Note == ledger.CacheNote{}:
+		case v.Note.Writer == "":
 			losses = append(losses, v.Loss)
 		default:
 			losses = append(losses, v.Loss)

@@ -98,7 +98,8 @@ func (s Store) selectForRemoval(infos []Info, numbers []int64) (doomed []Info, r
 }
 
 // prepareToRemoveNewest fences the writer, and selects again from what it has left. It holds
-// the checkpoint that will be the newest, which a running prune may have planned to delete.
+// the checkpoint that will be the newest, which a running prune may have planned to delete,
+// and keeps the writer's cache from bringing back the one that goes.
 func (s Store) prepareToRemoveNewest(ctx context.Context, numbers []int64) (*pruner, []Info, error) {
 	saver, err := s.fenceWriter(ctx)
 	if err != nil {
@@ -112,6 +113,11 @@ func (s Store) prepareToRemoveNewest(ctx context.Context, numbers []int64) (*pru
 	doomed, err := s.selectForRemoval(p.infos, numbers)
 	if err != nil {
 		return nil, nil, err
+	}
+	if newest := newestOf(p.infos).Number; slices.Contains(numbers, newest) {
+		if err := saver.ledger.NoteRemoval(ctx, saver.owner, newest); err != nil {
+			return nil, nil, err
+		}
 	}
 	staying := slices.DeleteFunc(slices.Clone(p.infos), func(info Info) bool { return slices.Contains(numbers, info.Number) })
 	if successor := newestOf(staying); successor.Number != 0 {

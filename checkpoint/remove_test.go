@@ -1,6 +1,7 @@
 package checkpoint_test
 
 import (
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -80,4 +81,31 @@ func TestRemovingARollbacksTargetDoesNotReviveWhatItAbandoned(t *testing.T) {
 	require.NoError(t, remove(t, disk, checkpoint.Newest))
 	require.EqualValues(t, 1, loadStep(t, disk))
 	require.Equal(t, []int64{3}, abandonedSteps(t, disk))
+}
+
+func TestRemovedCheckpointDoesNotComeBackFromACache(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		// The writer commits checkpoint 2, but never learns that.
+		var unplugged atomic.Bool
+		view := failWhen(fsys, errUnplugged, func(call fstest.Call) bool {
+			isCommit := call.Op == "Rename" && call.Name == "ckpt-00000002" || call.Op == "Create" && call.Name == "ckpt-00000002/manifest.json"
+			if isCommit && call.Phase == fstest.After {
+				unplugged.Store(true)
+			}
+			return unplugged.Load()
+		})
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		j := startRanks(t, options, view)
+		j.mustStore(t, 1)
+		j.mustSave(t, 2)
+		require.ErrorIs(t, j.flush(t.Context()), errUnplugged)
+		j.kill()
+		require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys))
+
+		require.NoError(t, remove(t, fsys, 2))
+		j = startRanks(t, options, fsys)
+		j.mustLoad(t, 1, 0)
+		require.NoError(t, j[0].Close())
+		require.Empty(t, allFiles(t, fsys, ".ckpt/caches"))
+	})
 }

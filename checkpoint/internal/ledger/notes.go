@@ -21,6 +21,9 @@ type CacheNote struct {
 	Opened, First int64
 	// Lost is set by a later writer that could not recover those saves.
 	Lost bool
+	// Removed holds the UUIDs of the writer's checkpoints that were removed on request.
+	// The writer may never have learned of their commits, so its cache may still offer them.
+	Removed []string
 }
 
 func (n CacheNote) path() string {
@@ -31,6 +34,12 @@ func (n CacheNote) path() string {
 	return path.Join(format.CacheNotesDir, name)
 }
 
+// removalPath names a file that stands for the lost note, and adds id to its Removed.
+func (n CacheNote) removalPath(id string) string {
+	n.Lost = true
+	return n.path() + "." + id
+}
+
 // ReadCacheNotes returns the notes of the writers that opened before owner, oldest first.
 func (l Ledger) ReadCacheNotes(ctx context.Context, owner Owner) ([]CacheNote, error) {
 	entries, err := l.FS.List(ctx, format.CacheNotesDir)
@@ -38,13 +47,19 @@ func (l Ledger) ReadCacheNotes(ctx context.Context, owner Owner) ([]CacheNote, e
 	for _, entry := range entries {
 		opened, rest, hasOpened := format.CutNumber(entry.Name)
 		first, rest, hasFirst := format.CutNumber(rest)
-		writer, lost := strings.CutSuffix(rest, ".lost")
+		writer, rest, lost := strings.Cut(rest, ".lost")
 		if !hasOpened || !hasFirst || opened >= owner.Opened {
 			continue
 		}
-		// A crash in MarkCacheLost leaves both files.
-		notes = slices.DeleteFunc(notes, func(other CacheNote) bool { return other.Writer == writer })
-		notes = append(notes, CacheNote{Writer: writer, Opened: opened, First: first, Lost: lost})
+		i := slices.IndexFunc(notes, func(other CacheNote) bool { return other.Writer == writer })
+		if i < 0 {
+			i = len(notes)
+			notes = append(notes, CacheNote{Writer: writer, Opened: opened, First: first})
+		}
+		notes[i].Lost = notes[i].Lost || lost // a crash in MarkCacheLost leaves both files
+		if id, isRemoval := strings.CutPrefix(rest, "."); isRemoval {
+			notes[i].Removed = append(notes[i].Removed, id)
+		}
 	}
 	slices.SortFunc(notes, func(a, b CacheNote) int { return cmp.Compare(a.Opened, b.Opened) })
 	return notes, err
@@ -78,11 +93,31 @@ func (l Ledger) MarkCacheLost(ctx context.Context, note CacheNote) error {
 	return nil
 }
 
+// NoteRemoval adds checkpoint n, which owner is about to remove, to the note of its
+// writer, if there is one.
+func (l Ledger) NoteRemoval(ctx context.Context, owner Owner, n int64) error {
+	slot, err := l.ReadSlot(ctx, n)
+	if err != nil || slot.Manifest == nil {
+		return err
+	}
+	notes, err := l.ReadCacheNotes(ctx, owner)
+	i := slices.IndexFunc(notes, func(note CacheNote) bool { return note.Writer == slot.Manifest.Writer })
+	if err != nil || i < 0 {
+		return err
+	}
+	return l.touch(ctx, notes[i].removalPath(slot.Manifest.UUID))
+}
+
 // RemoveCacheNote removes a note, lost or not.
 func (l Ledger) RemoveCacheNote(ctx context.Context, note CacheNote) error {
 	for _, lost := range []bool{false, true} {
 		note.Lost = lost
 		if err := l.FS.Remove(ctx, note.path()); err != nil {
+			return err
+		}
+	}
+	for _, id := range note.Removed {
+		if err := l.FS.Remove(ctx, note.removalPath(id)); err != nil {
 			return err
 		}
 	}

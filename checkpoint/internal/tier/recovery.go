@@ -46,7 +46,7 @@ type Restart struct {
 // ReadRestart reads what the store says about earlier writers' caches.
 func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left Leftovers, offers []Offer) (*Restart, error) {
 	notes, err := l.ReadCacheNotes(ctx, owner)
-	r := &Restart{notes: notes, entries: left.Entries, offers: offers}
+	r := &Restart{notes: notes, entries: markRemovedAsUploaded(left.Entries, notes), offers: offers}
 	if err != nil || len(notes)+len(offers) == 0 {
 		return r, err
 	}
@@ -60,6 +60,17 @@ func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left 
 	}
 	r.isStoreEmpty = r.newest.Number == 0 && len(damaged) == 0
 	return r, err
+}
+
+// markRemovedAsUploaded keeps a restart from undoing the removal of a checkpoint.
+func markRemovedAsUploaded(entries []Entry, notes []ledger.CacheNote) []Entry {
+	entries = slices.Clone(entries)
+	for _, note := range notes {
+		for i, e := range entries {
+			entries[i].uploaded = e.uploaded || slices.Contains(note.Removed, e.Receipt.UUID)
+		}
+	}
+	return entries
 }
 
 // A Recovery is the cached saves that a restarted job uploads before it goes on.
