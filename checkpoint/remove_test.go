@@ -1,6 +1,9 @@
 package checkpoint_test
 
 import (
+	"errors"
+	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -83,29 +86,49 @@ func TestRemovingARollbacksTargetDoesNotReviveWhatItAbandoned(t *testing.T) {
 	require.Equal(t, []int64{3}, abandonedSteps(t, disk))
 }
 
-func TestRemovedCheckpointDoesNotComeBackFromACache(t *testing.T) {
-	inBubbles(t, func(t *testing.T, fsys fs.FS) {
-		// The writer commits checkpoint 2, but never learns that.
-		var unplugged atomic.Bool
-		view := failWhen(fsys, errUnplugged, func(call fstest.Call) bool {
-			isCommit := call.Op == "Rename" && call.Name == "ckpt-00000002" || call.Op == "Create" && call.Name == "ckpt-00000002/manifest.json"
-			if isCommit && call.Phase == fstest.After {
-				unplugged.Store(true)
-			}
-			return unplugged.Load()
-		})
-		options := checkpoint.Options{CacheDir: t.TempDir()}
-		j := startRanks(t, options, view)
-		j.mustStore(t, 1)
-		j.mustSave(t, 2)
-		require.ErrorIs(t, j.flush(t.Context()), errUnplugged)
-		j.kill()
-		require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys))
+// dieUnawareOfCommit runs a job that commits checkpoint 2, but never learns that.
+func dieUnawareOfCommit(t *testing.T, fsys fs.FS, options checkpoint.Options, ranks int) {
+	var unplugged atomic.Bool
+	view := failWhen(fsys, errUnplugged, func(call fstest.Call) bool {
+		isCommit := call.Op == "Rename" && call.Name == "ckpt-00000002" || call.Op == "Create" && call.Name == "ckpt-00000002/manifest.json"
+		if isCommit && call.Phase == fstest.After {
+			unplugged.Store(true)
+		}
+		return unplugged.Load()
+	})
+	j := startRanks(t, options, slices.Repeat([]fs.FS{view}, ranks)...)
+	j.mustStore(t, 1)
+	j.mustSave(t, 2)
+	require.ErrorIs(t, j.flush(t.Context()), errUnplugged)
+	j.kill()
+	require.Equal(t, []int64{1, 2}, loadableSteps(t, fsys))
+}
 
+func TestRemovedCheckpointDoesNotComeBackFromACache(t *testing.T) {
+	for _, ranks := range []int{1, 3} {
+		for _, deltas := range []bool{false, true} {
+			t.Run(fmt.Sprintf("ranks=%d,deltas=%t", ranks, deltas), func(t *testing.T) {
+				inBubbles(t, func(t *testing.T, fsys fs.FS) {
+					options := checkpoint.Options{CacheDir: t.TempDir(), Deltas: deltas}
+					dieUnawareOfCommit(t, fsys, options, ranks)
+					require.NoError(t, remove(t, fsys, 2))
+
+					j := startRanks(t, options, slices.Repeat([]fs.FS{fsys}, ranks)...)
+					j.mustLoad(t, 1, 0)
+					require.NoError(t, errors.Join(eachRank(ranks, func(rank int) error { return j[rank].Close() })...))
+					require.Empty(t, allFiles(t, fsys, ".ckpt/caches"))
+				})
+			})
+		}
+	}
+}
+
+func TestCacheReplacesARemovedCheckpointWhoseManifestWasDamaged(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		dieUnawareOfCommit(t, fsys, options, 1)
+		rewrite(t, fsys, "ckpt-00000002/manifest.json", flip)
 		require.NoError(t, remove(t, fsys, 2))
-		j = startRanks(t, options, fsys)
-		j.mustLoad(t, 1, 0)
-		require.NoError(t, j[0].Close())
-		require.Empty(t, allFiles(t, fsys, ".ckpt/caches"))
+		startRanks(t, options, fsys).mustLoad(t, 2, 0)
 	})
 }
