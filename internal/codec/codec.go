@@ -13,10 +13,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/klauspost/compress/huff0"
 	"github.com/klauspost/compress/zstd"
+
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 // blockSize is how much of a chunk is encoded at a time. A block and its planes
@@ -85,8 +86,8 @@ func Decode(dst, src []byte) error {
 }
 
 var (
-	encoders = sync.Pool{New: func() any { return newEncoder() }}
-	decoders = sync.Pool{New: func() any { return newDecoder() }}
+	encoders = mem.Pool{New: func() any { return newEncoder() }}
+	decoders = mem.Pool{New: func() any { return newDecoder() }}
 )
 
 // An encoder holds the working memory of one Encode call.

@@ -2,9 +2,9 @@ package rowstore
 
 import (
 	"runtime"
-	"sync"
 	"unsafe"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
@@ -27,7 +27,7 @@ type batch struct {
 	requests [batchKeys]request
 }
 
-var batches = sync.Pool{New: func() any { return new(batch) }}
+var batches = mem.Pool{New: func() any { return new(batch) }}
 
 // visit calls fn, under the shard's lock, on groups of keys that share a shard.
 // Within a shard, keys keep their order.
