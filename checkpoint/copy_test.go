@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 var packedChain = checkpoint.Options{Deltas: true, Incremental: true, Compress: true, MaxChain: 2}
@@ -45,7 +46,7 @@ func TestCopyResumesAfterAFaultAtEveryCall(t *testing.T) {
 	require.NoError(t, src.Pin(t.Context(), 2))
 	require.NoError(t, score(t, src.FS, 2, 0.5))
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
-		for n, struck := int64(1), true; struck; n++ {
+		for n, struck := int64(1), true; struck; n += testenv.Stride() {
 			dst := newFS()
 			var calls, placed atomic.Int64
 			counted := failWhen(dst, nil, func(c fstest.Call) bool {
@@ -77,7 +78,7 @@ func TestCopyPassesOverDamage(t *testing.T) {
 }
 
 func TestAnyHistoryLeavesEveryListedCheckpointLoadable(t *testing.T) {
-	for seed := range uint64(40) {
+	for seed := range testenv.Cases(40) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		var fuse atomic.Int64 // a call fails when this burns down to zero
 		stores := []fs.FS{fstest.NewDisk(), fstest.NewBucket()}

@@ -95,7 +95,7 @@ func TestFaultAtEveryStorageCall(t *testing.T) {
 				for _, options := range []checkpoint.Options{keepLast(1), chained} {
 					n := int64(1)
 					for survives(t, newFS(), options, n, kind.strike, kind.cause) {
-						n++
+						n += testenv.Stride()
 					}
 					require.Greater(t, n, int64(100))
 				}

@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 func mustRollBack(t *testing.T, fsys fs.FS, number int64) checkpoint.RolledBack {
@@ -134,7 +135,7 @@ func TestFaultAtEveryCallOfARollback(t *testing.T) {
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
 		for _, strike := range []func(fs.FS) (fs.FS, bool){crash, powerCut, oneCall} {
 			outcomes := map[int64]bool{}
-			for n, isStruck := int64(1), true; isStruck; n++ {
+			for n, isStruck := int64(1), true; isStruck; n += testenv.Stride() {
 				fsys := newFS()
 				mustOpen(t, fsys, checkpoint.Options{Deltas: true}).mustSave(t, 1, 2, 3)
 				var calls atomic.Int64

@@ -20,6 +20,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/internal/testing/mounts"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -103,7 +104,7 @@ func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
 		defer emptyPools()
 	}
 	for range []int{0, 1, 1, 2}[h.script.IntN(4)] {
-		h.caches = append(h.caches, t.TempDir())
+		h.caches = append(h.caches, testenv.MemoryDir(t))
 	}
 	if h.oneIn(2) {
 		s.failures, s.sleeps, s.longestSleep = 20/h.worldSize, 10/h.worldSize, 30*time.Second

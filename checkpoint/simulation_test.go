@@ -23,6 +23,7 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 // The simulation runs the real code in virtual time. Every storage call waits for a
@@ -39,7 +40,7 @@ var (
 // eachSeed runs usual seeds, or those that the flags ask for, and returns their number.
 func eachSeed(t *testing.T, usual uint64, run func(seed uint64)) (count uint64) {
 	start := time.Now()
-	for ; !t.Failed() && (count < cmp.Or(*seedCount, usual) || time.Since(start) < *simTime); count++ {
+	for ; !t.Failed() && (count < cmp.Or(*seedCount, testenv.Cases(usual)) || time.Since(start) < *simTime); count++ {
 		run(*firstSeed + count)
 	}
 	t.Logf("ran %d seeds", count)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -97,8 +98,8 @@ func pulledRows(t *testing.T, table *ps.SparseTable) map[uint64][]float32 {
 // With thresholds, a chain holds what was served and has not been deleted since. Without,
 // that is the whole table.
 func TestExportChainsFollowAnyHistory(t *testing.T) {
-	deltas := 0
-	for seed := range uint64(40) {
+	seeds, deltas := testenv.Cases(40), 0
+	for seed := range seeds {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		config := ps.SparseConfig{Dim: 1, DeleteAfterUnseenDays: new(1), DecayRate: 0.9}
 		if seed%2 == 0 {
@@ -128,5 +129,5 @@ func TestExportChainsFollowAnyHistory(t *testing.T) {
 			deltas += openStored(t, src).Deltas
 		}
 	}
-	require.Greater(t, deltas, 200)
+	require.Greater(t, deltas, 5*int(seeds))
 }

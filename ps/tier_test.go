@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/disk"
 )
@@ -118,7 +119,7 @@ func TestADiskChangesNoResult(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			t.Parallel()
 			want, got := newTwin(t, config, seed), newTwin(t, onDisk(t, config), seed)
-			for i := range 300 {
+			for i := range testenv.Cases(300) {
 				require.Equal(t, want.act(t), got.act(t), "operation %d", i)
 			}
 			requireSameRows(t, scan(t, want.SparseTable), scan(t, got.SparseTable))

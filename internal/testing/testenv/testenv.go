@@ -41,6 +41,18 @@ func Build(t testing.TB, pkg string) string {
 	return program
 }
 
+// MemoryDir is t.TempDir, but in memory on systems that have /dev/shm. It is for
+// simulations, which make and sync thousands of files and test nothing of the disk.
+func MemoryDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("/dev/shm", "ckpt-test-")
+	if err != nil {
+		return t.TempDir()
+	}
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(dir)) })
+	return dir
+}
+
 // Roots runs test with a fresh root on local disk, on HDFS and on S3.
 func Roots(t *testing.T, test func(t *testing.T, root string)) {
 	t.Run("local", func(t *testing.T) { test(t, filepath.Join(t.TempDir(), "root")) })
