@@ -2,6 +2,7 @@ package checkpoint_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -9,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
 )
 
 // watchSteps returns what a watch yields until it ends.
@@ -61,4 +63,28 @@ func TestWatchDoesNotTakeAnOutageForATimeout(t *testing.T) {
 		_, err = watchSteps(ctx, fsys, checkpoint.WatchOptions{})
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 	})
+}
+
+// lateListing is a disk whose first listing of the root lacks checkpoint 2, as when 2 and 3
+// are committed while a folder is read in the order of its hashes.
+type lateListing struct {
+	*fstest.Disk
+	hasListed bool
+}
+
+func (d *lateListing) List(ctx context.Context, dir string) ([]fs.Entry, error) {
+	entries, err := d.Disk.List(ctx, dir)
+	if dir == "." && !d.hasListed {
+		d.hasListed = true
+		entries = slices.DeleteFunc(entries, func(entry fs.Entry) bool { return entry.Name == "ckpt-00000002" })
+	}
+	return entries, err
+}
+
+func TestWatchMissesNothingThatIsCommittedDuringAListing(t *testing.T) {
+	disk := fstest.NewDisk()
+	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
+	steps, err := watchSteps(t.Context(), &lateListing{Disk: disk}, checkpoint.WatchOptions{Timeout: time.Millisecond})
+	require.NoError(t, err)
+	require.Equal(t, []int64{1, 2, 3}, steps)
 }

@@ -104,8 +104,8 @@ func numbersBetween(low, high int64) (numbers []int64) {
 // the highest down, so one that is committed meanwhile cannot be missed below a later one.
 func (l Ledger) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error {
 	numbers, err := l.listAbove(ctx, n)
-	if err == nil && len(numbers) > 1 && l.hasRename() {
-		err = l.forgetMissingFolders(ctx) // or an earlier look could hide one below the highest
+	if err == nil && last(numbers) > n+1 && l.hasRename() {
+		numbers, err = l.fillGaps(ctx, n, numbers)
 	}
 	if err != nil {
 		return err
@@ -116,4 +116,13 @@ func (l Ledger) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error 
 		}
 		return true
 	})
+}
+
+// fillGaps adds the folders between n and the highest of numbers. A disk lists in no order, so
+// one listing may show a later commit and not an earlier one. Listing the root also makes
+// NFS forget the failed lookups that could hide one.
+func (l Ledger) fillGaps(ctx context.Context, n int64, numbers []int64) ([]int64, error) {
+	folders, err := l.listFolders(ctx)
+	between := slices.DeleteFunc(folders, func(folder int64) bool { return folder <= n || folder > last(numbers) })
+	return union(numbers, between), err
 }
