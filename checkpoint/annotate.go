@@ -18,7 +18,8 @@ import (
 // was saved, so that a resumed trainer does not pass a score on to later checkpoints.
 //
 // Once it has returned nil, not even a prune that is already running deletes the checkpoint
-// for want of them. If a prune was first, the error is ErrNoCheckpoint.
+// for want of them. If a prune was first, or has already deleted the checkpoint because of
+// this very score, the error is ErrNoCheckpoint.
 func (s Store) Annotate(ctx context.Context, number int64, metrics trainstatus.Metrics, labels map[string]string) (Info, error) {
 	if len(metrics)+len(labels) == 0 {
 		return Info{}, errors.New("an annotation needs a metric or a label")

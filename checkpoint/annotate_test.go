@@ -1,6 +1,7 @@
 package checkpoint_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"testing"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -75,6 +77,20 @@ func TestAnnotationRacesAPrune(t *testing.T) {
 		})
 		require.Len(t, outcomes, 2)
 	})
+}
+
+func TestAPoorScoreMayCostACheckpointBeforeAnnotateReturns(t *testing.T) {
+	disk, keep := fstest.NewDisk(), bestOne
+	keep.Unscored = 5
+	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
+	require.NoError(t, score(t, disk, 1, 0.1))
+	view := fstest.Intercept(disk, func(ctx context.Context, _ fstest.Call) error {
+		_, err := checkpoint.Store{FS: disk}.Prune(ctx, keep, checkpoint.PruneOptions{})
+		return err
+	})
+	require.ErrorIs(t, score(t, view, 2, 0.9), checkpoint.ErrNoCheckpoint)
+	require.NoError(t, score(t, view, 3, 0.05))
+	require.Equal(t, []int64{3}, loadableSteps(t, disk))
 }
 
 func TestCheckpointWithADamagedOrMissingAnnotationStays(t *testing.T) {

@@ -65,10 +65,10 @@ def evaluate(root: str, total: int) -> None:
         try:
             reader.load({"model": model}, number=checkpoint.number)
             loss = held_out_loss(model)
-            reader.annotate(checkpoint.number, metrics={"held_out_loss": loss})
             print(json.dumps({"step": checkpoint.step, "loss": loss}), flush=True)
+            reader.annotate(checkpoint.number, metrics={"held_out_loss": loss})
         except ckpt.NoCheckpointError:
-            pass  # a prune came first
+            pass  # a prune came first, or has already acted on a poor score
         if checkpoint.step >= total:
             return
     raise SystemExit("the trainer has saved nothing for ten minutes")

@@ -75,7 +75,7 @@ class Reader:
         metrics: Mapping[str, SupportsFloat] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> Checkpoint:
-        """Adds to a checkpoint's metrics and labels. Raises NoCheckpointError if a prune was first."""
+        """Adds to a checkpoint's metrics and labels. Raises NoCheckpointError if a prune has taken it."""
         check_number(number)
         return self._found(
             self._command.run("annotate", annotation_flags(metrics, labels), self.root, str(number))
