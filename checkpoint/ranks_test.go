@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -135,7 +136,7 @@ func TestRanksMustAgree(t *testing.T) {
 func TestAnyRankDiesAtAnyCall(t *testing.T) {
 	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
 		for victim := range 2 {
-			for n, struck := int64(1), true; struck; n++ {
+			for n, struck := int64(1), true; struck; n += testenv.Stride() {
 				synctest.Test(t, func(t *testing.T) {
 					fsys := newFS()
 					launch(t, fsys, "first", 2, keepLast(1)).mustSave(t, 100)

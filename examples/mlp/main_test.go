@@ -94,11 +94,12 @@ func TestKilledRunEndsWithTheSameBits(t *testing.T) {
 
 func TestFashionMNIST(t *testing.T) {
 	data := testenv.Need(t, "CKPT_TEST_FASHION")
-	j := job{testenv.Build(t, "."), 2 * 60_000 / batchSize, []string{"-every", "10", "-data", data}}
+	j := job{testenv.Build(t, "."), 2 * 60_000 / batchSize, []string{"-data", data}}
 	want := j.finish(t, t.TempDir())
 	require.GreaterOrEqual(t, want.Accuracy, 0.83)
 
 	root := t.TempDir()
+	j.args = append(j.args, "-every", "10")
 	j.killRepeatedly(t, root, 20)
 	got := j.finish(t, root)
 	require.Positive(t, got.ResumedFrom)

@@ -1,6 +1,7 @@
 """Fixtures. The tests run against the real binary, which CKPT_BIN or PATH must provide."""
 
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from rig import Processes
 os.environ.update(
     OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1"
 )
+# A script's background jobs ignore Ctrl-C, and the tests that send it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

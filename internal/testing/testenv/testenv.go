@@ -36,7 +36,8 @@ func Build(t testing.TB, pkg string) string {
 		name = "main"
 	}
 	program := filepath.Join(t.TempDir(), name)
-	out, err := exec.Command("go", "build", "-tags=ckpt_slim", "-ldflags=-s -w", "-o", program, pkg).CombinedOutput()
+	// Unlike go build, go run caches the linked program. This has it copied instead of run.
+	out, err := exec.Command("go", "run", "-tags=ckpt_slim", "-exec=cp", pkg, program).CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	return program
 }
