@@ -114,16 +114,10 @@ func (l Ledger) ReadExpected(ctx context.Context, n int64) (Slot, error) {
 	if err != nil || slot.isFinal() || !l.hasRename() {
 		return slot, err
 	}
-	if err := l.forgetMissingFolders(ctx); err != nil {
+	if _, err := l.listFolders(ctx); err != nil { // NFS believes a failed lookup until then
 		return Slot{}, err
 	}
 	return l.ReadSlot(ctx, n)
-}
-
-// forgetMissingFolders lists the root, since NFS believes a failed lookup until then.
-func (l Ledger) forgetMissingFolders(ctx context.Context) error {
-	_, err := l.listFolders(ctx)
-	return err
 }
 
 // ReadCheckpoint is ReadExpected, but returns ErrNoCheckpoint unless n is committed.
