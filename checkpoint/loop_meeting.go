@@ -79,7 +79,8 @@ func (m *meetings) run(ctx context.Context) {
 	// The ranks take turns, so that the store sees an even load.
 	pause := m.agenda.interval - m.shareOf(m.agenda.interval)
 	for {
-		looked, isLeaving := m.awaitReasonToLook(ctx, pause)
+		looked, reason := m.awaitReasonToLook(ctx, pause)
+		isLeaving := reason == trainerLeaves
 		if ctx.Err() != nil {
 			return
 		}
@@ -90,6 +91,11 @@ func (m *meetings) run(ctx context.Context) {
 		if !isRaised {
 			close(looked)
 			pause = m.agenda.interval
+			if reason == slowIterationEnded {
+				// A rank that ends the iteration a moment later may yet raise a flag for it.
+				// That rank cannot start the next until it has this one's promise.
+				pause /= 8
+			}
 			continue
 		}
 		mine := m.agenda.promise(f.At, m.signalled.Load())
@@ -110,17 +116,27 @@ func (m *meetings) shareOf(d time.Duration) time.Duration {
 	return d / time.Duration(m.saver.group.WorldSize) * time.Duration(m.saver.group.Rank)
 }
 
+type reasonToLook int
+
+const (
+	pauseEnded reasonToLook = iota
+	slowIterationEnded
+	meetingWanted
+	trainerLeaves
+)
+
 // awaitReasonToLook returns a channel to close after the look.
-func (m *meetings) awaitReasonToLook(ctx context.Context, pause time.Duration) (looked chan struct{}, isLeaving bool) {
+func (m *meetings) awaitReasonToLook(ctx context.Context, pause time.Duration) (looked chan struct{}, reason reasonToLook) {
 	looked = make(chan struct{})
 	select {
 	case <-time.After(pause):
-		return looked, false
+		return looked, pauseEnded
 	case looked = <-m.lookNow:
-		return looked, false
+		return looked, slowIterationEnded
 	case <-m.hurried:
+		reason = meetingWanted
 	case <-m.leaving:
-		isLeaving = true
+		reason = trainerLeaves
 	case <-ctx.Done():
 	}
 	// All ranks may have the same reason at once. Most should find the flag raised.
@@ -128,7 +144,7 @@ func (m *meetings) awaitReasonToLook(ctx context.Context, pause time.Duration) (
 	case <-time.After(m.shareOf(min(m.agenda.interval/8, time.Duration(m.saver.group.WorldSize)*time.Millisecond))):
 	case <-ctx.Done():
 	}
-	return looked, isLeaving
+	return looked, reason
 }
 
 // lookForFlag raises the flag itself if this rank has a reason to.
@@ -168,6 +184,7 @@ func (m *meetings) lookWithin(limit time.Duration) {
 	}
 	select {
 	case <-looked:
+	case <-m.ended: // no look will come, and a stop that is agreed must not wait for one
 	case <-time.After(limit):
 	}
 }
