@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/age"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -91,20 +92,13 @@ func addKeepFlags(flags *pflag.FlagSet, policy *checkpoint.Policy) {
 	})
 }
 
-// parseAge takes a duration, or a number of days.
+// parseAge refuses zero, which would turn the flag's rule off without a word.
 func parseAge(text string) (time.Duration, error) {
-	count, inDays := strings.CutSuffix(text, "d")
-	if inDays {
-		text = count + "h"
+	parsed, err := age.Parse(text)
+	if err == nil && parsed == 0 {
+		return 0, age.ErrSyntax
 	}
-	age, err := time.ParseDuration(text)
-	if err != nil || age <= 0 || inDays && (age > 100_000*time.Hour || strings.ContainsAny(count, "hms")) {
-		return 0, errors.New("write a positive duration, such as 90m, 12h or 7d")
-	}
-	if inDays {
-		age *= 24
-	}
-	return age, nil
+	return parsed, err
 }
 
 func checkKeep(policy checkpoint.Policy) error {

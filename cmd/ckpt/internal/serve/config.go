@@ -2,6 +2,7 @@ package serve
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -16,6 +17,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/age"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/target"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/disk"
@@ -80,13 +82,26 @@ func (c Config) SparseTables() (map[string]ps.SparseConfig, error) {
 
 // keep is a checkpoint.Policy with the file's names.
 type keep struct {
-	Last     int           `yaml:"last"`
-	Best     int           `yaml:"best"`
-	BestBy   string        `yaml:"best_by"`
-	Maximize bool          `yaml:"maximize"`
-	Unscored int           `yaml:"unscored"`
-	Every    int64         `yaml:"every"`
-	Within   time.Duration `yaml:"within"`
+	Last     int    `yaml:"last"`
+	Best     int    `yaml:"best"`
+	BestBy   string `yaml:"best_by"`
+	Maximize bool   `yaml:"maximize"`
+	Unscored int    `yaml:"unscored"`
+	Every    int64  `yaml:"every"`
+	Within   string `yaml:"within"`
+}
+
+func (k keep) policy() (checkpoint.Policy, error) {
+	if strings.HasSuffix(k.BestBy, ":min") || strings.HasSuffix(k.BestBy, ":max") {
+		return checkpoint.Policy{}, errors.New("best_by is only the metric's name; set maximize for the direction")
+	}
+	within, err := age.Parse(cmp.Or(k.Within, "0"))
+	if err != nil {
+		return checkpoint.Policy{}, fmt.Errorf("within is %q: %w", k.Within, err)
+	}
+	return checkpoint.Policy{
+		Last: k.Last, Best: k.Best, BestBy: k.BestBy, Maximize: k.Maximize, Unscored: k.Unscored, Every: k.Every, Within: within,
+	}, nil
 }
 
 type tlsFiles struct {
@@ -123,7 +138,7 @@ func (c Config) options() (server.Options, error) {
 		Dense:       c.Dense,
 		Servers:     c.Servers,
 		Trainers:    c.Trainers,
-		Checkpoints: checkpoint.Options{Keep: checkpoint.Policy(c.Keep), Compress: c.Compress, Deltas: c.Deltas, MaxChain: c.MaxChain},
+		Checkpoints: checkpoint.Options{Compress: c.Compress, Deltas: c.Deltas, MaxChain: c.MaxChain},
 		Insecure:    c.Insecure,
 		Timeout:     c.Timeout,
 		StuckAfter:  c.StuckAfter,
@@ -133,8 +148,9 @@ func (c Config) options() (server.Options, error) {
 	if err != nil {
 		return opts, err
 	}
-	if strings.HasSuffix(c.Keep.BestBy, ":min") || strings.HasSuffix(c.Keep.BestBy, ":max") {
-		return opts, errors.New("keep: best_by is only the metric's name; set maximize for the direction")
+	opts.Checkpoints.Keep, err = c.Keep.policy()
+	if err != nil {
+		return opts, fmt.Errorf("keep: %w", err)
 	}
 	if c.MaxMessageSize != "" {
 		size, err := humanize.ParseBytes(c.MaxMessageSize)

@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/server"
@@ -197,6 +198,8 @@ func TestBadFiles(t *testing.T) {
 		`table "w"`:                    "dense: {w: {size: 4, optimizer: magic}}\nlisten: 127.0.0.1:0",
 		"max_message_size is":          table + "max_message_size: lots",
 		"keep: ":                       table + "keep: {best: 1, best_by: 'auc:max'}",
+		`within is "48"`:               table + "keep: {within: 48}",
+		`within is "-1h"`:              table + "keep: {within: -1h}",
 		"token_file: ":                 table + fmt.Sprintf("token_file: %q", write(t, "\n")),
 		"cert and key are both needed": table + "tls: {cert: x}",
 		"client_certs needs ca":        table + "tls: {cert: x, key: y, client_certs: true}",
@@ -208,6 +211,18 @@ func TestBadFiles(t *testing.T) {
 	} {
 		_, err := start(t, t.TempDir(), text, environment(nil))
 		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestKeepRulesReachThePolicy(t *testing.T) {
+	for text, within := range map[string]time.Duration{"7d": 168 * time.Hour, "1h30m": 90 * time.Minute, "0s": 0, "null": 0} {
+		rules := "last: 1, best: 2, best_by: auc, maximize: true, unscored: 3, every: 4, within: " + text
+		config, err := ReadConfig(write(t, "keep: {"+rules+"}"))
+		require.NoError(t, err)
+		opts, err := config.options()
+		require.NoError(t, err)
+		want := checkpoint.Policy{Last: 1, Best: 2, BestBy: "auc", Maximize: true, Unscored: 3, Every: 4, Within: within}
+		require.Equal(t, want, opts.Checkpoints.Keep)
 	}
 }
 
