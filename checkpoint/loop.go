@@ -23,7 +23,7 @@ type LoopOptions struct {
 	Every time.Duration
 	// Async makes those two kinds of save asynchronous.
 	Async bool
-	// Grace is how long after SIGTERM the last step and save may take. The save is then given up.
+	// Grace is the time from SIGTERM until the last save is given up, steps included.
 	// The default is 25 seconds, which fits the 30 of Kubernetes and torchrun.
 	Grace time.Duration
 	// MaxFailedSaves is how many periodic saves in a row may fail, each with a

@@ -135,7 +135,7 @@ func TestLongStepLeavesTheRestOfTheGraceToTheSave(t *testing.T) {
 	}
 }
 
-// The limits are those that docs/reference/library.md gives for choosing a Grace.
+// The rule for choosing a Grace in docs/reference/library.md follows from this limit.
 func TestRanksStopWithinTheDocumentedTime(t *testing.T) {
 	startSignalHandling()
 	const grace = 25 * time.Second
