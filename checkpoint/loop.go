@@ -137,6 +137,9 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 					return
 				}
 				l.rollBackIfAsked()
+				if l.err == nil {
+					l.err = l.afterIteration(false) // a stop must not wait for another step
+				}
 				continue
 			}
 			*counter++
@@ -173,12 +176,15 @@ func (l *Loop) startRun() (end func()) {
 }
 
 func (l *Loop) awaitSIGTERM(ctx context.Context, cancel context.CancelCauseFunc, m *meetings) {
-	select {
-	case <-l.signals:
-	case <-ctx.Done():
-		return
+	// A signal still counts if the run before reached its total before the ranks could stop.
+	if !l.signalled.Load() {
+		select {
+		case <-l.signals:
+		case <-ctx.Done():
+			return
+		}
+		l.signalled.Store(true)
 	}
-	l.signalled.Store(true)
 	if m != nil {
 		m.hurry()
 	}
@@ -197,7 +203,7 @@ func (l *Loop) afterIteration(isStep bool) error {
 	isDue := isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0
 	agreed, err := l.askOtherRanks(isDue)
 	switch {
-	case err != nil && (l.signalled.Load() || !l.mayGoOnAfter(err)):
+	case err != nil && !l.mayGoOnAfter(err):
 		return err
 	case agreed.Stop:
 		return cmp.Or(l.saveAndFlush(true), ErrStopped)

@@ -31,6 +31,11 @@ type agenda struct {
 	// stepsToSave is how many steps after passed the next save by the step is due.
 	stepsToSave int64
 
+	// stopAt is the earliest iteration that the ranks have agreed to stop at, or 0.
+	stopAt int64
+	// wantsSoonerStop means that iterations have slowed down since. Only one meeting is held about that.
+	wantsSoonerStop, askedForSoonerStop bool
+
 	// The trainer does not pass iteration promised until released is closed.
 	promised int64
 	released chan struct{}
@@ -115,14 +120,30 @@ func (a *agenda) pass(ctx context.Context, isDue bool, stepsToSave int64, isTime
 	return item, nil
 }
 
+// noteSlowdown reports whether to meet again, because the agreed stop is too far off
+// if every iteration takes as long as the last. At a steady pace it never is.
+func (a *agenda) noteSlowdown(took time.Duration) (isMeetingWanted bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	avoidable := a.stopAt - (a.passed + 1)
+	if a.askedForSoonerStop || avoidable <= int64(2*a.interval/(took+1)) {
+		return false
+	}
+	a.wantsSoonerStop, a.askedForSoonerStop = true, true
+	return true
+}
+
 // wantedMeeting reports whether this rank has a reason to call a meeting, and for when.
 func (a *agenda) wantedMeeting(isSignalled bool) (at int64, isWanted bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if a.stopAt != 0 {
+		return a.passed + 1, a.wantsSoonerStop
+	}
 	// The first iterations may not be typical, so they are not extrapolated.
 	lead := cmp.Or(a.lead, a.timed+1)
 	// The lead allows no time for saves, and several could use up the grace period.
-	return a.passed + min(lead, a.stepsToSave), a.failure == nil && (isSignalled || a.lacksSave())
+	return a.passed + min(lead, a.stepsToSave), isSignalled || a.failure == nil && a.lacksSave()
 }
 
 func (a *agenda) lacksSave() bool { return a.wantsSave && len(a.upcoming) == 0 }
@@ -132,7 +153,8 @@ func (a *agenda) promise(at int64, isSignalled bool) proposal {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.promised, a.released = max(at, a.passed+1), make(chan struct{})
-	return proposal{At: a.promised, Stop: isSignalled, Save: a.lacksSave()}
+	a.wantsSoonerStop = false
+	return proposal{At: a.promised, Stop: isSignalled || a.stopAt != 0, Save: a.lacksSave()}
 }
 
 // recordDoubt lets the trainer go on, although the others may have reached a decision.
@@ -158,6 +180,9 @@ func (a *agenda) recordOutcome(agreed proposal, err error) {
 	case agreed.Save && !slices.Contains(a.savedInDoubt, agreed.At):
 		a.missedSaves++
 	}
+	if err == nil && agreed.Stop {
+		a.stopAt = min(agreed.At, cmp.Or(a.stopAt, agreed.At))
+	}
 	a.release()
 	a.inDoubt, a.savedInDoubt = false, nil
 }
@@ -169,7 +194,13 @@ func (a *agenda) recordFailure(err error) {
 	a.fail(err)
 }
 
-func (a *agenda) fail(err error) { a.failure, a.wantsSave = err, false }
+// fail tells the trainer of a failed meeting, unless a stop is agreed: that still stands.
+func (a *agenda) fail(err error) {
+	if a.stopAt == 0 {
+		a.failure = err
+	}
+	a.wantsSave = false
+}
 
 func (a *agenda) release() {
 	if a.released != nil {

@@ -102,11 +102,12 @@ func (m *meetings) run(ctx context.Context) {
 		close(looked)
 		agreed, err := collective.Meet(ctx, m.lane, mine, joinProposals, m.agenda.recordDoubt)
 		m.agenda.recordOutcome(agreed, err)
-		if agreed.Stop {
-			return
-		}
-		pause = m.shareOf(m.agenda.interval)
-		if err != nil {
+		switch {
+		case err == nil:
+			pause = m.shareOf(m.agenda.interval)
+		case m.signalled.Load():
+			pause = m.agenda.interval / 8 // it calls for the stop again, until the grace period ends
+		default:
 			pause = 0 // this rank may be behind
 		}
 	}
@@ -184,7 +185,7 @@ func (m *meetings) lookWithin(limit time.Duration) {
 	}
 	select {
 	case <-looked:
-	case <-m.ended: // no look will come, and a stop that is agreed must not wait for one
+	case <-m.ended: // no look will come
 	case <-time.After(limit):
 	}
 }

@@ -14,14 +14,16 @@ func (l *Loop) askOtherRanks(isDue bool) (proposal, error) {
 		return proposal{Stop: l.signalled.Load(), Save: l.isTimeToSave()}, nil
 	}
 	// If another iteration could use up the grace period, do not miss a flag by a moment.
-	if took := m.agenda.timeIteration(l.lastSave); m.agenda.isSlow(took) {
+	took := m.agenda.timeIteration(l.lastSave)
+	if m.agenda.isSlow(took) {
 		m.lookWithin(took / 50)
 	}
 	item, err := m.agenda.pass(l.ctx, isDue, l.stepsToSave(), l.isTimeToSave)
 	if err != nil {
 		return proposal{}, err
 	}
-	if item.isMeetingWanted {
+	hasSlowedDown := m.agenda.noteSlowdown(took)
+	if item.isMeetingWanted || hasSlowedDown {
 		m.hurry()
 	}
 	if item.missedSaves > 0 {
