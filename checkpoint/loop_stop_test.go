@@ -199,7 +199,7 @@ func TestStopThatCannotBeAgreedIsCalledForAtAModestRate(t *testing.T) {
 			isReport := call.Op == "Create" && strings.Contains(call.Name, "/meetings/") && strings.HasSuffix(path.Dir(call.Name), "/0/0")
 			return isReport && reports.Add(1) < 1000
 		})
-		j := startRanks(t, checkpoint.Options{}, view, view)
+		j, began := startRanks(t, checkpoint.Options{}, view, view), time.Now()
 		errs := eachRank(2, func(rank int) error {
 			loop := j[rank].mustResume(t, checkpoint.LoopOptions{MaxFailedSaves: 1})
 			loop.Signal()
@@ -209,8 +209,10 @@ func TestStopThatCannotBeAgreedIsCalledForAtAModestRate(t *testing.T) {
 			return loop.Err()
 		})
 		for _, err := range errs {
-			require.ErrorContains(t, err, "the grace period of 25s after SIGTERM is over")
+			require.Error(t, err)
+			require.NotErrorIs(t, err, checkpoint.ErrStopped)
 		}
+		require.InDelta(t, 25, time.Since(began).Seconds(), 2)
 		require.Greater(t, reports.Load(), int64(5))
 		require.Less(t, reports.Load(), int64(200))
 	})
