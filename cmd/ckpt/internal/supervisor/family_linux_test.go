@@ -176,8 +176,8 @@ func stopsRestartingLauncher(j *job) {
 }
 
 func sparesDaemon(j *job) {
-	p := j.start(`setsid sh -c '` + prelude + `touch ready; await got; touch alive' &
-		trap 'touch got' USR1; await alive`)
+	p := j.start(`trap 'touch got' USR1
+		setsid sh -c '` + prelude + `touch ready; await got; touch alive' & await alive`)
 	j.await("ready")
 	p.signal(syscall.SIGUSR1)
 	p.exits(0)

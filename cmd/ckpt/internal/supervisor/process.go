@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 )
 
 // A processID stays unique when the system reuses the pid.
@@ -78,18 +79,35 @@ func readProcFile(pid int, name string) string {
 func (p process) signal(sig syscall.Signal) { _ = syscall.Kill(p.pid, sig) }
 
 // handles reports whether p has a handler for sig, or blocks it in order to wait for it.
-func (p process) handles(sig syscall.Signal) bool {
+// A program also blocks every signal for a moment when it starts a process or a thread.
+// So such a mask counts only if it lasts until the deadline.
+func (p process) handles(sig syscall.Signal, deadline time.Time) bool {
+	for {
+		caught, blocked := p.signalSets()
+		blocksAll := blocked.has(sig) && blocked.has(syscall.SIGSEGV) // no program waits for that
+		if caught.has(sig) || !blocksAll || time.Now().After(deadline) {
+			return caught.has(sig) || blocked.has(sig)
+		}
+		time.Sleep(time.Millisecond)
+	}
+}
+
+type signalSet uint64
+
+func (s signalSet) has(sig syscall.Signal) bool { return s&(1<<(sig-1)) != 0 }
+
+func (p process) signalSets() (caught, blocked signalSet) {
 	for line := range strings.Lines(readProcFile(p.pid, "status")) {
 		key, value, _ := strings.Cut(line, ":")
-		if key != "SigCgt" && key != "SigBlk" {
-			continue
-		}
 		mask, _ := strconv.ParseUint(strings.TrimSpace(value), 16, 64)
-		if mask&(1<<(sig-1)) != 0 {
-			return true
+		switch key {
+		case "SigCgt":
+			caught = signalSet(mask)
+		case "SigBlk":
+			blocked = signalSet(mask)
 		}
 	}
-	return false
+	return caught, blocked
 }
 
 // programNames returns the name of p's executable, and the name it was started

@@ -5,6 +5,7 @@ import (
 	"regexp"
 	"slices"
 	"syscall"
+	"time"
 )
 
 // A route says which processes of a family get a signal. It leads down from the
@@ -14,6 +15,8 @@ import (
 type route struct {
 	tree processTree
 	sig  syscall.Signal
+	// deadline ends the wait for processes that block every signal.
+	deadline time.Time
 
 	// recipients has parents first, so that a shell does not see its command end
 	// and start the next.
@@ -33,7 +36,7 @@ const torchrunVar = "TORCHELASTIC_RUN_ID"
 
 // planRoute routes sig from roots. group is the child's process group.
 func planRoute(tree processTree, roots []process, group int, sig syscall.Signal) *route {
-	r := &route{tree: tree, sig: sig}
+	r := &route{tree: tree, sig: sig, deadline: time.Now().Add(time.Second)}
 	for _, root := range roots {
 		r.visit(root, group, os.Getenv(torchrunVar) != "")
 	}
@@ -52,7 +55,7 @@ func (r *route) visit(p process, group int, belowTorchrun bool) {
 		return
 	}
 
-	handles := p.handles(r.sig)
+	handles := p.handles(r.sig, r.deadline)
 	// A daemon that has left the group must not die of a mere request to save.
 	if handles || p.group == group || isStop(r.sig) {
 		r.recipients = append(r.recipients, p)

@@ -23,10 +23,10 @@ import (
 )
 
 // prelude starts every child. "save N" commits step N, and "await FILE" blocks
-// until the test creates FILE or removes the working folder.
+// until the test creates FILE or removes the working folder. A signal that ends its sleep is no failure.
 const prelude = `
 save() { mkdir -p out; echo "$1" >out/step; "$CKPT_BIN" done out --step "$1" >/dev/null; }
-await() { while [ ! -e "$1" ] && [ -e log ]; do sleep 0.02; done; }
+await() { while [ ! -e "$1" ] && [ -e log ]; do sleep 0.02 || :; done; }
 `
 
 // A job is a working folder and a store, for running the real command in.
