@@ -33,8 +33,12 @@ type agenda struct {
 
 	// stopAt is the earliest iteration that the ranks have agreed to stop at, or 0.
 	stopAt int64
-	// wantsSoonerStop means that iterations have slowed down since. Only one meeting is held about that.
-	wantsSoonerStop, askedForSoonerStop bool
+	// wantsSoonerStop means that iterations have slowed down since.
+	wantsSoonerStop bool
+	// isStopFinal means that a sooner one has been asked for already, or cannot be had.
+	isStopFinal bool
+	// flagged is the iteration that the last flag named.
+	flagged int64
 
 	// The trainer does not pass iteration promised until released is closed.
 	promised int64
@@ -121,15 +125,15 @@ func (a *agenda) pass(ctx context.Context, isDue bool, stepsToSave int64, isTime
 }
 
 // noteSlowdown reports whether to meet again, because the agreed stop is too far off
-// if every iteration takes as long as the last. At a steady pace it never is.
+// if every iteration takes as long as the last. At the pace that the flag assumed it never is.
 func (a *agenda) noteSlowdown(took time.Duration) (isMeetingWanted bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	avoidable := a.stopAt - (a.passed + 1)
-	if a.askedForSoonerStop || avoidable <= int64(2*a.interval/(took+1)) {
+	if a.isStopFinal || avoidable <= int64(2*a.interval/(took+1)) {
 		return false
 	}
-	a.wantsSoonerStop, a.askedForSoonerStop = true, true
+	a.wantsSoonerStop, a.isStopFinal = true, true
 	return true
 }
 
@@ -153,7 +157,7 @@ func (a *agenda) promise(at int64, isSignalled bool) proposal {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.promised, a.released = max(at, a.passed+1), make(chan struct{})
-	a.wantsSoonerStop = false
+	a.flagged, a.wantsSoonerStop = at, false
 	return proposal{At: a.promised, Stop: isSignalled || a.stopAt != 0, Save: a.lacksSave()}
 }
 
@@ -182,6 +186,8 @@ func (a *agenda) recordOutcome(agreed proposal, err error) {
 	}
 	if err == nil && agreed.Stop {
 		a.stopAt = min(agreed.At, cmp.Or(a.stopAt, agreed.At))
+		// A decision beyond the flag is some rank's very next iteration.
+		a.isStopFinal = a.isStopFinal || agreed.At > a.flagged
 	}
 	a.release()
 	a.inDoubt, a.savedInDoubt = false, nil

@@ -190,11 +190,14 @@ func (m *meetings) lookWithin(limit time.Duration) {
 	}
 }
 
+// leave tells the other ranks that this one attends no more meetings. Call it at most once.
+func (m *meetings) leave() { close(m.leaving) }
+
 // end stops attending. After a break no last save has shown that the other ranks are as
 // far as this one, and they must not be left waiting for it at a meeting.
 func (m *meetings) end(isBreak bool) {
 	if isBreak {
-		close(m.leaving)
+		m.leave()
 		select {
 		case <-m.ended:
 		case <-time.After(m.grace):

@@ -26,6 +26,9 @@ func (l *Loop) askOtherRanks(isDue bool) (proposal, error) {
 	if item.isMeetingWanted || hasSlowedDown {
 		m.hurry()
 	}
+	if item.agreed.Stop {
+		m.leave() // more looks would slow down the last save
+	}
 	if item.missedSaves > 0 {
 		release, err := l.saver.takeTurn(l.ctx)
 		if err != nil {

@@ -166,6 +166,40 @@ func TestRanksStopInTimeWhenStepsSlowDown(t *testing.T) {
 	}
 }
 
+func TestRankFarBehindCallsNoSecondMeeting(t *testing.T) {
+	startSignalHandling()
+	synctest.Test(t, func(t *testing.T) {
+		bucket := fstest.NewBucket()
+		var decisions atomic.Int64
+		view := fstest.Intercept(bucket, func(_ context.Context, call fstest.Call) error {
+			isDecision := strings.Contains(call.Name, "/meetings/") && strings.Contains(call.Name, "/decision-")
+			if isDecision && call.Op == "Create" && call.Phase == fstest.After {
+				decisions.Add(1)
+			}
+			return nil
+		})
+		j := startRanks(t, checkpoint.Options{}, view, view)
+		// No all-reduce keeps these ranks in step. Rank 1 is five steps behind at its signal.
+		errs := eachRank(2, func(rank int) error {
+			loop := j[rank].mustResume(t, checkpoint.LoopOptions{Grace: time.Minute})
+			for step := range loop.Steps(1000) {
+				time.Sleep(6 * time.Second)
+				if rank == 1 && step == 0 {
+					time.Sleep(28 * time.Second)
+				}
+				if rank == 1 && step == 30 {
+					loop.Signal()
+				}
+			}
+			return loop.Err()
+		})
+		for _, err := range errs {
+			require.ErrorIs(t, err, checkpoint.ErrStopped)
+		}
+		require.EqualValues(t, 1, decisions.Load())
+	})
+}
+
 func TestShortOutageDoesNotCostTheLastSave(t *testing.T) {
 	startSignalHandling()
 	// The second step runs from 15 to 30 seconds, and the signal comes in its fourth.
