@@ -4,6 +4,7 @@ package driver
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"unsafe"
 
 	"github.com/ebitengine/purego"
@@ -58,6 +59,9 @@ type Driver struct {
 
 // Load opens and initialises the library.
 func Load(library string) (*Driver, error) {
+	// The loader keeps the cause of a failure for the thread that called it.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	handle, err := purego.Dlopen(library, purego.RTLD_NOW|purego.RTLD_LOCAL)
 	if err != nil {
 		return nil, err

@@ -60,6 +60,9 @@ type nvrtc struct {
 }
 
 func loadNVRTC(path string) (*nvrtc, error) {
+	// The loader keeps the cause of a failure for the thread that called it.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	library, err := purego.Dlopen(path, purego.RTLD_NOW|purego.RTLD_GLOBAL)
 	if err != nil {
 		return nil, err
