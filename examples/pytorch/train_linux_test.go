@@ -99,6 +99,8 @@ func torchrun(t *testing.T, args ...string) *process {
 	p := newPython(t, env, append(launcher, args...)...)
 	// A commit that waits for a killed rank then ends with torchrun.
 	p.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID}
+	// OpenMP aborts if it finds the lock file of a killed worker, and /proc lacks its own pid.
+	p.Path, p.Args = "/usr/bin/unshare", append([]string{"unshare", "--mount-proc"}, p.Args...)
 	require.NoError(t, p.Start())
 	return p
 }
