@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // A Loop's ranks must act on a signal or a clock at the same iteration. A rank that
@@ -190,8 +191,13 @@ func (m *meetings) lookWithin(limit time.Duration) {
 	}
 }
 
-// leave tells the other ranks that this one attends no more meetings. Call it at most once.
-func (m *meetings) leave() { close(m.leaving) }
+// leave tells the other ranks that this one attends no more meetings.
+// A panic in the last save makes the trainer leave twice.
+func (m *meetings) leave() {
+	if !wait.IsClosed(m.leaving) {
+		close(m.leaving)
+	}
+}
 
 // end stops attending. After a break no last save has shown that the other ranks are as
 // far as this one, and they must not be left waiting for it at a meeting.

@@ -301,3 +301,30 @@ func TestRollbackAfterASignalStartsNoOtherStep(t *testing.T) {
 		})
 	}
 }
+
+type panicsWhenEncoded struct{}
+
+func (panicsWhenEncoded) MarshalJSON() ([]byte, error) { panic("the trainer's own fault") }
+
+func TestPanicInTheLastSaveReachesTheTrainer(t *testing.T) {
+	startSignalHandling()
+	synctest.Test(t, func(t *testing.T) {
+		bucket := fstest.NewBucket()
+		j, panics := startRanks(t, checkpoint.Options{}, bucket, bucket), make([]any, 2)
+		errs := eachRank(2, func(rank int) error {
+			defer func() { panics[rank] = recover() }()
+			part := checkpoint.Part{Name: "broken", State: checkpoint.JSON(new(panicsWhenEncoded))}
+			loop, err := j[rank].Resume(t.Context(), checkpoint.LoopOptions{}, part)
+			if err != nil {
+				return err
+			}
+			loop.Signal()
+			for range loop.Steps(1000) {
+				time.Sleep(time.Second)
+			}
+			return loop.Err()
+		})
+		require.Equal(t, []error{nil, nil}, errs)
+		require.Equal(t, []any{"the trainer's own fault", "the trainer's own fault"}, panics)
+	})
+}
