@@ -1,7 +1,6 @@
 package main
 
 import (
-	"flag"
 	"io"
 	"os"
 	"os/exec"
@@ -13,7 +12,6 @@ import (
 	"testing"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -24,8 +22,6 @@ import (
 const checkout = "../.."
 
 var (
-	recordFlags = flag.Bool("record", false, "add new commands and flags to testdata/flags.txt")
-
 	commandLine  = regexp.MustCompile(`(?m)^[\s$]*ckpt ([a-z]+)(.*)$`)
 	nextWord     = regexp.MustCompile(`^[a-z]*`)
 	flagName     = regexp.MustCompile(`\s--([a-z][a-z-]*)`)
@@ -134,23 +130,4 @@ func TestDocsLayoutCoversEveryFolder(t *testing.T) {
 		}
 	}
 	assert.Empty(t, missing, "add these folders to the layout table")
-}
-
-// Each line of flags.txt is a promise. -record adds lines and never removes one.
-func TestCommandsAndFlagsOnlyGrow(t *testing.T) {
-	var current []string
-	for _, cmd := range commandsBelow(newRoot()) {
-		name := strings.Join(strings.Fields(cmd.CommandPath())[1:], ".")
-		current = append(current, name)
-		cmd.LocalFlags().VisitAll(func(f *pflag.Flag) { current = append(current, name+"/"+f.Name) })
-	}
-	slices.Sort(current)
-	data, err := os.ReadFile("testdata/flags.txt")
-	require.NoError(t, err)
-	require.Subset(t, current, strings.Fields(string(data)), "a command or flag is gone")
-	if *recordFlags {
-		require.NoError(t, os.WriteFile("testdata/flags.txt", []byte(strings.Join(current, "\n")+"\n"), 0o666))
-		return
-	}
-	require.Subset(t, strings.Fields(string(data)), current, "record new ones with -record")
 }

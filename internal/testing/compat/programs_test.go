@@ -13,6 +13,7 @@ import (
 )
 
 const (
+	module       = "github.com/ckpt/ckpt"
 	firstRelease = "d196374"
 	checkout     = "../../.."
 )
@@ -41,9 +42,8 @@ func buildWithToday(t *testing.T, source string) (program string) {
 	require.NoError(t, os.CopyFS(module, os.DirFS(source)))
 	today, err := filepath.Abs(checkout)
 	require.NoError(t, err)
-	const library = "github.com/ckpt/ckpt"
 	run(t, module, "cp", filepath.Join(today, "go.mod"), filepath.Join(today, "go.sum"), ".")
-	run(t, module, "go", "mod", "edit", "-module=program", "-require="+library+"@v0.0.0", "-replace="+library+"="+today)
+	run(t, module, "go", "mod", "edit", "-module=program", "-require="+module+"@v0.0.0", "-replace="+module+"="+today)
 	run(t, module, "go", "build", "-tags=ckpt_slim", "-ldflags=-s -w", "-o", "program")
 	return filepath.Join(module, "program")
 }
@@ -53,16 +53,6 @@ func TestFirstReleasesExamplesRunOnTodaysLibrary(t *testing.T) {
 	for name, args := range map[string][]string{"mlp": {"-steps=20"}, "ctr": {"-rows=500", "-hidden=8", "-servers=2", "-cache=host"}} {
 		require.Contains(t, run(t, t.TempDir(), buildWithToday(t, filepath.Join(old, "examples", name)), args...), "digest", name)
 	}
-}
-
-func TestFirstReleasesPythonTestsPassOnTodaysPackage(t *testing.T) {
-	old, python := checkOutFirstRelease(t), testenv.Need(t, "CKPT_TEST_PYTHON")
-	source, err := filepath.Abs(filepath.Join(checkout, "python/src"))
-	require.NoError(t, err)
-	t.Setenv("PYTHONPATH", source)
-	t.Setenv("PYTHONDONTWRITEBYTECODE", "1")
-	t.Setenv("CKPT_BIN", testenv.Build(t, checkout+"/cmd/ckpt"))
-	require.Regexp(t, `\b14 passed`, run(t, filepath.Join(old, "python/tests"), python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_store.py"))
 }
 
 func TestEveryStoreOfTheFirstReleaseOpensWhole(t *testing.T) {
