@@ -83,7 +83,7 @@ func TestDetailFilesWorkWithChainsRanksAndCopies(t *testing.T) {
 				_, err = checkpoint.Store{FS: fsys}.CopyTo(t.Context(), copied)
 				require.NoError(t, err)
 				require.Equal(t, []int64{1, 2, 3}, loadableSteps(t, copied))
-				_, err = checkpoint.Store{FS: copied}.Extract(t.Context(), t.TempDir(), checkpoint.ExtractOptions{Number: 1, Merge: true})
+				_, err = checkpoint.Store{FS: copied}.ExtractMatching(t.Context(), t.TempDir(), checkpoint.ExtractOptions{Number: 1, Merge: true})
 				require.NoError(t, err)
 			})
 		})

@@ -48,7 +48,7 @@ func commitDir(t testing.TB, fsys fs.FS, options checkpoint.Options, dir string)
 
 func extract(t *testing.T, fsys fs.FS, options checkpoint.ExtractOptions) map[string]string {
 	out := filepath.Join(t.TempDir(), "new", "out")
-	_, err := checkpoint.Store{FS: fsys}.Extract(t.Context(), out, options)
+	_, err := checkpoint.Store{FS: fsys}.ExtractMatching(t.Context(), out, options)
 	require.NoError(t, err)
 	return describeDir(t, out)
 }
@@ -120,12 +120,12 @@ func TestExtractIsAllOrNothing(t *testing.T) {
 		require.NoError(t, err)
 		before := describeDir(t, filepath.Dir(abs))
 		undo := rewrite(t, disk, "ckpt-00000001/files/b/c", flip)
-		_, err = checkpoint.Store{FS: disk}.Extract(t.Context(), target, checkpoint.ExtractOptions{})
+		_, err = checkpoint.Store{FS: disk}.ExtractMatching(t.Context(), target, checkpoint.ExtractOptions{})
 		require.ErrorIs(t, err, checkpoint.ErrCorrupt)
 		require.Equal(t, before, describeDir(t, filepath.Dir(abs)))
 
 		undo()
-		_, err = checkpoint.Store{FS: disk}.Extract(t.Context(), target, checkpoint.ExtractOptions{})
+		_, err = checkpoint.Store{FS: disk}.ExtractMatching(t.Context(), target, checkpoint.ExtractOptions{})
 		require.NoError(t, err)
 		require.Equal(t, describeDir(t, dir), describeDir(t, abs))
 		require.FileExists(t, filepath.Join(target, "a"))
@@ -193,7 +193,7 @@ func TestManyFilesAreRestoredTogether(t *testing.T) {
 	require.NoError(t, os.Chmod(filepath.Join(dir, "0", "0"), 0o755))
 	_, err := commitDir(t, disk, checkpoint.Options{}, dir)
 	require.NoError(t, err)
-	_, err = checkpoint.Store{FS: disk}.Extract(t.Context(), target, checkpoint.ExtractOptions{})
+	_, err = checkpoint.Store{FS: disk}.ExtractMatching(t.Context(), target, checkpoint.ExtractOptions{})
 	require.NoError(t, err)
 	require.Equal(t, describeDir(t, dir), describeDir(t, target))
 }

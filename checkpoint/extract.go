@@ -13,7 +13,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/localdir"
 )
 
-// ExtractOptions configure [Store.Extract].
+// ExtractOptions configure [Store.ExtractMatching].
 type ExtractOptions struct {
 	// Number picks a checkpoint. By default it is the newest that verifies.
 	Number int64
@@ -24,18 +24,12 @@ type ExtractOptions struct {
 	Merge bool
 }
 
-// Extract writes a checkpoint's files, as they were saved, to a missing or empty
-// local folder, all or nothing.
+// ExtractMatching writes a checkpoint's files, as they were saved, to a missing or empty
+// local folder, all or nothing. If there are patterns, it reads only the files that match one.
 //
 // A checkpoint that is one Dir comes back as that folder. Otherwise each part gets a
 // subfolder. Below that each of several ranks gets rank-NNNNN, and the base of a
 // delta gets base.
-func (s Store) Extract(ctx context.Context, dir string, options ExtractOptions) (Info, error) {
-	return s.ExtractMatching(ctx, dir, options)
-}
-
-// ExtractMatching is Extract for the files that match any of the patterns, or for all if
-// there is none. It reads no others.
 //
 // A pattern is a glob in which ** crosses folders. One with a slash is matched against the
 // path below dir, and one without against each name in that path. A folder that matches

@@ -144,7 +144,7 @@ func damageAbove(n int64, damaged []failedLoad) (damage []error) {
 // A candidate is the checkpoint that rank 0 tells all ranks to try next.
 type candidate struct {
 	// Number is 0 if there is none left.
-	Number int64 `json:"Next"`
+	Number int64
 	// LastDamaged says that the previous candidate failed by damage, not by a prune.
 	LastDamaged bool
 

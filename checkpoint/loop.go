@@ -243,12 +243,8 @@ func (l *Loop) countFailure(err error) error {
 }
 
 func (l *Loop) save(async bool) (err error) {
-	if async {
-		// A save that is durable in the cache has not failed, however its upload fares.
-		l.latest, err = l.saver.saveInBackground(l.ctx, l.Status, l.parts, isUncached)
-	} else {
-		l.latest, _, err = l.saver.saveAndWait(l.ctx, l.Status, l.parts)
-	}
+	// A save that is durable in the cache has not failed, however its upload fares.
+	l.latest, err = l.saver.save(l.ctx, SaveRequest{Status: l.Status, Parts: l.parts, Async: async}, isUncached)
 	l.unsaved, l.lastSave = l.latest == nil, time.Now()
 	return err
 }

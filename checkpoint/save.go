@@ -13,7 +13,6 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/internal/savestart"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -31,24 +30,11 @@ import (
 // After a failure the older checkpoints are as they were, and unless it was
 // ErrFenced the next save may succeed. The call outlasts ctx by at most a second.
 func (s *Saver) SaveCheckpoint(ctx context.Context, status trainstatus.Status, parts ...Part) (Info, error) {
-	_, info, err := s.saveAndWait(ctx, status, parts)
-	return info, err
-}
-
-func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, parts []Part) (*Pending, Info, error) {
-	began := savestart.Time(ctx)
-	release, err := s.takeTurn(ctx)
+	p, err := s.Save(ctx, SaveRequest{Status: status, Parts: parts})
 	if err != nil {
-		s.missedSaves.Add(1)
-		return nil, Info{}, err
+		return Info{}, err
 	}
-	defer release()
-	p, err := s.startSave(ctx, began, status, parts, false)
-	if err != nil {
-		return nil, Info{}, err
-	}
-	info, err := p.WaitLocal(context.WithoutCancel(ctx)) // the save itself ends with ctx
-	return p, info, err
+	return p.WaitLocal(ctx)
 }
 
 // SaveCheckpointAsync freezes the parts and writes them in the background, where
@@ -59,12 +45,28 @@ func (s *Saver) saveAndWait(ctx context.Context, status trainstatus.Status, part
 // this method, Flush or Close. So a non-nil Pending means that this save has
 // started, even beside an error, which is then an earlier save's.
 func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Status, parts ...Part) (*Pending, error) {
-	return s.saveInBackground(ctx, status, parts, anySave)
+	return s.Save(ctx, SaveRequest{Status: status, Parts: parts, Async: true})
 }
 
-// saveInBackground also returns the unseen failures of the earlier saves that match.
-func (s *Saver) saveInBackground(ctx context.Context, status trainstatus.Status, parts []Part, match func(*Pending) bool) (*Pending, error) {
-	began := savestart.Time(ctx)
+// A SaveRequest describes one call of [Saver.Save].
+type SaveRequest struct {
+	Status trainstatus.Status
+	Parts  []Part
+	Async  bool
+	// Began is for a caller that has itself spent time on the save, such as in copying the
+	// state. The save's duration and stall count from then. The default is the time of the call.
+	Began time.Time
+}
+
+// Save is SaveCheckpointAsync if the request is Async, and otherwise SaveCheckpoint,
+// whose Info then comes at once from [Pending.WaitLocal].
+func (s *Saver) Save(ctx context.Context, request SaveRequest) (*Pending, error) {
+	return s.save(ctx, request, anySave)
+}
+
+// save also returns, if it is Async, the unseen failures of the earlier saves that match.
+func (s *Saver) save(ctx context.Context, request SaveRequest, match func(*Pending) bool) (*Pending, error) {
+	request.Began = cmp.Or(request.Began, time.Now())
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		s.missedSaves.Add(1)
@@ -72,15 +74,21 @@ func (s *Saver) saveInBackground(ctx context.Context, status trainstatus.Status,
 	}
 	defer release()
 	var earlier error
-	if s.waitUntilWritten(ctx) == nil {
+	if request.Async && s.waitUntilWritten(ctx) == nil {
 		earlier = s.takeUnseenFailures(match)
 	}
-	p, err := s.startSave(ctx, began, status, parts, true)
-	return p, errors.Join(earlier, err)
+	p, err := s.startSave(ctx, request)
+	if err == nil && !request.Async {
+		_, err = p.WaitLocal(context.WithoutCancel(ctx)) // the save itself ends with ctx
+	}
+	if earlier != nil {
+		err = errors.Join(earlier, err)
+	}
+	return p, err
 }
 
 // startSave captures the parts, and leaves the rest to a goroutine.
-func (s *Saver) startSave(ctx context.Context, began time.Time, status trainstatus.Status, parts []Part, async bool) (*Pending, error) {
+func (s *Saver) startSave(ctx context.Context, request SaveRequest) (*Pending, error) {
 	if s.closed {
 		return nil, errClosed
 	}
@@ -88,12 +96,12 @@ func (s *Saver) startSave(ctx context.Context, began time.Time, status trainstat
 		return nil, ErrFenced
 	}
 	ctx = s.store.watchRetries(ctx)
-	p := &Pending{began: began, written: make(chan struct{}), receipt: s.draftReceipt(status), parts: slices.Clone(parts), chain: new(chain), op: s.commits.Begin()}
+	p := &Pending{began: request.Began, written: make(chan struct{}), receipt: s.draftReceipt(request.Status), parts: slices.Clone(request.Parts), chain: new(chain), op: s.commits.Begin()}
 	if err := s.waitUntilWritten(ctx); err != nil {
 		s.skipSave()
 		return nil, err
 	}
-	c, captureErr := s.captureParts(ctx, p, async)
+	c, captureErr := s.captureParts(ctx, p, request.Async)
 	// With ranks, a failed capture goes on as far as telling the others.
 	if captureErr != nil && s.group.WorldSize == 1 {
 		s.skipSave()
@@ -102,7 +110,7 @@ func (s *Saver) startSave(ctx context.Context, began time.Time, status trainstat
 	}
 	s.next++
 	s.pending, s.previous = append(s.pending, p), p
-	if async {
+	if request.Async {
 		ctx, p.frozen = s.background, time.Now()
 	}
 	go func() { p.finishWriting(s.writeSave(ctx, p, c, captureErr)) }()

@@ -295,7 +295,7 @@ func requireRestores(t *testing.T, fsys fs.FS, files map[string]string) {
 		require.Empty(t, damage)
 	}
 	dir := t.TempDir()
-	_, err = store.Extract(t.Context(), dir, checkpoint.ExtractOptions{})
+	_, err = store.ExtractMatching(t.Context(), dir, checkpoint.ExtractOptions{})
 	require.NoError(t, err)
 	for name, text := range files {
 		requireHolds(t, fs.Local(dir), name, []byte(text))

@@ -46,20 +46,17 @@ func (s *sweeper) sweepDir(ctx context.Context, dir string, isLitter func(ctx co
 
 // isFenced reads the current owner after the writer's name was seen, so that a
 // writer who has only just opened is not taken for an old one.
-func (s *sweeper) isFenced(ctx context.Context, opened int64, writer string) (bool, error) {
+func (s *sweeper) isFenced(ctx context.Context, writer string) (bool, error) {
 	current, err := s.ledger.CurrentOwner(ctx)
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
-	}
-	if writer == "" { // the first release named a job by its number alone
-		return err == nil && opened < current.Opened, err
 	}
 	return err == nil && writer != current.Writer, err
 }
 
 func (s *sweeper) isFencedJob(ctx context.Context, name string) (bool, error) {
-	if opened, writer, ok := format.CutNumber(name); ok {
-		return s.isFenced(ctx, opened, writer)
+	if _, writer, ok := format.CutNumber(name); ok {
+		return s.isFenced(ctx, writer)
 	}
 	return false, nil
 }
@@ -72,7 +69,7 @@ func (s *sweeper) isDeadLaunch(ctx context.Context, name string) (bool, error) {
 		return false, err
 	}
 	if owner := decision.Value.Owner; owner.Opened > 0 {
-		return s.isFenced(ctx, owner.Opened, owner.Writer)
+		return s.isFenced(ctx, owner.Writer)
 	}
 	reports := reportsDir(lane, 0, 0)
 	entries, err := s.ledger.FS.List(ctx, reports)

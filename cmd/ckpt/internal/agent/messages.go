@@ -75,6 +75,7 @@ type request struct {
 	PS       psRequest   `json:"ps"`
 
 	body      []byte
+	began     time.Time // of a save, in the trainer
 	malformed error
 }
 

@@ -7,13 +7,12 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/internal/savestart"
 )
 
 // save makes a call to the Saver whatever is wrong with the request, so that the
 // ranks stay in step.
 func (a *agent) save(ctx context.Context, r *request) (reply, error) {
-	ctx = savestart.With(ctx, time.Now().Add(-max(0, r.Elapsed.duration())))
+	r.began = time.Now().Add(-max(0, r.Elapsed.duration()))
 	if a.pending != nil {
 		_, err := a.pending.WaitLocal(ctx)
 		a.unheard = errors.Join(a.unheard, err)
@@ -60,7 +59,7 @@ func (a *agent) saveParts(ctx context.Context, r *request, parts ...checkpoint.P
 	if !r.Background {
 		return a.saveBlocking(ctx, r, parts...)
 	}
-	pending, err := a.saver.SaveCheckpointAsync(ctx, r.Status, parts...)
+	pending, err := a.saver.Save(ctx, checkpoint.SaveRequest{Status: r.Status, Parts: parts, Async: true, Began: r.began})
 	if pending == nil {
 		return reply{}, a.withUnheard(err)
 	}
@@ -77,7 +76,11 @@ func (a *agent) withUnheard(err error) error {
 }
 
 func (a *agent) saveBlocking(ctx context.Context, r *request, parts ...checkpoint.Part) (reply, error) {
-	info, err := a.saver.SaveCheckpoint(ctx, r.Status, parts...)
+	pending, err := a.saver.Save(ctx, checkpoint.SaveRequest{Status: r.Status, Parts: parts, Began: r.began})
+	if err != nil {
+		return reply{}, err
+	}
+	info, err := pending.WaitLocal(ctx)
 	if err != nil {
 		return reply{}, err
 	}
