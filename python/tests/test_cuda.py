@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import ckpt
-from ckpt import _arrays, _cuda
+from ckpt._arrays import cuda as _cuda
+from ckpt._arrays import view as _arrays
 
 
 class StandIn:

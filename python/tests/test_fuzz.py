@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import ckpt
-from ckpt._load import Candidate
+from ckpt._engine.load import Candidate
 
 SEEDS = int(os.environ.get("CKPT_FUZZ_SEEDS", "100"))
 STRANGERS = [None, True, -1, 2**70, 0.5, "", "x", [], [[]], {}, {"$tuple": 1}, {"$tensor": "none"}]

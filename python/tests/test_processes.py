@@ -17,7 +17,7 @@ import ckpt
 HAND_OVER_AND_DIE = """
     import numpy as np
     saver = ckpt.Saver(ROOT)
-    agent = saver._agent
+    agent = saver._session.agent
     receive, send = agent.receive, agent.send
 
     def send_to_paused_agent(op, *args, **fields):
@@ -69,7 +69,7 @@ def test_a_forked_worker_keeps_nothing_alive(root: Path, processes: Processes, f
         saver = ckpt.Saver(ROOT)
         saver.save({{"w": np.ones(9)}}, step=1, background=True)
         if {fork} == 0:
-            print(saver._agent.process.pid, os.getpid())
+            print(saver._session.agent.process.pid, os.getpid())
             sys.stdin.read()
             os._exit(0)
         sys.stdin.read()
@@ -114,7 +114,7 @@ def test_the_agent_outlives_signals_to_the_whole_job(root: Path, processes: Proc
         with ckpt.Saver(ROOT) as saver:
             for step in saver.steps({}, 10**9):
                 if step == 0:
-                    print(saver._agent.process.pid)
+                    print(saver._session.agent.process.pid)
     """)
     agent = int(read_line(trainer))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1) * 2:

@@ -15,7 +15,11 @@ import pytest
 from rig import flip_last_byte, outage, remote_root, stored_steps, wait_until
 
 import ckpt
-from ckpt import _arrays, _blocks, _encode, _load, _status
+from ckpt._arrays.blocks import Blocks
+from ckpt._arrays.view import Array, view
+from ckpt._engine.load import Candidate, Stored
+from ckpt._engine.session import Encoded
+from ckpt._engine.status import Status
 
 MIB = 1 << 20
 
@@ -148,8 +152,8 @@ def test_an_earlier_failure_does_not_stop_a_later_save(root: Path) -> None:
         for step, background in ((2, True), (4, False)):
             with outage(root):
                 saver.save(filled(step), step=step, background=True)
-                with saver._agent.turn():
-                    saver._agent.borrow_memory(0)  # which is free once that save has failed
+                with saver._session.agent.turn():
+                    saver._session.agent.borrow_memory(0)  # which is free once that save has failed
             with pytest.raises(ckpt.Error, match=f"save checkpoint {step}"):
                 saver.save(filled(step + 1), step=step + 1, background=background)
                 saver.wait()
@@ -162,7 +166,7 @@ def test_close_raises_a_failure_that_nobody_has_seen(root: Path) -> None:
     saver.save(filled(1), step=1)
     with outage(root), pytest.raises(ckpt.Error, match="save checkpoint 2"), saver:
         saver.save(filled(2), step=2, background=True)
-    assert saver._agent.process.returncode == 0
+    assert saver._session.agent.process.returncode == 0
 
 
 def test_a_second_saver_fences_the_first_and_a_reader_nobody(
@@ -223,12 +227,12 @@ def test_ctrl_c_leaves_the_saver_usable(root: Path) -> None:
 
     with ckpt.Saver(root) as saver:
         saver.save(filled(1), step=1)
-        saver._agent.process.send_signal(signal.SIGSTOP)
-        os.waitpid(saver._agent.process.pid, os.WUNTRACED)
+        saver._session.agent.process.send_signal(signal.SIGSTOP)
+        os.waitpid(saver._session.agent.process.pid, os.WUNTRACED)
         threading.Thread(target=interrupt_the_wait, args=(threading.get_ident(),)).start()
         with pytest.raises(KeyboardInterrupt):
             saver.save(filled(2), step=2)
-        saver._agent.process.send_signal(signal.SIGCONT)
+        saver._session.agent.process.send_signal(signal.SIGCONT)
         saver.save(filled(3), step=3)
         assert loaded_value(saver) == 3
 
@@ -236,7 +240,7 @@ def test_ctrl_c_leaves_the_saver_usable(root: Path) -> None:
 def test_the_next_call_raises_if_the_agent_dies(root: Path) -> None:
     saver = ckpt.Saver(root)
     saver.save(filled(1), step=1)
-    saver._agent.process.kill()
+    saver._session.agent.process.kill()
     for call in (lambda: saver.save(filled(2), step=2, background=True), lambda: saver.load({}), saver.close):
         with pytest.raises(ckpt.Error, match="agent has died"):
             call()
@@ -263,8 +267,8 @@ def test_nothing_is_left_behind(root: Path) -> None:
     for close in (True, False):
         saver = ckpt.Saver(root)
         saver.save(filled(1), step=1, background=True)
-        assert saver._agent.presence
-        agent, presence = saver._agent.process, saver._agent.presence.path
+        assert saver._session.agent.presence
+        agent, presence = saver._session.agent.process, saver._session.agent.presence.path
         if close:
             saver.close()
         else:
@@ -277,34 +281,34 @@ def test_nothing_is_left_behind(root: Path) -> None:
 def test_blocks_for_plug_ins(root: Path) -> None:
     whole = np.arange(24.0).reshape(4, 6)
 
-    def block(blocks: _blocks.Blocks, array: _arrays.Array, offset: tuple[int, int]) -> None:
-        view = _arrays.view(array)
-        view.form = view.form.as_shard(whole.shape, offset)
-        blocks.add("w", view)
+    def block(blocks: Blocks, array: Array, offset: tuple[int, int]) -> None:
+        shard = view(array)
+        shard.form = shard.form.as_shard(whole.shape, offset)
+        blocks.add("w", shard)
 
     class Corners:
-        def __init__(self, candidate: _load.Candidate) -> None:
-            assert candidate.catalog() == {"w": _load.Stored("F64", (4, 6))} and candidate.values(0) == [1]
-            self.blocks = _blocks.Blocks()
+        def __init__(self, candidate: Candidate) -> None:
+            assert candidate.catalog() == {"w": Stored("F64", (4, 6))} and candidate.values(0) == [1]
+            self.blocks = Blocks()
             block(self.blocks, corners[0], (0, 0))
             block(self.blocks, corners[1], (2, 4))
             self.memory = candidate.read(self.blocks)
 
-        def apply(self) -> None: ...
+        def overwrite(self) -> None: ...
 
         def undo(self) -> None: ...
 
-        def finish(self) -> None:
+        def apply(self) -> None:
             self.blocks.copy_in(self.memory, range(2))
 
-    half, saved, corners = _blocks.Blocks(), _blocks.Blocks(), np.zeros((2, 2, 2))
+    half, saved, corners = Blocks(), Blocks(), np.zeros((2, 2, 2))
     block(half, whole[:2], (0, 0))
     block(saved, whole, (0, 0))
     with ckpt.Saver(root) as saver:
         with pytest.raises(ckpt.Error, match="do not make a whole"):
-            saver._save_encoded(lambda: _encode.Encoded(half, b"[1]"), _status.Status(1), False)
-        saver._save_encoded(lambda: _encode.Encoded(saved, b"[1]"), _status.Status(1), False)
-        saver._load_with(Corners, None)
+            saver._session.save(lambda: Encoded(half, b"[1]"), Status(1), background=False)
+        saver._session.save(lambda: Encoded(saved, b"[1]"), Status(1), background=False)
+        saver._session.load(Corners, None)
     assert corners.tolist() == [whole[:2, :2].tolist(), whole[2:, 4:].tolist()]
 
 
@@ -312,9 +316,9 @@ def test_folders_for_plug_ins(root: Path, tmp_path: Path) -> None:
     (tmp_path / "in").mkdir()
     (tmp_path / "in/config.json").write_text("{}")
     with ckpt.Saver(root) as saver:
-        assert saver._load_folder(tmp_path / "out", None, False) is None
-        saver._save_folder(tmp_path / "in", _status.Status(3), True)
-        assert saver._load_folder(tmp_path / "out", None, False)
+        assert saver._session.load_folder(tmp_path / "out", None, merge=False) is None
+        saver._session.save_folder(tmp_path / "in", Status(3), background=True)
+        assert saver._session.load_folder(tmp_path / "out", None, merge=False)
         with pytest.raises(ckpt.IncompatibleError):
             saver.load({})
     assert (tmp_path / "out/config.json").read_text() == "{}"

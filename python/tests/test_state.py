@@ -20,8 +20,8 @@ from rig import command, stored_names
 from torch import nn
 
 import ckpt
-from ckpt._load import Candidate
-from ckpt._plugin import NothingToApply, read_values
+from ckpt._engine.load import Candidate
+from ckpt._state.plugin import NothingToApply, read_values
 
 State = dict[Any, Any]
 

@@ -8,18 +8,22 @@ with ckpt.Saver("runs/exp1", keep=ckpt.Keep(last=3)) as saver:
 Reader loads without disturbing the trainer. Store commits files that you write yourself.
 """
 
-from ._command import CorruptError, Error, FencedError, NoCheckpointError, UsageError
-from ._errors import IncompatibleError, Stopped
-from ._events import Event
-from ._lag import Lag
-from ._objects import Replicated
+from ._errors import (
+    CorruptError,
+    Error,
+    FencedError,
+    IncompatibleError,
+    NoCheckpointError,
+    Stopped,
+    UsageError,
+)
 from ._operate import RolledBack, Run, copy, remove, rollback, status
-from ._ranks import Ranks
 from ._reader import Reader
 from ._saver import Saver
+from ._state.objects import Replicated
 from ._steps import Steps
 from ._store import Store
-from ._types import Checkpoint, Exported, Keep, Origin, Restored
+from ._types import Checkpoint, Event, Exported, Keep, Lag, Origin, Ranks, Restored
 
 __all__ = [
     "Checkpoint",

@@ -1,8 +1,39 @@
-"""The exceptions that only the agent's callers raise, and their form in the agent's messages."""
+"""The exceptions, and their form in messages to and from the host."""
 
+import logging
 from collections.abc import Mapping
 
-from ._command import CorruptError, Error, FencedError, NoCheckpointError, UsageError
+log = logging.getLogger("ckpt")
+
+
+class Error(Exception):
+    """An operation failed. Unreachable storage raises this class itself."""
+
+    exit_code = 1
+
+
+class UsageError(Error):
+    """An argument was refused."""
+
+    exit_code = 2
+
+
+class NoCheckpointError(Error):
+    """The store answered, and holds no such checkpoint."""
+
+    exit_code = 3
+
+
+class CorruptError(Error):
+    """Every checkpoint that could have been restored is damaged."""
+
+    exit_code = 4
+
+
+class FencedError(Error):
+    """A newer writer has opened the store. This job should stop."""
+
+    exit_code = 5
 
 
 class IncompatibleError(Error):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from typing import Any
 
-from ._command import Command, NoCheckpointError, flags
-from ._saver import absolute_root
+from ._engine.command import Command, flags
+from ._engine.roots import absolute_root
+from ._errors import NoCheckpointError
 from ._types import Checkpoint, Number, check_number, checkpoint_fields, parse_metrics, parse_time
 
 _Path = str | os.PathLike[str]

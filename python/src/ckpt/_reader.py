@@ -2,17 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import SupportsFloat
 
-from . import _load
-from ._agent import Agent, Message, Progress
-from ._command import Command, NoCheckpointError, annotation_flags, flags, repeated
-from ._ranks import Ranks
-from ._restore import Restore
-from ._saver import State, _check_positive, absolute_root
-from ._types import Checkpoint, Exported, Number, Restored, check_number, checkpoint_fields, list_checkpoints
+from ._engine.command import Command, annotation_flags, flags, list_checkpoints, repeated
+from ._engine.opening import open_reader
+from ._engine.roots import absolute_root
+from ._engine.session import Session
+from ._errors import NoCheckpointError
+from ._state.restore import Restore
+from ._types import (
+    Checkpoint,
+    Exported,
+    Number,
+    Progress,
+    Ranks,
+    Restored,
+    State,
+    check_number,
+    check_positive,
+    checkpoint_fields,
+)
 
 
 class Reader:
@@ -39,7 +50,11 @@ class Reader:
 
     def load(self, state: State, *, number: Number | None = None, generators: bool = False) -> Checkpoint:
         """Like Saver.load, but raises NoCheckpointError on an empty store."""
-        return self._restore(Restore(state, Ranks(), self._allow_pickle, generators), number)
+        with reading(self) as session:
+            found = session.load(Restore(state, Ranks(), self._allow_pickle, generators).stage, number)
+        if found is None:
+            raise NoCheckpointError(f"no checkpoint in {self.root}")
+        return found
 
     def restore_to(
         self,
@@ -64,9 +79,8 @@ class Reader:
         It looks every interval seconds, and ends once it has waited timeout seconds for a new one.
         Metrics and labels are as they were saved; list also has the annotations.
         """
-        _check_positive(interval=interval, timeout=timeout or None)
-        seconds = 0 if timeout is None else max(timeout, 1e-6)  # to the agent, 0 is for ever
-        return self._watch({"number": self._number_after(after), "timeout": seconds, "interval": interval})
+        check_positive(interval=interval, timeout=timeout or None)
+        return self._watch(self._number_after(after), interval, timeout)
 
     def annotate(
         self,
@@ -77,9 +91,8 @@ class Reader:
     ) -> Checkpoint:
         """Adds to a checkpoint's metrics and labels. Raises NoCheckpointError if a prune has taken it."""
         check_number(number)
-        return self._found(
-            self._command.run("annotate", annotation_flags(metrics, labels), self.root, str(number))
-        )
+        record = self._command.run("annotate", annotation_flags(metrics, labels), self.root, str(number))
+        return Checkpoint(**checkpoint_fields(record))
 
     def export(
         self,
@@ -105,48 +118,27 @@ class Reader:
         names = tuple(tensor["name"] for tensor in record["tensors"])
         return Exported(record["number"], record["step"], record["path"], record["bytes"], names)
 
-    def _select(self, selector: str) -> int:
-        return self._found(self._command.run("show", [], self.root, selector)).number
-
     def _number_after(self, after: Number) -> int:
         check_number(after or None)
         try:
-            return self._select(after) if isinstance(after, str) else after
+            return select(self, after) if isinstance(after, str) else after
         except NoCheckpointError:
             if after == "latest":
                 return 0
             raise
 
-    def _watch(self, request: Message) -> Iterator[Checkpoint]:
-        with self._open() as agent:
-            while record := agent.call("watch", **request).get("checkpoint"):
-                yield self._found(record)
+    def _watch(self, after: int, interval: float, timeout: float | None) -> Iterator[Checkpoint]:
+        with reading(self) as session:
+            yield from session.watch(after, interval=interval, timeout=timeout)
 
-    def _restore(self, restore: Restore, number: Number | None) -> Checkpoint:
-        check_number(number)
-        with self._open() as agent, agent.turn():
-            return self._found(restore.run(agent, number))
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Agent]:
-        agent = Agent(self._command._binary, self._progress)
-        try:
-            agent.call("open", open={"root": self.root})
-            yield agent
-        finally:
-            agent.process.kill()  # it has nothing to finish
-            agent.close()
+def reading(reader: Reader) -> contextlib.AbstractContextManager[Session]:
+    """Lets a plug-in work with a Reader that the user has made."""
+    return open_reader(
+        reader._command, reader.root, allow_pickle=reader._allow_pickle, progress=reader._progress
+    )
 
-    def _found(self, record: Message | None) -> Checkpoint:
-        if record is None:
-            raise NoCheckpointError(f"no checkpoint in {self.root}")
-        return Checkpoint(**checkpoint_fields(record))
 
-    # The plug-ins build on the methods below, which are like the Saver's.
-
-    def _load_with(
-        self, stage: Callable[[_load.Candidate], _load.Staged], number: Number | None
-    ) -> Checkpoint:
-        check_number(number)
-        with self._open() as agent, agent.turn():
-            return self._found(_load.load(agent, number, stage))
+def select(reader: Reader, selector: str) -> int:
+    """Returns the number that a selector names now."""
+    return int(reader._command.run("show", [], reader.root, selector)["number"])

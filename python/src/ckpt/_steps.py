@@ -7,18 +7,16 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import Any, SupportsFloat
 
-from ._command import Error, FencedError, UsageError, log
-from ._encode import child_path
-from ._errors import Stopped, from_failure
-from ._restore import Restore
-from ._status import Status
-from ._types import Checkpoint
-from ._values import Value
-
-if TYPE_CHECKING:
-    from ._saver import Saver, State
+from ._engine.session import Session
+from ._engine.status import Status
+from ._errors import Error, FencedError, Stopped, UsageError, log
+from ._state.encode import child_path, encode
+from ._state.estimate import reserve_memory
+from ._state.restore import Restore, load_state
+from ._state.values import Value
+from ._types import Checkpoint, State
 
 _MEETING_INTERVAL = 0.25  # seconds
 
@@ -35,14 +33,6 @@ class Schedule:
     max_failed_saves: int
 
 
-@dataclass(frozen=True, eq=False)
-class Rollback:
-    """The state that a Saver's rollback has filled, and from where."""
-
-    state: "State"
-    to: Checkpoint
-
-
 class Steps:
     """What Saver.steps returns. It yields the number of completed steps.
 
@@ -52,20 +42,20 @@ class Steps:
     is the one that was loaded, if any, at the start or after the Saver's last rollback.
     """
 
-    def __init__(self, saver: "Saver", state: "State", schedule: Schedule, generators: bool) -> None:
+    def __init__(self, session: Session, state: State, schedule: Schedule, generators: bool) -> None:
         _refuse_optimizer_copies(state, "", set())
-        self._saver, self._state, self._schedule = saver, state, schedule
-        self._meetings = _Meetings(saver.ranks.world_size, schedule)
+        self._session, self._state, self._schedule = session, state, schedule
+        self._meetings = _Meetings(session.ranks.world_size, schedule)
         self._generators = generators
         self._signalled_at: float | None = None
-        self._rollback_seen = saver._last_rollback
+        self._rollback_seen = session.last_rollback
         self._restore: Restore | None = None
         self._load()
 
     def _load(self) -> None:
-        saver = self._saver
-        self._restore = Restore(self._state, saver.ranks, saver._allow_pickle, self._generators)
-        self._go_on_from(saver._restore(self._restore, None))
+        session = self._session
+        self._restore = Restore(self._state, session.ranks, session.allow_pickle, self._generators)
+        self._go_on_from(load_state(session, self._restore, None))
         if self._restore.keys_left_out:
             log.warning("the state lacks %s, so the next checkpoints will too", self._restore.keys_left_out)
 
@@ -82,11 +72,11 @@ class Steps:
 
     def _follow_rollback(self) -> bool:
         """Reports whether the Saver has rolled back since the last look."""
-        rollback = self._saver._last_rollback
+        rollback = self._session.last_rollback
         if rollback is None or rollback is self._rollback_seen:
             return False
         self._rollback_seen = rollback
-        if rollback.state is self._state:
+        if rollback.filled is self._state:
             self._go_on_from(rollback.to)
         else:
             self._load()  # or the next save would hold parts of the abandoned state
@@ -111,7 +101,7 @@ class Steps:
                 if self.step < self._schedule.total:
                     self._after_step()
                 if self.step == first + 1:
-                    self._saver._reserve(self._state)  # the optimizer has its state now
+                    reserve_memory(self._session, self._state)  # the optimizer has its state now
             if self.step != self._stored_step:
                 self._save_last()
 
@@ -130,14 +120,18 @@ class Steps:
     def _start_save(self, background: bool) -> Error | None:
         """Raises this save's failure, and returns those of earlier ones."""
         status = Status(self.step, self.epoch, self.metrics, self.labels)
-        reply = self._saver._start_save(lambda: self._saver._encode(self._state), status, background)
-        return from_failure(reply["earlier"]) if "earlier" in reply else None
+        session = self._session
+        return session.save(
+            lambda: encode(self._state, session.ranks, allow_pickle=session.allow_pickle),
+            status,
+            background=background,
+        ).earlier
 
     def _save_and_go_on(self) -> None:
         try:
             failure = self._start_save(self._schedule.background)
         except Error as error:
-            if isinstance(error, UsageError) or not self._saver._agent.usable:
+            if isinstance(error, UsageError) or not self._session.usable:
                 raise  # no later save would fare better
             failure = error
         self._last_save = time.monotonic()
@@ -151,25 +145,24 @@ class Steps:
     def _save_last(self) -> None:
         """Returns once this step is in the store. It has two tries."""
         if self._signalled_at is not None:
-            self._saver._give_up_after(self._schedule.grace - (time.monotonic() - self._signalled_at))
+            self._session.give_up_after(self._schedule.grace - (time.monotonic() - self._signalled_at))
         try:
             self._save_and_wait()
         except Error as error:
-            if type(error) is not Error or not self._saver._agent.usable:
+            if type(error) is not Error or not self._session.usable:
                 raise
             log.warning("trying the last save again: %s", error)
             self._save_and_wait()
-        self._saver._give_up_after(None)
+        self._session.give_up_after(None)
 
     def _save_and_wait(self) -> None:
         # In the background, so that the agent can tell this save's failure from earlier ones.
-        earlier = [self._start_save(background=True)]
-        reply = self._saver._wait()
-        earlier.append(from_failure(reply["earlier"]) if "earlier" in reply else None)
-        for failure in filter(None, earlier):
+        earlier = self._start_save(background=True)
+        outcome = self._session.wait()
+        for failure in filter(None, (earlier, outcome.earlier)):
             log.warning("an earlier save failed: %s", failure)
-        if "failure" in reply:
-            raise from_failure(reply["failure"])
+        if outcome.failure:
+            raise outcome.failure
         self._stored_step = self.step
 
     @contextlib.contextmanager

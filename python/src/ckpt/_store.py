@@ -13,10 +13,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, SupportsFloat, SupportsIndex
 
-from ._command import Command, Error, NoCheckpointError, UsageError, annotation_flags, flags, log, repeated
-from ._ranks import Ranks, detect, supervised
-from ._scratch import Scratch
-from ._types import Checkpoint, Keep, Number, Restored, checkpoint_fields, keep_flags, list_checkpoints
+from ._engine.command import Command, annotation_flags, flags, keep_flags, list_checkpoints, repeated
+from ._engine.launcher import detect, supervised
+from ._engine.scratch import Scratch
+from ._errors import Error, NoCheckpointError, UsageError, log
+from ._types import Checkpoint, Keep, Number, Ranks, Restored, checkpoint_fields
 
 # Every collective call needs a launch ID of its own. The count is shared by all
 # of a process's Stores on one root, or a second Store would reuse the first's IDs.

@@ -1,13 +1,20 @@
-"""Plain values passed to and from a Store."""
+"""The plain values that the package takes and returns."""
 
-from collections.abc import Mapping
+import importlib
+import math
+import numbers
+import uuid
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
-from ._command import Command, NoCheckpointError, UsageError, flags
+from ._errors import Error, UsageError
 
+State = dict[Any, Any]
+Message = dict[str, Any]
+Progress = Callable[[int, int], object]
 # A checkpoint's number, or a selector: "latest", "step=STEP", "best=METRIC:min" or "best=METRIC:max".
 Number = int | str
 
@@ -17,6 +24,41 @@ def check_number(number: Number | None) -> None:
     is_selector = isinstance(number, str) and number != ""
     if not (number is None or is_selector or (type(number) is int and 0 < number < 2**63)):
         raise UsageError(f"{number!r} is not a selector or a checkpoint number; they start at 1")
+
+
+def check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+            raise UsageError(f"{name} must be a positive number, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Ranks() is a process that saves alone, whatever launched it.
+
+    launch must be the same on all ranks and new on every restart.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    launch: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise UsageError(f"rank {self.rank} is outside a world of {self.world_size}")
+        if self.world_size > 1 and not self.launch:
+            raise UsageError(f"{self.world_size} ranks need a launch ID")
+
+    @classmethod
+    def from_torch(cls) -> "Ranks":
+        """Agrees on a new launch ID over torch.distributed's default group.
+
+        Every rank must call it, after init_process_group. It works under any launcher.
+        """
+        dist = importlib.import_module("torch.distributed")
+        launch = [uuid.uuid4().hex]
+        dist.broadcast_object_list(launch, src=0)
+        return cls(dist.get_rank(), dist.get_world_size(), launch[0])
 
 
 @dataclass(frozen=True)
@@ -83,24 +125,41 @@ class Keep:
     unscored: int | None = None  # the newest that still lack the best_by metric
 
 
-def keep_flags(keep: Keep) -> list[str]:
-    within = None if keep.within is None else f"{keep.within.total_seconds():f}s"
-    return flags(
-        keep_last=keep.last,
-        keep_best=keep.best,
-        best_by=keep.best_by,
-        keep_every=keep.every,
-        keep_within=within,
-        keep_unscored=keep.unscored,
-    )
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that has happened. Fields that do not apply to its kind are zero."""
+
+    kind: str  # save, upload, load, fallback, retry, prune or rollback
+    number: int
+    step: int
+    seconds: float
+    stall_seconds: float
+    bytes: int
+    stored_bytes: int
+    deleted: tuple[int, ...]
+    error: Error | None
 
 
-def list_checkpoints(command: Command, root: str) -> list[Checkpoint]:
-    try:
-        records = command.run("ls", [], root)
-    except NoCheckpointError:
-        return []
-    return [Checkpoint(**checkpoint_fields(record)) for record in records]
+@dataclass(frozen=True)
+class Lag:
+    """The saves that are durable in cache_dir, and newer than the store's newest."""
+
+    saves: int
+    first_step: int
+    last_step: int
+    since: datetime  # when the oldest was made
+    error: str | None  # why the last upload failed
+
+
+def to_lag(record: Message | None) -> Lag | None:
+    if record is None:
+        return None
+    since = datetime.fromtimestamp(record["since"], timezone.utc)
+    return Lag(record["saves"], record["first_step"], record["last_step"], since, record.get("error"))
+
+
+def to_checkpoint(record: Message | None) -> Checkpoint | None:
+    return None if record is None else Checkpoint(**checkpoint_fields(record))
 
 
 def checkpoint_fields(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,16 +21,15 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
 from torch.futures import Future
 
-from .._arrays import over_buffer, torch_dtype, view
-from .._blocks import Blocks
-from .._command import NoCheckpointError, UsageError, log
-from .._errors import IncompatibleError
-from .._load import Candidate, Staged
-from .._plugin import NothingToApply, read_values
-from .._reader import Reader
-from .._saver import Saver
+from .._arrays.blocks import Blocks
+from .._arrays.view import over_buffer, torch_dtype, view
+from .._engine.load import Candidate, Staged
+from .._errors import IncompatibleError, NoCheckpointError, UsageError, log
+from .._reader import Reader, reading
+from .._saver import Saver, session_of
+from .._state.plugin import NothingToApply, read_values
+from .._state.values import Node, children_of
 from .._types import Checkpoint, Number, check_number
-from .._values import Node, children_of
 from ._together import load_together
 from ._writer import FORMAT, check_same_ranks
 
@@ -105,7 +104,7 @@ class StorageReader(storage.StorageReader):
         def stage(candidate: Candidate) -> Staged:
             documents = _read_documents(candidate)
             _check_plan_fits(plan, self._metadata, _describe(documents))
-            return _StagedItems(candidate, documents, plan, planner, self._source._allow_pickle)
+            return _StagedItems(candidate, documents, plan, planner, candidate.allow_pickle)
 
         world_size = plan.storage_data
         if isinstance(self._source, Reader) and world_size > 1:
@@ -117,7 +116,11 @@ class StorageReader(storage.StorageReader):
         return done
 
     def _load(self, stage: Callable[[Candidate], Staged]) -> Checkpoint:
-        found = self._source._load_with(stage, self._number)
+        if isinstance(self._source, Saver):
+            found = session_of(self._source).load(stage, self._number)
+        else:
+            with reading(self._source) as session:
+                found = session.load(stage, self._number)
         if found is None:
             raise NoCheckpointError(f"no checkpoint in {self._source.root}")
         return found
@@ -155,7 +158,7 @@ class _StagedItems(NothingToApply):
             self._blocks.add(item.storage_index.fqn, block)
         self._memory = candidate.read(self._blocks)
 
-    def finish(self) -> None:
+    def apply(self) -> None:
         for item in self._value_items:
             self._planner.load_bytes(item, io.BytesIO(self._values[item.storage_index.fqn]))
         blocks = zip(self._tensor_items, self._blocks.positions, self._blocks.views, strict=True)

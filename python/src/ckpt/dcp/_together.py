@@ -5,10 +5,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._command import CorruptError, NoCheckpointError, UsageError, log
-from .._errors import from_failure, to_failure
-from .._load import Candidate, Staged
-from .._reader import Reader
+from .._engine.load import Candidate, Staged
+from .._errors import CorruptError, NoCheckpointError, UsageError, from_failure, log, to_failure
+from .._reader import Reader, reading, select
 from .._types import Checkpoint, Number
 
 Stage = Callable[[Candidate], Staged]
@@ -24,7 +23,7 @@ def load_together(
         number = None
     if isinstance(number, str):
         selector = number
-        return _load_number(reader, stage, _ask_first_rank(group, lambda: reader._select(selector)), group)
+        return _load_number(reader, stage, _ask_first_rank(group, lambda: select(reader, selector)), group)
     if number is not None:
         return _load_number(reader, stage, number, group)
     damage: list[CorruptError] = []
@@ -73,7 +72,10 @@ def _load_number(reader: Reader, stage: Stage, number: int, group: dist.ProcessG
         return staged
 
     try:
-        return reader._load_with(stage_and_vote, number)
+        with reading(reader) as session:
+            found = session.load(stage_and_vote, number)
+        assert found
+        return found
     except Exception as error:  # noqa: BLE001 (it or the veto is raised below)
         if not has_voted:
             _vote(group, error)

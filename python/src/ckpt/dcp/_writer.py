@@ -13,13 +13,14 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.futures import Future
 
-from .._arrays import Unsupported, View, view
-from .._command import UsageError, log
-from .._encode import Encoded, encode
-from .._saver import Saver
-from .._status import Status
+from .._arrays.view import Unsupported, View, view
+from .._engine.session import Encoded
+from .._engine.status import Status
+from .._errors import UsageError, log
+from .._saver import Saver, session_of
+from .._state.encode import encode
+from .._state.values import Node, Value, encode_bytes
 from .._types import Checkpoint
-from .._values import Node, Value, encode_bytes
 
 FORMAT = 1
 
@@ -71,8 +72,10 @@ class StorageWriter(storage.StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
         """Commits too, since the ranks do that together, and DCP calls finish on one."""
         try:
-            self.saved = self._saver._save_encoded(
-                lambda: _encode_plan(plan, planner, self._saver), self._status, background=False
+            self.saved = (
+                session_of(self._saver)
+                .save(lambda: _encode_plan(plan, planner, self._saver), self._status, background=False)
+                .result()
             )
         except Exception as error:
             # Logged as well as raised, for a future that nobody looks at.
@@ -108,12 +111,12 @@ def _encode_plan(plan: SavePlan, planner: SavePlanner, saver: Saver) -> Encoded:
         data = planner.resolve_data(item)
         if not isinstance(data, io.BytesIO):
             tensors.append((item, data))
-        elif saver._allow_pickle:
+        elif session_of(saver).allow_pickle:
             opaque[name] = encode_bytes(data.getvalue())
         else:
             raise UsageError(f"{type(planner).__name__} may have pickled {name}; pass allow_pickle=True")
 
-    encoded = encode(values, saver.ranks, allow_pickle=saver._allow_pickle)
+    encoded = encode(values, saver.ranks, allow_pickle=session_of(saver).allow_pickle)
     described: dict[str, Node] = {}
     for item, tensor in tensors:
         assert item.tensor_data

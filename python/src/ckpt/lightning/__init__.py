@@ -10,10 +10,10 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch import strategies
 
-from .._command import Error, UsageError, log
-from .._ranks import Ranks
-from .._saver import Saver, _check_positive, absolute_root
-from .._types import Keep
+from .._engine.roots import absolute_root
+from .._errors import Error, UsageError, log
+from .._saver import Saver
+from .._types import Keep, Ranks, check_positive
 from ._fit import Fit
 
 __all__ = ["Checkpoint"]
@@ -36,7 +36,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         keep: Keep | None = None,
         **options: Any,  # noqa: ANN401 (they are the Saver's)
     ) -> None:
-        _check_positive(every=every, every_seconds=every_seconds)
+        check_positive(every=every, every_seconds=every_seconds)
         if "ranks" in options:
             raise UsageError("the ranks are the Trainer's; leave out ranks=")
         self.root = absolute_root(root)

@@ -9,16 +9,15 @@ import lightning
 import lightning.pytorch as pl
 import torch
 
-from .._command import Error, log
-from .._encode import FORMAT, Encoded, encode
-from .._errors import IncompatibleError, Stopped
-from .._load import Candidate, Staged
-from .._objects import Replicated
-from .._plugin import NothingToApply, Sigterm, read_values
-from .._ranks import Ranks
-from .._saver import Saver
-from .._status import Status
-from .._types import Checkpoint
+from .._engine.load import Candidate, Staged
+from .._engine.session import Encoded
+from .._engine.status import Status
+from .._errors import Error, IncompatibleError, Stopped, log
+from .._saver import Saver, session_of
+from .._state.encode import FORMAT, encode
+from .._state.objects import Replicated
+from .._state.plugin import NothingToApply, Sigterm, read_values
+from .._types import Checkpoint, Ranks
 from ._loop import Loop, Position
 
 # Keys that are stored beside those of Lightning's own checkpoint.
@@ -56,12 +55,12 @@ class Fit:
     def load(self) -> None:
         """Leaves the newest checkpoint where Lightning restores from."""
         self._loop.attach()
-        self._resumed = self._saver._load_with(self._stage, None)
+        self._resumed = session_of(self._saver).load(self._stage, None)
         if self._resumed:
             self._connector._loaded_checkpoint = self._loaded
 
     def _stage(self, candidate: Candidate) -> Staged:
-        ranks, allow_pickle = self._saver.ranks, self._saver._allow_pickle
+        ranks, allow_pickle = self._saver.ranks, session_of(self._saver).allow_pickle
         first = candidate.values(0)
         if not isinstance(first, dict) or first.get("format") != FORMAT or _POSITION not in first["state"]:
             raise IncompatibleError("it was not saved by ckpt.lightning, or needs a newer release of ckpt")
@@ -152,7 +151,7 @@ class Fit:
             if value is not self._older_metrics.get(name) and torch.as_tensor(value).numel() == 1
         }
         status = Status(trainer.global_step, self._loop.completed_epochs(), metrics)
-        self._saver._save_encoded(self._encode, status, background)
+        session_of(self._saver).save(self._encode, status, background=background).result()
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
 
     def _encode(self) -> Encoded:
@@ -160,13 +159,13 @@ class Fit:
         checkpoint = self._connector.dump_checkpoint(weights_only=False)
         own = {_POSITION: self._loop.position(checkpoint["loops"]["fit_loop"])}
         if self._saver.ranks.rank > 0:
-            encoded = encode(own, self._saver.ranks, allow_pickle=self._saver._allow_pickle)
+            encoded = encode(own, self._saver.ranks, allow_pickle=session_of(self._saver).allow_pickle)
             return Encoded(encoded.blocks, encoded.values)
         checkpoint[_MODULE_VERSIONS] = getattr(checkpoint["state_dict"], "_metadata", None)
         return self._encode_alone({key: Replicated(value) for key, value in checkpoint.items()} | own)
 
     def _encode_alone(self, state: dict[str, Any]) -> Encoded:
-        return encode(state, Ranks(), allow_pickle=self._saver._allow_pickle)
+        return encode(state, Ranks(), allow_pickle=session_of(self._saver).allow_pickle)
 
     def close(self) -> None:
         """Returns once every save is in the store."""

@@ -14,9 +14,9 @@ import lightning
 import lightning.pytorch as pl
 import torch
 
-from .. import _generators
-from .._command import Error
-from .._values import Node
+from .._errors import Error
+from .._state import generators as _generators
+from .._state.values import Node
 
 # One rank's random generators and place in its data.
 Position = dict[str, Any]

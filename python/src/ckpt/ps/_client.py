@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat, SupportsIndex
 
-from .._agent import Agent, Message
-from .._command import Command, NoCheckpointError
-from .._ranks import Ranks
-from .._restore import Restore
-from .._saver import State, _check_positive
-from .._status import Status
-from .._types import check_number, parse_metrics
+from .._engine.agent import Agent
+from .._engine.command import Command
+from .._engine.load import load
+from .._engine.status import Status
+from .._errors import NoCheckpointError
+from .._state.restore import Restore
+from .._types import Message, Ranks, State, check_number, check_positive, parse_metrics
 from ._link import Link
 from ._tables import Dense, Sparse
 
@@ -53,13 +53,13 @@ class Client:
         allow_pickle: bool = False,
         binary: Path | None = None,
     ) -> None:
-        _check_positive(timeout=timeout)
+        check_positive(timeout=timeout)
         files = {"token_file": token_file, "ca": tls_ca, "cert": tls_cert, "key": tls_key}
         job: Message = {name: os.fspath(path) for name, path in files.items() if path is not None}
         job |= {"servers": servers.split(",") if isinstance(servers, str) else list(servers), "tls": tls}
         self._allow_pickle = allow_pickle
         self._is_stateful = False
-        self._agent = Agent(Command(binary)._binary, None, owner="client")
+        self._agent = Agent(Command(binary).binary, None, owner="client")
         self._link = Link(self._agent)
         try:
             self._link.call("ps.dial", ps={"job": job}, rank=trainer, timeout=timeout)
@@ -168,7 +168,8 @@ class Client:
             if state is None:
                 record = self._agent.call(op, selector=str(number or ""))["checkpoint"]
             else:
-                record = Restore(state, Ranks(), self._allow_pickle, generators).run(self._agent, number, op)
+                restore = Restore(state, Ranks(), self._allow_pickle, generators)
+                record = load(self._agent, number, restore.stage, op, allow_pickle=self._allow_pickle)
         if record is None:
             raise NoCheckpointError("the checkpoint was deleted while it was being loaded")
         status = record["status"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._command import UsageError
+from .._errors import UsageError
 from ._tables import Sparse
 
 _COUNTS = 3  # slot, show and click, which start a pushed row

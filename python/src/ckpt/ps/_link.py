@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from .._agent import Agent, Message
-from .._encode import encode
+from .._engine.agent import Agent
 from .._errors import to_failure
-from .._ranks import Ranks
-from .._saver import State
+from .._state.encode import encode
+from .._types import Message, Ranks, State
 
 
 class Link:

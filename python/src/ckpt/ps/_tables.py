@@ -4,7 +4,7 @@ import datetime
 
 import torch
 
-from .._command import UsageError
+from .._errors import UsageError
 from ._link import Link
 
 _KEY_TYPES = (torch.int64, torch.int32, torch.uint64, torch.uint32)

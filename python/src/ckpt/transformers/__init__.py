@@ -11,11 +11,10 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
-from .._command import UsageError, log
-from .._ranks import Ranks
+from .._errors import UsageError, log
 from .._reader import Reader
 from .._saver import Saver
-from .._types import Keep
+from .._types import Keep, Ranks
 from ._callback import AlreadyFinished, Callback, ranking_metric
 from ._resume import restore
 

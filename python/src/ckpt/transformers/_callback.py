@@ -9,12 +9,11 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .._command import Error
-from .._errors import Stopped
-from .._plugin import Sigterm
-from .._saver import Saver
-from .._scratch import Scratch
-from .._status import Status
+from .._engine.scratch import Scratch
+from .._engine.status import Status
+from .._errors import Error, Stopped
+from .._saver import Saver, session_of
+from .._state.plugin import Sigterm
 from .._types import Checkpoint
 from ._ranks import on_every_rank
 from ._resume import STATE_FILE, output_dir, step_of
@@ -121,7 +120,7 @@ class Callback(TrainerCallback):
         self._uploading.append(scratch)
         on_every_rank(self._args, lambda: _link(folder, names, scratch.files))
         status = Status(state.global_step, int(state.epoch or 0), self._metrics_of(state))
-        self._saver._save_folder(scratch.files, status, background=True)
+        session_of(self._saver).save_folder(scratch.files, status, background=True).result()
         self._stored_step = state.global_step
         while len(self._uploading) > 1:  # a save starts only once the one before is written
             self._uploading.pop(0).remove()

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
-from .._command import CorruptError, NoCheckpointError, log
-from .._errors import IncompatibleError
+from .._engine.scratch import Scratch
+from .._errors import CorruptError, IncompatibleError, NoCheckpointError, log
 from .._reader import Reader
-from .._saver import Saver
-from .._scratch import Scratch
+from .._saver import Saver, session_of
 from .._types import Restored
 from ._ranks import on_every_node, on_first_rank
 
@@ -58,7 +57,7 @@ def step_of(checkpoint_folder: str) -> int:
 def _restore_newest(saver: Saver, reader: Reader, folder: Path) -> Restored | None:
     if saver.ranks.world_size == 1:
         # Unlike a Reader, it marks damage, so that no prune counts on that checkpoint.
-        found = saver._load_folder(folder, None, merge=True)
+        found = session_of(saver).load_folder(folder, None, merge=True)
         return Restored(**vars(found), directory=folder) if found else None
     try:
         return reader.restore_to(folder, merge=True)

@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import json
-import logging
 import os
 import shutil
 import subprocess
@@ -12,38 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-log = logging.getLogger("ckpt")
-
-
-class Error(Exception):
-    """An operation failed. Unreachable storage raises this class itself."""
-
-    exit_code = 1
-
-
-class UsageError(Error):
-    """An argument was refused."""
-
-    exit_code = 2
-
-
-class NoCheckpointError(Error):
-    """The store answered, and holds no such checkpoint."""
-
-    exit_code = 3
-
-
-class CorruptError(Error):
-    """Every checkpoint that could have been restored is damaged."""
-
-    exit_code = 4
-
-
-class FencedError(Error):
-    """A newer writer has opened the store. This job should stop."""
-
-    exit_code = 5
-
+from .._errors import CorruptError, Error, FencedError, NoCheckpointError, UsageError, log
+from .._types import Checkpoint, Keep, checkpoint_fields
 
 _ERRORS = {cls.exit_code: cls for cls in (UsageError, NoCheckpointError, CorruptError, FencedError)}
 
@@ -79,7 +48,7 @@ def repeated(flag: str, values: str | Sequence[str]) -> list[str]:
 @functools.cache
 def _installed_binary() -> Path | None:
     """Returns the binary that came in this package's wheel. PATH may lack it, or hold another release's."""
-    site = Path(__file__).parent.parent
+    site = Path(__file__).parents[2]
     installed = next(iter(importlib.metadata.distributions(name="ckpt", path=[str(site), *sys.path])), None)
     recorded = [
         Path(str(file.locate())) for file in (installed and installed.files) or () if file.name == "ckpt"
@@ -94,7 +63,7 @@ class Command:
         found = shutil.which(name)
         if found is None:
             raise Error(f"cannot find the program {name!r}: put ckpt on PATH, or set CKPT_BIN to it")
-        self._binary = os.path.abspath(found)
+        self.binary = os.path.abspath(found)
 
     def run(
         self,
@@ -109,7 +78,7 @@ class Command:
         also_accept is an exit code that is no failure.
         """
         result = subprocess.run(
-            [self._binary, verb, "--json", *options, "--", *operands],
+            [self.binary, verb, "--json", *options, "--", *operands],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             pass_fds=inherit,
@@ -126,3 +95,23 @@ class Command:
         if diagnostics:
             log.warning("%s", diagnostics)
         return json.loads(result.stdout)
+
+
+def keep_flags(keep: Keep) -> list[str]:
+    within = None if keep.within is None else f"{keep.within.total_seconds():f}s"
+    return flags(
+        keep_last=keep.last,
+        keep_best=keep.best,
+        best_by=keep.best_by,
+        keep_every=keep.every,
+        keep_within=within,
+        keep_unscored=keep.unscored,
+    )
+
+
+def list_checkpoints(command: Command, root: str) -> list[Checkpoint]:
+    try:
+        records = command.run("ls", [], root)
+    except NoCheckpointError:
+        return []
+    return [Checkpoint(**checkpoint_fields(record)) for record in records]

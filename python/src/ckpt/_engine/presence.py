@@ -12,7 +12,7 @@ import stat
 import tempfile
 import weakref
 
-from ._command import log
+from .._errors import log
 
 _TRAINER_BYTE = 0
 

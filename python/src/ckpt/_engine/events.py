@@ -4,25 +4,9 @@ import json
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from ._command import Error, log
-from ._errors import from_failure
-
-
-@dataclass(frozen=True, kw_only=True)
-class Event:
-    """Something that has happened. Fields that do not apply to its kind are zero."""
-
-    kind: str  # save, upload, load, fallback, retry, prune or rollback
-    number: int
-    step: int
-    seconds: float
-    stall_seconds: float
-    bytes: int
-    stored_bytes: int
-    deleted: tuple[int, ...]
-    error: Error | None
+from .._errors import from_failure, log
+from .._types import Event
 
 
 class EventPipe:

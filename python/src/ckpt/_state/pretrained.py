@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import _objects
-from ._command import UsageError
-from ._values import Value, encode_bytes
+from .._errors import UsageError
+from . import objects as _objects
+from .values import Value, encode_bytes
 
 # With it, an export can tell that it has the whole model.
 _TENSOR_NAMES_FILE = "ckpt_tensor_names.json"

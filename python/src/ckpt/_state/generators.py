@@ -7,8 +7,8 @@ import random
 import struct
 import sys
 
-from ._command import log
-from ._values import Node, encode_bytes
+from .._errors import log
+from .values import Node, encode_bytes
 
 
 def capture() -> Node:

@@ -5,28 +5,21 @@ import hashlib
 import heapq
 import json
 import pickle
-from dataclasses import dataclass
 
-from . import _collector, _dtensor, _generators, _objects, _values
-from ._arrays import Unsupported, View, is_numpy, is_torch, plain_tensor_type, view
-from ._blocks import Blocks
-from ._command import UsageError
-from ._objects import Replicated
-from ._ranks import Ranks
-from ._values import Node, Value
+from .._arrays import dtensor as _dtensor
+from .._arrays.blocks import Blocks
+from .._arrays.view import Unsupported, View, is_numpy, is_torch, plain_tensor_type, view
+from .._engine import collector as _collector
+from .._engine.session import Encoded
+from .._errors import UsageError
+from .._types import Ranks
+from . import generators as _generators
+from . import objects as _objects
+from . import values as _values
+from .objects import Replicated
+from .values import Node, Value
 
 FORMAT = 1
-
-
-@dataclass
-class Encoded:
-    """One rank's share of a checkpoint."""
-
-    blocks: Blocks
-    # Any JSON text.
-    values: bytes
-    # Describes the tensors that the ranks split among them. All must give the same.
-    shared: str = ""
 
 
 @_collector.paused()

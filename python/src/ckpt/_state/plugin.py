@@ -6,11 +6,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ._command import log
-from ._decode import Planner
-from ._errors import IncompatibleError
-from ._load import Candidate
-from ._values import Node, Value, children_of
+from .._engine.load import Candidate
+from .._errors import IncompatibleError, log
+from .decode import Planner
+from .values import Node, Value, children_of
 
 
 def read_values(
@@ -31,13 +30,13 @@ def read_values(
 class NothingToApply:
     """What a load has staged, if it changes no live state."""
 
-    def apply(self) -> None:
+    def overwrite(self) -> None:
         pass
 
     def undo(self) -> None:
         pass
 
-    def finish(self) -> None:
+    def apply(self) -> None:
         pass
 
 

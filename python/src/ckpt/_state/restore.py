@@ -3,18 +3,18 @@
 import sys
 from dataclasses import dataclass
 
-from . import _generators, _resize
-from ._agent import Agent, Message
-from ._arrays import plain_tensor_type
-from ._command import UsageError, log
-from ._decode import Call, Plan, Planner
-from ._encode import FORMAT
-from ._errors import IncompatibleError
-from ._load import Candidate, load
-from ._memory import Memory
-from ._ranks import Ranks
-from ._types import Number
-from ._values import Node, Value, children_of
+from .._arrays.memory import Memory
+from .._arrays.view import plain_tensor_type
+from .._engine.load import Candidate
+from .._engine.session import Session
+from .._errors import IncompatibleError, UsageError, log
+from .._types import Checkpoint, Number, Ranks
+from . import generators as _generators
+from . import resize as _resize
+from .decode import Call, Plan, Planner
+from .encode import FORMAT
+from .estimate import reserve_memory
+from .values import Node, Value, children_of
 
 
 @dataclass
@@ -25,7 +25,6 @@ class Restore:
     ranks: Ranks
     allow_pickle: bool
     generators: bool = False
-    roll_back: bool = False
 
     def __post_init__(self) -> None:
         # The checkpoint's keys that the state does not ask for.
@@ -36,10 +35,7 @@ class Restore:
         self._memory: Memory | None = None
         self._undo: list[tuple[Call, Value]] = []
 
-    def run(self, agent: Agent, number: Number | None, op: str = "load") -> Message | None:
-        return load(agent, number, self._stage, "rollback" if self.roll_back else op)
-
-    def _stage(self, candidate: Candidate) -> "Restore":
+    def stage(self, candidate: Candidate) -> "Restore":
         if not isinstance(self.state, dict):
             raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
         # Asking a data loader for its state may draw from a generator.
@@ -70,7 +66,7 @@ class Restore:
         self._memory = _read_tensors(candidate, plan)
         self._plan = plan
 
-    def apply(self) -> None:
+    def overwrite(self) -> None:
         assert self._memory
         self._plan.blocks.copy_in(self._memory, self._plan.new)
         for call in self._plan.calls:
@@ -94,7 +90,7 @@ class Restore:
                 log.exception("after a failed load, %s could not be put back as it was", call.path)
         _generators.restore(self._generators_before)
 
-    def finish(self) -> None:
+    def apply(self) -> None:
         assert self._memory
         plan, self._plan, self._undo = self._plan, Plan(), []
         plan.blocks.copy_in(self._memory, plan.live)
@@ -102,6 +98,14 @@ class Restore:
         for change in plan.last:
             change()
         _generators.restore(self._generators or self._generators_before)
+
+
+def load_state(session: Session, restore: Restore, number: Number | None) -> Checkpoint | None:
+    """Loads for a trainer, whose first save should then find the shared memory ready."""
+    found = session.load(restore.stage, number)
+    if found is None:  # else the load has made it ready
+        reserve_memory(session, restore.state)
+    return found
 
 
 def _read_document(candidate: Candidate, rank: int) -> Node:

@@ -1,12 +1,21 @@
 """How much shared memory a state will need, without asking any object for its state."""
 
-from . import _objects
-from ._arrays import Array, is_array
-from ._dtensor import is_dtensor
-from ._values import Value
+from .._arrays.dtensor import is_dtensor
+from .._arrays.view import Array, is_array
+from .._engine.session import Session
+from . import objects as _objects
+from .values import Value
 
 
-def estimate(state: Value) -> tuple[int, object | None]:
+def reserve_memory(session: Session, state: Value) -> None:
+    try:
+        size, device = _estimate(state)
+    except (RuntimeError, ValueError):  # a save will say what is wrong with the state
+        return
+    session.reserve(size, device)
+
+
+def _estimate(state: Value) -> tuple[int, object | None]:
     """Returns the bytes, and a CUDA device that holds some of them, if there is one."""
     arrays: dict[int, Array] = {}
     to_come = 0

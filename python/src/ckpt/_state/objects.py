@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ._values import Value, items_of
+from .values import Value, items_of
 
 T = TypeVar("T")
 

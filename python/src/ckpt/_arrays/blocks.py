@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 
-from . import _cuda
-from ._agent import Message
-from ._arrays import Array, Form, View, is_numpy, over_buffer
-from ._memmove import move
-from ._memory import Memory
+from .._types import Message
+from . import cuda as _cuda
+from .memmove import move
+from .memory import Memory
+from .view import Array, Form, View, is_numpy, over_buffer
 
 _PAGE, _CACHE_LINE = 4096, 64
 _LARGE = 16 * _PAGE  # from this size a block starts on a page, for direct I/O

@@ -5,15 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from . import _collector
-from ._agent import Agent, Message
-from ._arrays import Shape
-from ._blocks import Blocks
-from ._command import NoCheckpointError
-from ._errors import from_failure, to_failure
-from ._memory import Memory
-from ._types import Number
-from ._values import Node
+from .._arrays.blocks import Blocks
+from .._arrays.memory import Memory
+from .._arrays.view import Shape
+from .._errors import NoCheckpointError, from_failure, to_failure
+from .._state.values import Node
+from .._types import Message, Number
+from . import collector as _collector
+from .agent import Agent
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,8 @@ class Stored:
 class Candidate:
     """A checkpoint that a load is trying. Its methods raise CorruptError for damage."""
 
-    def __init__(self, agent: Agent, world_size: int) -> None:
+    def __init__(self, agent: Agent, world_size: int, allow_pickle: bool) -> None:
+        self.allow_pickle = allow_pickle
         self.world_size = world_size  # of the ranks that saved it
         self._agent = agent
         self._catalog: dict[str, Stored] | None = None
@@ -59,19 +59,20 @@ class Candidate:
 class Staged(Protocol):
     """What was read of a candidate, and is not live yet."""
 
-    def apply(self) -> None:
+    def overwrite(self) -> None:
         """Makes the changes that can fail. It runs once every rank has staged."""
 
     def undo(self) -> None:
-        """Takes back as much as apply has done, which may be nothing."""
+        """Takes back as much as overwrite has done, which may be nothing."""
 
-    def finish(self) -> None:
-        """Makes the other changes. It runs once every rank has applied."""
+    def apply(self) -> None:
+        """Makes the other changes, and cannot fail. It runs once every rank has overwritten."""
 
 
-def load(
-    agent: Agent, number: Number | None, stage: Callable[[Candidate], Staged], op: str = "load"
-) -> Message | None:
+Stage = Callable[[Candidate], Staged]
+
+
+def load(agent: Agent, number: Number | None, stage: Stage, op: str, *, allow_pickle: bool) -> Message | None:
     """Loads one checkpoint on all ranks or on none, and returns its record.
 
     Without a number it falls back past damage, so stage may be called again, and returns
@@ -85,9 +86,9 @@ def load(
             try:
                 if reply["phase"] == "stage":
                     staged = own_error = None
-                    staged = stage(Candidate(agent, reply["world_size"]))
+                    staged = stage(Candidate(agent, reply["world_size"], allow_pickle))
                 elif staged:
-                    staged.apply()
+                    staged.overwrite()
             except Exception as error:  # noqa: BLE001 (raised below, once the ranks know)
                 own_error = error
             reply = agent.receive(agent.send("next", failure=own_error and to_failure(own_error)))
@@ -99,7 +100,7 @@ def load(
 
     if "failure" not in reply:
         assert staged
-        staged.finish()
+        staged.apply()
         record: Message = reply["checkpoint"]
         return record
     if staged:

@@ -8,13 +8,17 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from . import _arrays, _collector, _dtensor, _objects, _values
-from ._arrays import Array, Unsupported, View, is_array, is_numpy, is_torch
-from ._blocks import Blocks
-from ._encode import child_path
-from ._load import Candidate
-from ._objects import Accessors, Replicated
-from ._values import Node, Value, children_of, tag_of
+from .._arrays import dtensor as _dtensor
+from .._arrays import view as _arrays
+from .._arrays.blocks import Blocks
+from .._arrays.view import Array, Unsupported, View, is_array, is_numpy, is_torch
+from .._engine import collector as _collector
+from .._engine.load import Candidate
+from . import objects as _objects
+from . import values as _values
+from .encode import child_path
+from .objects import Accessors, Replicated
+from .values import Node, Value, children_of, tag_of
 
 
 @dataclass

@@ -8,17 +8,13 @@ import struct
 import subprocess
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from ._command import Error, UsageError, log
-from ._errors import from_failure
-from ._events import EventPipe
-from ._memory import Memory
-from ._presence import Presence
-
-Message = dict[str, Any]
-Progress = Callable[[int, int], object]
+from .._arrays.memory import Memory
+from .._errors import Error, UsageError, from_failure, log
+from .._types import Message, Progress
+from .events import EventPipe
+from .presence import Presence
 
 _PROTOCOL_VERSION = 3
 _FRAME_HEADER = struct.Struct("<II")  # the lengths of the JSON message and of the body

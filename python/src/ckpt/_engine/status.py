@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import SupportsFloat, SupportsIndex
 
-from ._agent import Message
-from ._command import UsageError
+from .._errors import UsageError
+from .._types import Message
 
 
 @dataclass

@@ -8,7 +8,7 @@ import sys
 import weakref
 from dataclasses import dataclass
 
-from . import _cuda
+from . import cuda as _cuda
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10

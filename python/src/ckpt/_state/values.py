@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ._arrays import Unsupported, numpy_dtype, numpy_name, torch_dtype
+from .._arrays.view import Unsupported, numpy_dtype, numpy_name, torch_dtype
 
 Node = Any  # decoded JSON
 Value = Any

@@ -5,7 +5,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 
-from ._arrays import Array, DType, Shape, Unsupported, View, view
+from .view import Array, DType, Shape, Unsupported, View, view
 
 
 def is_dtensor(value: object) -> bool:

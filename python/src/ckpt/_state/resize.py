@@ -6,10 +6,10 @@ saved the same.
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ._encode import child_path
-from ._load import Candidate
-from ._ranks import Ranks
-from ._values import TENSOR_TAGS, Node, Value, children_of, tag_of
+from .._engine.load import Candidate
+from .._types import Ranks
+from .encode import child_path
+from .values import TENSOR_TAGS, Node, Value, children_of, tag_of
 
 # A path, and the names of two tensors there, or None if the values plainly differ.
 _Suspect = tuple[str, tuple[str, str] | None]

@@ -1,0 +1,1 @@
+"""Arrays of each library, and their copies to and from shared memory."""

@@ -1,0 +1,1 @@
+"""Walking a state, to save it or to fill it."""
