@@ -5,12 +5,12 @@ import (
 	"testing/synctest"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestSaveAfterAbortEvictsNothingThatTheStoreLacks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket, options := fstest.NewBucket(), checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 1}
+		bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 1}
 		slow, _ := holdAt(bucket, writesData)
 		j := launch(t, slow, "first", 2, options)
 		j.mustSave(t, 1)

@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -80,7 +81,7 @@ func TestAnnotationRacesAPrune(t *testing.T) {
 }
 
 func TestAPoorScoreMayCostACheckpointBeforeAnnotateReturns(t *testing.T) {
-	disk, keep := fstest.NewDisk(), bestOne
+	disk, keep := memfs.NewDisk(), bestOne
 	keep.Unscored = 5
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 	require.NoError(t, score(t, disk, 1, 0.1))

@@ -14,10 +14,11 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestEndOfGraceAbortsABackgroundSave(t *testing.T) {
-	stalled, gate := holdAt(fstest.NewDisk(), writesData)
+	stalled, gate := holdAt(memfs.NewDisk(), writesData)
 	tr := mustOpen(t, stalled, checkpoint.Options{})
 	loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: true, Grace: 20 * time.Millisecond})
 	for step := range loop.Steps(2) {
@@ -34,7 +35,7 @@ func TestEndOfGraceAbortsABackgroundSave(t *testing.T) {
 
 func TestRanksDoNotMeetAtEveryFastStep(t *testing.T) {
 	var meetings atomic.Int64
-	counted := fstest.Intercept(fstest.NewBucket(), func(_ context.Context, call fstest.Call) error {
+	counted := fstest.Intercept(memfs.NewBucket(), func(_ context.Context, call fstest.Call) error {
 		if call.Op == "Create" && call.Phase == fstest.After && strings.Contains(call.Name, "/decision/") {
 			meetings.Add(1)
 		}
@@ -55,7 +56,7 @@ func TestRanksDoNotMeetAtEveryFastStep(t *testing.T) {
 }
 
 func TestUnseenFailuresAreCapped(t *testing.T) {
-	tr := mustOpen(t, failWhen(fstest.NewBucket(), errInjected, writesData), checkpoint.Options{CacheDir: t.TempDir()})
+	tr := mustOpen(t, failWhen(memfs.NewBucket(), errInjected, writesData), checkpoint.Options{CacheDir: t.TempDir()})
 	for step := range int64(40) {
 		tr.mustSave(t, step)
 	}

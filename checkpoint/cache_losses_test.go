@@ -12,11 +12,12 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestSavesQueuedOnADamagedBaseAreNotAllLost(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		slow := fstest.Intercept(bucket, func(_ context.Context, call fstest.Call) error {
 			if writesData(call) {
 				time.Sleep(time.Second)
@@ -34,7 +35,7 @@ func TestSavesQueuedOnADamagedBaseAreNotAllLost(t *testing.T) {
 
 func TestFirstReleasesCacheThatCannotBeRecoveredIsReported(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket, root := fstest.NewBucket(), fs.Local("testdata/cache-d196374/root")
+		bucket, root := memfs.NewBucket(), fs.Local("testdata/cache-d196374/root")
 		for _, name := range allFiles(t, root, ".") {
 			data, err := fs.ReadFile(t.Context(), root, name)
 			require.NoError(t, err)
@@ -66,7 +67,7 @@ func TestSaveAcknowledgedAfterTheCheckpointsWereDeletedIsKept(t *testing.T) {
 
 func TestRootRestoredFromABackupOpensWithItsOldCache(t *testing.T) {
 	inBubbles(t, func(t *testing.T, fsys fs.FS) {
-		options, backup := checkpoint.Options{CacheDir: t.TempDir()}, fstest.NewBucket()
+		options, backup := checkpoint.Options{CacheDir: t.TempDir()}, memfs.NewBucket()
 		for step := range int64(3) {
 			j := startRanks(t, options, fsys)
 			j.mustStore(t, step+1)

@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -52,7 +53,7 @@ func TestRestartUploadsWhatTheCacheHolds(t *testing.T) {
 
 func TestRecoverySurvivesAFaultAtEveryCall(t *testing.T) {
 	for n, struck := int64(1), true; struck; n += 5 {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		options := checkpoint.Options{CacheDir: t.TempDir(), Deltas: true}
 		strand(t, bucket, options, []int64{1}, []int64{2, 3})
 		var calls atomic.Int64
@@ -64,7 +65,7 @@ func TestRecoverySurvivesAFaultAtEveryCall(t *testing.T) {
 }
 
 func TestCacheNeverOverridesTheStore(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	options := checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 4}
 	strand(t, bucket, options, []int64{1}, []int64{2, 3, 4})
 	mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 50) // on another machine
@@ -86,7 +87,7 @@ func TestCacheNeverOverridesTheStore(t *testing.T) {
 }
 
 func TestRanksRecoverOnlyWhatAllHave(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	options := checkpoint.Options{CacheDir: t.TempDir()}
 	slow, _ := holdAt(bucket, writesData)
 	j := launch(t, slow, "first", 2, options)
@@ -101,7 +102,7 @@ func TestRanksRecoverOnlyWhatAllHave(t *testing.T) {
 
 func TestCacheIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket, dir := fstest.NewBucket(), t.TempDir()
+		bucket, dir := memfs.NewBucket(), t.TempDir()
 		slow, gate := holdAt(bucket, writesData)
 		tr := mustOpen(t, slow, checkpoint.Options{CacheDir: dir})
 		tr.mustSave(t, 1, 2)
@@ -119,7 +120,7 @@ func TestCacheIsBounded(t *testing.T) {
 func TestLoadPrefersASoundCachedCopy(t *testing.T) {
 	var reads atomic.Int64
 	dir := t.TempDir()
-	tr := mustOpen(t, failWhen(fstest.NewBucket(), nil, func(c fstest.Call) bool {
+	tr := mustOpen(t, failWhen(memfs.NewBucket(), nil, func(c fstest.Call) bool {
 		return c.Op == "Open" && c.Phase == fstest.Before && strings.Contains(c.Name, "/counter/") && reads.Add(1) < 0
 	}), checkpoint.Options{CacheDir: dir})
 	tr.mustSave(t, 7)
@@ -135,7 +136,7 @@ func TestLoadPrefersASoundCachedCopy(t *testing.T) {
 }
 
 func TestCachePathThatIsAFile(t *testing.T) {
-	bucket, dir := fstest.NewBucket(), filepath.Join(t.TempDir(), "cache")
+	bucket, dir := memfs.NewBucket(), filepath.Join(t.TempDir(), "cache")
 	tr := mustOpen(t, bucket, checkpoint.Options{CacheDir: dir})
 	tr.mustSave(t, 1)
 	require.NoError(t, errors.Join(tr.Flush(t.Context()), os.RemoveAll(dir), os.WriteFile(dir, []byte("mine"), 0o666)))
@@ -153,7 +154,7 @@ func TestCachePathThatIsAFile(t *testing.T) {
 }
 
 func TestRecoveryPassesADamagedManifest(t *testing.T) {
-	disk, options := fstest.NewDisk(), checkpoint.Options{CacheDir: t.TempDir()}
+	disk, options := memfs.NewDisk(), checkpoint.Options{CacheDir: t.TempDir()}
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2)
 	rewrite(t, disk, "ckpt-00000002/manifest.json", flip)
 	strand(t, disk, options, nil, []int64{3})
@@ -173,7 +174,7 @@ func TestRelativeRootsDoNotShareACache(t *testing.T) {
 }
 
 func TestDeltaIsNotUploadedWithoutItsBase(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	writesFirst := func(c fstest.Call) bool { return writesData(c) && strings.HasPrefix(c.Name, "ckpt-00000001/") }
 	slow, gate := holdAt(failWhen(bucket, errInjected, writesFirst), writesFirst)
 	tr := mustOpen(t, slow, checkpoint.Options{CacheDir: t.TempDir(), Deltas: true})
@@ -202,7 +203,7 @@ func TestOpenFreesTheStageOfAKilledWriter(t *testing.T) {
 }
 
 func TestCachedSaveDoesNotTakeItsOwnPruneForDamage(t *testing.T) {
-	bucket, log := fstest.NewBucket(), new(logbook)
+	bucket, log := memfs.NewBucket(), new(logbook)
 	var isArmed atomic.Bool
 	// The prune after the second upload has deleted the first checkpoint by the time it sweeps.
 	slow, gate := holdAt(bucket, func(call fstest.Call) bool {

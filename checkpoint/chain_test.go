@@ -12,7 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -50,7 +50,7 @@ func TestMissingFileOfABaseEndsTheChain(t *testing.T) {
 				if cached {
 					options.CacheDir = t.TempDir()
 				}
-				bucket := fstest.NewBucket()
+				bucket := memfs.NewBucket()
 				j := startRanks(t, options, slices.Repeat([]fs.FS{bucket}, ranks)...)
 				j.mustStore(t, 1, 2)
 				files := allFiles(t, bucket, "ckpt-00000001/counter")
@@ -78,7 +78,7 @@ func TestMissingFileOfABaseEndsTheChain(t *testing.T) {
 }
 
 func TestBaseThatAPruneFoundDamagedEndsTheChain(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	tr := mustOpen(t, disk, checkpoint.Options{Deltas: true, MaxChain: 2})
 	tr.mustSave(t, 1, 2, 3, 4)
 	rewrite(t, disk, "ckpt-00000004/counter/amount", flip)
@@ -91,7 +91,7 @@ func TestBaseThatAPruneFoundDamagedEndsTheChain(t *testing.T) {
 func TestCacheKeepsABaseThatWasNeverUploaded(t *testing.T) {
 	for _, ranks := range []int{1, 2} {
 		synctest.Test(t, func(t *testing.T) {
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			options := checkpoint.Options{CacheDir: t.TempDir(), Deltas: true}
 			view, unplugged := pluggable(bucket)
 			j := startRanks(t, options, slices.Repeat([]fs.FS{view}, ranks)...)

@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -18,7 +19,7 @@ var packedChain = checkpoint.Options{Deltas: true, Incremental: true, Compress: 
 
 func TestCopyThereAndBack(t *testing.T) {
 	everywhere(t, func(t *testing.T, fsys fs.FS) {
-		src, back := checkpoint.Store{FS: fstest.NewDisk()}, fstest.NewBucket()
+		src, back := checkpoint.Store{FS: memfs.NewDisk()}, memfs.NewBucket()
 		mustOpen(t, src.FS, packedChain).mustSave(t, 1, 2, 3, 4, 5)
 		require.NoError(t, src.Pin(t.Context(), 2))
 		_, err := src.CopyTo(t.Context(), fsys)
@@ -41,7 +42,7 @@ func TestCopyThereAndBack(t *testing.T) {
 }
 
 func TestCopyResumesAfterAFaultAtEveryCall(t *testing.T) {
-	src := checkpoint.Store{FS: fstest.NewDisk()}
+	src := checkpoint.Store{FS: memfs.NewDisk()}
 	mustOpen(t, src.FS, packedChain).mustSave(t, 1, 2)
 	require.NoError(t, src.Pin(t.Context(), 2))
 	require.NoError(t, score(t, src.FS, 2, 0.5))
@@ -69,7 +70,7 @@ func TestCopyResumesAfterAFaultAtEveryCall(t *testing.T) {
 }
 
 func TestCopyPassesOverDamage(t *testing.T) {
-	src, dst := fstest.NewDisk(), fstest.NewBucket()
+	src, dst := memfs.NewDisk(), memfs.NewBucket()
 	mustOpen(t, src, packedChain).mustSave(t, 1, 20, 300, 4)
 	rewrite(t, src, "ckpt-00000002/counter/amount%packed", flip)
 	_, err := checkpoint.Store{FS: src}.CopyTo(t.Context(), dst)
@@ -81,7 +82,7 @@ func TestAnyHistoryLeavesEveryListedCheckpointLoadable(t *testing.T) {
 	for seed := range testenv.Cases(40) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		var fuse atomic.Int64 // a call fails when this burns down to zero
-		stores := []fs.FS{fstest.NewDisk(), fstest.NewBucket()}
+		stores := []fs.FS{memfs.NewDisk(), memfs.NewBucket()}
 		trainers := make([]*trainer, len(stores))
 		for step := range int64(30) {
 			i := rng.IntN(2)
@@ -107,7 +108,7 @@ func TestAnyHistoryLeavesEveryListedCheckpointLoadable(t *testing.T) {
 }
 
 func TestCopyNeitherRollsBackNorVouchesForABadCopy(t *testing.T) {
-	src, dst := checkpoint.Store{FS: fstest.NewDisk()}, fstest.NewDisk()
+	src, dst := checkpoint.Store{FS: memfs.NewDisk()}, memfs.NewDisk()
 	mustOpen(t, src.FS, checkpoint.Options{}).mustSave(t, 1, 2)
 	_, err := src.CopyTo(t.Context(), dst, 2)
 	require.NoError(t, err)

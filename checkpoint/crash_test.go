@@ -14,6 +14,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -64,14 +65,14 @@ func oneCall(fsys fs.FS) (fs.FS, bool) { return fsys, false }
 func outage(fsys fs.FS) (fs.FS, bool)  { return fsys, true }
 
 func crash(fsys fs.FS) (fs.FS, bool) {
-	if disk, ok := fsys.(*fstest.Disk); ok {
+	if disk, ok := fsys.(*memfs.Disk); ok {
 		return disk.Crash(), true
 	}
-	return fsys.(*fstest.Bucket).Crash(), true
+	return fsys.(*memfs.Bucket).Crash(), true
 }
 
 func powerCut(fsys fs.FS) (fs.FS, bool) {
-	if disk, ok := fsys.(*fstest.Disk); ok {
+	if disk, ok := fsys.(*memfs.Disk); ok {
 		return disk.PowerCut(), true
 	}
 	return crash(fsys)
@@ -117,7 +118,7 @@ func TestFaultsOnRealStores(t *testing.T) {
 
 func TestDiskFillsAtEveryByte(t *testing.T) {
 	for room, saved := int64(0), false; !saved; room += 7 {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		tr := mustOpen(t, disk, keepLast(1))
 		tr.mustSave(t, 100)
 		disk.SetCapacity(disk.Used() + room)
@@ -134,7 +135,7 @@ func TestDiskFillsAtEveryByte(t *testing.T) {
 }
 
 func TestPruneFreesAFullDisk(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 	// A failed save that could not clean up lies below the highest claim.
 	stuck := mustOpen(t, failWhen(disk, errInjected, func(c fstest.Call) bool {

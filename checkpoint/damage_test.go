@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestAnyDamageIsFoundAndPassed(t *testing.T) {
@@ -52,7 +53,7 @@ func TestAnyDamageIsFoundAndPassed(t *testing.T) {
 }
 
 func TestAllDamagedIsNotAFreshStart(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	tr := mustOpen(t, disk, checkpoint.Options{})
 	tr.mustSave(t, 1, 2)
 	rewrite(t, disk, "ckpt-00000001/manifest.json", flip)
@@ -81,7 +82,7 @@ func TestTroubleReadingNeverFallsBack(t *testing.T) {
 }
 
 func TestDamagedCheckpointDoesNotDisplaceASoundOne(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, keepLast(2)).mustSave(t, 1, 2)
 	rewrite(t, disk, "ckpt-00000002/counter/amount", flip)
 	tr := mustOpen(t, disk, keepLast(2))
@@ -113,7 +114,7 @@ func TestPruneDuringASlowLoad(t *testing.T) {
 }
 
 func TestIncrementalSaveDoesNotBuildOnDamage(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2)
 	rewrite(t, disk, "ckpt-00000002/counter/amount", flip)
 	mustOpen(t, disk, checkpoint.Options{Incremental: true, Keep: checkpoint.Policy{Last: 2}}).mustSave(t, 2)
@@ -121,7 +122,7 @@ func TestIncrementalSaveDoesNotBuildOnDamage(t *testing.T) {
 }
 
 func TestRepairedCheckpointCountsAgain(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	tr := mustOpen(t, disk, keepLast(2))
 	tr.mustSave(t, 1, 2)
 	repair := rewrite(t, disk, "ckpt-00000002/counter/amount", flip)
@@ -133,7 +134,7 @@ func TestRepairedCheckpointCountsAgain(t *testing.T) {
 }
 
 func TestStrayFileWithACheckpointsName(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	require.NoError(t, fs.Touch(t.Context(), disk, "ckpt-00000002"))
 	mustOpen(t, disk, keepLast(2)).mustSave(t, 1, 2, 3)
 	require.Equal(t, []int64{2, 3}, loadableSteps(t, disk))

@@ -14,6 +14,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -126,6 +127,6 @@ func TestRetriesAreLogged(t *testing.T) {
 		requireLogged("Load", func() error { _, err := store.Load(t.Context(), 1); return err })
 		requireLogged("Verify", func() error { _, err := store.Verify(t.Context(), 1); return err })
 		requireLogged("Pin", func() error { return store.Pin(t.Context(), 1) })
-		requireLogged("CopyTo", func() error { _, err := store.CopyTo(t.Context(), fstest.NewDisk()); return err })
+		requireLogged("CopyTo", func() error { _, err := store.CopyTo(t.Context(), memfs.NewDisk()); return err })
 	})
 }

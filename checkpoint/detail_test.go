@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -79,7 +80,7 @@ func TestDetailFilesWorkWithChainsRanksAndCopies(t *testing.T) {
 				require.Equal(t, 1, versionOf(t, fsys, newest.Number))
 				require.Equal(t, options.Incremental, len(newest.Ancestors) > 0)
 
-				copied := fstest.NewDisk()
+				copied := memfs.NewDisk()
 				_, err = checkpoint.Store{FS: fsys}.CopyTo(t.Context(), copied)
 				require.NoError(t, err)
 				require.Equal(t, []int64{1, 2, 3}, loadableSteps(t, copied))
@@ -94,7 +95,7 @@ func TestFormat2IsOnlyForLongListsOfChecksums(t *testing.T) {
 	data := make([]byte, 4<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	for _, options := range []checkpoint.Options{{}, {Compress: true}} {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		tr := mustOpen(t, disk, options)
 		tr.SetMaxInlineBytes(60)
 		for _, size := range []int{1 << 20, 4 << 20} {
@@ -115,7 +116,7 @@ func TestFormat2IsOnlyForLongListsOfChecksums(t *testing.T) {
 }
 
 func TestDetailOfASnapshotComesBack(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	tr := mustOpen(t, disk, checkpoint.Options{})
 	for _, detail := range []json.RawMessage{nil, json.RawMessage(`[1,2]`)} {
 		info, err := tr.saveFixed(t.Context(), fixedSnapshot{Detail: detail})
@@ -132,7 +133,7 @@ func TestDetailOfASnapshotComesBack(t *testing.T) {
 }
 
 func TestARankReadsOnlyTheDetailItNeeds(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	startRanks(t, checkpoint.Options{}, bucket, bucket, bucket).withDetails().mustSave(t, 1)
 	var opened sync.Map
 	loadStep(t, fstest.Intercept(bucket, func(_ context.Context, call fstest.Call) error {
@@ -184,7 +185,7 @@ func TestSavePastALimitWritesNoData(t *testing.T) {
 		"of all ranks": {fixedSnapshot{Meta: halfTheValues, Files: []checkpoint.File{textFile("small", "never written")}}, "all ranks' files exceeds the limit"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			bucket := failWhen(fstest.NewBucket(), errInjected, func(call fstest.Call) bool { return strings.Contains(call.Name, "/fixed/") })
+			bucket := failWhen(memfs.NewBucket(), errInjected, func(call fstest.Call) bool { return strings.Contains(call.Name, "/fixed/") })
 			j := startRanks(t, checkpoint.Options{}, slices.Repeat([]fs.FS{bucket}, 2)...)
 			for _, err := range eachRank(2, func(rank int) error {
 				_, err := j[rank].saveFixed(t.Context(), test.snapshot)

@@ -18,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -81,7 +82,7 @@ func TestAnyLegalNameRoundTrips(t *testing.T) {
 }
 
 func TestLinksAreFollowedOrRefusedByName(t *testing.T) {
-	dir, disk := makeDir(t, map[string]string{"f": "x"}), fstest.NewDisk()
+	dir, disk := makeDir(t, map[string]string{"f": "x"}), memfs.NewDisk()
 	require.NoError(t, os.Symlink(makeDir(t, map[string]string{"g": "y"}), filepath.Join(dir, "linked")))
 	_, err := commitDir(t, disk, checkpoint.Options{}, dir)
 	require.NoError(t, err)
@@ -102,14 +103,14 @@ func TestLinksAreFollowedOrRefusedByName(t *testing.T) {
 
 func TestFileThatChangesFailsTheSave(t *testing.T) {
 	dir := makeDir(t, map[string]string{"f": "x"})
-	_, err := commitDir(t, failWhen(fstest.NewDisk(), nil, func(c fstest.Call) bool {
+	_, err := commitDir(t, failWhen(memfs.NewDisk(), nil, func(c fstest.Call) bool {
 		return strings.HasSuffix(c.Name, "/f") && os.WriteFile(filepath.Join(dir, "f"), []byte("longer"), 0o666) != nil
 	}), checkpoint.Options{}, dir)
 	require.ErrorContains(t, err, "changed while it was being saved")
 }
 
 func TestExtractIsAllOrNothing(t *testing.T) {
-	dir, disk := makeDir(t, map[string]string{"a": "1", "b/c": "2"}), fstest.NewDisk()
+	dir, disk := makeDir(t, map[string]string{"a": "1", "b/c": "2"}), memfs.NewDisk()
 	_, err := commitDir(t, disk, checkpoint.Options{}, dir)
 	require.NoError(t, err)
 	parent := t.TempDir()
@@ -133,7 +134,7 @@ func TestExtractIsAllOrNothing(t *testing.T) {
 }
 
 func TestExtractRanks(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	j := launch(t, disk, "id", 2, checkpoint.Options{})
 	for _, text := range []string{"old", "new"} {
 		dirs := []string{makeDir(t, map[string]string{"0": text, "both": "x"}), makeDir(t, map[string]string{"1": text, "both": "x"})}
@@ -156,7 +157,7 @@ func TestIncrementalStoresOnlyChangedChunks(t *testing.T) {
 	weights := make([]byte, 9*mib+5)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(weights[:6*mib])
 	for _, compress := range []bool{false, true} {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		options := checkpoint.Options{Keep: checkpoint.Policy{Last: 1}, Incremental: true, Compress: compress, MaxChain: 2}
 		for round, wantStored := range []int64{0, mib, mib, 0} {
 			weights[round*mib+7]++
@@ -189,7 +190,7 @@ func TestManyFilesAreRestoredTogether(t *testing.T) {
 	for i := range 300 {
 		files[fmt.Sprintf("%d/%d", i%7, i)] = fmt.Sprint(i)
 	}
-	dir, disk, target := makeDir(t, files), fstest.NewBucket(), filepath.Join(t.TempDir(), "new")
+	dir, disk, target := makeDir(t, files), memfs.NewBucket(), filepath.Join(t.TempDir(), "new")
 	require.NoError(t, os.Chmod(filepath.Join(dir, "0", "0"), 0o755))
 	_, err := commitDir(t, disk, checkpoint.Options{}, dir)
 	require.NoError(t, err)

@@ -12,7 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -86,7 +86,7 @@ func (*slowState) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoi
 
 func TestManifestRecordsSaveTimeAndStall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		tr, part := mustOpen(t, disk, checkpoint.Options{}), checkpoint.Part{Name: "slow", State: new(slowState)}
 		_, err := tr.SaveCheckpoint(t.Context(), trainstatus.Status{}, part)
 		require.NoError(t, err)

@@ -7,12 +7,12 @@ import (
 	"log"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func Example() {
 	ctx := context.Background()
-	disk := fstest.NewDisk() // a real job passes fs.Local("runs/exp1")
+	disk := memfs.NewDisk() // a real job passes fs.Local("runs/exp1")
 
 	train := func(steps int64) error {
 		saver, err := checkpoint.Open(ctx, disk, checkpoint.Options{Keep: checkpoint.Policy{Last: 3}})
@@ -48,7 +48,7 @@ func Example() {
 }
 
 func ExampleLoop() {
-	ctx, disk := context.Background(), fstest.NewDisk()
+	ctx, disk := context.Background(), memfs.NewDisk()
 	saver, err := checkpoint.Open(ctx, disk, checkpoint.Options{})
 	if err != nil {
 		log.Fatal(err)

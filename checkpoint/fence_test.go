@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestNewerWriterFencesForGood(t *testing.T) {
@@ -86,7 +87,7 @@ func takeOverAtEveryCall(t *testing.T, newFS func() fs.FS, prune bool) {
 }
 
 func TestManifestThatLandsAfterItsDataIsSweptIsNoCommit(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	finish := pauseSave(t, bucket, publishes(1, fstest.Before))
 	mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 1)
 	require.ErrorIs(t, finish(), checkpoint.ErrFenced)
@@ -131,7 +132,7 @@ func TestCheckpointCopiedInByHandIsNotOverwritten(t *testing.T) {
 }
 
 func TestStoreThatOverwritesIsRefused(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	_, err := openTrainer(t.Context(), fstest.Intercept(bucket, func(ctx context.Context, call fstest.Call) error {
 		if call.Op == "Create" && call.Phase == fstest.Before {
 			return bucket.Remove(ctx, call.Name)

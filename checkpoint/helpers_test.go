@@ -23,6 +23,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -179,8 +180,8 @@ func flip(data []byte) []byte {
 func keepLast(n int) checkpoint.Options { return checkpoint.Options{Keep: checkpoint.Policy{Last: n}} }
 
 func inMemory(t *testing.T, test func(t *testing.T, newFS func() fs.FS)) {
-	t.Run("disk", func(t *testing.T) { test(t, func() fs.FS { return fstest.NewDisk() }) })
-	t.Run("bucket", func(t *testing.T) { test(t, func() fs.FS { return fstest.NewBucket() }) })
+	t.Run("disk", func(t *testing.T) { test(t, func() fs.FS { return memfs.NewDisk() }) })
+	t.Run("bucket", func(t *testing.T) { test(t, func() fs.FS { return memfs.NewBucket() }) })
 }
 
 func openRoot(t testing.TB, root string) fs.FS {

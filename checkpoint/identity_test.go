@@ -17,6 +17,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func wipeRoot(t *testing.T, fsys fs.FS) { require.NoError(t, fsys.Remove(t.Context(), ".")) }
@@ -100,7 +101,7 @@ func TestWipeAfterEveryChangeOfASave(t *testing.T) {
 
 func TestRequestThatLandsInAnEmptiedBucketIsWithdrawn(t *testing.T) {
 	for _, name := range []string{".ckpt/claims/00000002/record.json", "ckpt-00000002/manifest.json"} {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		slow, gate := holdAt(bucket, func(c fstest.Call) bool { return c == fstest.Call{Op: "Create", Name: name} })
 		old := mustOpen(t, slow, checkpoint.Options{})
 		old.mustSave(t, 1)
@@ -151,7 +152,7 @@ func TestCacheOfAnEmptiedRootIsNotRecovered(t *testing.T) {
 
 func TestRootsOfOneNameShareACacheFolder(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		here, there := fstest.NewBucket(), fstest.NewBucket()
+		here, there := memfs.NewBucket(), memfs.NewBucket()
 		require.Equal(t, here.String(), there.String())
 		var log logbook
 		options := checkpoint.Options{CacheDir: t.TempDir(), Logger: log.logger()}
@@ -189,7 +190,7 @@ func TestFencedWriterSparesASharedCache(t *testing.T) {
 
 func TestWriterFencedInMidSaveEvictsNothingOfItsSuccessor(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket, dir := fstest.NewBucket(), t.TempDir()
+		bucket, dir := memfs.NewBucket(), t.TempDir()
 		var isSilent atomic.Bool
 		silent, _ := holdAt(bucket, func(fstest.Call) bool { return isSilent.Load() })
 		old := startRanks(t, checkpoint.Options{CacheDir: dir, CacheSize: 1}, silent, silent)
@@ -255,7 +256,7 @@ func TestRestartWithoutTheCacheIsTold(t *testing.T) {
 // The first release wrote testdata/cache-d196374. It saved steps 1 to 3 incrementally
 // to a memory bucket, and was killed while it uploaded the second.
 func TestCacheOfTheFirstReleaseIsRecovered(t *testing.T) {
-	bucket, root := fstest.NewBucket(), fs.Local("testdata/cache-d196374/root")
+	bucket, root := memfs.NewBucket(), fs.Local("testdata/cache-d196374/root")
 	for _, name := range allFiles(t, root, ".") {
 		data, err := fs.ReadFile(t.Context(), root, name)
 		require.NoError(t, err)
@@ -299,7 +300,7 @@ func TestWriterFencedByACopyIsNotResumedFrom(t *testing.T) {
 		options := checkpoint.Options{CacheDir: t.TempDir()}
 		old := startRanks(t, options, fsys)
 		old.mustStore(t, 1)
-		source := fstest.NewDisk()
+		source := memfs.NewDisk()
 		startRanks(t, checkpoint.Options{}, source).mustStore(t, 100)
 		_, err := checkpoint.Store{FS: source}.CopyTo(t.Context(), failWhen(fsys, errInjected, func(call fstest.Call) bool {
 			return call.Op == "Create" && strings.HasSuffix(call.Name, "manifest.json")

@@ -20,6 +20,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -48,7 +49,7 @@ func (r *replicated) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 // A host is four ranks with one cache folder, and a store that holds replicated state.
 type host struct {
 	t       *testing.T
-	bucket  *fstest.Bucket
+	bucket  *memfs.Bucket
 	cache   string
 	weights []byte
 	fetches atomic.Int64
@@ -59,7 +60,7 @@ type host struct {
 
 func onOneHost(t *testing.T, savedBy int, test func(h *host)) {
 	synctest.Test(t, func(t *testing.T) {
-		h := &host{t: t, bucket: fstest.NewBucket(), cache: t.TempDir(), weights: make([]byte, 3<<19)}
+		h := &host{t: t, bucket: memfs.NewBucket(), cache: t.TempDir(), weights: make([]byte, 3<<19)}
 		h.onFetch, h.beforeRead = func(int) error { return nil }, func(int) {}
 		_, _ = rand.NewChaCha8([32]byte{}).Read(h.weights) // never fails
 		j := launch(t, h.bucket, "first", savedBy, checkpoint.Options{})

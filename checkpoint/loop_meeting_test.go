@@ -14,6 +14,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 // trainTogether runs the ranks' loops in step. Each iteration ends with body, and a
@@ -39,7 +40,7 @@ func TestLoopWritesNothingBetweenSaves(t *testing.T) {
 	for _, test := range []struct {
 		store    fs.FS
 		cacheDir string
-	}{{fstest.NewBucket(), ""}, {fstest.NewDisk(), ""}, {fstest.NewBucket(), t.TempDir()}} {
+	}{{memfs.NewBucket(), ""}, {memfs.NewDisk(), ""}, {memfs.NewBucket(), t.TempDir()}} {
 		synctest.Test(t, func(t *testing.T) {
 			store := test.store
 			var writes, atStart atomic.Int64
@@ -68,7 +69,7 @@ func TestLoopWritesNothingBetweenSaves(t *testing.T) {
 func TestRankThatBreaksKeepsNoneWaitingAtAMeeting(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		j, began := startRanks(t, checkpoint.Options{}, bucket, bucket), time.Now()
 		// Rank 1 is gone by the time that rank 0 wants a save.
 		errs := eachRank(2, func(rank int) error {
@@ -89,7 +90,7 @@ func TestRankThatBreaksKeepsNoneWaitingAtAMeeting(t *testing.T) {
 func TestRankThatPassesTheStopInAnOutageEnds(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		deafUntil := time.Now().Add(20 * time.Second)
 		deaf := failWhen(bucket, errUnplugged, func(call fstest.Call) bool {
 			return strings.Contains(call.Name, "/meetings/") && strings.Contains(call.Name, "/decision-") && time.Now().Before(deafUntil)

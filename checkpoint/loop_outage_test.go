@@ -18,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 // The first Notify starts goroutines that never end, so it must not be in a bubble.
@@ -42,7 +43,7 @@ func TestLoopGoesOnThroughABoundedNumberOfFailedSaves(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			var log logbook
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			view, unplugged := pluggable(bucket)
 			tr := startAlone(t, view, checkpoint.Options{Deltas: true, Logger: log.logger()})
 			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, MaxFailedSaves: test.allowed})
@@ -66,7 +67,7 @@ func TestLoopRepeatsALastPeriodicSaveThatFailed(t *testing.T) {
 	startSignalHandling()
 	for _, async := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			view := failWhen(bucket, errUnplugged, func(c fstest.Call) bool { return writesData(c) && strings.HasPrefix(c.Name, "ckpt-00000002") })
 			tr := startAlone(t, view, checkpoint.Options{})
 			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: async, MaxFailedSaves: 1})
@@ -80,7 +81,7 @@ func TestLoopRepeatsALastPeriodicSaveThatFailed(t *testing.T) {
 }
 
 func TestLoopNeverGoesOnOnceFenced(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	loop := mustOpen(t, disk, checkpoint.Options{}).mustResume(t, checkpoint.LoopOptions{EverySteps: 1, MaxFailedSaves: 9})
 	for range loop.Steps(5) {
 		mustOpen(t, disk, checkpoint.Options{})
@@ -130,7 +131,7 @@ func TestLoopsAreBackInStepAfterOneRanksOutage(t *testing.T) {
 func TestLoopCatchesUpWithASaveThatItNeverHeardOf(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		var hasMissed atomic.Bool
 		deaf := failWhen(bucket, errUnplugged, func(call fstest.Call) bool {
 			if call.Op != "Open" || call.Phase != fstest.After || !strings.Contains(call.Name, "/decision-") {
@@ -158,7 +159,7 @@ func TestLoopWithACacheTrainsThroughAnOutage(t *testing.T) {
 	startSignalHandling()
 	for _, async := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			view, unplugged := pluggable(bucket)
 			tr := startAlone(t, view, checkpoint.Options{CacheDir: t.TempDir(), Incremental: true})
 			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: async})

@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -33,7 +34,7 @@ func TestSignalToOneRankStopsAllWithinTheGrace(t *testing.T) {
 		for signalled := range 3 {
 			t.Run(name, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					bucket := fstest.NewBucket()
+					bucket := memfs.NewBucket()
 					slow := fstest.Intercept(bucket, func(_ context.Context, call fstest.Call) error {
 						if writesData(call) && call.Phase == fstest.Before {
 							time.Sleep(test.saveTime)
@@ -68,7 +69,7 @@ func TestLongStepLeavesTheRestOfTheGraceToTheSave(t *testing.T) {
 		for signalled := range 3 {
 			t.Run(name, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					bucket := fstest.NewBucket()
+					bucket := memfs.NewBucket()
 					j := startRanks(t, checkpoint.Options{}, bucket, bucket, bucket)
 					errs := trainTogether(t, j, checkpoint.LoopOptions{}, 1<<40, test.stepTime, func(loop *checkpoint.Loop, rank int, step int64) bool {
 						if rank == signalled && step == 2 {
@@ -102,7 +103,7 @@ func TestRanksStopWithinTheDocumentedTime(t *testing.T) {
 				signalAfter = upTo(lag) // between the ranks' ends of a step
 			}
 
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			j := startRanks(t, checkpoint.Options{}, bucket, bucket, bucket)
 			var signalledAt time.Time
 			errs := trainTogether(t, j, checkpoint.LoopOptions{Grace: grace}, 1<<40, stepTime-lag, func(loop *checkpoint.Loop, rank int, step int64) bool {
@@ -138,7 +139,7 @@ func TestRanksStopInTimeWhenStepsSlowDown(t *testing.T) {
 		for signalled := range 2 {
 			t.Run(name, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					bucket := fstest.NewBucket()
+					bucket := memfs.NewBucket()
 					var hasDecided atomic.Bool
 					view := failWhen(bucket, errUnplugged, func(call fstest.Call) bool {
 						if !test.cannotRemeet || call.Op != "Create" || call.Phase != fstest.Before || !strings.Contains(call.Name, "/meetings/") {
@@ -169,7 +170,7 @@ func TestRanksStopInTimeWhenStepsSlowDown(t *testing.T) {
 func TestRankFarBehindCallsNoSecondMeeting(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		var decisions atomic.Int64
 		view := fstest.Intercept(bucket, func(_ context.Context, call fstest.Call) error {
 			isDecision := strings.Contains(call.Name, "/meetings/") && strings.Contains(call.Name, "/decision-")
@@ -206,7 +207,7 @@ func TestShortOutageDoesNotCostTheLastSave(t *testing.T) {
 	for name, outageAt := range map[string]time.Duration{"before the signal": 15 * time.Second, "at the signal": 18 * time.Second} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				bucket, began := fstest.NewBucket(), time.Now()
+				bucket, began := memfs.NewBucket(), time.Now()
 				view := failWhen(bucket, errUnplugged, func(fstest.Call) bool { return time.Since(began).Truncate(time.Second) == outageAt })
 				j := startRanks(t, checkpoint.Options{}, view, view)
 				options := checkpoint.LoopOptions{Every: 14 * time.Second, MaxFailedSaves: 9}
@@ -229,7 +230,7 @@ func TestStopThatCannotBeAgreedIsCalledForAtAModestRate(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		var reports atomic.Int64
-		view := failWhen(fstest.NewBucket(), errUnplugged, func(call fstest.Call) bool {
+		view := failWhen(memfs.NewBucket(), errUnplugged, func(call fstest.Call) bool {
 			isReport := call.Op == "Create" && strings.Contains(call.Name, "/meetings/") && strings.HasSuffix(path.Dir(call.Name), "/0/0")
 			return isReport && reports.Add(1) < 1000
 		})
@@ -255,7 +256,7 @@ func TestStopThatCannotBeAgreedIsCalledForAtAModestRate(t *testing.T) {
 func TestSignalStopsRanksThatTrainInShortRuns(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		bucket, allReduce := fstest.NewBucket(), newBarrier(2)
+		bucket, allReduce := memfs.NewBucket(), newBarrier(2)
 		j := startRanks(t, checkpoint.Options{}, bucket, bucket)
 		errs := eachRank(2, func(rank int) error {
 			loop := j[rank].mustResume(t, checkpoint.LoopOptions{})
@@ -283,7 +284,7 @@ func TestRollbackAfterASignalStartsNoOtherStep(t *testing.T) {
 	startSignalHandling()
 	for _, ranks := range []int{1, 2} {
 		synctest.Test(t, func(t *testing.T) {
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			j := startRanks(t, checkpoint.Options{}, slices.Repeat([]fs.FS{bucket}, ranks)...)
 			errs := trainTogether(t, j, checkpoint.LoopOptions{EverySteps: 1}, 1000, 15*time.Second, func(loop *checkpoint.Loop, _ int, step int64) bool {
 				if step == 1 {
@@ -309,7 +310,7 @@ func (panicsWhenEncoded) MarshalJSON() ([]byte, error) { panic("the trainer's ow
 func TestPanicInTheLastSaveReachesTheTrainer(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		j, panics := startRanks(t, checkpoint.Options{}, bucket, bucket), make([]any, 2)
 		errs := eachRank(2, func(rank int) error {
 			defer func() { panics[rank] = recover() }()

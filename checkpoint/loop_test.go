@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func (tr *trainer) mustResume(t *testing.T, options checkpoint.LoopOptions) *checkpoint.Loop {
@@ -23,7 +23,7 @@ func (tr *trainer) mustResume(t *testing.T, options checkpoint.LoopOptions) *che
 func TestLoopNeitherRepeatsNorSkipsABatch(t *testing.T) {
 	want := []string{"0.0", "0.1", "0.2", "end 0", "1.0", "1.1", "1.2", "end 1"}
 	for dieAt := range len(want) + 1 {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		run := func(limit int) (seen []string) {
 			saver := mustOpen(t, disk, checkpoint.Options{})
 			loop, err := saver.Resume(t.Context(), checkpoint.LoopOptions{EverySteps: 1}, checkpoint.Part{Name: "seen", State: checkpoint.JSON(&seen)})
@@ -48,7 +48,7 @@ func TestLoopNeitherRepeatsNorSkipsABatch(t *testing.T) {
 }
 
 func TestLoopSavesOnScheduleAndAtTheEnd(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	for range 2 { // a finished job saves nothing more
 		tr := mustOpen(t, disk, checkpoint.Options{})
 		loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 3, Async: true})
@@ -61,7 +61,7 @@ func TestLoopSavesOnScheduleAndAtTheEnd(t *testing.T) {
 }
 
 func TestShortEpochsStillTriggerATimedSave(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	loop := mustOpen(t, disk, checkpoint.Options{}).mustResume(t, checkpoint.LoopOptions{Every: 20 * time.Millisecond})
 	for epoch := range loop.Epochs(10_000) {
 		time.Sleep(time.Millisecond)
@@ -74,7 +74,7 @@ func TestShortEpochsStillTriggerATimedSave(t *testing.T) {
 }
 
 func TestSIGTERMStopsAllRanksAtOneStep(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	j := launch(t, disk, "id", 2, checkpoint.Options{})
 	allReduce := make(chan struct{})
 	for _, err := range eachRank(2, func(rank int) error {
@@ -100,7 +100,7 @@ func TestSIGTERMStopsAllRanksAtOneStep(t *testing.T) {
 }
 
 func TestGraceBoundsTheLastSave(t *testing.T) {
-	stalled, _ := holdAt(fstest.NewDisk(), writesData)
+	stalled, _ := holdAt(memfs.NewDisk(), writesData)
 	loop := mustOpen(t, stalled, checkpoint.Options{}).mustResume(t, checkpoint.LoopOptions{Grace: 50 * time.Millisecond})
 	for range loop.Steps(1) {
 		require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))

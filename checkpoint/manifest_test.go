@@ -10,7 +10,7 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -20,7 +20,7 @@ func withChecksum(rest string) []byte {
 }
 
 func TestNewerFormatIsRefusedAndNeverPruned(t *testing.T) {
-	ctx, disk := t.Context(), fstest.NewDisk()
+	ctx, disk := t.Context(), memfs.NewDisk()
 	require.NoError(t, fs.WriteFile(ctx, disk, "ckpt-00000001/manifest.json", withChecksum(`"number":"of another type","version":2}`)))
 	store := Store{FS: disk}
 	_, err := store.Load(ctx, Newest)
@@ -47,7 +47,7 @@ func FuzzManifest(f *testing.F) {
 	f.Add(string(seed))
 	f.Add(regexp.MustCompile(`"base":".*?",`).ReplaceAllString(string(seed), ""))
 	f.Fuzz(func(t *testing.T, rest string) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		require.NoError(t, fs.WriteFile(t.Context(), disk, "ckpt-00000002/manifest.json", withChecksum(rest)))
 		require.NoError(t, fs.WriteFile(t.Context(), disk, "ckpt-00000002/p/a", []byte("123456789")))
 		if _, err := (Store{FS: disk}).Verify(t.Context(), 2); err != nil {

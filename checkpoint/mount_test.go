@@ -19,13 +19,14 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/mounts"
 )
 
 func TestRanksOnNFSDoNotWaitOutACachedMiss(t *testing.T) {
 	for _, options := range []checkpoint.Options{keepLast(1), {CacheDir: t.TempDir(), Deltas: true}} {
 		synctest.Test(t, func(t *testing.T) {
-			server := fstest.NewDisk()
+			server := memfs.NewDisk()
 			hosts := []fs.FS{mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now)}
 			require.Less(t, timeTaken(func() {
 				for _, step := range []int64{1, 3} {
@@ -48,7 +49,7 @@ func TestCachedMissIsNotTakenForDamage(t *testing.T) {
 	for name, hidden := range map[string]int64{"the base": 1, "the newest": 2} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				server := fstest.NewDisk()
+				server := memfs.NewDisk()
 				rank, reader := mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now)
 				j := startRanks(t, checkpoint.Options{Deltas: true}, server, rank)
 				lookTooEarly(t, rank, hidden)
@@ -66,7 +67,7 @@ func TestCachedMissIsNotTakenForDamage(t *testing.T) {
 
 func TestCachedMissHidesNoCheckpointFromAWatcher(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		server := fstest.NewDisk()
+		server := memfs.NewDisk()
 		host, tr := mounts.CachedMisses(server, time.Now), mustOpen(t, server, checkpoint.Options{})
 		tr.mustSave(t, 1)
 		lookTooEarly(t, host, 2)
@@ -78,7 +79,7 @@ func TestCachedMissHidesNoCheckpointFromAWatcher(t *testing.T) {
 }
 
 func TestStaleHandleRestartsALoad(t *testing.T) {
-	server := fstest.NewDisk()
+	server := memfs.NewDisk()
 	tr := mustOpen(t, server, keepLast(1))
 	tr.mustSave(t, 1)
 	replace := sync.OnceFunc(func() { tr.mustSave(t, 2) })
@@ -92,7 +93,7 @@ func TestStaleHandleRestartsALoad(t *testing.T) {
 
 func TestMountWhoseRenameIsNotExclusiveIsRefused(t *testing.T) {
 	for _, mount := range []func(fs.DirFS) fs.DirFS{mounts.RenameInto, mounts.RenameByFile} {
-		_, err := openTrainer(t.Context(), mount(fstest.NewDisk()), checkpoint.Options{})
+		_, err := openTrainer(t.Context(), mount(memfs.NewDisk()), checkpoint.Options{})
 		require.ErrorContains(t, err, "would not be safe")
 	}
 }
@@ -100,7 +101,7 @@ func TestMountWhoseRenameIsNotExclusiveIsRefused(t *testing.T) {
 // A colleague with umask 022 makes folders whose contents the owner cannot remove.
 func TestColleaguesFilesDoNotBlockTraining(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		startRanks(t, checkpoint.Options{}, disk).mustStore(t, 1)
 		strand(t, disk, checkpoint.Options{CacheDir: t.TempDir()}, []int64{2}, []int64{3})
 		theirs := allFiles(t, disk, ".")
@@ -138,7 +139,7 @@ func TestPipeInARootHangsNothing(t *testing.T) {
 			ctx, store := t.Context(), checkpoint.Store{FS: fs.Local(root)}
 			_, _ = load(ctx, store.FS, checkpoint.Newest)
 			_, _ = store.Verify(ctx, checkpoint.Newest)
-			_, _ = store.CopyTo(ctx, fstest.NewBucket())
+			_, _ = store.CopyTo(ctx, memfs.NewBucket())
 			_, _ = store.Prune(ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
 			if tr, err := openTrainer(ctx, store.FS, checkpoint.Options{Incremental: true}); err == nil {
 				_, _ = tr.save(ctx, 3)

@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -87,7 +88,7 @@ func TestRankLearnsOfAnUploadThatLandedUnheard(t *testing.T) {
 
 func TestUploadLandsSoonAfterOneRanksLongOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		view, unplugged := pluggable(bucket)
 		j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir()}, bucket, view)
 		unplugged.Store(true)
@@ -119,7 +120,7 @@ func TestLoadSeesSavesThatAreOnlyInTheCache(t *testing.T) {
 	for _, ranks := range []int{1, 2} {
 		synctest.Test(t, func(t *testing.T) {
 			var isReadOnly atomic.Bool
-			view := failWhen(fstest.NewBucket(), errUnplugged, func(call fstest.Call) bool { return isReadOnly.Load() && writesData(call) })
+			view := failWhen(memfs.NewBucket(), errUnplugged, func(call fstest.Call) bool { return isReadOnly.Load() && writesData(call) })
 			j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir(), Deltas: true, Incremental: true}, slices.Repeat([]fs.FS{view}, ranks)...)
 			j.mustStore(t, 1)
 			isReadOnly.Store(true)
@@ -144,7 +145,7 @@ func TestLoadSeesSavesThatAreOnlyInTheCache(t *testing.T) {
 
 func TestLoneWritersCacheStaysBoundedInAnOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		view, unplugged := pluggable(bucket)
 		options := checkpoint.Options{CacheDir: t.TempDir(), Incremental: true}
 		j := startRanks(t, options, view)
@@ -164,7 +165,7 @@ func TestLoneWritersCacheStaysBoundedInAnOutage(t *testing.T) {
 
 func TestRanksRefuseSavesOnceTheirCachesAreFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		view, unplugged := pluggable(bucket)
 		options := checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 1}
 		j := startRanks(t, options, view, view)

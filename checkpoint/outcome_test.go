@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 // publishes matches the call that commits or seals a number.
@@ -48,7 +49,7 @@ func TestUnknownOutcomeDeletesNothing(t *testing.T) {
 }
 
 func TestRenameThatCannotBeSyncedIsNotAcknowledged(t *testing.T) {
-	unsynced := loseReplyThen(fstest.NewDisk(), func(call fstest.Call) bool { return call.Op == "Mkdir" })
+	unsynced := loseReplyThen(memfs.NewDisk(), func(call fstest.Call) bool { return call.Op == "Mkdir" })
 	_, err := mustOpen(t, unsynced, checkpoint.Options{}).save(t.Context(), 1)
 	require.ErrorIs(t, err, checkpoint.ErrUnknownOutcome)
 }

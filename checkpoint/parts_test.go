@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -30,7 +30,7 @@ func (s scripted) Restore(context.Context, *checkpoint.Source) (*checkpoint.Stag
 func (s scripted) part() checkpoint.Part { return checkpoint.Part{Name: "counter", State: s} }
 
 func TestSaveAfterAFailedCaptureIsFull(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	tr := mustOpen(t, disk, checkpoint.Options{Deltas: true})
 	tr.mustSave(t, 1)
 	tr.value = 20 // the failed save takes this change with it
@@ -42,12 +42,12 @@ func TestSaveAfterAFailedCaptureIsFull(t *testing.T) {
 
 func TestDeltaWithoutABaseIsRefused(t *testing.T) {
 	state := scripted{snapshot: &checkpoint.Snapshot{Kind: "scripted", Delta: true}}
-	_, err := mustOpen(t, fstest.NewDisk(), checkpoint.Options{}).SaveCheckpoint(t.Context(), trainstatus.Status{}, state.part())
+	_, err := mustOpen(t, memfs.NewDisk(), checkpoint.Options{}).SaveCheckpoint(t.Context(), trainstatus.Status{}, state.part())
 	require.ErrorContains(t, err, "a full snapshot was asked for")
 }
 
 func TestSharedStateMustMatchOnAllRanks(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	j := launch(t, disk, "job", 2, checkpoint.Options{})
 	for _, err := range eachRank(2, func(rank int) error {
 		state := scripted{snapshot: &checkpoint.Snapshot{Kind: "scripted", Shared: fmt.Sprint(rank)}}
@@ -60,7 +60,7 @@ func TestSharedStateMustMatchOnAllRanks(t *testing.T) {
 }
 
 func TestLoadInPlaceFailsOnAllRanksOrNone(t *testing.T) {
-	j := launch(t, fstest.NewDisk(), "job", 2, checkpoint.Options{})
+	j := launch(t, memfs.NewDisk(), "job", 2, checkpoint.Options{})
 	j.mustSave(t, 1)
 	outcomes := []error{nil, errInjected}
 	for _, err := range eachRank(2, func(rank int) error {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 // pruneAtEveryCall runs read on a store with steps 1 and 2, a delta, once for each of
@@ -58,7 +58,7 @@ func TestVerifyFindsNoDamageInAPrune(t *testing.T) {
 func TestCopyGoesOnToWhatReplacedTheNewest(t *testing.T) {
 	for _, numbers := range [][]int64{nil, {checkpoint.Newest}, {2}} {
 		pruneAtEveryCall(t, func(t *testing.T, store checkpoint.Store) {
-			destination := fstest.NewBucket()
+			destination := memfs.NewBucket()
 			_, err := store.CopyTo(t.Context(), destination, numbers...)
 			if slices.Contains(numbers, 2) && errors.Is(err, checkpoint.ErrNoCheckpoint) {
 				return

@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -89,7 +90,7 @@ func TestRanksCommitAndFallBackTogether(t *testing.T) {
 
 func TestMissingRankIsNamed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		for _, err := range eachRank(2, func(rank int) error {
 			_, err := openTrainer(t.Context(), disk, rankOptions(checkpoint.Options{}, "short", rank, 3))
 			return err
@@ -114,7 +115,7 @@ func TestMissingRankIsNamed(t *testing.T) {
 
 func TestRanksMustAgree(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		j := launch(t, disk, "once", 2, checkpoint.Options{})
 		for _, err := range eachRank(2, func(rank int) error {
 			_, err := j[rank].save(t.Context(), int64(rank))
@@ -170,7 +171,7 @@ func TestCallsGrowLinearlyWithRanks(t *testing.T) {
 	callsPerRank := func(worldSize int) (perRank float64) {
 		synctest.Test(t, func(t *testing.T) {
 			var calls atomic.Int64
-			j := launch(t, countCalls(fstest.NewBucket(), &calls), "id", worldSize, keepLast(1))
+			j := launch(t, countCalls(memfs.NewBucket(), &calls), "id", worldSize, keepLast(1))
 			calls.Store(0)
 			j.mustSave(t, 1)
 			perRank = float64(calls.Load()) / float64(worldSize)
@@ -185,7 +186,7 @@ func TestCallsGrowLinearlyWithRanks(t *testing.T) {
 func TestPollingBacksOffForASlowRank(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var calls atomic.Int64
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		slow, gate := holdAt(countCalls(disk, &calls), func(c fstest.Call) bool { return writesData(c) && strings.Contains(c.Name, "rank-00002") })
 		j := launch(t, slow, "id", 3, checkpoint.Options{})
 		wait := inBackground(func() (any, error) { return nil, errors.Join(j.save(t.Context(), 1)...) })
@@ -202,7 +203,7 @@ func TestPollingBacksOffForASlowRank(t *testing.T) {
 
 func TestRankOutsideTheWorldIsRefused(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		launch(t, disk, "id", 2, checkpoint.Options{})
 		_, err := openTrainer(t.Context(), disk, rankOptions(checkpoint.Options{}, "id", 2, 3))
 		require.ErrorContains(t, err, "rank 2 has world size 3")
@@ -211,7 +212,7 @@ func TestRankOutsideTheWorldIsRefused(t *testing.T) {
 
 func TestOneRanksMistakeDoesNotPutItOutOfStep(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		j := launch(t, fstest.NewDisk(), "id", 2, checkpoint.Options{Deltas: true})
+		j := launch(t, memfs.NewDisk(), "id", 2, checkpoint.Options{Deltas: true})
 		j.mustSave(t, 1)
 		for _, err := range eachRank(2, func(rank int) error {
 			part := checkpoint.Part{Name: []string{"counter", "../bad"}[rank], State: &j[rank].counter}

@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func remove(t *testing.T, fsys fs.FS, numbers ...int64) error {
@@ -78,7 +79,7 @@ func TestRemovingTheNewestRacesAPruneOfTheOneBefore(t *testing.T) {
 }
 
 func TestRemovingARollbacksTargetDoesNotReviveWhatItAbandoned(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 	mustRollBack(t, disk, 2)
 	require.NoError(t, remove(t, disk, checkpoint.Newest))

@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
@@ -91,7 +92,7 @@ func TestRollbackCanBeUndoneUntilAPrune(t *testing.T) {
 }
 
 func TestUndoingARollbackOutlastsASweep(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 	mustRollBack(t, disk, 1)
 	mustRollBack(t, disk, 3) // which abandons only the first rollback
@@ -100,7 +101,7 @@ func TestUndoingARollbackOutlastsASweep(t *testing.T) {
 }
 
 func TestRollbackToADamagedOrMissingCheckpointFencesNobody(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	store, tr := checkpoint.Store{FS: disk}, mustOpen(t, disk, checkpoint.Options{})
 	tr.mustSave(t, 1, 2)
 	rewrite(t, disk, "ckpt-00000001/counter/amount", flip)
@@ -254,7 +255,7 @@ func TestRunningJobUploadsBeforeItRollsBack(t *testing.T) {
 func TestLoopGoesOnFromItsRollback(t *testing.T) {
 	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		j := startRanks(t, checkpoint.Options{Deltas: true}, disk, disk)
 		require.NoError(t, errors.Join(eachRank(len(j), func(rank int) error {
 			tr := j[rank]
@@ -282,7 +283,7 @@ func TestLoopGoesOnFromItsRollback(t *testing.T) {
 
 func TestLoopRollsBackOutsideAWholeIteration(t *testing.T) {
 	resume := func(t *testing.T) (fs.FS, *checkpoint.Loop) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		tr := mustOpen(t, disk, checkpoint.Options{})
 		tr.mustSave(t, 1, 2, 3)
 		loop, err := tr.Resume(t.Context(), checkpoint.LoopOptions{}, tr.part())

@@ -13,6 +13,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -70,7 +71,7 @@ func TestRetriedUploadLeavesFinishedFilesAlone(t *testing.T) {
 
 func TestCacheOfTheFirstReleaseNeverOverridesTheStore(t *testing.T) {
 	for _, isEmptied := range []bool{false, true} {
-		bucket, root := fstest.NewBucket(), fs.Local("testdata/cache-d196374/root")
+		bucket, root := memfs.NewBucket(), fs.Local("testdata/cache-d196374/root")
 		if !isEmptied {
 			for _, name := range allFiles(t, root, ".") {
 				data, err := fs.ReadFile(t.Context(), root, name)

@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -64,7 +65,7 @@ func TestRootThatIsAFile(t *testing.T) {
 }
 
 func TestPartialLoadAndMissingPart(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	tr := mustOpen(t, disk, checkpoint.Options{})
 	settings, rng := map[string]int{"a": 1}, rand.NewPCG(1, 2)
 	parts := []checkpoint.Part{{Name: "settings", State: checkpoint.JSON(&settings)}, {Name: "rng", State: checkpoint.Binary(rng)}}
@@ -91,7 +92,7 @@ func TestPartialLoadAndMissingPart(t *testing.T) {
 }
 
 func TestBadPartsAreRefused(t *testing.T) {
-	tr := mustOpen(t, fstest.NewDisk(), checkpoint.Options{})
+	tr := mustOpen(t, memfs.NewDisk(), checkpoint.Options{})
 	for _, name := range []string{"", "../up", ".ckpt", "Manifest.json", "COUNTER"} {
 		_, err := tr.SaveCheckpoint(t.Context(), trainstatus.Status{}, tr.part(), checkpoint.Part{Name: name, State: new(counter)})
 		require.Error(t, err, name)
@@ -100,7 +101,7 @@ func TestBadPartsAreRefused(t *testing.T) {
 }
 
 func TestReadersNeverWrite(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 	mustOpen(t, disk, checkpoint.Options{})
 	rewrite(t, disk, "ckpt-00000003/counter/amount", flip)
@@ -137,7 +138,7 @@ func TestCancelledSaveLeavesNoData(t *testing.T) {
 
 func TestAsyncSaveFreezesStateAndBoundsWhatIsInFlight(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		stalled, gate := holdAt(disk, writesData)
 		tr := mustOpen(t, stalled, checkpoint.Options{})
 		tr.value = 1
@@ -165,7 +166,7 @@ func TestAsyncSaveFreezesStateAndBoundsWhatIsInFlight(t *testing.T) {
 
 func TestAsyncFailureIsReportedOnce(t *testing.T) {
 	var broken atomic.Bool
-	tr := mustOpen(t, failWhen(fstest.NewDisk(), errInjected, func(c fstest.Call) bool { return broken.Load() && writesData(c) }), checkpoint.Options{})
+	tr := mustOpen(t, failWhen(memfs.NewDisk(), errInjected, func(c fstest.Call) bool { return broken.Load() && writesData(c) }), checkpoint.Options{})
 	broken.Store(true)
 	start := func() (*checkpoint.Pending, error) {
 		return tr.SaveCheckpointAsync(t.Context(), trainstatus.Status{}, tr.part())
@@ -182,7 +183,7 @@ func TestAsyncFailureIsReportedOnce(t *testing.T) {
 }
 
 func TestAbortEndsABackgroundSave(t *testing.T) {
-	stalled, gate := holdAt(fstest.NewDisk(), writesData)
+	stalled, gate := holdAt(memfs.NewDisk(), writesData)
 	tr := mustOpen(t, stalled, checkpoint.Options{})
 	_, err := tr.SaveCheckpointAsync(t.Context(), trainstatus.Status{}, tr.part())
 	require.NoError(t, err)
@@ -202,7 +203,7 @@ func liveHeap() int64 {
 func TestMemoryStaysFlatOverAThousandSaves(t *testing.T) {
 	options := keepLast(2)
 	options.Incremental, options.Deltas, options.MaxChain = true, true, 3
-	tr := mustOpen(t, fstest.NewDisk(), options)
+	tr := mustOpen(t, memfs.NewDisk(), options)
 	var early int64
 	for step := range int64(1100) {
 		tr.value = step
@@ -219,7 +220,7 @@ func TestMemoryStaysFlatOverAThousandSaves(t *testing.T) {
 }
 
 func TestDeltaNeedsTheSameState(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	a := mustOpen(t, disk, checkpoint.Options{Deltas: true})
 	b := &trainer{Saver: a.Saver}
 	a.mustSave(t, 1)

@@ -17,7 +17,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/parallel"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -140,7 +140,7 @@ func describeWithoutData(ctx context.Context, to fs.FS, rank int) (format.Share,
 // BenchmarkLargeManifest opens a checkpoint of 4,096 ranks and 16 TiB, and plans the load
 // of one of 3,072 ranks.
 func BenchmarkLargeManifest(b *testing.B) {
-	ctx, bucket := b.Context(), fstest.NewBucket()
+	ctx, bucket := b.Context(), memfs.NewBucket()
 	m := &format.Manifest{Number: 1, UUID: uuid.NewString(), WorldSize: largeRanks, Shares: make([]format.Share, largeRanks)}
 	require.NoError(b, parallel.Each(ctx, runtime.NumCPU(), largeRanks, func(ctx context.Context, rank int) (err error) {
 		m.Shares[rank], err = describeWithoutData(ctx, bucket, rank)

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 const (
@@ -20,14 +20,14 @@ const (
 // A distantBucket makes each call cost, in virtual time, the requests that fs/blob sends
 // to S3 for it.
 type distantBucket struct {
-	*fstest.Bucket
+	*memfs.Bucket
 	reads, writes requestQueue
 }
 
 // newDistantBucket applies S3's limits, if any, to the whole root as one prefix. That is
 // the worst case: S3 splits a busy prefix in time.
 func newDistantBucket(hasLimits bool) *distantBucket {
-	b := &distantBucket{Bucket: fstest.NewBucket()}
+	b := &distantBucket{Bucket: memfs.NewBucket()}
 	if hasLimits {
 		b.reads.gap, b.writes.gap = time.Second/5500, time.Second/3500
 	}

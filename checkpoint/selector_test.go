@@ -9,11 +9,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestSelectors(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 10, 20, 30, 40, 50)
 	require.NoError(t, errors.Join(score(t, disk, 1, 0.9), score(t, disk, 2, 0.2), score(t, disk, 3, math.NaN()), score(t, disk, 5, 0.1)))
 	mustRollBack(t, disk, 3)

@@ -18,7 +18,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/mounts"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -88,10 +88,10 @@ func (h *simRun) oneIn(n int) bool { return h.script.IntN(n) == 0 }
 func (h *simRun) upTo(d time.Duration) time.Duration { return d >> h.script.IntN(12) }
 
 func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
-	h := &simRun{scheduler: s, t: t, script: s.newRand(), store: fstest.NewBucket()}
+	h := &simRun{scheduler: s, t: t, script: s.newRand(), store: memfs.NewBucket()}
 	h.oracle = newOracle(t, s, seen)
 	if h.oneIn(2) {
-		h.store, h.onNFS = fstest.NewDisk(), h.oneIn(3)
+		h.store, h.onNFS = memfs.NewDisk(), h.oneIn(3)
 	}
 	h.worldSize, h.async = []int{1, 1, 1, 2, 2, 3, 4}[h.script.IntN(7)], h.oneIn(2)
 	h.options = checkpoint.Options{

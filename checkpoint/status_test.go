@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestStatusFindsRootsAndTheirProblems(t *testing.T) {
@@ -45,7 +46,7 @@ func TestStatusFindsRootsAndTheirProblems(t *testing.T) {
 // The time is virtual, so this counts the calls that wait for each other.
 func TestStatusOfAThousandRootsOverlapsItsCalls(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		one, all := fstest.NewBucket(), fstest.NewDisk()
+		one, all := memfs.NewBucket(), memfs.NewDisk()
 		mustOpen(t, one, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 		for _, name := range allFiles(t, one, ".") {
 			data, err := fs.ReadFile(t.Context(), one, name)

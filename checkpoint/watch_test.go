@@ -10,7 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 // watchSteps returns what a watch yields until it ends.
@@ -68,7 +68,7 @@ func TestWatchDoesNotTakeAnOutageForATimeout(t *testing.T) {
 // lateListing is a disk whose first listing of the root lacks checkpoint 2, as when 2 and 3
 // are committed while a folder is read in the order of its hashes.
 type lateListing struct {
-	*fstest.Disk
+	*memfs.Disk
 	hasListed bool
 }
 
@@ -82,7 +82,7 @@ func (d *lateListing) List(ctx context.Context, dir string) ([]fs.Entry, error) 
 }
 
 func TestWatchMissesNothingThatIsCommittedDuringAListing(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 	steps, err := watchSteps(t.Context(), &lateListing{Disk: disk}, checkpoint.WatchOptions{Timeout: time.Millisecond})
 	require.NoError(t, err)

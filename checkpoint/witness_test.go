@@ -10,6 +10,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func deleteManifest(t *testing.T, fsys fs.FS, n int64) (undo func()) {
@@ -35,7 +36,7 @@ func TestDeletedManifestIsDamageAndItsDataStays(t *testing.T) {
 // The first release left no witnesses.
 func TestPinsAndChainsVouchForADeletedManifest(t *testing.T) {
 	for _, options := range []checkpoint.Options{{}, keepLast(4)} {
-		bucket := fstest.NewBucket()
+		bucket := memfs.NewBucket()
 		old := failWhen(bucket, errInjected, func(call fstest.Call) bool { return isWitness(call.Name) })
 		mustOpen(t, old, checkpoint.Options{}).mustSave(t, 1)
 		require.NoError(t, checkpoint.Store{FS: bucket}.Pin(t.Context(), 1))
@@ -53,7 +54,7 @@ func TestPinsAndChainsVouchForADeletedManifest(t *testing.T) {
 }
 
 func TestWitnessOfAnEmptiedRootVouchesForNothing(t *testing.T) {
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	finish := pauseSave(t, bucket, func(call fstest.Call) bool { return isWitness(call.Name) })
 	require.NoError(t, bucket.Remove(t.Context(), "."))
 	require.NoError(t, finish())

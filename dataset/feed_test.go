@@ -17,7 +17,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/dataset"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps"
@@ -93,7 +93,7 @@ func FuzzFile(f *testing.F) {
 	f.Add(clean)
 	f.Add(gzipped(clean))
 	f.Fuzz(func(t *testing.T, text string) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		require.NoError(t, fs.WriteFile(t.Context(), disk, "f", []byte(text)))
 		batch, err := firstBatch(t, disk, "f", small)
 		if err == nil {
@@ -177,14 +177,14 @@ func train(t *testing.T, root, data fs.FS, passes [][]string, seed uint64, saves
 
 func TestResumingAnywhereGivesTheSameBatchesAndRows(t *testing.T) {
 	data, passes := days(t)
-	wantUsers, wantRows := train(t, fstest.NewDisk(), data, passes, 1, -1)
+	wantUsers, wantRows := train(t, memfs.NewDisk(), data, passes, 1, -1)
 	require.Len(t, slices.Compact(slices.Sorted(slices.Values(wantUsers))), 60)
 	require.False(t, slices.IsSorted(wantUsers))
-	other, _ := train(t, fstest.NewDisk(), data, passes, 2, -1)
+	other, _ := train(t, memfs.NewDisk(), data, passes, 2, -1)
 	require.NotEqual(t, wantUsers, other)
 
 	for saves := 1; saves <= 18; saves++ {
-		root := fstest.NewDisk()
+		root := memfs.NewDisk()
 		train(t, root, data, passes, 1, saves)
 		users, rows := train(t, root, data, passes, 2, -1) // the checkpoint's seed counts
 		require.Equal(t, wantUsers, users, "after %d saves", saves)
@@ -194,7 +194,7 @@ func TestResumingAnywhereGivesTheSameBatchesAndRows(t *testing.T) {
 
 func TestOtherFilesDoNotPassForThoseOfTheCheckpoint(t *testing.T) {
 	data, passes := days(t)
-	root := fstest.NewDisk()
+	root := memfs.NewDisk()
 	first, err := dataset.New(data, passes, small)
 	require.NoError(t, err)
 	defer first.Close()
@@ -272,7 +272,7 @@ func (r trainer) resumeFeed(t *testing.T) error {
 }
 
 func TestAFeedDoesNotGoOnWithoutItsCachesTraining(t *testing.T) {
-	root := fstest.NewDisk()
+	root := memfs.NewDisk()
 	r := newTrainer(t, root)
 	require.NoError(t, r.BeginPass(t.Context()))
 	r.saveFeed(t)
@@ -289,7 +289,7 @@ func TestAFeedDoesNotGoOnWithoutItsCachesTraining(t *testing.T) {
 func TestAFeedDoesNotGoBackWithoutItsCache(t *testing.T) {
 	for passes := range 3 {
 		for _, endsPass := range []bool{false, true} {
-			r := newTrainer(t, fstest.NewDisk())
+			r := newTrainer(t, memfs.NewDisk())
 			r.saveFeed(t)
 			for range passes {
 				require.NoError(t, r.BeginPass(t.Context()))
@@ -326,7 +326,7 @@ func (c *crowdedCache) BeginPass(ctx context.Context) error {
 func TestAPassThatTheCacheDroppedIsQueuedAgain(t *testing.T) {
 	data, passes := days(t)
 	options := small
-	options.Cache = &crowdedCache{Cache: newTrainer(t, fstest.NewDisk()).cache}
+	options.Cache = &crowdedCache{Cache: newTrainer(t, memfs.NewDisk()).cache}
 	feed, err := dataset.New(data, passes, options)
 	require.NoError(t, err)
 	defer feed.Close()

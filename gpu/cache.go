@@ -56,12 +56,9 @@ func New(table Table, options Options) (*Cache, error) {
 	if err != nil {
 		return nil, fmt.Errorf("new cache: %w", err)
 	}
-	var watched watchedTable
+	var watch tableWatch
 	if options.Prefetch {
-		watched, _ = table.(watchedTable)
-	}
-	if options.Prefetch && watched == nil {
-		return nil, errors.New("new cache: Prefetch needs a table with Peek, Prefetch and Changes, as a client's and a Local one have")
+		watch.table = table
 	}
 	if options.Backend == nil {
 		options.Backend = Host{}
@@ -77,7 +74,7 @@ func New(table Table, options Options) (*Cache, error) {
 		shards:     backend.Shards(),
 		worker:     options.Worker,
 		workers:    options.Workers,
-		watch:      tableWatch{table: watched},
+		watch:      watch,
 		queueSlots: make(chan struct{}, cmp.Or(options.QueueDepth, 3)),
 		closed:     make(chan struct{}),
 	}, nil

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
 	"github.com/ckpt/ckpt/ps"
@@ -91,7 +91,7 @@ func TestFailedWriteBackCountsEachUpdateOnce(t *testing.T) {
 	}{{0, false, false}, {1, true, false}, {2, true, true}, {1, false, true}} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			job, hooks := hookedJob(t, wideTable(t))
-			saver := cachetest.OpenSaver(t, fstest.NewDisk(), checkpoint.Options{Deltas: true})
+			saver := cachetest.OpenSaver(t, memfs.NewDisk(), checkpoint.Options{Deltas: true})
 			job.Begin(b)
 			job.Train(b)
 			if c.restart {

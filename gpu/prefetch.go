@@ -9,18 +9,10 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// A watchedTable is a Table that a cache can read ahead in. The methods mean what those of
-// [ps.SparseTable] do.
-type watchedTable interface {
-	Peek(ctx context.Context, keys []uint64, rows []float32) error
-	Prefetch(ctx context.Context, keys []uint64) error
-	Changes(ctx context.Context) (uint64, error)
-}
-
 // A tableWatch finds out whether anyone but this cache changes the table. Rows that were
 // read ahead are used only if no one has, so reading ahead never changes a result.
 type tableWatch struct {
-	table watchedTable // nil without Options.Prefetch
+	table Table // nil without Options.Prefetch
 	// expected is the table's count of changes if they are all this cache's.
 	expected uint64
 	isKnown  bool
@@ -84,7 +76,7 @@ func countKeys(shards [][]uint64) (count int) {
 	return count
 }
 
-func (p *prefetch) readAhead(ctx context.Context, table watchedTable, open [][]uint64, width int) error {
+func (p *prefetch) readAhead(ctx context.Context, table Table, open [][]uint64, width int) error {
 	var unshared [][]int32
 	for shard, keys := range p.of.shards {
 		carriedTo, others := matchKeys(open[shard], keys)

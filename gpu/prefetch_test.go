@@ -81,9 +81,7 @@ func TestPrefetchChangesNoResult(t *testing.T) {
 	require.Less(t, prefetchFetches, plainFetches*9/10)
 }
 
-func TestNewRefusesWhatItCannotDo(t *testing.T) {
-	_, err := gpu.New(struct{ gpu.Table }{gpu.Local(cachetest.NewTable(t))}, gpu.Options{Prefetch: true})
-	require.ErrorContains(t, err, "Prefetch needs a table")
-	_, err = gpu.New(remoteTable(t, ps.SparseConfig{AdmitAfter: 2}), gpu.Options{})
+func TestNewRefusesATableWithAdmission(t *testing.T) {
+	_, err := gpu.New(remoteTable(t, ps.SparseConfig{AdmitAfter: 2}), gpu.Options{})
 	require.ErrorContains(t, err, "admit_after")
 }

@@ -11,7 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
 	"github.com/ckpt/ckpt/internal/mem"
@@ -24,7 +24,7 @@ func TestResumeInMidPass(t *testing.T) {
 }
 
 func TestLoadBetweenPassesDropsThePassAndTheQueue(t *testing.T) {
-	job, saver := cachetest.NewJob(t, narrow), cachetest.OpenSaver(t, fstest.NewDisk(), checkpoint.Options{})
+	job, saver := cachetest.NewJob(t, narrow), cachetest.OpenSaver(t, memfs.NewDisk(), checkpoint.Options{})
 	job.Save(saver)
 	job.Begin(touch(1))
 	require.NoError(t, job.QueuePass(t.Context(), []uint64{2}))
@@ -125,7 +125,7 @@ func TestRefusedLoadChangesNothing(t *testing.T) {
 		"repeated key":                   replaceFile("keys", mem.Bytes([]uint64{1, 1})),
 		"row 2 is not among the 2":       replaceFile("changed", mem.Bytes([]uint64{2})),
 	} {
-		job, saver := cachetest.NewJob(t, narrow), cachetest.OpenSaver(t, fstest.NewDisk(), checkpoint.Options{})
+		job, saver := cachetest.NewJob(t, narrow), cachetest.OpenSaver(t, memfs.NewDisk(), checkpoint.Options{})
 		job.Begin(touch(1), touch(2))
 		job.Train(touch(1))
 		_, err := saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "cache", State: tampered{job.Cache, edit}})
@@ -150,7 +150,7 @@ func TestEachWorkerLoadsItsOwnPass(t *testing.T) {
 	// from ranks that have since shifted.
 	source := &checkpoint.Source{Rank: 3, WorldSize: 5}
 	for number := range 2 {
-		job, disk, b := worker(number), fstest.NewDisk(), touch(uint64(10+number))
+		job, disk, b := worker(number), memfs.NewDisk(), touch(uint64(10+number))
 		job.Begin(b)
 		job.Train(b)
 		info := job.Save(cachetest.OpenSaver(t, disk, checkpoint.Options{}))

@@ -15,6 +15,9 @@ type Table interface {
 	Fetch(ctx context.Context, keys []uint64, rows []float32) error
 	WriteBack(ctx context.Context, keys []uint64, fetched, trained []float32) error
 	SetDay(ctx context.Context, day int) error
+	Peek(ctx context.Context, keys []uint64, rows []float32) error
+	Prefetch(ctx context.Context, keys []uint64) error
+	Changes(ctx context.Context) (uint64, error)
 }
 
 // Local returns table as a [Table].

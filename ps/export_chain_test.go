@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps"
 )
@@ -33,7 +33,7 @@ func storedBytes(src *checkpoint.Source) (size int64) {
 }
 
 func TestNewestDeltaExportIsTheWholeTable(t *testing.T) {
-	config, disk := ps.SparseConfig{Dim: 1}, fstest.NewDisk()
+	config, disk := ps.SparseConfig{Dim: 1}, memfs.NewDisk()
 	table := newSparse(t, config)
 	click(t, table, firstKeys(1000)...)
 	exportAnew := func(kind ps.ExportKind) *checkpoint.Source {
@@ -105,7 +105,7 @@ func TestExportChainsFollowAnyHistory(t *testing.T) {
 		if seed%2 == 0 {
 			config.BaseThreshold, config.DeltaThreshold = 2, 2
 		}
-		table, r := newSparse(t, config), openRoot(t, fstest.NewDisk(), checkpoint.Options{MaxChain: 6})
+		table, r := newSparse(t, config), openRoot(t, memfs.NewDisk(), checkpoint.Options{MaxChain: 6})
 		change := func() {
 			for range rng.IntN(3) {
 				click(t, table, series(rng.IntN(300), func(int) uint64 { return rng.Uint64N(400) })...)

@@ -20,6 +20,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -39,7 +40,7 @@ type followedJob struct {
 }
 
 func newFollowedJob(t *testing.T) *followedJob {
-	r := openRoot(t, fstest.NewBucket(), checkpoint.Options{Deltas: true})
+	r := openRoot(t, memfs.NewBucket(), checkpoint.Options{Deltas: true})
 	return &followedJob{root: r, t: t, sparse: newSparse(t, followedConfig), dense: newDense(t, ps.DenseConfig{Size: 5, Optimizer: ps.Adam})}
 }
 

@@ -18,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -68,7 +69,7 @@ func TestBasePlusDeltasEqualsAFullSnapshot(t *testing.T) {
 		// save races with writers however the goroutines are scheduled.
 		var failNext atomic.Bool
 		var files atomic.Uint64
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		r := openRoot(t, fstest.Intercept(disk, func(_ context.Context, call fstest.Call) error {
 			if call.Op != "Create" || !strings.Contains(call.Name, "rows-") {
 				return nil

@@ -17,7 +17,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -38,7 +38,7 @@ func openRoot(t require.TestingT, fsys fs.FS, options checkpoint.Options) *root 
 }
 
 func newRoot(t *testing.T) *root {
-	r := openRoot(t, fstest.NewDisk(), checkpoint.Options{Deltas: true})
+	r := openRoot(t, memfs.NewDisk(), checkpoint.Options{Deltas: true})
 	t.Cleanup(func() { require.NoError(t, r.saver.Close()) })
 	return r
 }
@@ -183,7 +183,7 @@ func TestDenseLoadsOnAnyNumberOfServers(t *testing.T) {
 }
 
 func TestRanksSaveAndLoadTogether(t *testing.T) {
-	disk, config := fstest.NewDisk(), withRule(ps.AdaGradRule)
+	disk, config := memfs.NewDisk(), withRule(ps.AdaGradRule)
 	asRanks := func(launch string, tables servers, fn func(*checkpoint.Saver, checkpoint.Part) error) {
 		var ranks errgroup.Group
 		for i, table := range tables {

@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/tiered"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -191,10 +192,10 @@ func simulate(t *testing.T, seed uint64, counts map[string]int) {
 	s.plain = ps.SparseConfig{Dim: 2, DecayRate: 0.7, DeleteThreshold: 0.3, DeleteAfterUnseenDays: new(2)}
 	s.config = s.plain
 	s.config.Mode, s.config.AdmitAfter, s.config.Disk = []ps.Mode{ps.Async, ps.Sync}[seed%2], []int{4, 0, 7}[seed%3], &s.disk
-	s.store, s.resumable = fstest.NewBucket(), []int64{0}
+	s.store, s.resumable = memfs.NewBucket(), []int64{0}
 	s.followed = s.store
 	if seed%4 >= 2 {
-		s.exports = fstest.NewBucket()
+		s.exports = memfs.NewBucket()
 		s.followed = s.exports
 	}
 	defer s.stop()

@@ -15,10 +15,8 @@ package role
 import (
 	"cmp"
 	"errors"
-	"flag"
 	"fmt"
 	"os"
-	"strconv"
 	"strings"
 )
 
@@ -92,17 +90,6 @@ type Options struct {
 	Launch    string
 	// Getenv replaces os.Getenv.
 	Getenv func(name string) string
-}
-
-// AddFlags defines -rank, -world-size and -launch, which set o.
-func (o *Options) AddFlags(flags *flag.FlagSet) {
-	flags.Func("rank", "this process's `rank`, from 0 (default: from the launcher)", func(text string) error {
-		rank, err := strconv.Atoi(strings.TrimSpace(text))
-		o.Rank = &rank
-		return err
-	})
-	flags.IntVar(&o.WorldSize, "world-size", o.WorldSize, "the `number` of ranks (default: from the launcher)")
-	flags.StringVar(&o.Launch, "launch", o.Launch, "an `ID` shared by all ranks and new on every restart (default: from the launcher)")
 }
 
 // Detect works out this process's role. A malformed, missing or contradictory

@@ -1,7 +1,6 @@
 package role
 
 import (
-	"flag"
 	"strings"
 	"testing"
 
@@ -96,11 +95,8 @@ func TestPlacement(t *testing.T) {
 	}
 }
 
-func TestFlagsOverrideEnvironment(t *testing.T) {
-	opts := Options{Getenv: getenv(srun + "CKPT_RANK=junk|CKPT_WORLD_SIZE=9|CKPT_LAUNCH=old")}
-	flags := flag.NewFlagSet("", flag.ContinueOnError)
-	opts.AddFlags(flags)
-	require.NoError(t, flags.Parse([]string{"-rank=0", "-world-size=2", "-launch=new"}))
+func TestOptionsOverrideEnvironment(t *testing.T) {
+	opts := Options{Rank: new(0), WorldSize: 2, Launch: "new", Getenv: getenv(srun + "CKPT_RANK=junk|CKPT_WORLD_SIZE=9|CKPT_LAUNCH=old")}
 	r, err := Detect(opts)
 	require.NoError(t, err)
 	require.Equal(t, Role{Kind: Trainer, WorldSize: 2, Launcher: "slurm", launch: "new"}, r)

@@ -22,6 +22,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -108,7 +109,7 @@ func TestCheckpointHoldsExactlyThePersistables(t *testing.T) {
 }
 
 func TestFailedLoadChangesNothing(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	var saved tensor.Scope
 	require.NoError(t, errors.Join(saved.Add("a", noise(1, tensor.F32, 1<<19)), saved.Add("b", noise(1, tensor.F32, 2, 3))))
 	save(t, disk, &saved)
@@ -140,7 +141,7 @@ func TestFailedLoadChangesNothing(t *testing.T) {
 }
 
 func TestAsyncSaveIsFrozenAndReusesItsBuffer(t *testing.T) {
-	disk, release := fstest.NewDisk(), make(chan struct{})
+	disk, release := memfs.NewDisk(), make(chan struct{})
 	saver, err := checkpoint.Open(t.Context(), fstest.Intercept(disk, func(_ context.Context, call fstest.Call) error {
 		if call.Phase == fstest.Before && call.Op == "Create" && strings.HasSuffix(call.Name, ".safetensors") {
 			<-release
@@ -212,7 +213,7 @@ func shardedScope(whole []float32, axis, rank, worldSize int, seed byte) (*tenso
 func TestResharding(t *testing.T) {
 	whole, blank := tensor.Values[float32](noise(1, tensor.F32, rows, columns)), make([]float32, rows*columns)
 	const wholeBytes = rows * columns * 4
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	for launch, job := range []struct{ worldSize, axis int }{{4, 0}, {3, 0}, {8, 0}, {2, 1}, {1, 0}} {
 		errs, read := make([]error, job.worldSize), make([]atomic.Int64, job.worldSize)
 		var ranks sync.WaitGroup
@@ -254,7 +255,7 @@ func TestResharding(t *testing.T) {
 }
 
 func TestRanksWithDifferentSharedTensorsCannotCommit(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	errs := make([]error, 2)
 	var ranks sync.WaitGroup
 	for rank := range errs {
@@ -294,21 +295,4 @@ safetensors.numpy.save_file({"x": numpy.arange(6, dtype="int16").reshape(2, 3)},
 	values, loaded := make([]int16, 6), new(tensor.Scope)
 	require.NoError(t, errors.Join(loaded.Add("x", tensor.Of(values, 2, 3)), load(t, fs.Local(root), loaded)))
 	require.Equal(t, []int16{0, 1, 2, 3, 4, 5}, values)
-}
-
-func TestDecodeAPublishedModel(t *testing.T) {
-	data, err := os.ReadFile(filepath.Join(testenv.Need(t, "CKPT_TEST_DATA"), "safetensors", "silero_vad_16k.safetensors"))
-	require.NoError(t, err)
-	tensors, err := tensor.Decode(bytes.NewReader(data), int64(len(data)))
-	require.NoError(t, err)
-	require.Len(t, tensors, 15)
-
-	var encoded bytes.Buffer
-	require.NoError(t, tensor.Encode(&encoded, tensors))
-	again, err := tensor.Decode(&encoded, int64(encoded.Len()))
-	require.NoError(t, err)
-	require.Equal(t, tensors, again)
-	for _, one := range tensors {
-		require.True(t, bytes.Contains(data, one.Bytes()))
-	}
 }

@@ -7,7 +7,7 @@ import (
 	"log"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -21,7 +21,7 @@ func ExampleScope() {
 	}
 	model := checkpoint.Part{Name: "model", State: &scope}
 
-	saver, err := checkpoint.Open(ctx, fstest.NewDisk(), checkpoint.Options{})
+	saver, err := checkpoint.Open(ctx, memfs.NewDisk(), checkpoint.Options{})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -3,44 +3,11 @@ package tensor
 import (
 	"cmp"
 	"io"
-	"maps"
 	"slices"
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
-
-// Encode writes tensors as one safetensors file.
-func Encode(w io.Writer, tensors map[string]*Tensor) error {
-	var scope Scope
-	for _, name := range slices.Sorted(maps.Keys(tensors)) {
-		if err := scope.Add(name, tensors[name]); err != nil {
-			return err
-		}
-	}
-	f, err := layOut(scope.persistables)
-	if err != nil {
-		return err
-	}
-	return f.write(w)
-}
-
-// Decode reads a safetensors file of the given size. It takes a header of up to
-// 100 MB, 1,048,576 tensors and 64 dimensions.
-func Decode(r io.Reader, size int64) (map[string]*Tensor, error) {
-	entries, err := safetensors.ReadHeader(r, size)
-	if err != nil {
-		return nil, err
-	}
-	tensors := make(map[string]*Tensor, len(entries))
-	for _, e := range entries {
-		tensors[e.Name] = New(DType(e.DType), e.Shape...)
-		if _, err := io.ReadFull(r, tensors[e.Name].data); err != nil {
-			return nil, err
-		}
-	}
-	return tensors, nil
-}
 
 // A file is variables laid out as a safetensors file. Its slices run in parallel.
 type file struct {

@@ -1,8 +1,8 @@
 package tensor
 
 import (
-	"bytes"
 	"encoding/binary"
+	"errors"
 	"slices"
 	"testing"
 
@@ -13,10 +13,11 @@ import (
 
 func FuzzParseHeaderAgreesWithTheFullParser(f *testing.F) {
 	for _, name := range []string{"w", `quo"te`, ""} {
-		var file bytes.Buffer
-		require.NoError(f, Encode(&file, map[string]*Tensor{name: New(F32, 2, 3), "scalar": New(I64), "empty": New(U8, 0)}))
-		size := binary.LittleEndian.Uint64(file.Bytes())
-		f.Add(file.Bytes()[8:8+size], int64(file.Len()))
+		var scope Scope
+		require.NoError(f, errors.Join(scope.Add(name, New(F32, 2, 3)), scope.Add("scalar", New(I64)), scope.Add("empty", New(U8, 0))))
+		file, err := layOut(scope.persistables)
+		require.NoError(f, err)
+		f.Add(file.header[8:], file.size)
 	}
 	f.Fuzz(func(t *testing.T, text []byte, fileSize int64) {
 		header := append(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text...)

@@ -11,7 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -54,7 +54,7 @@ func pipeline(t *testing.T) []*tensor.Scope {
 func TestManyShardsInSeveralLayouts(t *testing.T) {
 	for _, options := range []checkpoint.Options{{}, {CacheDir: t.TempDir()}} {
 		synctest.Test(t, func(t *testing.T) {
-			bucket := fstest.NewBucket()
+			bucket := memfs.NewBucket()
 			require.NoError(t, errors.Join(saveScopes(t, bucket, options, pipeline(t))...))
 			manifest, err := bucket.Stat(t.Context(), "ckpt-00000001/manifest.json")
 			require.NoError(t, err)
@@ -78,7 +78,7 @@ func TestManyShardsMustMakeAWhole(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		scopes := pipeline(t)
 		scopes[3].Get("tied").Bytes()[0]++
-		for _, err := range saveScopes(t, fstest.NewBucket(), checkpoint.Options{}, scopes) {
+		for _, err := range saveScopes(t, memfs.NewBucket(), checkpoint.Options{}, scopes) {
 			require.ErrorContains(t, err, `ranks 1 and 3 have different values in "tied"`)
 		}
 	})
@@ -103,7 +103,7 @@ func TestLittleSharedDataGoesToFewRanks(t *testing.T) {
 func BenchmarkPlanReshard(b *testing.B) {
 	for _, ranks := range []int64{256, 4096} {
 		b.Run(fmt.Sprint("shards=", ranks), func(b *testing.B) {
-			bucket, scopes := fstest.NewBucket(), make([]*tensor.Scope, ranks)
+			bucket, scopes := memfs.NewBucket(), make([]*tensor.Scope, ranks)
 			for rank := range ranks {
 				scopes[rank] = new(tensor.Scope)
 				require.NoError(b, scopes[rank].AddShard("w", tensor.New(tensor.U8, 1, 8), tensor.Shard{Whole: []int64{ranks, 8}, Offset: []int64{rank, 0}}))

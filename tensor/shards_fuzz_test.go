@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -33,7 +33,7 @@ func FuzzListOfShards(f *testing.F) {
 	f.Add(`{"shards":[{"name":"w","dtype":"U8","shape":[2,2],"whole":[2,2],"offset":[0,0],"file":"f","position":4}]}`)
 	f.Add(`{"summary":{"layout":"0","boxes":[{"offset":[0,0],"shape":[2,2]}]}}`)
 	f.Fuzz(func(t *testing.T, list string) {
-		disk := fstest.NewDisk()
+		disk := memfs.NewDisk()
 		saver, err := checkpoint.Open(t.Context(), disk, checkpoint.Options{})
 		require.NoError(t, err)
 		defer saver.Close()

@@ -9,7 +9,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/tensor"
 )
 
@@ -53,7 +53,7 @@ func TestShardsMustMakeAWhole(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			for _, options := range []checkpoint.Options{{}, {CacheDir: t.TempDir()}} {
 				synctest.Test(t, func(t *testing.T) {
-					bucket := fstest.NewBucket()
+					bucket := memfs.NewBucket()
 					errs := saveSlabs(t, bucket, options, 4, test.slabs)
 					scope, values := new(tensor.Scope), make([]uint8, 4)
 					require.NoError(t, scope.Add("w", tensor.Of(values, 4)))

@@ -10,13 +10,13 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/checkpoint/prom"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func TestCollectorFollowsASaver(t *testing.T) {
 	collector := prom.NewCollector()
-	saver, err := checkpoint.Open(t.Context(), fstest.NewDisk(), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}, Events: collector.Observe})
+	saver, err := checkpoint.Open(t.Context(), memfs.NewDisk(), checkpoint.Options{Keep: checkpoint.Policy{Last: 1}, Events: collector.Observe})
 	require.NoError(t, err)
 	value := 12345
 	part := checkpoint.Part{Name: "value", State: checkpoint.JSON(&value)}

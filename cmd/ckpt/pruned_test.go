@@ -14,6 +14,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -63,7 +64,7 @@ func TestPrunedMeanwhileIsNotDamage(t *testing.T) {
 		{"restore root OUT", 1, 0, `checkpoint 3 `},
 		{"cp root OUT", 1, 0, `^FROM.*\n3 .*\n$`},
 	} {
-		for _, fsys := range []fs.FS{fstest.NewDisk(), fstest.NewBucket()} {
+		for _, fsys := range []fs.FS{memfs.NewDisk(), memfs.NewBucket()} {
 			saveModel(t, fsys, 1, 0)
 			saveModel(t, fsys, 2, 0)
 			prune := sync.OnceFunc(func() { saveModel(t, fsys, 3, test.keep) })
@@ -81,7 +82,7 @@ func TestPrunedMeanwhileIsNotDamage(t *testing.T) {
 }
 
 func TestShowDescribesADamagedCheckpoint(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	saveModel(t, disk, 1, 0)
 	require.NoError(t, disk.Remove(t.Context(), "ckpt-00000001/model"))
 	code, stdout := runOn(t.Context(), disk, "show root")

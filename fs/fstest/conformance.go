@@ -1,6 +1,5 @@
 // Package fstest tests implementations of [fs.FS] and the code that uses them.
-// It has a conformance suite, in-memory stores that can fill up, crash and lose
-// power, and a wrapper that pauses or fails any call.
+// It has a conformance suite, and a wrapper that pauses or fails any call.
 package fstest
 
 import (
@@ -14,7 +13,6 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
-	stdfstest "testing/fstest"
 
 	"github.com/stretchr/testify/require"
 
@@ -40,7 +38,6 @@ func TestFS(t *testing.T, open func(t *testing.T) fs.FS) {
 		{"RenameIsExclusive", suite.renameIsExclusive},
 		{"Helpers", suite.helpers},
 		{"Transfers", suite.transfers},
-		{"View", suite.view},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			test.run(suite{require.New(t), t, t.Context(), open(t)})
@@ -287,9 +284,4 @@ func (s suite) transfers() {
 	s.ErrorIs(fs.Upload(s.ctx, local, s.fsys, "up"), fs.ErrExist)
 	s.requireContents("up/a", []byte("tree/a"))
 	s.ErrorIs(fs.Upload(s.ctx, local+"-none", s.fsys, "x"), fs.ErrNotExist)
-}
-
-func (s suite) view() {
-	s.putFiles("a", "d/b", "d/e/c")
-	s.NoError(stdfstest.TestFS(fs.View(s.ctx, s.fsys), "a", "d/b", "d/e/c"))
 }

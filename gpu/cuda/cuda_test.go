@@ -8,7 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
@@ -53,7 +53,7 @@ func TestLargeBatches(t *testing.T) {
 }
 
 func TestDeviceResume(t *testing.T) {
-	cachetest.TestResume(t, fstest.NewDisk(), on(t, 0), gpu.Host{}, on(t, several(t, 3)...), on(t, 0, 0), gpu.Host{})
+	cachetest.TestResume(t, memfs.NewDisk(), on(t, 0), gpu.Host{}, on(t, several(t, 3)...), on(t, 0, 0), gpu.Host{})
 }
 
 func countingKeys(count int) []uint64 {

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/ps/internal/trainers"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -41,8 +42,9 @@ func (c *Client) Track(ctx context.Context, parts ...checkpoint.Part) error {
 	return nil
 }
 
+// saveInMemory passes parts through a Saver, so that they are captured and checked as in any save.
 func saveInMemory(ctx context.Context, parts []checkpoint.Part) (checkpoint.Store, error) {
-	store := checkpoint.Store{FS: newMemoryStore()}
+	store := checkpoint.Store{FS: memfs.NewBucket()}
 	saver, err := checkpoint.Open(ctx, store.FS, checkpoint.Options{})
 	if err != nil {
 		return store, err

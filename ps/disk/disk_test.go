@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/tiered"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -76,7 +76,7 @@ func TestAFailedCallChangesNoRow(t *testing.T) {
 			want := newTable(t, config)
 			folder.Folder, config.Memory, config.Disk = Folder(t.TempDir()), 64<<10, folder
 			got, random := newTable(t, config), rand.New(rand.NewPCG(1, 2))
-			saver, err := checkpoint.Open(t.Context(), fstest.NewDisk(), checkpoint.Options{Deltas: true})
+			saver, err := checkpoint.Open(t.Context(), memfs.NewDisk(), checkpoint.Options{Deltas: true})
 			require.NoError(t, err)
 			defer saver.Close()
 
@@ -154,7 +154,7 @@ func TestDamagedFilesFailASave(t *testing.T) {
 		data[len(data)/2] ^= 1
 		require.NoError(t, os.WriteFile(name, data, 0o600))
 	}
-	saver, err := checkpoint.Open(t.Context(), fstest.NewDisk(), checkpoint.Options{})
+	saver, err := checkpoint.Open(t.Context(), memfs.NewDisk(), checkpoint.Options{})
 	require.NoError(t, err)
 	defer saver.Close()
 	_, err = saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "rows", State: table})

@@ -18,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/disk"
@@ -39,7 +40,7 @@ var (
 
 // trainOn has that many servers save three steps, the last two as deltas with deletions.
 func trainOn(t *testing.T, servers int) fs.FS {
-	root := fstest.NewBucket()
+	root := memfs.NewBucket()
 	synctest.Test(t, func(t *testing.T) {
 		var ranks sync.WaitGroup
 		for rank := range servers {
@@ -218,7 +219,7 @@ func TestDamageStopsAMigration(t *testing.T) {
 }
 
 func TestWarmStart(t *testing.T) {
-	from, root := trainOn(t, 2), fstest.NewDisk()
+	from, root := trainOn(t, 2), memfs.NewDisk()
 	run(t, root, migrate.Options{Sparse: sparseTables{"users": users}, Dense: denseTables{"layer": layer}, Reset: []string{"layer"}, From: from})
 	require.Equal(t, rowsOf(t, from, "users", users), rowsOf(t, root, "users", users))
 	require.Equal(t, make([]float32, 15), stateOf(t, root, layer))
@@ -226,7 +227,7 @@ func TestWarmStart(t *testing.T) {
 }
 
 func TestTensorsFillADenseTable(t *testing.T) {
-	root, scope := fstest.NewDisk(), new(tensor.Scope)
+	root, scope := memfs.NewDisk(), new(tensor.Scope)
 	saver, err := checkpoint.Open(t.Context(), root, checkpoint.Options{})
 	require.NoError(t, errors.Join(err, scope.Add("fc.w_0", tensor.Of([]float32{1, 2, 3, 4}, 2, 2)), scope.Add("fc.b_0", tensor.Of([]float32{5}, 1))))
 	_, err = saver.SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "layer", State: scope})
@@ -306,7 +307,7 @@ func TestRollbackOfATablesReturnKeepsItsLastCopy(t *testing.T) {
 
 func TestWarmStartFindsTheLastCopyOfATable(t *testing.T) {
 	from, rows := leaveOutUsers(t)
-	root := fstest.NewDisk()
+	root := memfs.NewDisk()
 	run(t, root, migrate.Options{Sparse: sparseTables{"users": users}, From: from})
 	require.True(t, maps.EqualFunc(rows, rowsOf(t, root, "users", users), slices.Equal))
 
@@ -329,7 +330,7 @@ func TestDroppingATableLeavesAPinThatWasSetByHand(t *testing.T) {
 }
 
 func TestADayThatHasEndedStaysEnded(t *testing.T) {
-	root, day := fstest.NewDisk(), time.Date(2026, 12, 31, 0, 0, 0, 0, time.UTC)
+	root, day := memfs.NewDisk(), time.Date(2026, 12, 31, 0, 0, 0, 0, time.UTC)
 	table, err := ps.NewSparseTable(users, ps.Place{})
 	require.NoError(t, err)
 	_, _, err = table.EndDay(day)

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -25,7 +25,7 @@ func TestExportsMustNotOverlapTheRoot(t *testing.T) {
 	require.NoError(t, os.Symlink("runs", "link"))
 	absolute, err := filepath.Abs("runs/ctr")
 	require.NoError(t, err)
-	bucket := fstest.NewBucket()
+	bucket := memfs.NewBucket()
 	remote := func(name string) fs.FS { return namedFS{bucket, name} }
 	for _, test := range []struct {
 		root, exports fs.FS
@@ -39,7 +39,7 @@ func TestExportsMustNotOverlapTheRoot(t *testing.T) {
 		{remote("s3://b/ctr"), remote("s3://b/ctr2"), false},
 		{remote("s3://b/ctr"), remote("gs://b/ctr"), false},
 		{bucket, bucket, true},
-		{bucket, fstest.NewBucket(), false},
+		{bucket, memfs.NewBucket(), false},
 	} {
 		s, err := Open(t.Context(), test.root, Options{Sparse: map[string]ps.SparseConfig{"users": {}}, Exports: test.exports})
 		if test.overlaps {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/jobtest"
 )
@@ -25,7 +26,7 @@ func (c *retryCounter) Write(line []byte) (int, error) {
 
 func TestRetriesAreLogged(t *testing.T) {
 	var failNext atomic.Pointer[string]
-	shaky := fstest.Intercept(fstest.NewBucket(), func(_ context.Context, call fstest.Call) error {
+	shaky := fstest.Intercept(memfs.NewBucket(), func(_ context.Context, call fstest.Call) error {
 		if name := failNext.Load(); name != nil && strings.Contains(call.Name, *name) && failNext.CompareAndSwap(name, nil) {
 			return fs.Transient(errors.New("connection reset"))
 		}

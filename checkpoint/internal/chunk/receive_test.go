@@ -13,7 +13,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 const testChunkSize = 4096
@@ -49,7 +49,7 @@ func eachPace(t *testing.T, test func(t *testing.T, data []byte, read func(store
 	} {
 		t.Run(name, func(t *testing.T) {
 			test(t, data, func(stored []byte, ranges ...Range) error {
-				home := &Home{Locate: func(string) Folder { return Folder{FS: pacedStore{fstest.NewBucket(), stored, record.Size, pace}} }}
+				home := &Home{Locate: func(string) Folder { return Folder{FS: pacedStore{memfs.NewBucket(), stored, record.Size, pace}} }}
 				return NewReader(nil).file(home, &record).Read(t.Context(), ranges...)
 			})
 		})

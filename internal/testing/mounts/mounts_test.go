@@ -10,12 +10,13 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/mounts"
 )
 
 // diskWith returns a disk whose files hold their own names.
 func diskWith(t *testing.T, names ...string) fs.DirFS {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	for _, name := range names {
 		require.NoError(t, fs.WriteFile(t.Context(), disk, name, []byte(name)))
 	}

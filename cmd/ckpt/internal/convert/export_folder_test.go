@@ -1,7 +1,6 @@
 package convert
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,17 +14,16 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/fsurl"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
-	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
 type parts = []checkpoint.Part
 
 func saveRanks(t *testing.T, ranks ...parts) *checkpoint.Checkpoint {
-	store := checkpoint.Store{FS: fstest.NewDisk()}
+	store := checkpoint.Store{FS: memfs.NewDisk()}
 	var group errgroup.Group
 	for rank, own := range ranks {
 		group.Go(func() error {
@@ -67,9 +65,7 @@ func readFolder(t *testing.T, fsys fs.FS, dir string) (map[string][]float32, []s
 		data, err := fs.ReadFile(t.Context(), fsys, dir+"/"+name)
 		require.NoError(t, err)
 		require.Contains(t, string(data), `"__metadata__":{"format":"pt"}`)
-		decoded, err := tensor.Decode(bytes.NewReader(data), int64(len(data)))
-		require.NoError(t, err)
-		for key, values := range tensors(decoded).floats() {
+		for key, values := range decodeFile(t, data).floats() {
 			require.True(t, name == weightsFile || index.WeightMap[key] == name, key)
 			weights[key] = values
 		}

@@ -15,7 +15,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
@@ -25,7 +25,7 @@ import (
 // saveFromTwoRanks saves a sharded tensor and both kinds of table, then a delta in
 // which keys from 50 on are new or changed. Row k is {k, 0}, or {k, 1} if it is so.
 func saveFromTwoRanks(t *testing.T) *checkpoint.Checkpoint {
-	store := checkpoint.Store{FS: fstest.NewDisk()}
+	store := checkpoint.Store{FS: memfs.NewDisk()}
 	var ranks errgroup.Group
 	for rank := range 2 {
 		place, scope := ps.Place{Server: rank, Servers: 2}, new(tensor.Scope)

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -65,7 +65,7 @@ func FuzzPythonState(f *testing.F) {
 			require.NoError(t, export.Write(t.Context(), io.Discard))
 		}
 		if export, err := PlanFolderExport(t.Context(), c, FolderOptions{}); err == nil {
-			require.NoError(t, export.Create(t.Context(), fstest.NewDisk(), "out"))
+			require.NoError(t, export.Create(t.Context(), memfs.NewDisk(), "out"))
 		}
 	})
 }

@@ -4,15 +4,18 @@ import (
 	"bytes"
 	"compress/gzip"
 	"encoding/binary"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -40,9 +43,28 @@ func vector(values ...float32) *tensor.Tensor { return tensor.Of(values, int64(l
 // file returns the tensors as a safetensors file.
 func (ts tensors) file(t *testing.T) string {
 	t.Helper()
-	var out bytes.Buffer
-	require.NoError(t, tensor.Encode(&out, ts))
-	return out.String()
+	var entries []safetensors.Entry
+	var data []byte
+	for _, name := range slices.Sorted(maps.Keys(ts)) {
+		one := ts[name]
+		entries = append(entries, safetensors.Entry{Name: name, DType: string(one.DType()), Shape: one.Shape(), Size: int64(len(one.Bytes()))})
+		data = append(data, one.Bytes()...)
+	}
+	header, err := safetensors.EncodeHeader(entries, 8)
+	require.NoError(t, err)
+	return string(header) + string(data)
+}
+
+func decodeFile(t *testing.T, file []byte) tensors {
+	t.Helper()
+	entries, err := safetensors.ReadHeader(bytes.NewReader(file), int64(len(file)))
+	require.NoError(t, err)
+	decoded := tensors{}
+	for _, e := range entries {
+		decoded[e.Name] = tensor.New(tensor.DType(e.DType), e.Shape...)
+		copy(decoded[e.Name].Bytes(), file[e.Offset:])
+	}
+	return decoded
 }
 
 func (ts tensors) part(t *testing.T, name string) checkpoint.Part {
@@ -76,7 +98,7 @@ type root struct {
 
 func newRoot(t *testing.T, options checkpoint.Options) root {
 	t.Helper()
-	return openRoot(t, fstest.NewDisk(), options)
+	return openRoot(t, memfs.NewDisk(), options)
 }
 
 func openRoot(t *testing.T, fsys fs.FS, options checkpoint.Options) root {
@@ -113,9 +135,7 @@ func exported(t *testing.T, c *checkpoint.Checkpoint, opts ExportOptions) tensor
 	var out bytes.Buffer
 	require.NoError(t, export.Write(t.Context(), &out))
 	require.EqualValues(t, export.Size, out.Len())
-	decoded, err := tensor.Decode(&out, export.Size)
-	require.NoError(t, err)
-	return decoded
+	return decodeFile(t, out.Bytes())
 }
 
 // floats returns the values of float32 tensors.

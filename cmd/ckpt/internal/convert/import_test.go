@@ -45,11 +45,10 @@ func TestImportsPublishedModels(t *testing.T) {
 	path := filepath.Join(data, "safetensors", "silero_vad_16k.safetensors")
 	file, err := os.ReadFile(path)
 	require.NoError(t, err)
-	want, err := tensor.Decode(strings.NewReader(string(file)), int64(len(file)))
-	require.NoError(t, err)
+	want := decodeFile(t, file)
 	require.Len(t, want, 15)
 	_, c = imported(t, ImportOptions{}, path)
-	require.Equal(t, tensors(want).floats(), exported(t, c, ExportOptions{}).floats())
+	require.Equal(t, want.floats(), exported(t, c, ExportOptions{}).floats())
 }
 
 func TestImportsTensors(t *testing.T) {

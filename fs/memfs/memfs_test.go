@@ -1,4 +1,4 @@
-package fstest_test
+package memfs_test
 
 import (
 	"context"
@@ -11,34 +11,35 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 func TestDisk(t *testing.T) {
-	fstest.TestFS(t, func(*testing.T) fs.FS { return fstest.NewDisk() })
+	fstest.TestFS(t, func(*testing.T) fs.FS { return memfs.NewDisk() })
 }
 
 func TestBucket(t *testing.T) {
-	fstest.TestFS(t, func(*testing.T) fs.FS { return fstest.NewBucket() })
+	fstest.TestFS(t, func(*testing.T) fs.FS { return memfs.NewBucket() })
 }
 
 func TestInterceptChangesNothingByItself(t *testing.T) {
 	fstest.TestFS(t, func(*testing.T) fs.FS {
-		return fstest.Intercept(fstest.NewDisk(), func(context.Context, fstest.Call) error { return nil })
+		return fstest.Intercept(memfs.NewDisk(), func(context.Context, fstest.Call) error { return nil })
 	})
 }
 
 func TestOnlyAPowerCutLosesUnsyncedBytes(t *testing.T) {
-	for want, stop := range map[string]func(*fstest.Disk) *fstest.Disk{"new": (*fstest.Disk).Crash, "": (*fstest.Disk).PowerCut} {
-		disk := fstest.NewDisk()
+	for want, stop := range map[string]func(*memfs.Disk) *memfs.Disk{"new": (*memfs.Disk).Crash, "": (*memfs.Disk).PowerCut} {
+		disk := memfs.NewDisk()
 		require.NoError(t, fs.WriteFile(t.Context(), disk, "synced", []byte("old")))
-		var rebooted *fstest.Disk
+		var rebooted *memfs.Disk
 		dying := fstest.Intercept(disk, func(_ context.Context, call fstest.Call) error {
 			if call.Phase == fstest.Midway {
 				rebooted = stop(disk)
 			}
 			return nil
 		})
-		require.ErrorIs(t, fs.WriteFile(t.Context(), dying, "unsynced", []byte("new")), fstest.ErrCrashed)
+		require.ErrorIs(t, fs.WriteFile(t.Context(), dying, "unsynced", []byte("new")), memfs.ErrCrashed)
 		for name, want := range map[string]string{"synced": "old", "unsynced": want} {
 			got, err := fs.ReadFile(t.Context(), rebooted, name)
 			require.NoError(t, err)
@@ -48,7 +49,7 @@ func TestOnlyAPowerCutLosesUnsyncedBytes(t *testing.T) {
 }
 
 func TestDiskFillsUp(t *testing.T) {
-	disk := fstest.NewDisk()
+	disk := memfs.NewDisk()
 	disk.SetCapacity(5)
 	require.NoError(t, fs.WriteFile(t.Context(), disk, "a", []byte("1234")))
 	require.ErrorIs(t, fs.WriteFile(t.Context(), disk, "b", []byte("12")), syscall.ENOSPC)
@@ -57,7 +58,7 @@ func TestDiskFillsUp(t *testing.T) {
 }
 
 func ExampleIntercept() {
-	ctx, bucket := context.Background(), fstest.NewBucket()
+	ctx, bucket := context.Background(), memfs.NewBucket()
 	lossy := fstest.Intercept(bucket, func(_ context.Context, call fstest.Call) error {
 		if call.Phase == fstest.After {
 			return errors.New("reply lost")

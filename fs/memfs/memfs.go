@@ -1,4 +1,5 @@
-package fstest
+// Package memfs holds stores in memory. For tests, they can fill up, crash and lose power.
+package memfs
 
 import (
 	"bytes"
@@ -17,7 +18,7 @@ import (
 )
 
 // ErrCrashed is what every call returns on a store that has crashed.
-var ErrCrashed = errors.New("fstest: the machine has crashed")
+var ErrCrashed = errors.New("memfs: the machine has crashed")
 
 // A Bucket is an in-memory object store.
 type Bucket struct{ *memory }
@@ -219,12 +220,12 @@ type writerFunc func([]byte) (int, error)
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
 
 // Create implements [fs.FS].
-func (m *memory) Create(ctx context.Context, name string, _ int64, write func(io.Writer) error) error {
+func (m *memory) Create(ctx context.Context, name string, sizeHint int64, write func(io.Writer) error) error {
 	if m.hasDirs {
 		return m.createInPlace(ctx, name, write)
 	}
-	var data bytes.Buffer
-	if err := write(&data); err != nil {
+	data := bytes.NewBuffer(make([]byte, 0, max(sizeHint, 0)))
+	if err := write(data); err != nil {
 		return err
 	}
 	return m.runLocked(ctx, "create", name, func() error {
