@@ -30,8 +30,8 @@ func (s Store) Annotate(ctx context.Context, number int64, metrics trainstatus.M
 	if err != nil || slot.Unreadable != nil {
 		return Info{}, errors.Join(err, slot.Unreadable)
 	}
-	infos := []Info{s.describe(slot.Manifest)}
-	if err := s.ledger().Annotate(ctx, infos[0].reference(), format.Annotation{Metrics: metrics, Labels: labels}); err != nil {
+	infos := []Info{s.describe(slot.Manifest.Summarize())}
+	if err := s.ledger().Annotations.Add(ctx, infos[0].reference(), format.Annotation{Metrics: metrics, Labels: labels}); err != nil {
 		return Info{}, fmt.Errorf("annotate checkpoint %d: %w", slot.Number, err)
 	}
 	_, err = s.applyAnnotations(ctx, s.ledger(), infos)
@@ -46,7 +46,7 @@ type appliedAnnotations struct {
 }
 
 func (s Store) applyAnnotations(ctx context.Context, root ledger.Ledger, infos []Info) (applied appliedAnnotations, err error) {
-	applied.index, err = root.ListAnnotations(ctx)
+	applied.index, err = root.Annotations.List(ctx)
 	if err != nil || len(applied.index) == 0 {
 		return applied, err
 	}
@@ -54,7 +54,7 @@ func (s Store) applyAnnotations(ctx context.Context, root ledger.Ledger, infos [
 	for i := range infos {
 		references[i] = infos[i].reference()
 	}
-	annotations, err := root.ReadAnnotations(ctx, applied.index, references)
+	annotations, err := root.Annotations.Read(ctx, applied.index, references)
 	for i := range infos {
 		for _, annotation := range annotations[i] {
 			if annotation.Problem != nil {

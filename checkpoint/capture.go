@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -10,11 +11,14 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
 // A capture is one rank's snapshots for one checkpoint, and how to store them.
 type capture struct {
+	tier      tier.Tier // that takes the save, or nil if it goes straight to the store
 	rank      int
 	async     bool
 	parts     []Part
@@ -33,18 +37,16 @@ type capture struct {
 
 // captureParts freezes the parts of p. After an error no snapshot is held.
 func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *capture, err error) {
-	c = &capture{rank: s.group.Rank, async: async, parts: p.parts, reuse: s.options.Incremental}
-	c.worldSize, c.maxInlineBytes = s.group.WorldSize, s.maxInlineBytes
+	c = &capture{rank: s.writer.Group.Rank, async: async, parts: p.parts, reuse: s.options.Incremental}
+	c.worldSize, c.maxInlineBytes = s.writer.Group.WorldSize, s.maxInlineBytes
 	c.writer = chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
-	if err := errors.Join(checkParts(p.parts), p.receipt.Status.Validate()); err != nil {
+	hasContinuer := slices.ContainsFunc(p.parts, Part.isContinuer)
+	previous := s.possibleBase(hasContinuer)
+	c.tier, err = s.admit(ctx, previous)
+	if err := cmp.Or(errors.Join(checkParts(p.parts), p.save.Receipt.Status.Validate()), err); err != nil {
 		return c, err
 	}
-	if s.uploader != nil {
-		if err := s.uploader.waitForRoom(ctx); err != nil {
-			return c, err
-		}
-	}
-	c.base, p.chain, err = s.chooseBase(ctx, slices.ContainsFunc(p.parts, Part.isContinuer))
+	c.base, p.save.Chain, err = s.chooseBase(ctx, previous, hasContinuer, c.tier != nil)
 	c.isFirst = errors.Is(err, ErrNoCheckpoint)
 	if err != nil && !c.isFirst {
 		return c, err
@@ -56,10 +58,23 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *ca
 	return c, s.snapshotParts(ctx, c, mayBeDeltas)
 }
 
+// admit returns the nearest tier that takes the next save, or nil if none does.
+func (s *Saver) admit(ctx context.Context, base *commit.Save) (tier.Tier, error) {
+	var failure error
+	for _, t := range s.tiers {
+		takes, err := t.Admit(ctx, base)
+		failure = cmp.Or(failure, err)
+		if takes {
+			return t, failure
+		}
+	}
+	return nil, failure
+}
+
 func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Part) error {
 	c.hasDelta = false
 	for _, part := range c.parts {
-		request := CaptureRequest{Async: c.async, Writer: s.owner.Writer, Rank: s.group.Rank, WorldSize: s.group.WorldSize}
+		request := CaptureRequest{Async: c.async, Writer: s.writer.Owner.Writer, Rank: s.writer.Group.Rank, WorldSize: s.writer.Group.WorldSize}
 		request.Delta = slices.ContainsFunc(mayBeDeltas, part.isSame)
 		if continuer, ok := part.State.(Continuer); ok {
 			request.Delta = c.mayContinue(part.Name, continuer)

@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/fs"
 )
 
@@ -146,7 +147,7 @@ func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info
 
 func (c *copier) copyOrCheck(ctx context.Context, info Info) (Copied, error) {
 	if existing, ok := c.existing[info.UUID]; ok {
-		err := cmp.Or(existing.Problem, c.to.ledger().CheckNumberPresent(ctx, existing.Number))
+		err := cmp.Or(existing.Problem, c.to.ledger().Objects.CheckNumberPresent(ctx, existing.Number))
 		if errors.Is(err, ErrCorrupt) {
 			err = fmt.Errorf("the copy in %s is bad; remove its folder and copy again: %w", c.to.FS, err)
 		}
@@ -158,7 +159,7 @@ func (c *copier) copyOrCheck(ctx context.Context, info Info) (Copied, error) {
 	made, err := c.copyCheckpoint(ctx, info)
 	if errors.Is(err, ErrCorrupt) {
 		// It is not damage if a prune took it meanwhile.
-		if _, gone := c.from.ledger().ReadCheckpoint(ctx, info.Number); errors.Is(gone, ErrNoCheckpoint) {
+		if _, gone := c.from.ledger().Slots.ReadCheckpoint(ctx, info.Number); errors.Is(gone, ErrNoCheckpoint) {
 			return Copied{}, gone
 		}
 	}
@@ -171,7 +172,7 @@ func (c *copier) copyOrCheck(ctx context.Context, info Info) (Copied, error) {
 
 // copyCheckpoint is a save whose files come from another store: claim, write and commit.
 func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
-	slot, err := c.from.ledger().ReadCheckpoint(ctx, info.Number)
+	slot, err := c.from.ledger().Slots.ReadCheckpoint(ctx, info.Number)
 	if err != nil || slot.Unreadable != nil {
 		return Info{}, errors.Join(err, slot.Unreadable)
 	}
@@ -179,7 +180,7 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	root, err := c.to.ledger().Establish(ctx)
+	root, err := ledger.Establish(ctx, c.to.FS)
 	if err != nil {
 		return Info{}, err
 	}
@@ -187,7 +188,7 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	if _, err := giveUpCachedSaves(ctx, root, owner); err != nil {
+	if _, err := tier.GiveUp(ctx, Options{}.tierKinds(), root, owner); err != nil {
 		return Info{}, err
 	}
 	m.Number, m.Origin = owner.Opened, format.Origin{Root: fullName(c.from.FS), Number: info.Number}
@@ -196,14 +197,14 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	}
 	// An ancestor that was not the newest here may have been pruned meanwhile.
 	for _, a := range m.Ancestors {
-		if _, err := c.to.ledger().ReadCheckpoint(ctx, a.Number); err != nil {
+		if _, err := c.to.ledger().Slots.ReadCheckpoint(ctx, a.Number); err != nil {
 			return Info{}, fmt.Errorf("its base is gone from the destination; copy again: %v", err) //nolint:errorlint // the source does have the checkpoint
 		}
 	}
 	if err := root.Commit(ctx, owner, m); err != nil {
 		return Info{}, err
 	}
-	return c.copyPinAndAnnotations(ctx, info, c.to.describe(m))
+	return c.copyPinAndAnnotations(ctx, info, c.to.describe(m.Summarize()))
 }
 
 // copyPinAndAnnotations follows the commit, so it is repeated for a copy that exists already.
@@ -223,7 +224,7 @@ func (c *copier) copyPinAndAnnotations(ctx context.Context, original, duplicate 
 // copyAnnotations gives a copy the metrics and labels that its original has gained. A name
 // that the two were annotated with separately keeps the copy's value.
 func (c *copier) copyAnnotations(ctx context.Context, original, duplicate Info) (Info, error) {
-	slot, err := c.to.ledger().ReadCheckpoint(ctx, duplicate.Number)
+	slot, err := c.to.ledger().Slots.ReadCheckpoint(ctx, duplicate.Number)
 	if err != nil || slot.Manifest == nil {
 		return duplicate, err
 	}
@@ -258,7 +259,7 @@ func (c *copier) copyFiles(ctx context.Context, to ledger.Ledger, source Info, m
 	meter := c.from.newMeter()
 	meter.Expect(source.StoredBytes)
 	from := chunk.Folder{FS: c.from.FS, Dir: format.CheckpointDir(source.Number)}
-	return chunk.NewReader(meter).CopyObjects(ctx, m, from, func(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
+	return chunk.NewReader(meter, nil).CopyObjects(ctx, m, from, func(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
 		return to.CreateOnce(ctx, m, name, size, write)
 	})
 }

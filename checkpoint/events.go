@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/internal/retryhook"
 )
 
@@ -54,6 +55,10 @@ func (s Store) emit(event Event) {
 	if s.Events != nil {
 		s.Events(event)
 	}
+}
+
+func (s Store) emitUpload(began time.Time, save format.Summary, err error) {
+	s.emit(newEvent(EventUpload, began, s.describe(save), err))
 }
 
 // watchRetries returns a context under which retries are logged, and are events.

@@ -54,23 +54,15 @@ func (s Store) describeSlot(slot ledger.Slot) Info {
 	if slot.Manifest == nil {
 		return Info{Number: slot.Number, Path: s.pathOf(slot.Number), Problem: slot.Unreadable}
 	}
-	return s.describe(slot.Manifest)
+	return s.describe(slot.Manifest.Summarize())
 }
 
-func (s Store) describe(m *format.Manifest) Info {
-	info := Info{Number: m.Number, UUID: m.UUID, Time: m.Time, Status: m.Status.Clone(), WorldSize: m.WorldSize, Path: s.pathOf(m.Number)}
-	info.SaveTime, info.Stall, info.Origin = m.Timing.Save, m.Timing.Stall, Origin(m.Origin)
-	for _, file := range m.Files() {
-		info.Bytes += file.Content().Size
+func (s Store) describe(c format.Summary) Info {
+	return Info{
+		Number: c.Number, UUID: c.UUID, Time: c.Time, Status: c.Status.Clone(), WorldSize: c.WorldSize,
+		Bytes: c.Bytes, StoredBytes: c.StoredBytes, Path: s.pathOf(c.Number), Ancestors: slices.Clone(c.Ancestors),
+		SaveTime: c.Timing.Save, Stall: c.Timing.Stall, Origin: Origin(c.Origin),
 	}
-	for _, object := range m.Objects() {
-		info.StoredBytes += object.Size
-	}
-	for _, a := range m.Ancestors {
-		info.Ancestors = append(info.Ancestors, a.Number)
-	}
-	slices.Sort(info.Ancestors)
-	return info
 }
 
 func (s Store) pathOf(n int64) string {
@@ -93,7 +85,7 @@ func newestOf(infos []Info) Info {
 	return Info{}
 }
 
-func (info *Info) applyMarks(marks ledger.Marks) {
+func (info *Info) applyMarks(marks ledger.MarkSet) {
 	info.Pinned = marks.IsPinned(info.Number)
 	if info.Problem == nil && marks.IsDamaged(info.Number) {
 		info.Problem = format.Corruptf("%s failed an earlier check", format.CheckpointDir(info.Number))

@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
 // A Checkpoint is a committed checkpoint, open for reading. It holds no lock: if it
@@ -19,7 +20,6 @@ type Checkpoint struct {
 	manifest *format.Manifest
 	sources  map[string]*Source
 	meter    *chunk.Meter
-	reader   *chunk.Reader
 }
 
 // Inspect opens a checkpoint by number, or the Newest, reading only manifests. Beside
@@ -56,7 +56,7 @@ func (s Store) Read(ctx context.Context, number int64, read func(*Checkpoint) er
 		if !errors.Is(readErr, ErrCorrupt) {
 			return readErr
 		}
-		again, err := s.ledger().ReadSlot(ctx, slot.Number)
+		again, err := s.ledger().Slots.Read(ctx, slot.Number)
 		if err != nil {
 			return err
 		}
@@ -71,7 +71,7 @@ func (s Store) readSlot(ctx context.Context, slot ledger.Slot, read func(*Checkp
 	if err != nil {
 		return err
 	}
-	marks, err := s.ledger().ReadMarks(ctx)
+	marks, err := s.ledger().Marks.Read(ctx)
 	if err != nil {
 		return err
 	}
@@ -84,12 +84,12 @@ func (s Store) readSlot(ctx context.Context, slot ledger.Slot, read func(*Checkp
 	return read(c)
 }
 
-// openSlot opens a checkpoint whose reads try the folders in copies before the store.
-func (s Store) openSlot(ctx context.Context, slot ledger.Slot, copies map[string]chunk.Folder) (*Checkpoint, error) {
+// openSlot opens a checkpoint whose reads try what the tiers hold before the store.
+func (s Store) openSlot(ctx context.Context, slot ledger.Slot, held tier.Offers) (*Checkpoint, error) {
 	if slot.Manifest == nil {
 		return nil, slot.Unreadable
 	}
-	return s.newChainOpener(copies).open(ctx, slot.Manifest)
+	return s.openManifest(ctx, slot.Manifest, held, nil)
 }
 
 // A chainOpener opens a checkpoint and, once each, the bases of its deltas.
@@ -103,23 +103,28 @@ type chainOpener struct {
 	bases    map[string]*Checkpoint
 }
 
-func (s Store) newChainOpener(copies map[string]chunk.Folder) *chainOpener {
+// openManifest reads the saves in unstored only from the tiers.
+func (s Store) openManifest(ctx context.Context, m *format.Manifest, held tier.Offers, unstored []*format.Manifest) (*Checkpoint, error) {
 	meter := s.newMeter()
-	return &chainOpener{
-		store: s, meter: meter, reader: chunk.NewReader(meter), copies: copies,
+	o := &chainOpener{
+		store: s, meter: meter, reader: chunk.NewReader(meter, held.Shortcut(m.WorldSize)), copies: held.Copies(),
 		unstored: map[string]*format.Manifest{}, bases: map[string]*Checkpoint{},
 	}
+	for _, save := range unstored {
+		o.unstored[save.UUID] = save
+	}
+	return o.open(ctx, m)
 }
 
 func (o *chainOpener) readAncestor(ctx context.Context, child *format.Manifest, id string) (*format.Manifest, error) {
 	if m := o.unstored[id]; m != nil {
 		return m, nil
 	}
-	return o.store.ledger().ReadAncestor(ctx, child, id)
+	return o.store.ledger().Slots.ReadAncestor(ctx, child, id)
 }
 
 func (o *chainOpener) open(ctx context.Context, m *format.Manifest) (*Checkpoint, error) {
-	c := &Checkpoint{Info: o.store.describe(m), manifest: m, sources: map[string]*Source{}, meter: o.meter, reader: o.reader}
+	c := &Checkpoint{Info: o.store.describe(m.Summarize()), manifest: m, sources: map[string]*Source{}, meter: o.meter}
 	home := &chunk.Home{UUID: m.UUID, Copies: o.copies, Locate: func(id string) chunk.Folder {
 		if folder, ok := o.copies[id]; ok && o.unstored[id] != nil {
 			return folder

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
 // LoadCheckpoint restores the parts from the newest checkpoint that verifies, and
@@ -34,7 +34,7 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (In
 	}
 	ctx, end := s.store.begin(ctx)
 	defer end()
-	op := s.commits.Begin() // whatever happens, to stay in step with other ranks
+	op := s.writer.BeginCall() // whatever happens, to stay in step with other ranks
 	s.previous, s.mayAdopt = nil, false
 	if err := s.waitUntilWritten(ctx); err != nil {
 		return Info{}, err
@@ -42,16 +42,27 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (In
 	if err := s.store.checkLoadable(parts); err != nil {
 		return Info{}, collective.Agree(ctx, op, err)
 	}
-	l := loader{store: s.store, op: op, stage: stageParts(parts, s.group.Rank, s.group.WorldSize), writer: &s.ledger}
-	load := l.load
-	if s.uploader != nil {
-		load = func(ctx context.Context, number int64) (Info, error) { return s.loadThroughCache(ctx, l, number) }
-	}
-	info, err := s.store.timeLoad(ctx, number, load)
+	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), writer: &s.writer.Ledger}
+	info, err := s.store.timeLoad(ctx, number, func(ctx context.Context, number int64) (Info, error) { return l.loadNearest(ctx, s.tiers, number) })
 	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
 		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)
 	}
 	return info, err
+}
+
+// lostSavesAbove describes the acknowledged saves that a load of checkpoint n passed
+// because they never reached the store.
+func (s *Saver) lostSavesAbove(n int64) (lost []error) {
+	for _, t := range s.tiers {
+		if err := t.Lag().ErrAbove(n); err != nil {
+			s.store.logger().Warn("skipping a save that is lost", "error", err)
+			lost = append(lost, err)
+		}
+	}
+	if n < s.first {
+		lost = append(lost, s.inherited...)
+	}
+	return lost
 }
 
 // Load restores the given parts, which need not be all that were saved, from one
@@ -81,8 +92,8 @@ type loader struct {
 	store Store
 	op    *collective.Operation
 	stage stager
-	// copies are cached checkpoints to read before the store, by UUID.
-	copies map[string]chunk.Folder
+	// held is what the tiers offer to read before the store.
+	held tier.Offers
 	// writer is set for a Saver, which marks damage so that its prunes do not count on it.
 	writer *ledger.Ledger
 	// beforeApply, if set, is a collective step that can still fail the load.
@@ -93,6 +104,44 @@ type loader struct {
 type failedLoad struct {
 	slot ledger.Slot // only rank 0 has more than its number
 	err  error
+}
+
+// loadNearest tries the saves that only the tiers hold, and then those of the store.
+func (l loader) loadNearest(ctx context.Context, tiers []tier.Tier, number int64) (Info, error) {
+	for _, t := range tiers {
+		held, err := t.BeginLoad(ctx, l.op)
+		if err != nil {
+			return Info{}, err
+		}
+		if held.Release != nil {
+			defer held.Release()
+		}
+		l.held = append(l.held, held)
+	}
+	var damage []error
+	for _, m := range l.held.Unstored() {
+		if number != Newest && number != m.Number {
+			continue
+		}
+		c, err := l.store.openManifest(ctx, m, l.held, l.held.Unstored())
+		info, err := l.restore(ctx, c, err)
+		if err == nil {
+			info.Uploading, info.Skipped = true, damage
+			return info, nil
+		}
+		err = fmt.Errorf("load checkpoint %d from the cache: %w", m.Number, err)
+		if number != Newest || !errors.Is(err, ErrCorrupt) {
+			return Info{}, err
+		}
+		damage = append(damage, err)
+		l.store.emit(Event{Kind: EventFallback, Number: m.Number, Err: err})
+	}
+	info, err := l.load(ctx, number)
+	if errors.Is(err, ErrNoCheckpoint) && len(damage) > 0 {
+		return Info{}, errors.Join(damage...)
+	}
+	info.Skipped = append(damage, info.Skipped...)
+	return info, err
 }
 
 // load tries one candidate after another, until one loads or fails for another
@@ -158,7 +207,7 @@ func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad
 	}
 	if last.err != nil {
 		// Files also go missing when a checkpoint is pruned under its reader.
-		again, err := l.store.ledger().ReadSlot(ctx, last.slot.Number)
+		again, err := l.store.ledger().Slots.Read(ctx, last.slot.Number)
 		if err != nil {
 			return next, err
 		}
@@ -171,13 +220,13 @@ func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad
 		}
 	}
 	if number == Newest {
-		next.slot, err = l.store.ledger().ReadNewest(ctx, skip)
+		next.slot, err = l.store.ledger().Slots.ReadNewest(ctx, skip)
 	} else if !next.LastDamaged {
-		next.slot, err = l.store.ledger().ReadCheckpoint(ctx, number)
+		next.slot, err = l.store.ledger().Slots.ReadCheckpoint(ctx, number)
 	}
 	if err == nil && next.slot.Number == 0 && l.writer != nil {
 		// A root that has gone away, as with its mount, must not pass for a first run.
-		err = l.writer.CheckSameRoot(ctx)
+		err = l.writer.Tree.CheckSameRoot(ctx)
 	}
 	next.Number = next.slot.Number
 	return next, err
@@ -189,7 +238,8 @@ func (l loader) loadCandidate(ctx context.Context, next candidate) (Info, error)
 	return l.restore(ctx, c, err)
 }
 
-// restore stages c, unless it could not be opened, and applies it once all ranks have.
+// restore takes c, unless it could not be opened, through the three phases of a load: stage,
+// overwrite (which may fail) and apply (which cannot). All ranks end a phase before any begins the next.
 func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, error) {
 	var staged stagedParts
 	if err == nil {
@@ -215,7 +265,7 @@ func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, er
 func (l loader) openCandidate(ctx context.Context, next candidate) (c *Checkpoint, err error) {
 	slot := next.slot
 	if !slot.IsCheckpoint() {
-		slot, err = l.store.ledger().ReadExpected(ctx, next.Number)
+		slot, err = l.store.ledger().Slots.ReadExpected(ctx, next.Number)
 		if err != nil {
 			return nil, err
 		}
@@ -223,5 +273,5 @@ func (l loader) openCandidate(ctx context.Context, next candidate) (c *Checkpoin
 	if !slot.IsCheckpoint() {
 		return nil, format.Corruptf("%s is missing", format.CheckpointDir(next.Number))
 	}
-	return l.store.openSlot(ctx, slot, l.copies)
+	return l.store.openSlot(ctx, slot, l.held)
 }

@@ -12,20 +12,16 @@ import (
 // The ranks meet in the store, so they must be able to write there, but they fence
 // nobody.
 func (s Store) LoadTogether(ctx context.Context, ranks Ranks, number int64, parts ...Part) (Info, error) {
-	ranks = Options{Ranks: ranks}.withDefaults().Ranks
-	group := collective.Group{
-		Rank: ranks.Rank, WorldSize: ranks.WorldSize, Launch: ranks.Launch, Timeout: ranks.Timeout,
-		Ledger: s.ledger(), Logger: s.logger(),
-	}
+	group := ranks.group(s)
 	if err := group.Validate(); err != nil {
 		return Info{}, err
 	}
 	ctx = s.watchRetries(ctx)
-	op := group.Visit()
+	op := group.Arrive()
 	if err := s.checkLoadable(parts); err != nil {
 		return Info{}, collective.Agree(ctx, op, err)
 	}
-	info, err := s.timeLoad(ctx, number, loader{store: s, op: op, stage: stageParts(parts, ranks.Rank, ranks.WorldSize)}.load)
+	info, err := s.timeLoad(ctx, number, loader{store: s, op: op, stage: stageParts(parts, group.Rank, group.WorldSize)}.load)
 	// After any other failure a rank may be missing, and leaving would wait for it.
 	if err == nil || errors.Is(err, ErrNoCheckpoint) {
 		if err := op.Leave(ctx); err != nil {

@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"os"
 	"os/signal"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -59,7 +61,7 @@ type Loop struct {
 	signalled   atomic.Bool
 	failedSaves int // in a row
 	rollbackTo  *int64
-	meetings    *meetings // nil for a lone process, and between runs
+	meetings    *meeting.Run // nil between runs
 }
 
 // Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
@@ -159,23 +161,21 @@ func (l *Loop) startRun() (end func()) {
 	outer := l.ctx
 	ctx, cancel := context.WithCancelCause(outer)
 	l.ctx, l.running, l.isComplete = ctx, true, false
-	l.saver.runs++
-	if l.saver.group.WorldSize > 1 {
-		l.meetings = l.startMeetings()
-	}
+	l.meetings = l.saver.meetings.Start(l.saver.store.watchRetries(ctx), meeting.Options{
+		Grace: l.options.Grace, Every: l.options.Every, StepsToSave: l.stepsToSave(),
+		IsSignalled: l.signalled.Load, IsTimeToSave: l.isTimeToSave,
+	})
 	signal.Notify(l.signals, syscall.SIGTERM)
 	go l.awaitSIGTERM(ctx, cancel, l.meetings)
 	return func() {
 		signal.Stop(l.signals)
-		if l.meetings != nil {
-			l.meetings.end(l.err == nil && !l.isComplete)
-		}
+		l.meetings.End(l.err == nil && !l.isComplete)
 		cancel(nil)
 		l.ctx, l.running, l.meetings = outer, false, nil
 	}
 }
 
-func (l *Loop) awaitSIGTERM(ctx context.Context, cancel context.CancelCauseFunc, m *meetings) {
+func (l *Loop) awaitSIGTERM(ctx context.Context, cancel context.CancelCauseFunc, meetings *meeting.Run) {
 	// A signal still counts if the run before reached its total before the ranks could stop.
 	if !l.signalled.Load() {
 		select {
@@ -185,9 +185,7 @@ func (l *Loop) awaitSIGTERM(ctx context.Context, cancel context.CancelCauseFunc,
 		}
 		l.signalled.Store(true)
 	}
-	if m != nil {
-		m.hurry()
-	}
+	meetings.Hurry()
 	select {
 	case <-time.After(l.options.Grace):
 		cancel(fmt.Errorf("the grace period of %v after SIGTERM is over: %w", l.options.Grace, context.DeadlineExceeded))
@@ -201,8 +199,9 @@ func (l *Loop) afterIteration(isStep bool) error {
 		return err
 	}
 	isDue := isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0
-	agreed, err := l.askOtherRanks(isDue)
-	switch {
+	agreed := l.meetings.Pass(l.ctx, meeting.Iteration{IsSaveDue: isDue, StepsToSave: l.stepsToSave(), LastSave: l.lastSave})
+	l.saver.skipSaves(agreed.MissedSaves)
+	switch err := agreed.Failure; {
 	case err != nil && !l.mayGoOnAfter(err):
 		return err
 	case agreed.Stop:
@@ -219,12 +218,20 @@ func (l *Loop) afterIteration(isStep bool) error {
 	return nil
 }
 
+// stepsToSave returns how many more steps it takes for a save by the step to be due.
+func (l *Loop) stepsToSave() int64 {
+	if l.options.EverySteps == 0 {
+		return math.MaxInt64
+	}
+	return l.options.EverySteps - l.Status.Step%l.options.EverySteps
+}
+
 func (l *Loop) isTimeToSave() bool {
 	return l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
 }
 
 func (l *Loop) mayGoOnAfter(err error) bool {
-	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, errClosed) || errors.Is(err, errMissedStop)
+	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, errClosed) || errors.Is(err, meeting.ErrMissedStop)
 	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !isFinal
 }
 
@@ -244,7 +251,7 @@ func (l *Loop) countFailure(err error) error {
 
 func (l *Loop) save(async bool) (err error) {
 	// A save that is durable in the cache has not failed, however its upload fares.
-	l.latest, err = l.saver.save(l.ctx, SaveRequest{Status: l.Status, Parts: l.parts, Async: async}, isUncached)
+	l.latest, err = l.saver.save(l.ctx, SaveRequest{Status: l.Status, Parts: l.parts, Async: async}, hasNoUpload)
 	l.unsaved, l.lastSave = l.latest == nil, time.Now()
 	return err
 }
@@ -255,7 +262,7 @@ func (l *Loop) finish() error {
 		return l.saveAndFlush(l.unsaved)
 	}
 	// The last periodic save may have failed, and not all ranks need know that.
-	mustSave, err := l.agreeToSave(l.unsaved || l.waitForLatest() != nil)
+	mustSave, err := l.saver.agreeOnLastSave(l.ctx, l.unsaved || l.waitForLatest() != nil)
 	if err != nil {
 		return err
 	}

@@ -11,9 +11,14 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 	"github.com/ckpt/ckpt/fs"
 )
 
@@ -27,43 +32,44 @@ func Open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 	return s, nil
 }
 
+// tierKinds lists every kind of tier, the nearest first.
+func (o Options) tierKinds() []tier.Kind {
+	if o.tiers != nil {
+		return o.tiers
+	}
+	return []tier.Kind{
+		upload.Kind{Dir: o.CacheDir, Size: o.CacheSize},
+	}
+}
+
 func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
-	s := newSaver(ctx, fsys, options)
-	if err := cmp.Or(s.group.Validate(), options.validate()); err != nil {
+	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
+	group := options.Ranks.group(store)
+	if err := cmp.Or(group.Validate(), options.validate()); err != nil {
 		return nil, err
 	}
-	ctx, end := s.store.begin(ctx)
+	background := store.watchRetries(context.WithoutCancel(ctx))
+	ctx, end := store.begin(ctx)
 	defer end()
 	if err := checkNotACheckpoint(ctx, fsys); err != nil {
 		return nil, err
 	}
-
-	hasCache := options.CacheDir != ""
-	var cacheErr error
-	if hasCache {
-		cacheErr = s.cacheOptions().Check(ctx)
-	}
-	opening, err := collective.Join(ctx, s.group, hasCache, cacheErr, func(haveCaches []bool) (opening, error) {
-		if i := slices.Index(haveCaches, !hasCache); i >= 0 {
-			return opening{}, fmt.Errorf("either all ranks need a cache or none, but ranks 0 and %d differ", i)
+	used, unused, tierErr := tier.Check(ctx, options.tierKinds())
+	opening, err := collective.Decide(ctx, group.Arrive(), tier.Names(used), tierErr, func(names [][]string) (collective.Opening, error) {
+		if err := tier.CheckSame(names); err != nil {
+			return collective.Opening{}, err
 		}
-		return s.takeOverRoot(ctx)
+		return takeOverRoot(ctx, fsys, group.Launch, unused)
 	})
 	if err != nil {
 		return nil, err
 	}
-	s.become(opening)
-	losses := opening.Value
-	if hasCache {
-		losses, err = s.openCache(ctx)
-		if err != nil {
-			return nil, err
-		}
-	}
-	s.first = s.next
-	for _, loss := range losses {
-		s.store.logger().Warn(loss)
-		s.inherited = append(s.inherited, errors.New(loss))
+	root := atomicfs.Tree{FS: fsys, Identity: opening.Root}
+	group.Transport = collective.Store{Tree: root}
+	s := newSaver(background, store, options, commit.NewWriter(group, ledger.New(root, nil), opening.Owner))
+	if err := s.openTiers(ctx, used, opening.Lost); err != nil {
+		s.closeTiers()
+		return nil, err
 	}
 	return s, nil
 }
@@ -81,39 +87,44 @@ func checkNotACheckpoint(ctx context.Context, fsys fs.FS) error {
 	return err
 }
 
-func newSaver(ctx context.Context, fsys fs.FS, options Options) *Saver {
-	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
-	ranks := options.Ranks
-	s := &Saver{store: store, options: options, turn: semaphore.NewWeighted(1), mayAdopt: true, known: map[int64]Info{}}
-	s.maxInlineBytes = format.MaxInlineBytes
-	s.group = collective.Group{
-		Rank: ranks.Rank, WorldSize: ranks.WorldSize, Launch: ranks.Launch, Timeout: ranks.Timeout,
-		Ledger: store.ledger(), Logger: store.logger(),
+// takeOverRoot runs on rank 0, once all ranks have arrived.
+func takeOverRoot(ctx context.Context, fsys fs.FS, launch string, unused []tier.Kind) (collective.Opening, error) {
+	root, err := ledger.Establish(ctx, fsys)
+	if err != nil {
+		return collective.Opening{}, err
 	}
-	s.background, s.abort = context.WithCancel(context.WithoutCancel(ctx))
+	owner, err := root.Open(ctx, launch)
+	if err != nil {
+		return collective.Opening{Owner: owner}, err
+	}
+	lost, err := tier.GiveUp(ctx, unused, root, owner)
+	return collective.Opening{Owner: owner, Root: root.Tree.Identity, Lost: lost}, root.BlameFence(ctx, owner, err)
+}
+
+func newSaver(background context.Context, store Store, options Options, writer *commit.Writer) *Saver {
+	s := &Saver{
+		store: store, options: options, writer: writer, meetings: meeting.NewSeries(writer.Group),
+		retention:      &retention{store: store, policy: options.Keep, writer: writer, known: map[int64]Info{}},
+		maxInlineBytes: format.MaxInlineBytes, turn: semaphore.NewWeighted(1), mayAdopt: true,
+	}
+	s.background, s.abort = context.WithCancel(background)
 	return s
 }
 
-// An opening's Value describes the cached saves of earlier writers that are lost.
-type opening = collective.Opening[[]string]
-
-// takeOverRoot runs on rank 0, once all ranks have joined.
-func (s *Saver) takeOverRoot(ctx context.Context) (opening, error) {
-	root, err := s.store.ledger().Establish(ctx)
-	if err != nil {
-		return opening{}, err
+// openTiers recovers what earlier writers left in the tiers, and warns of all that is lost.
+func (s *Saver) openTiers(ctx context.Context, kinds []tier.Kind, lost []string) error {
+	job := tier.Job{Writer: s.writer, Background: s.background, Retention: s.retention, OnUpload: s.store.emitUpload}
+	for _, kind := range kinds {
+		opened, lostThere, err := kind.Open(ctx, job)
+		if err != nil {
+			return err
+		}
+		s.tiers, lost = append(s.tiers, opened), append(lost, lostThere...)
 	}
-	owner, err := root.Open(ctx, s.group.Launch)
-	if err != nil || s.options.CacheDir != "" {
-		return opening{Owner: owner, Root: root.Root}, err
+	s.first = s.writer.Next()
+	for _, loss := range lost {
+		s.store.logger().Warn(loss)
+		s.inherited = append(s.inherited, errors.New(loss))
 	}
-	losses, err := giveUpCachedSaves(ctx, root, owner)
-	return opening{Owner: owner, Root: root.Root, Value: losses}, root.BlameFence(ctx, owner, err)
-}
-
-func (s *Saver) become(o opening) {
-	s.ledger = ledger.Ledger{FS: s.store.FS, Root: o.Root}
-	s.group.Ledger = s.ledger
-	s.owner, s.next, s.claimed = o.Owner, o.Owner.Opened, o.Owner.Opened
-	s.commits, s.steps = s.group.NewLane(s.owner, "commits"), s.group.NewLane(s.owner, "steps")
+	return nil
 }

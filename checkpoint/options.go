@@ -5,6 +5,10 @@ import (
 	"errors"
 	"log/slog"
 	"time"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
 // Options configure a Saver. The zero value writes plain, full checkpoints from
@@ -44,6 +48,9 @@ type Options struct {
 	Logger   *slog.Logger
 	Progress func(Progress)
 	Events   func(Event)
+
+	// tiers replaces the usual kinds of tier, in tests.
+	tiers []tier.Kind
 }
 
 // Ranks places a process among those that save together. The zero value is a lone
@@ -60,9 +67,15 @@ type Ranks struct {
 	Timeout time.Duration
 }
 
+// group returns the ranks as they meet in the store.
+func (r Ranks) group(store Store) collective.Group {
+	return collective.Group{
+		Rank: r.Rank, WorldSize: cmp.Or(r.WorldSize, 1), Launch: r.Launch, Timeout: cmp.Or(r.Timeout, 10*time.Minute),
+		Transport: collective.Store{Tree: atomicfs.Tree{FS: store.FS}}, Logger: store.logger(),
+	}
+}
+
 func (o Options) withDefaults() Options {
-	o.Ranks.WorldSize = cmp.Or(o.Ranks.WorldSize, 1)
-	o.Ranks.Timeout = cmp.Or(o.Ranks.Timeout, 10*time.Minute)
 	o.MaxChain = cmp.Or(o.MaxChain, 16)
 	o.CacheSize = cmp.Or(o.CacheSize, 2)
 	return o

@@ -3,13 +3,14 @@ package checkpoint
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
@@ -27,12 +28,11 @@ type Pending struct {
 	// not wait for the whole save.
 	began, frozen time.Time
 
-	receipt *format.Manifest // this rank's shares
-	parts   []Part
-	op      *collective.Operation
-	chain   *chain
-	// upload is set, before written is closed, if the save is in the cache.
-	upload *upload
+	save  *commit.Save
+	parts []Part
+	// upload is set, before written is closed, if a tier holds the save.
+	upload   tier.Upload
+	describe func(format.Summary) Info
 }
 
 // Wait returns once the checkpoint is committed to the store, or has failed. After a
@@ -42,11 +42,15 @@ func (p *Pending) Wait(ctx context.Context) (Info, error) {
 	if err != nil || p.upload == nil {
 		return info, err
 	}
-	if err := p.upload.awaitTry(ctx); err != nil {
+	if err := p.upload.AwaitTry(ctx); err != nil {
 		return Info{}, err
 	}
 	p.seen.Store(true)
-	return p.upload.outcome()
+	summary, err := p.upload.Outcome()
+	if err != nil {
+		return Info{}, err
+	}
+	return p.describe(summary), nil
 }
 
 // WaitLocal returns once this rank's files are durable in the cache. Without a
@@ -65,9 +69,15 @@ func (p *Pending) finishWriting(info Info, err error) {
 	if err == nil {
 		p.local = info
 	} else {
-		p.localErr = p.fail(err)
+		p.localErr = p.save.Fail(err)
 	}
 	close(p.written)
+}
+
+func (p *Pending) write(ctx context.Context, c *capture, to atomicfs.Tree, dir string) error {
+	err := c.write(ctx, to, dir, p.save.Receipt)
+	p.save.Receipt.Timing = p.timing()
+	return err
 }
 
 // timing says how long the save has taken so far.
@@ -81,15 +91,9 @@ func (p *Pending) timing() format.Timing {
 
 func (p *Pending) event(info Info, err error) Event {
 	event, timing := newEvent(EventSave, p.began, info, err), p.timing()
-	event.Number, event.Step = p.receipt.Number, p.receipt.Status.Step
+	event.Number, event.Step = p.save.Receipt.Number, p.save.Receipt.Status.Step
 	event.Duration, event.Stall = timing.Save, timing.Stall
 	return event
-}
-
-// fail keeps later saves from building on p, and returns err with p's number.
-func (p *Pending) fail(err error) error {
-	p.chain.end()
-	return fmt.Errorf("save checkpoint %d: %w", p.receipt.Number, err)
 }
 
 // state says whether p is over for good, and how it has failed so far.
@@ -100,7 +104,7 @@ func (p *Pending) state() (isOver bool, failure error) {
 	if p.upload == nil {
 		return true, p.localErr
 	}
-	return p.upload.state()
+	return p.upload.State()
 }
 
 // waitUntilWritten waits for the last save to be written, and so for all.
@@ -134,8 +138,8 @@ func (s *Saver) forgetFinishedSaves() {
 
 func anySave(*Pending) bool { return true }
 
-// isUncached reports whether p, which is written, has no upload to make.
-func isUncached(p *Pending) bool { return p.upload == nil }
+// hasNoUpload reports whether p, which is written, has failed or gone straight to the store.
+func hasNoUpload(p *Pending) bool { return p.upload == nil }
 
 // takeUnseenFailures returns, once, the failures of matching saves that no call has returned yet.
 func (s *Saver) takeUnseenFailures(match func(*Pending) bool) error {

@@ -31,11 +31,11 @@ func (s Store) Prune(ctx context.Context, policy Policy, options PruneOptions) (
 	}
 	ctx, end := s.begin(ctx)
 	defer end()
-	root, err := s.ledger().Identify(ctx)
+	root, err := s.ledger().Tree.Identify(ctx)
 	if err != nil {
 		return nil, err
 	}
-	p := &pruner{store: s, ledger: root, policy: policy, dryRun: options.DryRun, verify: !options.SkipVerify, known: map[int64]Info{}}
+	p := &pruner{store: s, ledger: ledger.New(root, nil), policy: policy, dryRun: options.DryRun, verify: !options.SkipVerify, known: map[int64]Info{}}
 	return p.prune(ctx)
 }
 
@@ -96,7 +96,7 @@ func (p *pruner) emitEvent(began time.Time, err *error) {
 
 func (p *pruner) takeCensus(ctx context.Context) (err error) {
 	found := map[int64]Info{}
-	p.census, err = p.ledger.TakeCensus(ctx, ledger.CensusOptions{
+	p.census, err = ledger.TakeCensus(ctx, p.ledger, ledger.CensusOptions{
 		DryRun:  p.dryRun,
 		Highest: p.highest,
 		Known:   func(n int64) ([]int64, bool) { return p.known[n].Ancestors, p.known[n].Number == n },
@@ -109,7 +109,7 @@ func (p *pruner) takeCensus(ctx context.Context) (err error) {
 		_, present := slices.BinarySearch(p.census.Checkpoints, n)
 		return !present
 	})
-	marks, err := p.ledger.ReadMarks(ctx)
+	marks, err := p.ledger.Marks.Read(ctx)
 	if err != nil {
 		return err
 	}
@@ -181,7 +181,7 @@ func (p *pruner) recheckMarked(ctx context.Context) error {
 		if err == nil && len(damage) == 0 {
 			p.infos[i].Problem = nil
 			if !p.dryRun {
-				err = p.ledger.MarkRepaired(ctx, v.Number)
+				err = p.ledger.Marks.SetRepaired(ctx, v.Number)
 			}
 		}
 		if err != nil && !errors.Is(err, ErrNoCheckpoint) {
@@ -244,7 +244,7 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 			p.verified = append(p.verified, v.Number)
 			problem = p.verifyAndMark(ctx, v.Number)
 		case !checked[v.Number] && (!p.isWriters() || len(competing[i].Reasons) > 0):
-			problem = p.ledger.CheckNumberPresent(ctx, v.Number)
+			problem = p.ledger.Objects.CheckNumberPresent(ctx, v.Number)
 		}
 		checked[v.Number], isNewest = true, false
 		switch {
@@ -265,7 +265,7 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 func (p *pruner) recordProblem(ctx context.Context, info *Info, problem error) error {
 	delete(p.known, info.Number)
 	info.Problem = problem
-	slot, err := p.ledger.ReadSlot(ctx, info.Number)
+	slot, err := p.ledger.Slots.Read(ctx, info.Number)
 	if slot.Unreadable != nil {
 		info.UUID = ""
 	}

@@ -7,9 +7,9 @@ import (
 	"path"
 	"sync"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/internal/parallel"
 	"github.com/ckpt/ckpt/internal/shards"
 )
@@ -58,7 +58,7 @@ func (c *capture) chooseDetails(chunks []format.Footprint) []bool {
 }
 
 // write stores the snapshots under dir, completes the receipt and releases them.
-func (c *capture) write(ctx context.Context, to ledger.Ledger, dir string, receipt *format.Manifest) error {
+func (c *capture) write(ctx context.Context, to atomicfs.Tree, dir string, receipt *format.Manifest) error {
 	defer c.release()
 	if c.reuses() {
 		c.writer.Known = chunk.NewIndex(c.base)
@@ -98,7 +98,7 @@ func (c *capture) planShares() (shares []format.Share) {
 }
 
 // writeFiles completes the records, which are those of the snapshots' files in order.
-func (c *capture) writeFiles(ctx context.Context, to ledger.Ledger, dir string, records []*format.File) error {
+func (c *capture) writeFiles(ctx context.Context, to atomicfs.Tree, dir string, records []*format.File) error {
 	var files []File
 	for _, snapshot := range c.snapshots {
 		files = append(files, snapshot.Files...)
@@ -111,7 +111,7 @@ func (c *capture) writeFiles(ctx context.Context, to ledger.Ledger, dir string, 
 	})
 }
 
-func writeFile(ctx context.Context, writer chunk.Writer, to ledger.Ledger, dir string, file File, record *format.File) error {
+func writeFile(ctx context.Context, writer chunk.Writer, to atomicfs.Tree, dir string, file File, record *format.File) error {
 	err := to.CreatePrivate(ctx, path.Join(dir, record.Path), file.SizeHint, func(out io.Writer) error {
 		return writer.Write(out, record, func(w io.Writer) error { return file.Write(ctx, w) })
 	})
@@ -122,7 +122,7 @@ func writeFile(ctx context.Context, writer chunk.Writer, to ledger.Ledger, dir s
 }
 
 // writeDetails goes by the sizes that were written, since a SizeHint may be missing.
-func (c *capture) writeDetails(ctx context.Context, to ledger.Ledger, dir string, receipt *format.Manifest) error {
+func (c *capture) writeDetails(ctx context.Context, to atomicfs.Tree, dir string, receipt *format.Manifest) error {
 	chunks := make([]format.Footprint, len(receipt.Shares))
 	for i := range receipt.Shares {
 		chunks[i] = receipt.Shares[i].ChunksFootprint()

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
 // RemoveOptions configure [Store.Remove].
@@ -58,11 +60,11 @@ func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOption
 }
 
 func (s Store) takeCensusForRemoval(ctx context.Context, dryRun bool) (*pruner, error) {
-	root, err := s.ledger().Identify(ctx)
+	root, err := s.ledger().Tree.Identify(ctx)
 	if err != nil {
 		return nil, err
 	}
-	p := &pruner{store: s, ledger: root, dryRun: dryRun, known: map[int64]Info{}}
+	p := &pruner{store: s, ledger: ledger.New(root, nil), dryRun: dryRun, known: map[int64]Info{}}
 	return p, p.takeCensus(ctx)
 }
 
@@ -115,13 +117,13 @@ func (s Store) prepareToRemoveNewest(ctx context.Context, numbers []int64) (*pru
 		return nil, nil, err
 	}
 	if newest := newestOf(p.infos).Number; slices.Contains(numbers, newest) {
-		if err := saver.ledger.NoteRemoval(ctx, saver.owner, newest); err != nil {
+		if err := saver.writer.Ledger.Notes.AddRemoval(ctx, saver.writer.Owner, newest); err != nil {
 			return nil, nil, err
 		}
 	}
 	staying := slices.DeleteFunc(slices.Clone(p.infos), func(info Info) bool { return slices.Contains(numbers, info.Number) })
 	if successor := newestOf(staying); successor.Number != 0 {
-		err = saver.ledger.Hold(ctx, successor.Number, saver.claimed)
+		err = saver.writer.Ledger.Marks.Hold(ctx, successor.Number, saver.writer.Claimed())
 	}
 	if errors.Is(err, ErrNoCheckpoint) {
 		err = fmt.Errorf("a prune is deleting the checkpoint that would be the newest; let one finish, and try again: %v", err) //nolint:errorlint // those to remove do exist

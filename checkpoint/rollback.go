@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -71,7 +72,7 @@ func (s Store) fenceWriter(ctx context.Context) (*Saver, error) {
 
 func (s Store) checkRollbackTarget(ctx context.Context, number int64, options RollbackOptions) error {
 	if options.SkipVerify {
-		return s.ledger().CheckNumberPresent(ctx, number)
+		return s.ledger().Objects.CheckNumberPresent(ctx, number)
 	}
 	damage, err := s.Verify(ctx, number)
 	return cmp.Or(err, errors.Join(damage...))
@@ -109,7 +110,7 @@ func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (Info
 	began := time.Now()
 	release, err := s.takeTurn(ctx)
 	if err != nil {
-		s.missedSaves.Add(1)
+		s.skipSaves(1)
 		return Info{}, err
 	}
 	defer release()
@@ -119,9 +120,7 @@ func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (Info
 	ctx, end := s.store.begin(ctx)
 	defer end()
 	info, err := s.rollBack(ctx, number, parts)
-	if errors.Is(err, ErrFenced) {
-		s.fenced.Store(true)
-	}
+	s.writer.NoteFailure(err)
 	s.store.emit(newEvent(EventRollback, began, Info{Number: info.Number, Status: info.Status}, err))
 	if err != nil {
 		return Info{}, fmt.Errorf("roll back: %w", err)
@@ -131,11 +130,13 @@ func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (Info
 
 func (s *Saver) rollBack(ctx context.Context, number int64, parts []Part) (Info, error) {
 	// Like a save it uses up a number whatever happens, to stay in step with other ranks.
-	op, draft := s.commits.Begin(), s.draftReceipt(trainstatus.Status{})
-	s.next++
+	save := s.writer.BeginSave(trainstatus.Status{})
+	op, draft := save.Op, save.Receipt
+	s.writer.Advance()
 	s.previous, s.mayAdopt = nil, false
 
-	notReady := cmp.Or(s.store.checkLoadable(parts), s.waitUntilQuiet(ctx))
+	held, err := s.waitUntilQuiet(ctx)
+	notReady := cmp.Or(s.store.checkLoadable(parts), err)
 	target, err := collective.Decide(ctx, op, draft.Number, notReady, func(numbers []int64) (int64, error) {
 		if slices.Min(numbers) != slices.Max(numbers) {
 			return 0, errors.New("the ranks have not all made the same calls")
@@ -146,20 +147,24 @@ func (s *Saver) rollBack(ctx context.Context, number int64, parts []Part) (Info,
 		return Info{}, err
 	}
 	rollback := draft.AsRollback(target)
-	l := loader{store: s.store, op: op, stage: stageParts(parts, s.group.Rank, s.group.WorldSize)}
-	l.beforeApply = func(ctx context.Context) error { return s.commitRollback(ctx, op, rollback) }
-	if s.uploader != nil {
-		l.copies, _ = s.uploader.cache.Folders(ctx) // they only make the load faster
-	}
+	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), held: held}
+	l.beforeApply = func(ctx context.Context) error { return s.commitRollback(ctx, op, rollback, held) }
 	return l.loadCandidate(ctx, candidate{Number: target})
 }
 
-// waitUntilQuiet returns nil once nothing is left to write or upload.
-func (s *Saver) waitUntilQuiet(ctx context.Context) error {
-	if err := s.waitUntilWritten(ctx); err != nil || s.uploader == nil {
-		return err
+// waitUntilQuiet returns what the tiers hold, once nothing is left to write or upload.
+func (s *Saver) waitUntilQuiet(ctx context.Context) (offers tier.Offers, _ error) {
+	if err := s.waitUntilWritten(ctx); err != nil {
+		return nil, err
 	}
-	return s.uploader.waitUntilStopped(ctx)
+	for _, t := range s.tiers {
+		held, err := t.BeginRollback(ctx)
+		if err != nil {
+			return nil, err
+		}
+		offers = append(offers, held)
+	}
+	return offers, nil
 }
 
 // claimAndHold runs on rank 0, and returns the number of the target.
@@ -168,26 +173,24 @@ func (s *Saver) claimAndHold(ctx context.Context, claim, number int64) (int64, e
 	if err != nil {
 		return 0, err
 	}
-	if err := s.claimThrough(ctx, claim); err != nil {
+	if err := s.writer.ClaimThrough(ctx, claim); err != nil {
 		return 0, err
 	}
-	if err := s.ledger.Hold(ctx, target.Number, claim); err != nil {
+	if err := s.writer.Ledger.Marks.Hold(ctx, target.Number, claim); err != nil {
 		return 0, err
 	}
-	return target.Number, s.ledger.CheckNumberPresent(ctx, target.Number)
+	return target.Number, s.writer.Ledger.Objects.CheckNumberPresent(ctx, target.Number)
 }
 
-func (s *Saver) commitRollback(ctx context.Context, op *collective.Operation, rollback *format.Manifest) error {
+func (s *Saver) commitRollback(ctx context.Context, op *collective.Operation, rollback *format.Manifest, held tier.Offers) error {
 	_, err := collective.Decide(ctx, op, struct{}{}, nil, func([]struct{}) (struct{}, error) {
-		return struct{}{}, s.ledger.CommitRollback(ctx, s.owner, rollback)
+		return struct{}{}, s.writer.Ledger.CommitRollback(ctx, s.writer.Owner, rollback)
 	})
 	if err != nil {
-		return s.abandon(ctx, rollback, s.explainFailedCommit(ctx, err, nil))
+		return s.writer.Abandon(ctx, rollback, s.writer.ExplainFailedCommit(ctx, err, nil))
 	}
 	// What was lost before the rollback is abandoned anyway.
 	s.inherited = nil
-	if s.uploader != nil {
-		s.uploader.recordCommit(s.store.describe(rollback))
-	}
+	held.RolledBack(rollback.Summarize())
 	return nil
 }

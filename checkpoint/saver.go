@@ -8,8 +8,9 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/collective"
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
+	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
 // A Saver is the one writer of a root. Its methods may be called from several
@@ -17,43 +18,31 @@ import (
 type Saver struct {
 	store   Store
 	options Options
-	ledger  ledger.Ledger // bound to the root as it was opened
-	owner   ledger.Owner
-	group   collective.Group
-	// Saves and loads use commits. A Loop ends on steps, perhaps while a save is under way.
-	commits, steps *collective.Lane
-	// runs counts those of all Loops, to number their meetings.
-	runs     int64
-	uploader *uploader // nil without a CacheDir
+	writer  *commit.Writer
+	// tiers are the places nearer than the store that hold saves, the nearest first.
+	tiers     []tier.Tier
+	retention *retention
+	meetings  *meeting.Series
 	// inherited describes the saves of earlier writers that Open could not recover,
 	// and first is the number of this writer's first save.
 	inherited []error
 	first     int64
 	// maxInlineBytes is format.MaxInlineBytes, except in tests.
 	maxInlineBytes int64
-	fenced         atomic.Bool
-	// These count the calls that ended before their turn came. The other ranks have
-	// counted theirs, so the next turn makes up for them.
+	// These count the calls that the other ranks have begun and this one has not, as when a
+	// call ends before its turn comes. The next turn makes up for them.
 	missedSaves, missedLoads atomic.Int64
 	// Work in the background ends with this context.
 	background context.Context
 	abort      context.CancelFunc
 
-	// turn is held by the call whose turn it is, and guards the fields below.
+	// turn is held by the call whose turn it is, and guards the fields below and the writer's numbers.
 	turn     *semaphore.Weighted
 	closed   bool
-	next     int64      // the next save's number
 	pending  []*Pending // saves that are running, or whose failure nobody has seen
 	previous *Pending   // what the next save may build on
 	// mayAdopt lets a first save, if incremental or of a Continuer, build on what it finds in the store.
 	mayAdopt bool
-
-	// These belong to the one commit that is under way.
-	claimed int64
-	// known and memory spare a prune from reading what an earlier one has.
-	known         map[int64]Info
-	memory        ledger.Memory
-	hasSweptTrash bool
 }
 
 // takeTurn waits until no other call is running, or ctx ends.
@@ -63,14 +52,37 @@ func (s *Saver) takeTurn(ctx context.Context) (release func(), err error) {
 		return nil, context.Cause(ctx)
 	}
 	for range s.missedSaves.Swap(0) {
-		s.commits.Begin()
+		s.writer.BeginCall()
 		s.skipSave()
 	}
 	for range s.missedLoads.Swap(0) {
-		s.commits.Begin()
+		s.writer.BeginCall()
 		s.previous, s.mayAdopt = nil, false
 	}
 	return func() { s.turn.Release(1) }, nil
+}
+
+// skipSaves puts this rank back in step with ranks that have begun count saves without it.
+func (s *Saver) skipSaves(count int64) { s.missedSaves.Add(count) }
+
+// agreeOnLastSave reports whether any rank wants one more save at the end of a Loop.
+func (s *Saver) agreeOnLastSave(ctx context.Context, isWanted bool) (bool, error) {
+	ctx, end := s.store.begin(ctx)
+	defer end()
+	release, err := s.takeTurn(ctx)
+	if err != nil {
+		return false, err
+	}
+	defer release()
+	agreed := s.meetings.AgreeOnLastSave(ctx, isWanted, s.writer.Next())
+	s.skipSaves(agreed.MissedSaves)
+	return agreed.Save, agreed.Failure
+}
+
+// IsFenced reports whether another writer is known to have opened the root, so that every
+// save would fail with [ErrFenced]. It asks the store, and is false if that does not answer.
+func (s *Saver) IsFenced(ctx context.Context) bool {
+	return s.writer.WasFenced() || s.writer.Ledger.IsFenced(ctx, s.writer.Owner)
 }
 
 // Flush waits until every save so far is committed to the store, and returns the
@@ -91,13 +103,14 @@ func (s *Saver) flush(ctx context.Context) error {
 	if err := s.waitUntilWritten(ctx); err != nil {
 		return err
 	}
-	if s.uploader == nil {
-		return s.takeUnseenFailures(anySave)
+	var behind error
+	for _, t := range s.tiers {
+		if err := t.Flush(ctx); err != nil {
+			return err
+		}
+		behind = cmp.Or(behind, t.Lag().ErrAbove(0))
 	}
-	if err := s.uploader.drain(ctx); err != nil {
-		return err
-	}
-	return cmp.Or(s.takeUnseenFailures(anySave), s.uploader.errBehind(0))
+	return cmp.Or(s.takeUnseenFailures(anySave), behind)
 }
 
 // Close is Flush without a deadline, after which the Saver refuses all work. To
@@ -115,11 +128,15 @@ func (s *Saver) Close() error {
 	}
 	s.closed = true
 	err = s.flush(ctx)
-	if s.uploader != nil {
-		s.closeCache()
-	}
-	s.abort()
+	s.closeTiers()
 	return err
+}
+
+func (s *Saver) closeTiers() {
+	s.abort()
+	for _, t := range s.tiers {
+		t.Close()
+	}
 }
 
 // Abort cancels the saves and uploads in the background, and any that are started
@@ -140,8 +157,10 @@ type Lag struct {
 
 // Lag says how far the store is behind this rank's cache. It never waits.
 func (s *Saver) Lag() Lag {
-	if s.uploader == nil {
-		return Lag{}
+	for _, t := range s.tiers {
+		if lag := t.Lag(); lag.Saves > 0 {
+			return Lag{Saves: lag.Saves, FirstStep: lag.FirstStep, LastStep: lag.LastStep, Since: lag.Since, Err: lag.Err}
+		}
 	}
-	return s.uploader.lag()
+	return Lag{}
 }

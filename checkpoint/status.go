@@ -120,7 +120,7 @@ func (s Store) checkRunCanResume(ctx context.Context, newest Info) error {
 	if newest.Number == 0 {
 		return nil
 	}
-	err := s.ledger().CheckNumberPresent(ctx, newest.Number)
+	err := s.ledger().Objects.CheckNumberPresent(ctx, newest.Number)
 	if errors.Is(err, ErrNoCheckpoint) { // it has been pruned in favour of a newer one
 		return nil
 	}

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"slices"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
@@ -34,7 +35,7 @@ type Store struct {
 // estimate, and never less than Done.
 type Progress struct{ Done, Total int64 }
 
-func (s Store) ledger() ledger.Ledger { return ledger.Ledger{FS: s.FS} }
+func (s Store) ledger() ledger.Ledger { return ledger.New(atomicfs.Tree{FS: s.FS}, nil) }
 
 func (s Store) logger() *slog.Logger { return cmp.Or(s.Logger, slog.New(slog.DiscardHandler)) }
 
@@ -60,12 +61,12 @@ func (s Store) List(ctx context.Context) ([]Info, error) {
 
 func (s Store) list(ctx context.Context) ([]Info, ledger.Rollbacks, error) {
 	infos := []Info{}
-	rollbacks, err := s.ledger().ReadAll(ctx, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) })
+	rollbacks, err := s.ledger().Slots.ReadAll(ctx, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) })
 	if err != nil {
 		return nil, nil, err
 	}
 	slices.SortFunc(infos, func(a, b Info) int { return cmp.Compare(a.Number, b.Number) })
-	marks, err := s.ledger().ReadMarks(ctx)
+	marks, err := s.ledger().Marks.Read(ctx)
 	for i := range infos {
 		infos[i].applyMarks(marks)
 		infos[i].Abandoned = rollbacks.Abandons(infos[i].Number)
@@ -84,7 +85,7 @@ func (s Store) Pin(ctx context.Context, number int64) error {
 	if err != nil {
 		return err
 	}
-	return s.ledger().Pin(ctx, slot.Number)
+	return s.ledger().Marks.Pin(ctx, slot.Number)
 }
 
 // Unpin undoes Pin. A checkpoint that is not pinned stays as it is.
@@ -94,11 +95,11 @@ func (s Store) Unpin(ctx context.Context, number int64) error {
 	if err != nil {
 		return err
 	}
-	return s.ledger().Unpin(ctx, slot.Number)
+	return s.ledger().Marks.Unpin(ctx, slot.Number)
 }
 
 func (s Store) markDamaged(ctx context.Context, root ledger.Ledger, n int64) {
-	if err := root.MarkDamaged(ctx, n); err != nil {
+	if err := root.Marks.SetDamaged(ctx, n); err != nil {
 		s.logger().Warn("could not mark a damaged checkpoint", "number", n, "error", err)
 	}
 }
@@ -106,9 +107,9 @@ func (s Store) markDamaged(ctx context.Context, root ledger.Ledger, n int64) {
 // readNumberOrNewest returns a committed checkpoint, or ErrNoCheckpoint.
 func (s Store) readNumberOrNewest(ctx context.Context, number int64) (ledger.Slot, error) {
 	if number != Newest {
-		return s.ledger().ReadCheckpoint(ctx, number)
+		return s.ledger().Slots.ReadCheckpoint(ctx, number)
 	}
-	slot, err := s.ledger().ReadNewest(ctx, nil)
+	slot, err := s.ledger().Slots.ReadNewest(ctx, nil)
 	if err == nil && !slot.IsCheckpoint() {
 		err = s.errEmpty()
 	}

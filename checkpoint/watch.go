@@ -80,7 +80,7 @@ func (s Store) waitForCheckpoints(ctx context.Context, options WatchOptions) ([]
 }
 
 func (s Store) listAbove(ctx context.Context, n int64) (infos []Info, _ error) {
-	if err := s.ledger().ReadAbove(ctx, n, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) }); err != nil {
+	if err := s.ledger().Slots.ReadAbove(ctx, n, func(slot ledger.Slot) { infos = append(infos, s.describeSlot(slot)) }); err != nil {
 		return nil, err
 	}
 	slices.Reverse(infos)

@@ -33,13 +33,10 @@ func openDirectly(ctx context.Context, store fs.FS, name string, offset, length 
 	return store.Open(ctx, name, offset, length)
 }
 
-// NewReader returns a Reader that reports to meter, which may be nil.
-func NewReader(meter *Meter) *Reader {
-	return &Reader{requests: semaphore.NewWeighted(parallelSpans), meter: meter}
+// NewReader returns a Reader that reports to meter, and tries shortcut before the store. Either may be nil.
+func NewReader(meter *Meter, shortcut Shortcut) *Reader {
+	return &Reader{requests: semaphore.NewWeighted(parallelSpans), meter: meter, shortcut: shortcut}
 }
-
-// UseShortcut makes reads try shortcut before the store. It must come before any read.
-func (r *Reader) UseShortcut(shortcut Shortcut) { r.shortcut = shortcut }
 
 // A Folder holds the objects of one checkpoint.
 type Folder struct {

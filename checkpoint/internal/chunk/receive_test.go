@@ -50,7 +50,7 @@ func eachPace(t *testing.T, test func(t *testing.T, data []byte, read func(store
 		t.Run(name, func(t *testing.T) {
 			test(t, data, func(stored []byte, ranges ...Range) error {
 				home := &Home{Locate: func(string) Folder { return Folder{FS: pacedStore{memfs.NewBucket(), stored, record.Size, pace}} }}
-				return NewReader(nil).file(home, &record).Read(t.Context(), ranges...)
+				return NewReader(nil, nil).file(home, &record).Read(t.Context(), ranges...)
 			})
 		})
 	}

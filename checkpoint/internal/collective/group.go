@@ -1,6 +1,6 @@
-// Package collective owns how the ranks of a job reach a decision, with the store as
-// their only link. In a round every rank publishes a report, and rank 0 reads them
-// all and publishes the decision. It knows nothing of what is being decided.
+// Package collective owns how the ranks of a job reach a decision. In a round every rank
+// publishes a report over a [Transport], and rank 0 reads them all and publishes the
+// decision. The package knows nothing of what is being decided.
 //
 // All ranks that get an answer get the same one. Every wait has a deadline and names
 // the ranks that are missing. A lone rank does no I/O at all.
@@ -16,19 +16,23 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
 // A Group is one rank's view of the job that it belongs to.
 type Group struct {
 	Rank, WorldSize int
-	// Launch is the same on all ranks, and new for every Join.
+	// Launch is the same on all ranks, and new for every [Group.Arrive].
 	Launch string
 	// Timeout bounds each wait for the other ranks.
 	Timeout time.Duration
 
-	Ledger ledger.Ledger
-	Logger *slog.Logger
+	Transport Transport
+	Logger    *slog.Logger
+
+	// job is the folder of the Group's lanes. isFenced, if set, is asked now and then during
+	// a wait, so as not to wait for a job that is over.
+	job      string
+	isFenced func(context.Context) bool
 }
 
 // Validate refuses a Group that could not meet.
@@ -50,15 +54,25 @@ func (g Group) launchName() string {
 	return strings.ReplaceAll(format.EscapeName(g.Launch), "/", "%2F")
 }
 
-// An Opening is what rank 0 tells the others once all have joined.
-type Opening[V any] struct {
-	Owner ledger.Owner `json:"owner"`
-	Root  string       `json:"root"`
-	Value V            `json:"value"`
+// Arrive starts the first operation of a launch, which is held under its launch ID. No writer
+// sweeps that within a day, unless the launch became a writer and has been fenced.
+func (g Group) Arrive() *Operation {
+	lane := &Lane{group: g, dir: path.Join(format.LaunchesDir, g.launchName())}
+	return lane.Begin()
 }
 
-// Join is a job's first round, held under its launch ID. It is like [Decide].
-func Join[T, V any](ctx context.Context, g Group, offer T, myErr error, open func(offers []T) (Opening[V], error)) (Opening[V], error) {
-	lane := &Lane{group: g, dir: path.Join(format.LaunchesDir, g.launchName())}
-	return Decide(ctx, lane.Begin(), offer, myErr, open)
+// Leave ends the operation of ranks that Arrive but do not become the writer, once all have had
+// every answer. Rank 0 waits until the others have said so, and removes what they all wrote.
+func (o *Operation) Leave(ctx context.Context) error {
+	if o.lane.group.WorldSize == 1 {
+		return nil
+	}
+	r := o.nextRound()
+	if err := post(ctx, r, r.reportDir(r.Rank), struct{}{}, nil); err != nil || r.Rank != 0 {
+		return err
+	}
+	if err := r.awaitReports(ctx, func([]int) error { return nil }); err != nil {
+		return err
+	}
+	return r.Transport.Remove(ctx, o.lane.dir)
 }

@@ -9,7 +9,6 @@ import (
 	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/wait"
 )
@@ -22,18 +21,13 @@ import (
 type Lane struct {
 	group Group
 	dir   string
-	// owner, if set, is checked now and then, so as not to wait for a job that is over.
-	owner *ledger.Owner
 	next  int64
-	// hasFolder means that a listing has shown dir.
+	// hasFolder means that dir is known to exist.
 	hasFolder bool
 }
 
-// NewLane returns a lane of the job that has joined as owner.
-func (g Group) NewLane(owner ledger.Owner, name string) *Lane {
-	job := format.Number(owner.Opened) + "." + owner.Writer
-	return &Lane{group: g, dir: path.Join(format.RoundsDir, job, name), owner: &owner}
-}
+// NewLane returns a lane of a Group that is the root's writer.
+func (g Group) NewLane(name string) *Lane { return &Lane{group: g, dir: path.Join(g.job, name)} }
 
 // An Operation numbers its rounds from 0. So one that fails at different points on
 // different ranks does not put the next one out of step.
@@ -69,7 +63,7 @@ func (l *Lane) BeginWithOthers(ctx context.Context) (*Operation, error) {
 		return l.Begin(), nil
 	}
 	latest := slices.Max(numbers)
-	isOver, err := l.group.Ledger.PollRecord(ctx, decisionDir(l.dir, latest, 0), new(struct{}))
+	isOver, err := l.group.pollMessage(ctx, decisionDir(l.dir, latest, 0), new(struct{}))
 	if err != nil {
 		return nil, err
 	}
@@ -85,10 +79,10 @@ func Alone() *Operation {
 }
 
 func (l *Lane) listOperations(ctx context.Context) ([]int64, error) {
-	entries, err := l.group.Ledger.FS.List(ctx, l.dir)
+	names, err := l.group.Transport.List(ctx, l.dir)
 	var numbers []int64
-	for _, entry := range entries {
-		if number, err := strconv.ParseInt(entry.Name, 10, 64); err == nil {
+	for _, name := range names {
+		if number, err := strconv.ParseInt(name, 10, 64); err == nil {
 			numbers = append(numbers, number)
 		}
 	}
@@ -115,10 +109,10 @@ func decisionDir(lane string, operation int64, round int) string {
 // checkWanted returns an error if it is known that nobody will answer this operation.
 func (o *Operation) checkWanted(ctx context.Context) error {
 	l := o.lane
-	if l.owner == nil {
+	if l.group.isFenced == nil {
 		return nil
 	}
-	if l.group.Ledger.IsFenced(ctx, *l.owner) {
+	if l.group.isFenced(ctx) {
 		return format.ErrFenced
 	}
 	ctx, cancel := wait.Briefly(ctx)
@@ -147,7 +141,7 @@ func (l *Lane) removeBefore(ctx context.Context, first int64) error {
 	numbers, err := l.listOperations(ctx)
 	for _, number := range numbers {
 		if err == nil && number < first {
-			err = l.group.Ledger.FS.Remove(ctx, operationDir(l.dir, number))
+			err = l.group.Transport.Remove(ctx, operationDir(l.dir, number))
 		}
 	}
 	return err

@@ -3,14 +3,9 @@ package collective
 import (
 	"context"
 	"errors"
-	"path"
-	"slices"
 	"time"
 
-	"github.com/google/uuid"
-
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
@@ -25,25 +20,22 @@ func (l *Lane) SkipTo(number int64) { l.next = number }
 
 // PollFlag reads the flag of the lane's next meeting, if that is raised.
 func (l *Lane) PollFlag(ctx context.Context, flag any) (isRaised bool, err error) {
-	fsys := l.group.Ledger.FS
-	// NFS would remember that the lane's folder was missing.
-	if _, isMount := fsys.(fs.DirFS); isMount && !l.hasFolder {
-		dirs, _, err := fs.ListNames(ctx, fsys, path.Dir(l.dir))
-		if !slices.Contains(dirs, path.Base(l.dir)) {
-			return false, err
-		}
-		l.hasFolder = true
+	if !l.hasFolder {
+		l.hasFolder, err = l.group.Transport.MayExist(ctx, l.dir)
 	}
-	return l.group.Ledger.PollRecord(ctx, operationDir(l.dir, l.next), flag)
+	if !l.hasFolder {
+		return false, err
+	}
+	return l.group.pollMessage(ctx, operationDir(l.dir, l.next), flag)
 }
 
 // RaiseFlag calls the lane's next meeting. If another rank was first, it reads that
 // rank's flag into flag.
 func (l *Lane) RaiseFlag(ctx context.Context, flag any) error {
 	dir := operationDir(l.dir, l.next)
-	err := l.group.Ledger.PublishRecord(ctx, path.Join(l.dir, "stage-"+uuid.NewString()), dir, flag)
-	if errors.Is(err, ledger.ErrTaken) {
-		return l.group.Ledger.ReadRecord(ctx, dir, flag)
+	err := l.group.Transport.Publish(ctx, dir, flag)
+	if errors.Is(err, atomicfs.ErrTaken) {
+		return l.group.Transport.Read(ctx, dir, flag)
 	}
 	return err
 }
@@ -89,7 +81,7 @@ func (r round) checkNotCalledOff(ctx context.Context) error {
 	if !r.isMeeting {
 		return nil
 	}
-	found, err := r.Ledger.PollRecord(ctx, r.decision, new(struct{}))
+	found, err := r.pollMessage(ctx, r.decision, new(struct{}))
 	if found {
 		return errCalledOff
 	}
@@ -114,12 +106,12 @@ func callOff[D any](ctx context.Context, r round, cause error, inDoubt func(erro
 
 // isSettled makes one try at leaving the decision in m.
 func isSettled[D any](ctx context.Context, r round, cause error, m *message[D]) bool {
-	ctx, cancel := ledger.AfterFailure(ctx, cause)
+	ctx, cancel := atomicfs.AfterFailure(ctx, cause)
 	defer cancel()
-	found, err := r.Ledger.PollRecord(ctx, r.decision, m)
+	found, err := r.pollMessage(ctx, r.decision, m)
 	if !found && err == nil {
 		_ = post(ctx, r, r.decision, m.Value, cause) // the next line tells whether it landed
-		found, _ = r.Ledger.PollRecord(ctx, r.decision, m)
+		found, _ = r.pollMessage(ctx, r.decision, m)
 	}
 	return found
 }

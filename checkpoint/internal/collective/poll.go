@@ -116,13 +116,13 @@ func (r round) allRanks() []int {
 
 // listReported divides ranks into those that have reported and those that have not.
 func (r round) listReported(ctx context.Context, ranks []int) (reported, missing []int, err error) {
-	entries, err := r.Ledger.FS.List(ctx, r.reports)
+	names, err := r.Transport.List(ctx, r.reports)
 	if err != nil {
 		return nil, ranks, err
 	}
-	present := make(map[string]bool, len(entries))
-	for _, entry := range entries {
-		present[entry.Name] = true
+	present := make(map[string]bool, len(names))
+	for _, name := range names {
+		present[name] = true
 	}
 	for _, rank := range ranks {
 		if present[strconv.Itoa(rank)] {

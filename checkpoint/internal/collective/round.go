@@ -10,7 +10,7 @@ import (
 
 	"github.com/google/uuid"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
 )
@@ -79,10 +79,10 @@ func post[T any](ctx context.Context, r round, dir string, value T, failed error
 		m.Value = value
 	}
 	// A rank that is cancelled still tells the others, so they need not time out.
-	ctx, cancel := ledger.AfterFailure(ctx, failed)
+	ctx, cancel := atomicfs.AfterFailure(ctx, failed)
 	defer cancel()
-	err := r.Ledger.PublishRecord(ctx, path.Join(r.reports, "stage-"+m.Nonce), dir, m)
-	if errors.Is(err, ledger.ErrTaken) {
+	err := r.Transport.Publish(ctx, dir, m)
+	if errors.Is(err, atomicfs.ErrTaken) {
 		return fmt.Errorf("rank %d of launch %q has been here before: every restart needs a new launch ID, and every process its own rank", r.Rank, r.Launch)
 	}
 	if err != nil && failed != nil {
@@ -99,7 +99,7 @@ func gatherReports[T any](ctx context.Context, r round, myErr error) ([]T, error
 	reports := make([]message[T], r.WorldSize)
 	err := r.awaitReports(ctx, func(ranks []int) error {
 		return parallel.Each(ctx, parallel.Requests(r.WorldSize), len(ranks), func(ctx context.Context, i int) error {
-			return r.Ledger.ReadRecord(ctx, r.reportDir(ranks[i]), &reports[ranks[i]])
+			return r.Transport.Read(ctx, r.reportDir(ranks[i]), &reports[ranks[i]])
 		})
 	})
 	if err != nil {
@@ -127,7 +127,7 @@ func gatherReports[T any](ctx context.Context, r round, myErr error) ([]T, error
 func awaitDecision[D any](ctx context.Context, r round, myErr error) (D, error) {
 	var m message[D]
 	err := r.pollForDecision(ctx, func() (bool, error) {
-		return r.Ledger.PollRecord(ctx, r.decision, &m)
+		return r.pollMessage(ctx, r.decision, &m)
 	})
 	if err != nil {
 		return m.Value, unanswered{err}

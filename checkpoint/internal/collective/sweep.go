@@ -16,7 +16,7 @@ import (
 // only make it time out.
 const abandonedLaunchAge = 24 * time.Hour
 
-// Sweep removes what the ranks of fenced jobs wrote to each other.
+// Sweep removes what the ranks of fenced jobs wrote to each other over a [Store].
 func Sweep(ctx context.Context, l ledger.Ledger) error {
 	s := &sweeper{ledger: l}
 	if err := s.sweepDir(ctx, format.RoundsDir, s.isFencedJob); err != nil {
@@ -28,14 +28,14 @@ func Sweep(ctx context.Context, l ledger.Ledger) error {
 type sweeper struct{ ledger ledger.Ledger }
 
 func (s *sweeper) sweepDir(ctx context.Context, dir string, isLitter func(ctx context.Context, name string) (bool, error)) error {
-	entries, err := s.ledger.FS.List(ctx, dir)
+	entries, err := s.ledger.Tree.FS.List(ctx, dir)
 	if err != nil {
 		return err
 	}
 	for _, entry := range entries {
 		litter, err := isLitter(ctx, entry.Name)
 		if litter {
-			err = s.ledger.Remove(ctx, path.Join(dir, entry.Name))
+			err = s.ledger.Tree.Remove(ctx, path.Join(dir, entry.Name))
 		}
 		if err != nil {
 			return err
@@ -63,8 +63,8 @@ func (s *sweeper) isFencedJob(ctx context.Context, name string) (bool, error) {
 
 func (s *sweeper) isDeadLaunch(ctx context.Context, name string) (bool, error) {
 	lane := path.Join(format.LaunchesDir, name)
-	var decision message[Opening[json.RawMessage]]
-	err := s.ledger.ReadRecord(ctx, decisionDir(lane, 0, 0), &decision)
+	var decision message[Opening]
+	err := s.ledger.Tree.ReadRecord(ctx, decisionDir(lane, 0, 0), &decision)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return false, err
 	}
@@ -72,11 +72,11 @@ func (s *sweeper) isDeadLaunch(ctx context.Context, name string) (bool, error) {
 		return s.isFenced(ctx, owner.Writer)
 	}
 	reports := reportsDir(lane, 0, 0)
-	entries, err := s.ledger.FS.List(ctx, reports)
+	entries, err := s.ledger.Tree.FS.List(ctx, reports)
 	if err != nil || len(entries) == 0 {
 		return false, err
 	}
 	var report message[json.RawMessage]
-	err = s.ledger.ReadRecord(ctx, path.Join(reports, entries[0].Name), &report)
+	err = s.ledger.Tree.ReadRecord(ctx, path.Join(reports, entries[0].Name), &report)
 	return err == nil && time.Since(report.Time) > abandonedLaunchAge, nil
 }

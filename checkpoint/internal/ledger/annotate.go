@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
@@ -25,9 +26,16 @@ func annotationDir(of format.Ancestor, suffix string) string {
 	return path.Join(format.AnnotationsDir, format.Number(of.Number)+"."+of.UUID+"."+suffix)
 }
 
-// ListAnnotations counts the annotations of all checkpoints.
-func (l Ledger) ListAnnotations(ctx context.Context) (AnnotationIndex, error) {
-	entries, err := l.FS.List(ctx, format.AnnotationsDir)
+// Annotations adds and reads the metrics and labels that checkpoints gain after their commit.
+type Annotations struct {
+	tree  atomicfs.Tree
+	slots Slots
+	marks Marks
+}
+
+// List counts the annotations of all checkpoints.
+func (a Annotations) List(ctx context.Context) (AnnotationIndex, error) {
+	entries, err := a.tree.FS.List(ctx, format.AnnotationsDir)
 	index := AnnotationIndex{}
 	for _, entry := range entries {
 		n, rest, hasNumber := format.CutNumber(entry.Name)
@@ -40,15 +48,15 @@ func (l Ledger) ListAnnotations(ctx context.Context) (AnnotationIndex, error) {
 	return index, err
 }
 
-// ReadAnnotations returns the annotations of each of the checkpoints, oldest first. One
+// Read returns the annotations of each of the checkpoints, oldest first. One
 // that is damaged or missing comes with its Problem set.
-func (l Ledger) ReadAnnotations(ctx context.Context, index AnnotationIndex, checkpoints []format.Ancestor) ([][]format.Annotation, error) {
+func (a Annotations) Read(ctx context.Context, index AnnotationIndex, checkpoints []format.Ancestor) ([][]format.Annotation, error) {
 	annotations := make([][]format.Annotation, len(checkpoints))
 	err := parallel.Each(ctx, parallelReads, len(checkpoints), func(ctx context.Context, i int) error {
 		for place := range min(index[checkpoints[i]], format.MaxAnnotations) {
-			annotation, err := l.readAnnotation(ctx, annotationDir(checkpoints[i], format.Number(place+1)))
+			annotation, err := a.readOne(ctx, annotationDir(checkpoints[i], format.Number(place+1)))
 			if errors.Is(err, fs.ErrNotExist) {
-				annotation.Problem, err = l.explainMissingAnnotation(ctx, checkpoints[i], place+1)
+				annotation.Problem, err = a.explainMissing(ctx, checkpoints[i], place+1)
 			}
 			if err != nil {
 				return err
@@ -60,69 +68,69 @@ func (l Ledger) ReadAnnotations(ctx context.Context, index AnnotationIndex, chec
 	return annotations, err
 }
 
-// explainMissingAnnotation finds no damage if it was swept along with its checkpoint.
-func (l Ledger) explainMissingAnnotation(ctx context.Context, of format.Ancestor, place int64) (damage, err error) {
-	slot, err := l.ReadSlot(ctx, of.Number)
+// explainMissing finds no damage if it was swept along with its checkpoint.
+func (a Annotations) explainMissing(ctx context.Context, of format.Ancestor, place int64) (damage, err error) {
+	slot, err := a.slots.Read(ctx, of.Number)
 	if err != nil || !slot.IsCheckpoint() {
 		return nil, err
 	}
 	return format.Corruptf("%s is missing", path.Join(annotationDir(of, format.Number(place)), format.RecordFile)), nil
 }
 
-func (l Ledger) readAnnotation(ctx context.Context, dir string) (format.Annotation, error) {
-	if record, ok := l.Memory.recall(dir); ok {
+func (a Annotations) readOne(ctx context.Context, dir string) (format.Annotation, error) {
+	if record, ok := a.slots.memory.recall(dir); ok {
 		return record.value.(format.Annotation), nil
 	}
-	data, err := l.readSmallFile(ctx, path.Join(dir, format.RecordFile))
+	data, err := a.tree.ReadSmallFile(ctx, path.Join(dir, format.RecordFile))
 	if err != nil {
 		return format.Annotation{}, err
 	}
 	annotation := format.DecodeAnnotation(dir, data)
 	if annotation.Problem == nil {
-		l.Memory.remember(dir, annotation, len(data))
+		a.slots.memory.remember(dir, annotation, len(data))
 	}
 	return annotation, nil
 }
 
-// Annotate adds an annotation after all others of a checkpoint. Once it has returned
+// Add adds an annotation after all others of a checkpoint. Once it has returned
 // nil, no prune that ranked the checkpoint without it deletes that checkpoint.
-func (l Ledger) Annotate(ctx context.Context, of format.Ancestor, annotation format.Annotation) error {
+func (a Annotations) Add(ctx context.Context, of format.Ancestor, annotation format.Annotation) error {
 	annotation.Nonce = uuid.NewString()
 	data, err := annotation.Encode()
 	if err != nil {
 		return err
 	}
-	publishErr := l.publishAnnotation(ctx, of, annotation.Nonce, data)
+	publishErr := a.publish(ctx, of, annotation.Nonce, data)
 	if fs.IsTransient(publishErr) {
 		return publishErr
 	}
-	if err := l.checkNotDoomed(ctx, of.Number); err != nil {
+	if err := a.marks.checkNotDoomed(ctx, of.Number); err != nil {
 		return err
 	}
-	slot, err := l.ReadCheckpoint(ctx, of.Number)
+	slot, err := a.slots.ReadCheckpoint(ctx, of.Number)
 	if slot.Manifest != nil && slot.Manifest.UUID != of.UUID {
-		return fmt.Errorf("%w with UUID %s in %s", format.ErrNoCheckpoint, of.UUID, l.FS)
+		return fmt.Errorf("%w with UUID %s in %s", format.ErrNoCheckpoint, of.UUID, a.tree.FS)
 	}
 	return cmp.Or(err, publishErr)
 }
 
-func (l Ledger) publishAnnotation(ctx context.Context, of format.Ancestor, nonce string, data []byte) error {
-	index, err := l.ListAnnotations(ctx)
+func (a Annotations) publish(ctx context.Context, of format.Ancestor, nonce string, data []byte) error {
+	index, err := a.List(ctx)
 	if err != nil {
 		return err
 	}
 	for place := index[of] + 1; place <= format.MaxAnnotations; place++ {
-		err := l.publishSmall(ctx, publication{
-			stage: annotationDir(of, "stage-"+nonce), dir: annotationDir(of, format.Number(place)), file: format.RecordFile, data: data,
+		err := a.tree.PublishSmall(ctx, atomicfs.Publication{
+			Stage: annotationDir(of, "stage-"+nonce), Dir: annotationDir(of, format.Number(place)), File: format.RecordFile, Data: data,
 		})
-		if !errors.Is(err, ErrTaken) {
+		if !errors.Is(err, atomicfs.ErrTaken) {
 			return err
 		}
 	}
 	return fmt.Errorf("it has %d annotations already, which is the limit", format.MaxAnnotations)
 }
 
-// hasNewAnnotation reports whether a checkpoint has more than index says.
-func (l Ledger) hasNewAnnotation(ctx context.Context, of format.Ancestor, index AnnotationIndex) (bool, error) {
-	return fs.Exists(ctx, l.FS, path.Join(annotationDir(of, format.Number(index[of]+1)), format.RecordFile))
+// hasNew reports whether a checkpoint has more than index says.
+func (a Annotations) hasNew(ctx context.Context, of format.Ancestor, index AnnotationIndex) (bool, error) {
+	return fs.Exists(ctx, a.tree.FS, path.Join(annotationDir(of, format.Number(index[of]+1)), format.RecordFile))
 }

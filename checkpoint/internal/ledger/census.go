@@ -7,7 +7,6 @@ import (
 	"sync"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
-	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
@@ -33,7 +32,7 @@ type Census struct {
 	refusals []error
 }
 
-// CensusOptions configure [Ledger.TakeCensus].
+// CensusOptions configure [TakeCensus].
 type CensusOptions struct {
 	// DryRun seals nothing.
 	DryRun bool
@@ -49,8 +48,8 @@ type CensusOptions struct {
 
 // TakeCensus seals every number below the highest that has no manifest. A manifest
 // of a newer format fails it, since there is no telling what that needs.
-func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census, error) {
-	inUse, err := l.listNumbersHeld(ctx)
+func TakeCensus(ctx context.Context, l Ledger, options CensusOptions) (*Census, error) {
+	inUse, err := l.Slots.listNumbersHeld(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -74,13 +73,13 @@ func (l Ledger) TakeCensus(ctx context.Context, options CensusOptions) (*Census,
 
 // examine records what each of the numbers holds, after sealing it if need be.
 func (c *Census) examine(ctx context.Context, numbers []int64, options CensusOptions) error {
-	undecided, err := c.recordEach(ctx, numbers, c.ledger.ReadSlot, options.Visit)
+	undecided, err := c.recordEach(ctx, numbers, c.ledger.Slots.Read, options.Visit)
 	if err != nil {
 		return err
 	}
 	_, err = c.recordEach(ctx, undecided, func(ctx context.Context, n int64) (Slot, error) {
 		switch {
-		case !c.ledger.hasRename() && slices.Contains(c.bases, n):
+		case !c.ledger.Tree.HasRename() && slices.Contains(c.bases, n):
 			// A base was committed, even if it has no witness. Sealed, it would lose its data.
 			return slotWithoutManifest(n), nil
 		case n == c.highest || options.DryRun:
@@ -109,7 +108,7 @@ func (c *Census) recordEach(ctx context.Context, numbers []int64, read func(cont
 		switch {
 		case errors.Is(slot.Unreadable, format.ErrIncompatible):
 			return slot.Unreadable
-		case isDiskFull(err):
+		case IsDiskFull(err):
 			c.Unsealed = append(c.Unsealed, n)
 		case err != nil:
 			return err
@@ -119,7 +118,9 @@ func (c *Census) recordEach(ctx context.Context, numbers []int64, read func(cont
 			c.Rollbacks = c.Rollbacks.With(n, slot.Rollback.RollbackTo)
 		case slot.IsCheckpoint():
 			c.Checkpoints = append(c.Checkpoints, n)
-			bases = append(bases, slot.ancestors()...)
+			if slot.Manifest != nil {
+				bases = append(bases, slot.Manifest.AncestorNumbers()...)
+			}
 			visit(slot)
 		default:
 			undecided = append(undecided, n)
@@ -134,9 +135,9 @@ func (c *Census) recordEach(ctx context.Context, numbers []int64, read func(cont
 // TakeRecentCensus is TakeCensus for a writer that has just committed highest, and
 // will only sweep. So that its cost does not grow with the root's age, it looks no
 // further down than the second checkpoint before that one.
-func (l Ledger) TakeRecentCensus(ctx context.Context, highest int64) (*Census, error) {
+func TakeRecentCensus(ctx context.Context, l Ledger, highest int64) (*Census, error) {
 	options := CensusOptions{Highest: highest, Known: func(int64) ([]int64, bool) { return nil, false }, Visit: func(Slot) {}}
-	claims, err := l.listClaims(ctx)
+	claims, err := l.Slots.listClaims(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -147,44 +148,20 @@ func (l Ledger) TakeRecentCensus(ctx context.Context, highest int64) (*Census, e
 	unfinished := claims[:len(claims)-1]
 	for n := c.highest - 1; n > 0 && len(c.Checkpoints) < 3; n-- {
 		if c.highest-n > maxProbes {
-			return l.TakeCensus(ctx, options)
+			return TakeCensus(ctx, l, options)
 		}
-		seen, err := l.glanceAt(ctx, n)
+		seen, err := l.Slots.glanceAt(ctx, n)
 		switch {
 		case err != nil:
 			return nil, err
 		case seen == seenCommitted:
 			c.Checkpoints = append(c.Checkpoints, n)
 		case seen == seenOnlyData && !slices.Contains(claims, n): // it may be a base that has lost its manifest
-			return l.TakeCensus(ctx, options)
+			return TakeCensus(ctx, l, options)
 		case seen != seenNothing:
 			unfinished = union(unfinished, []int64{n})
 		}
 	}
 	unfinished = slices.DeleteFunc(unfinished, func(n int64) bool { return slices.Contains(c.Checkpoints, n) })
 	return c, c.examine(ctx, unfinished, options)
-}
-
-type glance int
-
-const (
-	seenNothing glance = iota
-	seenOnlyData
-	seenTombstone
-	seenCommitted
-)
-
-// glanceAt tells what n holds by its manifest's size, which only a tombstone's can equal.
-func (l Ledger) glanceAt(ctx context.Context, n int64) (glance, error) {
-	entry, err := l.FS.Stat(ctx, format.ManifestPath(n))
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		if hasFolder, err := fs.IsDir(ctx, l.FS, format.CheckpointDir(n)); !hasFolder {
-			return seenNothing, err
-		}
-		return seenOnlyData, nil
-	case entry.Size == int64(len(format.Tombstone)):
-		return seenTombstone, err
-	}
-	return seenCommitted, err
 }

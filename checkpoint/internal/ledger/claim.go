@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/wait"
@@ -20,14 +21,14 @@ type Owner struct {
 // Claim makes n private to a writer, or returns ErrFenced. It may be repeated. n is
 // the writer's first number, or one above the last that it claimed.
 func (l Ledger) Claim(ctx context.Context, n int64, owner Owner) error {
-	err := l.publishRecordIf(ctx, format.NewStageDir(n), format.ClaimDir(n), owner, func(ctx context.Context) error {
+	err := l.Tree.PublishRecord(ctx, format.NewStageDir(n), format.ClaimDir(n), owner, func(ctx context.Context) error {
 		if n == owner.Opened {
-			return l.CheckSameRoot(ctx)
+			return l.Tree.CheckSameRoot(ctx)
 		}
-		_, err := l.checkOwner(ctx, owner)
+		_, err := l.CheckOwner(ctx, owner)
 		return err
 	})
-	if errors.Is(err, ErrTaken) {
+	if errors.Is(err, atomicfs.ErrTaken) {
 		return format.ErrFenced
 	}
 	if err == nil {
@@ -37,9 +38,9 @@ func (l Ledger) Claim(ctx context.Context, n int64, owner Owner) error {
 		return err
 	}
 	// A rival's prune may have swept the stage.
-	ctx, cancel := AfterFailure(ctx, err)
+	ctx, cancel := atomicfs.AfterFailure(ctx, err)
 	defer cancel()
-	if held, listErr := l.listNumbersHeld(ctx); listErr == nil && held.highest() > n {
+	if held, listErr := l.Slots.listNumbersHeld(ctx); listErr == nil && held.highest() > n {
 		return format.ErrFenced
 	}
 	return fmt.Errorf("claim checkpoint %d: %w", n, err)
@@ -50,7 +51,7 @@ func (l Ledger) checkClaimWon(ctx context.Context, n int64, owner Owner) error {
 	if err := l.withdrawIfEmptied(ctx, n, owner); err != nil {
 		return err
 	}
-	held, err := l.listNumbersHeld(ctx)
+	held, err := l.Slots.listNumbersHeld(ctx)
 	switch {
 	case err != nil || held.highest() <= n && last(held.folders) < n:
 		return err
@@ -58,7 +59,7 @@ func (l Ledger) checkClaimWon(ctx context.Context, n int64, owner Owner) error {
 		return format.ErrFenced
 	}
 	// A checkpoint that was copied in has no claim to protect it.
-	slot, err := l.ReadSlot(ctx, n)
+	slot, err := l.Slots.Read(ctx, n)
 	if slot.isFinal() {
 		return format.ErrFenced
 	}
@@ -68,22 +69,22 @@ func (l Ledger) checkClaimWon(ctx context.Context, n int64, owner Owner) error {
 // withdrawIfEmptied takes back a claim that was on its way to an object store while
 // the root was emptied. With rename that cannot happen, as its stage went too.
 func (l Ledger) withdrawIfEmptied(ctx context.Context, n int64, owner Owner) error {
-	if l.hasRename() {
+	if l.Tree.HasRename() {
 		return nil
 	}
-	err := l.CheckSameRoot(ctx)
-	if !errors.Is(err, errEmptied) {
+	err := l.Tree.CheckSameRoot(ctx)
+	if !errors.Is(err, atomicfs.ErrEmptied) {
 		return err
 	}
 	var claimant Owner
-	if readErr := l.ReadRecord(ctx, format.ClaimDir(n), &claimant); readErr != nil || claimant != owner {
+	if readErr := l.Tree.ReadRecord(ctx, format.ClaimDir(n), &claimant); readErr != nil || claimant != owner {
 		return err
 	}
-	return errors.Join(err, l.FS.Remove(ctx, format.ClaimDir(n)))
+	return errors.Join(err, l.Tree.FS.Remove(ctx, format.ClaimDir(n)))
 }
 
-// checkOwner returns the highest claim, or ErrFenced unless that is owner's.
-func (l Ledger) checkOwner(ctx context.Context, owner Owner) (int64, error) {
+// CheckOwner returns the highest claim, or ErrFenced unless that is owner's.
+func (l Ledger) CheckOwner(ctx context.Context, owner Owner) (int64, error) {
 	n, current, err := l.readHighestClaim(ctx)
 	if err == nil && current.Writer == owner.Writer {
 		return n, nil
@@ -93,18 +94,18 @@ func (l Ledger) checkOwner(ctx context.Context, owner Owner) (int64, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return 0, err
 	}
-	if err := l.CheckSameRoot(ctx); errors.Is(err, errEmptied) {
+	if err := l.Tree.CheckSameRoot(ctx); errors.Is(err, atomicfs.ErrEmptied) {
 		return 0, err
 	}
 	return 0, format.ErrFenced
 }
 
 func (l Ledger) readHighestClaim(ctx context.Context) (n int64, owner Owner, err error) {
-	claims, err := l.listClaims(ctx)
+	claims, err := l.Slots.listClaims(ctx)
 	if err != nil {
 		return 0, Owner{}, err
 	}
-	err = l.ReadRecord(ctx, format.ClaimDir(last(claims)), &owner)
+	err = l.Tree.ReadRecord(ctx, format.ClaimDir(last(claims)), &owner)
 	return last(claims), owner, err
 }
 
@@ -121,7 +122,7 @@ func (l Ledger) IsFenced(ctx context.Context, owner Owner) bool {
 	defer cancel()
 	current, err := l.CurrentOwner(ctx)
 	if errors.Is(err, fs.ErrNotExist) {
-		return errors.Is(l.CheckSameRoot(ctx), errEmptied)
+		return errors.Is(l.Tree.CheckSameRoot(ctx), atomicfs.ErrEmptied)
 	}
 	return err == nil && current.Writer != owner.Writer
 }

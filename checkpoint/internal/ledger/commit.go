@@ -7,6 +7,7 @@ import (
 	"io"
 	"path"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/wait"
@@ -14,7 +15,7 @@ import (
 
 // DataDir is where the files of checkpoint m are written before it is committed.
 func (l Ledger) DataDir(m *format.Manifest) string {
-	if l.hasRename() {
+	if l.Tree.HasRename() {
 		return format.StageDir(m.Number, m.UUID)
 	}
 	return format.CheckpointDir(m.Number)
@@ -24,23 +25,23 @@ func (l Ledger) DataDir(m *format.Manifest) string {
 // of a file, so two copies of one checkpoint can share the folder.
 func (l Ledger) CreateOnce(ctx context.Context, m *format.Manifest, name string, size int64, write func(io.Writer) error) error {
 	name = path.Join(l.DataDir(m), name)
-	if exists, err := fs.Exists(ctx, l.FS, name); exists || err != nil {
+	if exists, err := fs.Exists(ctx, l.Tree.FS, name); exists || err != nil {
 		return err
 	}
-	dirFS, ok := l.FS.(fs.DirFS)
+	dirFS, ok := l.Tree.FS.(fs.DirFS)
 	if !ok {
-		if err := l.FS.Create(ctx, name, size, write); !errors.Is(err, fs.ErrExist) {
+		if err := l.Tree.FS.Create(ctx, name, size, write); !errors.Is(err, fs.ErrExist) {
 			return err
 		}
 		return nil
 	}
 	scratch := format.NewStageDir(m.Number)
-	if err := l.CreatePrivate(ctx, scratch, size, write); err != nil {
+	if err := l.Tree.CreatePrivate(ctx, scratch, size, write); err != nil {
 		return err
 	}
 	err := dirFS.Rename(ctx, scratch, name)
 	if errors.Is(err, fs.ErrNotExist) { // perhaps a retry of a rename that had worked
-		_, err = l.FS.Stat(ctx, name)
+		_, err = l.Tree.FS.Stat(ctx, name)
 	}
 	return err
 }
@@ -53,14 +54,14 @@ func (l Ledger) Commit(ctx context.Context, owner Owner, m *format.Manifest) err
 	if err != nil {
 		return err
 	}
-	err = l.publish(ctx, publication{
-		stage: l.DataDir(m), dir: format.CheckpointDir(m.Number), file: format.ManifestFile, data: data,
-		check: func(ctx context.Context) error { return l.checkStillHighest(ctx, owner, m.Number) },
+	err = l.Tree.Publish(ctx, atomicfs.Publication{
+		Stage: l.DataDir(m), Dir: format.CheckpointDir(m.Number), File: format.ManifestFile, Data: data,
+		Check: func(ctx context.Context) error { return l.checkStillHighest(ctx, owner, m.Number) },
 	})
-	if errors.Is(err, ErrTaken) {
+	if errors.Is(err, atomicfs.ErrTaken) {
 		return format.ErrFenced
 	}
-	if err != nil || l.hasRename() {
+	if err != nil || l.Tree.HasRename() {
 		return err
 	}
 	if err := l.checkLandedInTime(wait.Linger(ctx), owner, m); err != nil {
@@ -71,7 +72,7 @@ func (l Ledger) Commit(ctx context.Context, owner Owner, m *format.Manifest) err
 }
 
 func (l Ledger) checkStillHighest(ctx context.Context, owner Owner, n int64) error {
-	highest, err := l.checkOwner(ctx, owner)
+	highest, err := l.CheckOwner(ctx, owner)
 	if err == nil && highest != n {
 		return format.ErrFenced
 	}
@@ -86,41 +87,41 @@ func (l Ledger) checkLandedInTime(ctx context.Context, owner Owner, m *format.Ma
 	if err == nil {
 		return nil
 	}
-	ctx, cancel := AfterFailure(ctx, err)
+	ctx, cancel := atomicfs.AfterFailure(ctx, err)
 	defer cancel()
-	err = l.CheckSameRoot(ctx)
-	if errors.Is(err, errEmptied) {
+	err = l.Tree.CheckSameRoot(ctx)
+	if errors.Is(err, atomicfs.ErrEmptied) {
 		return errors.Join(err, l.withdrawManifest(ctx, m))
 	}
 	if err == nil {
-		err = l.CheckPresent(ctx, m)
+		err = l.Objects.CheckPresent(ctx, m)
 	}
 	if errors.Is(err, format.ErrCorrupt) {
-		return unknownOutcome{format.ErrFenced}
+		return fmt.Errorf("%w: %w", format.ErrUnknownOutcome, format.ErrFenced)
 	}
 	if err != nil {
-		return unknownOutcome{err}
+		return fmt.Errorf("%w: %w", format.ErrUnknownOutcome, err)
 	}
 	return nil
 }
 
 // withdrawManifest removes m from a root that it was not meant for.
 func (l Ledger) withdrawManifest(ctx context.Context, m *format.Manifest) error {
-	slot, err := l.ReadSlot(ctx, m.Number)
+	slot, err := l.Slots.Read(ctx, m.Number)
 	if slot.Record() == nil || slot.Record().UUID != m.UUID {
 		return err
 	}
-	return l.FS.Remove(ctx, format.ManifestPath(m.Number))
+	return l.Tree.FS.Remove(ctx, format.ManifestPath(m.Number))
 }
 
 // ReadLastCommit returns the newest checkpoint or rollback if it is owner's, made durable,
 // or else nil. That is how a writer learns the outcome of a commit that was unknown.
 func (l Ledger) ReadLastCommit(ctx context.Context, owner Owner) (*format.Manifest, error) {
-	slot, err := l.ReadHead(ctx, nil)
+	slot, err := l.Slots.ReadHead(ctx, nil)
 	if slot.Record() == nil || slot.Record().Writer != owner.Writer {
 		return nil, err
 	}
-	if err := l.syncParent(ctx, format.CheckpointDir(slot.Number)); err != nil {
+	if err := l.Tree.SyncParent(ctx, format.CheckpointDir(slot.Number)); err != nil {
 		return nil, err
 	}
 	return slot.Record(), nil
@@ -128,8 +129,8 @@ func (l Ledger) ReadLastCommit(ctx context.Context, owner Owner) (*format.Manife
 
 // Abandon frees the files of a checkpoint that will never be published.
 func (l Ledger) Abandon(ctx context.Context, m *format.Manifest) error {
-	if l.hasRename() {
-		return l.FS.Remove(ctx, l.DataDir(m))
+	if l.Tree.HasRename() {
+		return l.Tree.FS.Remove(ctx, l.DataDir(m))
 	}
 	return l.removeData(ctx, m.Number)
 }
@@ -137,7 +138,7 @@ func (l Ledger) Abandon(ctx context.Context, m *format.Manifest) error {
 // removeData empties an object store's folder n of everything but its manifest.
 func (l Ledger) removeData(ctx context.Context, n int64) error {
 	dir := format.CheckpointDir(n)
-	entries, err := l.FS.List(ctx, dir)
+	entries, err := l.Tree.FS.List(ctx, dir)
 	if err != nil {
 		return err
 	}
@@ -145,7 +146,7 @@ func (l Ledger) removeData(ctx context.Context, n int64) error {
 		if entry.Name == format.ManifestFile {
 			continue
 		}
-		if err := l.Remove(ctx, path.Join(dir, entry.Name)); err != nil {
+		if err := l.Tree.Remove(ctx, path.Join(dir, entry.Name)); err != nil {
 			return err
 		}
 	}
@@ -156,18 +157,18 @@ func (l Ledger) removeData(ctx context.Context, n int64) error {
 func (l Ledger) sealUnlessCommitted(ctx context.Context, n int64) (Slot, error) {
 	var failure error
 	for range attempts {
-		slot, err := l.ReadSlot(ctx, n)
+		slot, err := l.Slots.Read(ctx, n)
 		if err != nil || slot.isFinal() {
 			return slot, err
 		}
-		failure = l.publishSmall(ctx, publication{
-			stage: format.NewStageDir(n), dir: format.CheckpointDir(n), file: format.ManifestFile, data: []byte(format.Tombstone),
-			check: l.CheckSameRoot,
+		failure = l.Tree.PublishSmall(ctx, atomicfs.Publication{
+			Stage: format.NewStageDir(n), Dir: format.CheckpointDir(n), File: format.ManifestFile, Data: []byte(format.Tombstone),
+			Check: l.Tree.CheckSameRoot,
 		})
 		if failure == nil {
 			return Slot{Number: n, sealed: true}, nil
 		}
-		if fs.IsTransient(failure) || errors.Is(failure, errEmptied) {
+		if fs.IsTransient(failure) || errors.Is(failure, atomicfs.ErrEmptied) {
 			break
 		}
 	}

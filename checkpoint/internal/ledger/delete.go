@@ -8,6 +8,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -27,21 +28,21 @@ const (
 func (c *Census) Delete(ctx context.Context, checkpoint format.Ancestor, annotations AnnotationIndex) (Reprieve, error) {
 	l, n := c.ledger, checkpoint.Number
 	doomed := format.MarkPath(n, doomedMarkPrefix+uuid.NewString())
-	if err := fs.Touch(ctx, l.FS, doomed); err != nil && !isDiskFull(err) {
+	if err := fs.Touch(ctx, l.Tree.FS, doomed); err != nil && !IsDiskFull(err) {
 		return "", err
 	}
 	reprieve, err := c.findReprieve(ctx, checkpoint, annotations)
 	if reprieve != "" || err != nil {
-		ctx, cancel := AfterFailure(ctx, err)
+		ctx, cancel := atomicfs.AfterFailure(ctx, err)
 		defer cancel()
-		return reprieve, errors.Join(err, l.FS.Remove(ctx, doomed))
+		return reprieve, errors.Join(err, l.Tree.FS.Remove(ctx, doomed))
 	}
 	c.Checkpoints = slices.DeleteFunc(c.Checkpoints, func(other int64) bool { return other == n })
 	return "", c.removeCommitted(ctx, n)
 }
 
 func (c *Census) findReprieve(ctx context.Context, checkpoint format.Ancestor, annotations AnnotationIndex) (Reprieve, error) {
-	marks, err := c.ledger.ReadMarks(ctx)
+	marks, err := c.ledger.Marks.Read(ctx)
 	switch {
 	case err != nil:
 		return "", err
@@ -52,7 +53,7 @@ func (c *Census) findReprieve(ctx context.Context, checkpoint format.Ancestor, a
 	case annotations == nil:
 		return "", nil
 	}
-	isAnnotated, err := c.ledger.hasNewAnnotation(ctx, checkpoint, annotations)
+	isAnnotated, err := c.ledger.Annotations.hasNew(ctx, checkpoint, annotations)
 	if isAnnotated {
 		return Annotated, nil
 	}
@@ -68,16 +69,16 @@ func (c *Census) isUndecided(n int64) bool {
 // crash never looks like damage.
 func (c *Census) removeCommitted(ctx context.Context, n int64) error {
 	l := c.ledger
-	l.Memory.forget(format.ManifestPath(n))
-	if !l.hasRename() {
-		if err := l.Remove(ctx, format.ManifestPath(n)); err != nil {
+	l.Slots.memory.forget(format.ManifestPath(n))
+	if !l.Tree.HasRename() {
+		if err := l.Tree.Remove(ctx, format.ManifestPath(n)); err != nil {
 			return err
 		}
 	}
-	err := l.Discard(ctx, format.CheckpointDir(n))
+	err := l.Tree.Discard(ctx, format.CheckpointDir(n))
 	if errors.Is(err, os.ErrPermission) {
 		// Another user's files stay in the trash, where Sweep reports them.
-		if stillThere, statErr := fs.Exists(ctx, l.FS, format.CheckpointDir(n)); !stillThere {
+		if stillThere, statErr := fs.Exists(ctx, l.Tree.FS, format.CheckpointDir(n)); !stillThere {
 			return statErr
 		}
 	}

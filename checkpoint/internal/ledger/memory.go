@@ -63,18 +63,18 @@ func (m *Memory) rememberSlot(slot Slot, size int) {
 	}
 }
 
-// recallSlot returns what n held, provided that its manifest is still there.
-func (l Ledger) recallSlot(ctx context.Context, n int64) (_ Slot, ok bool, _ error) {
+// recall returns what n held, provided that its manifest is still there.
+func (s Slots) recall(ctx context.Context, n int64) (_ Slot, ok bool, _ error) {
 	name := format.ManifestPath(n)
-	record, ok := l.Memory.recall(name)
+	record, ok := s.memory.recall(name)
 	if !ok {
 		return Slot{}, false, nil
 	}
-	entry, err := l.FS.Stat(ctx, name)
+	entry, err := s.tree.FS.Stat(ctx, name)
 	if err == nil && entry.Size == int64(record.size) {
 		return record.value.(Slot), true, nil
 	}
-	l.Memory.forget(name)
+	s.memory.forget(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return Slot{}, false, nil
 	}

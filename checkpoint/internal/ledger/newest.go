@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"context"
+	"errors"
 	"math"
 	"slices"
 
@@ -14,17 +15,17 @@ const maxProbes = 64
 
 // ReadNewest returns the highest checkpoint that is neither in skip nor abandoned, or
 // the zero Slot.
-func (l Ledger) ReadNewest(ctx context.Context, skip []int64) (Slot, error) {
-	return l.findHighest(ctx, skip, Slot.IsCheckpoint)
+func (s Slots) ReadNewest(ctx context.Context, skip []int64) (Slot, error) {
+	return s.findHighest(ctx, skip, Slot.IsCheckpoint)
 }
 
 // ReadHead is ReadNewest, but stops at a rollback and returns that.
-func (l Ledger) ReadHead(ctx context.Context, skip []int64) (Slot, error) {
-	return l.findHighest(ctx, skip, Slot.isCommitted)
+func (s Slots) ReadHead(ctx context.Context, skip []int64) (Slot, error) {
+	return s.findHighest(ctx, skip, Slot.isCommitted)
 }
 
-func (l Ledger) findHighest(ctx context.Context, skip []int64, isWanted func(Slot) bool) (Slot, error) {
-	numbers, err := l.listFolders(ctx)
+func (s Slots) findHighest(ctx context.Context, skip []int64, isWanted func(Slot) bool) (Slot, error) {
+	numbers, err := s.listFolders(ctx)
 	if err != nil {
 		return Slot{}, err
 	}
@@ -33,7 +34,7 @@ func (l Ledger) findHighest(ctx context.Context, skip []int64, isWanted func(Slo
 		var pick Slot
 		passedOver := false
 		candidates := slices.DeleteFunc(slices.Clone(numbers), func(n int64) bool { return slices.Contains(skip, n) })
-		err := l.walkDown(ctx, candidates, func(slot Slot) (goOn bool) {
+		err := s.walkDown(ctx, candidates, func(slot Slot) (goOn bool) {
 			if isWanted(slot) {
 				pick = slot
 			}
@@ -47,7 +48,7 @@ func (l Ledger) findHighest(ctx context.Context, skip []int64, isWanted func(Slo
 			return pick, err
 		}
 		lastPick, lastNumbers = pick.Number, numbers
-		above, err := l.listAbove(ctx, pick.Number)
+		above, err := s.listAbove(ctx, pick.Number)
 		if err != nil {
 			return Slot{}, err
 		}
@@ -57,13 +58,13 @@ func (l Ledger) findHighest(ctx context.Context, skip []int64, isWanted func(Slo
 
 // walkDown reads numbers from the highest down, leaving out those that a rollback
 // abandons, until visit returns false.
-func (l Ledger) walkDown(ctx context.Context, numbers []int64, visit func(Slot) (goOn bool)) error {
+func (s Slots) walkDown(ctx context.Context, numbers []int64, visit func(Slot) (goOn bool)) error {
 	ceiling := int64(math.MaxInt64)
 	for _, n := range slices.Backward(numbers) {
 		if n > ceiling {
 			continue
 		}
-		slot, err := l.ReadSlot(ctx, n)
+		slot, err := s.Read(ctx, n)
 		if err != nil || !visit(slot) {
 			return err
 		}
@@ -76,20 +77,20 @@ func (l Ledger) walkDown(ctx context.Context, numbers []int64, visit func(Slot) 
 
 // listAbove returns numbers that include every committed one above n. While n is
 // recent they are simply all up to the highest claim, which needs no listing of the root.
-func (l Ledger) listAbove(ctx context.Context, n int64) ([]int64, error) {
-	claims, err := l.listClaims(ctx)
+func (s Slots) listAbove(ctx context.Context, n int64) ([]int64, error) {
+	claims, err := s.listClaims(ctx)
 	if err != nil {
 		return nil, err
 	}
 	highest := last(claims)
 	if n > 0 && n <= highest && highest-n <= maxProbes {
 		// A checkpoint that was copied in has no claim.
-		hasUnclaimed, err := fs.Exists(ctx, l.FS, format.CheckpointDir(highest+1))
+		hasUnclaimed, err := fs.Exists(ctx, s.tree.FS, format.CheckpointDir(highest+1))
 		if !hasUnclaimed {
 			return numbersBetween(n+1, highest), err
 		}
 	}
-	folders, err := l.listFolders(ctx)
+	folders, err := s.listFolders(ctx)
 	return slices.DeleteFunc(folders, func(folder int64) bool { return folder <= n }), err
 }
 
@@ -102,15 +103,15 @@ func numbersBetween(low, high int64) (numbers []int64) {
 
 // ReadAbove passes visit the checkpoints above n that are not abandoned. It goes from
 // the highest down, so one that is committed meanwhile cannot be missed below a later one.
-func (l Ledger) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error {
-	numbers, err := l.listAbove(ctx, n)
-	if err == nil && last(numbers) > n+1 && l.hasRename() {
-		numbers, err = l.fillGaps(ctx, n, numbers)
+func (s Slots) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error {
+	numbers, err := s.listAbove(ctx, n)
+	if err == nil && last(numbers) > n+1 && s.tree.HasRename() {
+		numbers, err = s.fillGaps(ctx, n, numbers)
 	}
 	if err != nil {
 		return err
 	}
-	return l.walkDown(ctx, numbers, func(slot Slot) bool {
+	return s.walkDown(ctx, numbers, func(slot Slot) bool {
 		if slot.IsCheckpoint() {
 			visit(slot)
 		}
@@ -121,8 +122,32 @@ func (l Ledger) ReadAbove(ctx context.Context, n int64, visit func(Slot)) error 
 // fillGaps adds the folders between n and the highest of numbers. A disk lists in no order, so
 // one listing may show a later commit and not an earlier one. Listing the root also makes
 // NFS forget the failed lookups that could hide one.
-func (l Ledger) fillGaps(ctx context.Context, n int64, numbers []int64) ([]int64, error) {
-	folders, err := l.listFolders(ctx)
+func (s Slots) fillGaps(ctx context.Context, n int64, numbers []int64) ([]int64, error) {
+	folders, err := s.listFolders(ctx)
 	between := slices.DeleteFunc(folders, func(folder int64) bool { return folder <= n || folder > last(numbers) })
 	return union(numbers, between), err
+}
+
+type glance int
+
+const (
+	seenNothing glance = iota
+	seenOnlyData
+	seenTombstone
+	seenCommitted
+)
+
+// glanceAt tells what n holds by its manifest's size, which only a tombstone's can equal.
+func (s Slots) glanceAt(ctx context.Context, n int64) (glance, error) {
+	entry, err := s.tree.FS.Stat(ctx, format.ManifestPath(n))
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		if hasFolder, err := fs.IsDir(ctx, s.tree.FS, format.CheckpointDir(n)); !hasFolder {
+			return seenNothing, err
+		}
+		return seenOnlyData, nil
+	case entry.Size == int64(len(format.Tombstone)):
+		return seenTombstone, err
+	}
+	return seenCommitted, err
 }

@@ -3,12 +3,12 @@ package ledger
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"path"
 	"slices"
 	"strings"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 )
 
@@ -40,9 +40,15 @@ func (n CacheNote) removalPath(id string) string {
 	return n.path() + "." + id
 }
 
-// ReadCacheNotes returns the notes of the writers that opened before owner, oldest first.
-func (l Ledger) ReadCacheNotes(ctx context.Context, owner Owner) ([]CacheNote, error) {
-	entries, err := l.FS.List(ctx, format.CacheNotesDir)
+// Notes keeps the CacheNotes of a root.
+type Notes struct {
+	tree  atomicfs.Tree
+	slots Slots
+}
+
+// Read returns the notes of the writers that opened before owner, oldest first.
+func (ns Notes) Read(ctx context.Context, owner Owner) ([]CacheNote, error) {
+	entries, err := ns.tree.FS.List(ctx, format.CacheNotesDir)
 	var notes []CacheNote
 	for _, entry := range entries {
 		opened, rest, hasOpened := format.CutNumber(entry.Name)
@@ -65,59 +71,47 @@ func (l Ledger) ReadCacheNotes(ctx context.Context, owner Owner) ([]CacheNote, e
 	return notes, err
 }
 
-// LeaveCacheNote stores owner's own note, and then checks that owner is not fenced. A
-// successor claims and then reads the notes, so it sees the note or this call fails.
-func (l Ledger) LeaveCacheNote(ctx context.Context, owner Owner, note CacheNote) error {
-	if err := l.writeCacheNote(ctx, note); err != nil {
-		return err
-	}
-	_, err := l.checkOwner(ctx, owner)
-	if errors.Is(err, format.ErrFenced) {
-		_ = l.RemoveCacheNote(ctx, note) // or a later writer may warn for nothing
-	}
-	return err
+// Add stores a writer's note.
+func (ns Notes) Add(ctx context.Context, note CacheNote) error {
+	return ns.tree.Touch(ctx, note.path())
 }
 
-func (l Ledger) writeCacheNote(ctx context.Context, note CacheNote) error {
-	return l.touch(ctx, note.path())
-}
-
-// MarkCacheLost sets Lost in a stored note.
-func (l Ledger) MarkCacheLost(ctx context.Context, note CacheNote) error {
+// MarkLost sets Lost in a stored note.
+func (ns Notes) MarkLost(ctx context.Context, note CacheNote) error {
 	note.Lost = true
-	if err := l.writeCacheNote(ctx, note); err != nil {
+	if err := ns.Add(ctx, note); err != nil {
 		return err
 	}
 	note.Lost = false
-	_ = l.FS.Remove(ctx, note.path()) // the other file overrides it
+	_ = ns.tree.FS.Remove(ctx, note.path()) // the other file overrides it
 	return nil
 }
 
-// NoteRemoval adds checkpoint n, which owner is about to remove, to the note of its
+// AddRemoval adds checkpoint n, which owner is about to remove, to the note of its
 // writer, if there is one.
-func (l Ledger) NoteRemoval(ctx context.Context, owner Owner, n int64) error {
-	slot, err := l.ReadSlot(ctx, n)
+func (ns Notes) AddRemoval(ctx context.Context, owner Owner, n int64) error {
+	slot, err := ns.slots.Read(ctx, n)
 	if err != nil || slot.Manifest == nil {
 		return err
 	}
-	notes, err := l.ReadCacheNotes(ctx, owner)
+	notes, err := ns.Read(ctx, owner)
 	i := slices.IndexFunc(notes, func(note CacheNote) bool { return note.Writer == slot.Manifest.Writer })
 	if err != nil || i < 0 {
 		return err
 	}
-	return l.touch(ctx, notes[i].removalPath(slot.Manifest.UUID))
+	return ns.tree.Touch(ctx, notes[i].removalPath(slot.Manifest.UUID))
 }
 
-// RemoveCacheNote removes a note, lost or not.
-func (l Ledger) RemoveCacheNote(ctx context.Context, note CacheNote) error {
+// Remove removes a note, lost or not.
+func (ns Notes) Remove(ctx context.Context, note CacheNote) error {
 	for _, lost := range []bool{false, true} {
 		note.Lost = lost
-		if err := l.FS.Remove(ctx, note.path()); err != nil {
+		if err := ns.tree.FS.Remove(ctx, note.path()); err != nil {
 			return err
 		}
 	}
 	for _, id := range note.Removed {
-		if err := l.FS.Remove(ctx, note.removalPath(id)); err != nil {
+		if err := ns.tree.FS.Remove(ctx, note.removalPath(id)); err != nil {
 			return err
 		}
 	}

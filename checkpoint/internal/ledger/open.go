@@ -6,6 +6,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -23,7 +24,7 @@ func (l Ledger) Open(ctx context.Context, launch string) (Owner, error) {
 		findFree = l.firstFreeNumber
 		owner.Opened = free
 		err = l.Claim(ctx, free, owner)
-		if errors.Is(err, format.ErrFenced) && !errors.Is(err, errEmptied) {
+		if errors.Is(err, format.ErrFenced) && !errors.Is(err, atomicfs.ErrEmptied) {
 			continue
 		}
 		if err != nil {
@@ -37,7 +38,7 @@ func (l Ledger) Open(ctx context.Context, launch string) (Owner, error) {
 // under m's UUID, so that a later try finds the claim again along with the files
 // written under it.
 func (l Ledger) OpenForCopy(ctx context.Context, m *format.Manifest) (Owner, error) {
-	inUse, err := l.listNumbersInUse(ctx)
+	inUse, err := l.Slots.listNumbersInUse(ctx)
 	if err != nil {
 		return Owner{}, err
 	}
@@ -58,12 +59,12 @@ func (l Ledger) OpenForCopy(ctx context.Context, m *format.Manifest) (Owner, err
 // guessFreeNumber goes by the claims alone if it can, which spares a listing of the root.
 // Claim makes that listing anyway, and fails if the guess was wrong.
 func (l Ledger) guessFreeNumber(ctx context.Context) (int64, error) {
-	claims, err := l.listClaims(ctx)
+	claims, err := l.Slots.listClaims(ctx)
 	if err != nil {
 		return 0, err
 	}
 	if len(claims) > 0 {
-		if isTaken, err := fs.Exists(ctx, l.FS, format.CheckpointDir(last(claims)+1)); !isTaken {
+		if isTaken, err := fs.Exists(ctx, l.Tree.FS, format.CheckpointDir(last(claims)+1)); !isTaken {
 			return last(claims) + 1, err
 		}
 	}
@@ -72,16 +73,16 @@ func (l Ledger) guessFreeNumber(ctx context.Context) (int64, error) {
 
 // firstFreeNumber also steps past another program's file that has a checkpoint's name.
 func (l Ledger) firstFreeNumber(ctx context.Context) (int64, error) {
-	claims, err := l.listClaims(ctx)
+	claims, err := l.Slots.listClaims(ctx)
 	if err != nil {
 		return 0, err
 	}
-	entries, err := l.FS.List(ctx, ".")
+	entries, err := l.Tree.FS.List(ctx, ".")
 	return max(last(claims), last(parseNumbers(entries, format.CheckpointPrefix))) + 1, err
 }
 
 func (l Ledger) takeOver(ctx context.Context, owner Owner) error {
-	err := l.probe(ctx, owner.Opened)
+	err := l.Tree.Probe(ctx, owner.Opened)
 	if err == nil {
 		err = l.sealClaimsBelow(ctx, owner.Opened)
 	}
@@ -90,7 +91,7 @@ func (l Ledger) takeOver(ctx context.Context, owner Owner) error {
 
 // sealClaimsBelow seals every claim below n that is not committed.
 func (l Ledger) sealClaimsBelow(ctx context.Context, n int64) error {
-	claims, err := l.listClaims(ctx)
+	claims, err := l.Slots.listClaims(ctx)
 	if err != nil {
 		return err
 	}
@@ -103,7 +104,7 @@ func (l Ledger) sealClaimsBelow(ctx context.Context, n int64) error {
 		}
 		// The claim is only litter now. It may be another user's, or a rival may be
 		// removing it too, and neither must keep a job from starting.
-		if err := l.Remove(ctx, format.ClaimDir(lower)); fs.IsTransient(err) || errors.Is(err, errEmptied) {
+		if err := l.Tree.Remove(ctx, format.ClaimDir(lower)); fs.IsTransient(err) || errors.Is(err, atomicfs.ErrEmptied) {
 			return err
 		}
 	}

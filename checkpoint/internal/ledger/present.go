@@ -13,10 +13,13 @@ import (
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
+// Objects checks that the stored files which manifests list are there.
+type Objects struct{ slots Slots }
+
 // CheckPresent returns ErrCorrupt if an object that m needs is missing or has the
 // wrong size. It reads no data.
-func (l Ledger) CheckPresent(ctx context.Context, m *format.Manifest) error {
-	needed := l.newNeededObjects()
+func (o Objects) CheckPresent(ctx context.Context, m *format.Manifest) error {
+	needed := o.newNeeded()
 	if err := needed.addShares(ctx, m); err != nil {
 		return err
 	}
@@ -25,14 +28,14 @@ func (l Ledger) CheckPresent(ctx context.Context, m *format.Manifest) error {
 
 // CheckNumberPresent is CheckPresent for a committed checkpoint. If a prune takes
 // that meanwhile, the error is ErrNoCheckpoint.
-func (l Ledger) CheckNumberPresent(ctx context.Context, n int64) error {
-	slot, err := l.ReadCheckpoint(ctx, n)
+func (o Objects) CheckNumberPresent(ctx context.Context, n int64) error {
+	slot, err := o.slots.ReadCheckpoint(ctx, n)
 	if err != nil || slot.Unreadable != nil {
 		return errors.Join(err, slot.Unreadable)
 	}
-	err = l.CheckPresent(ctx, slot.Manifest)
+	err = o.CheckPresent(ctx, slot.Manifest)
 	if errors.Is(err, format.ErrCorrupt) {
-		if _, gone := l.ReadCheckpoint(ctx, n); gone != nil {
+		if _, gone := o.slots.ReadCheckpoint(ctx, n); gone != nil {
 			return gone
 		}
 	}
@@ -41,8 +44,8 @@ func (l Ledger) CheckNumberPresent(ctx context.Context, n int64) error {
 
 // CheckAncestors returns ErrCorrupt unless the ancestors of m, which is about to be
 // committed, are committed themselves and hold all that m takes from them.
-func (l Ledger) CheckAncestors(ctx context.Context, m *format.Manifest) error {
-	needed := l.newNeededObjects()
+func (o Objects) CheckAncestors(ctx context.Context, m *format.Manifest) error {
+	needed := o.newNeeded()
 	if err := needed.addWithAncestors(ctx, m); err != nil {
 		return err
 	}
@@ -53,12 +56,12 @@ func (l Ledger) CheckAncestors(ctx context.Context, m *format.Manifest) error {
 }
 
 // CheckBase returns ErrCorrupt unless a new save could build on all of checkpoint n.
-func (l Ledger) CheckBase(ctx context.Context, n int64) error {
-	slot, err := l.ReadSlot(ctx, n)
+func (o Objects) CheckBase(ctx context.Context, n int64) error {
+	slot, err := o.slots.Read(ctx, n)
 	if err != nil {
 		return err
 	}
-	marks, err := l.ReadMarks(ctx)
+	marks, err := readMarks(ctx, o.slots.tree.FS)
 	if err != nil {
 		return err
 	}
@@ -70,20 +73,20 @@ func (l Ledger) CheckBase(ctx context.Context, n int64) error {
 			return format.Corruptf("%s failed an earlier check", format.CheckpointDir(a.Number))
 		}
 	}
-	needed := l.newNeededObjects()
+	needed := o.newNeeded()
 	if err := needed.addWithAncestors(ctx, slot.Manifest); err != nil {
 		return err
 	}
 	return needed.check(ctx, n)
 }
 
-// CheckOwnObjects returns ErrCorrupt if an object in the own folder of one of the
+// CheckOwn returns ErrCorrupt if an object in the own folder of one of the
 // committed receipts is missing or has the wrong size. It reads no manifest.
-func (l Ledger) CheckOwnObjects(ctx context.Context, receipts []*format.Manifest) error {
+func (o Objects) CheckOwn(ctx context.Context, receipts []*format.Manifest) error {
 	if len(receipts) == 0 {
 		return nil
 	}
-	needed := l.newNeededObjects()
+	needed := o.newNeeded()
 	for _, receipt := range receipts {
 		needed.sizes[format.ManifestPath(receipt.Number)] = format.AnySize
 		for _, file := range receipt.Objects() {
@@ -95,14 +98,14 @@ func (l Ledger) CheckOwnObjects(ctx context.Context, receipts []*format.Manifest
 
 // neededObjects collects the objects that a checkpoint reads from.
 type neededObjects struct {
-	ledger    Ledger
+	slots     Slots
 	sizes     map[string]int64
 	ancestors map[string]*format.Manifest // by UUID
 	bases     map[shareKey]format.Share
 }
 
-func (l Ledger) newNeededObjects() neededObjects {
-	return neededObjects{l, map[string]int64{}, map[string]*format.Manifest{}, map[shareKey]format.Share{}}
+func (o Objects) newNeeded() neededObjects {
+	return neededObjects{o.slots, map[string]int64{}, map[string]*format.Manifest{}, map[shareKey]format.Share{}}
 }
 
 func objectName(n int64, object string) string { return path.Join(format.CheckpointDir(n), object) }
@@ -111,7 +114,7 @@ func (needed neededObjects) check(ctx context.Context, n int64) error {
 	names, err := needed.ruleOutListed(ctx)
 	if err == nil {
 		err = parallel.Each(ctx, parallel.Requests(len(names)), len(names), func(ctx context.Context, i int) error {
-			entry, err := needed.ledger.FS.Stat(ctx, names[i])
+			entry, err := needed.slots.tree.FS.Stat(ctx, names[i])
 			return format.CheckStat(names[i], needed.sizes[names[i]], entry, err)
 		})
 	}
@@ -131,11 +134,11 @@ func (needed neededObjects) ruleOutListed(ctx context.Context) ([]string, error)
 	for name := range needed.sizes {
 		counts[path.Dir(name)]++
 	}
-	maps.DeleteFunc(counts, func(_ string, count int) bool { return count < minListed || needed.ledger.hasRename() })
+	maps.DeleteFunc(counts, func(_ string, count int) bool { return count < minListed || needed.slots.tree.HasRename() })
 	dirs := slices.Sorted(maps.Keys(counts))
 	listings := make([][]fs.Entry, len(dirs))
 	err := parallel.Each(ctx, parallel.Requests(len(dirs)), len(dirs), func(ctx context.Context, i int) (err error) {
-		listings[i], err = needed.ledger.FS.List(ctx, dirs[i])
+		listings[i], err = needed.slots.tree.FS.List(ctx, dirs[i])
 		return err
 	})
 	left := maps.Clone(needed.sizes)
@@ -152,7 +155,7 @@ func (needed neededObjects) ruleOutListed(ctx context.Context) ([]string, error)
 
 func (needed neededObjects) readAncestor(ctx context.Context, child *format.Manifest, id string) (m *format.Manifest, err error) {
 	if needed.ancestors[id] == nil {
-		needed.ancestors[id], err = needed.ledger.ReadAncestor(ctx, child, id)
+		needed.ancestors[id], err = needed.slots.ReadAncestor(ctx, child, id)
 	}
 	return needed.ancestors[id], err
 }

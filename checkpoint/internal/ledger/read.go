@@ -8,6 +8,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/parallel"
@@ -40,59 +41,56 @@ func (s Slot) isCommitted() bool { return s.IsCheckpoint() || s.Rollback != nil 
 
 func (s Slot) isFinal() bool { return s.sealed || s.isCommitted() }
 
-func (s Slot) ancestors() (numbers []int64) {
-	if s.Manifest != nil {
-		for _, a := range s.Manifest.Ancestors {
-			numbers = append(numbers, a.Number)
-		}
-	}
-	return numbers
-}
-
 // Record returns the manifest of a checkpoint or a rollback, or nil.
 func (s Slot) Record() *format.Manifest { return cmp.Or(s.Manifest, s.Rollback) }
 
-// ReadSlot returns what n holds. Its error is only ever trouble in reading.
-func (l Ledger) ReadSlot(ctx context.Context, n int64) (Slot, error) {
-	if slot, ok, err := l.recallSlot(ctx, n); ok || err != nil {
+// Slots reads what the numbers of a root hold. It never writes.
+type Slots struct {
+	tree   atomicfs.Tree
+	memory *Memory
+}
+
+// Read returns what n holds. Its error is only ever trouble in reading.
+func (s Slots) Read(ctx context.Context, n int64) (Slot, error) {
+	if slot, ok, err := s.recall(ctx, n); ok || err != nil {
 		return slot, err
 	}
-	slot, err := l.readManifest(ctx, n)
+	slot, err := s.readManifest(ctx, n)
 	if errors.Is(slot.Unreadable, format.ErrCorrupt) {
-		return l.rescueRollback(ctx, slot)
+		return s.rescueRollback(ctx, slot)
 	}
 	return slot, err
 }
 
-func (l Ledger) readManifest(ctx context.Context, n int64) (Slot, error) {
+func (s Slots) readManifest(ctx context.Context, n int64) (Slot, error) {
 	name := format.ManifestPath(n)
 	// A committed folder without a manifest is damage, unless it came or went in between.
 	for range 2 {
-		data, err := l.readSmallFile(ctx, name)
+		data, err := s.tree.ReadSmallFile(ctx, name)
 		switch {
 		case err == nil && string(data) == format.Tombstone:
 			return Slot{Number: n, sealed: true}, nil
 		case err == nil:
 			slot := decodeSlot(n, data)
-			l.Memory.rememberSlot(slot, len(data))
+			s.memory.rememberSlot(slot, len(data))
 			return slot, nil
 		case errors.Is(err, syscall.EBADMSG):
 			return Slot{Number: n, Unreadable: format.Corruptf("%s: %v", name, err)}, nil
 		case !errors.Is(err, fs.ErrNotExist):
 			return Slot{}, err
 		}
-		if isExpected, err := l.expectsManifest(ctx, n); !isExpected {
+		if isExpected, err := s.expectsManifest(ctx, n); !isExpected {
 			return Slot{Number: n}, err
 		}
 	}
 	return slotWithoutManifest(n), nil
 }
 
-func (l Ledger) expectsManifest(ctx context.Context, n int64) (bool, error) {
-	if l.hasRename() {
-		return fs.Exists(ctx, l.FS, format.CheckpointDir(n))
+func (s Slots) expectsManifest(ctx context.Context, n int64) (bool, error) {
+	if s.tree.HasRename() {
+		return fs.Exists(ctx, s.tree.FS, format.CheckpointDir(n))
 	}
-	return l.wasCommitted(ctx, n)
+	return s.wasCommitted(ctx, n)
 }
 
 func slotWithoutManifest(n int64) Slot {
@@ -107,32 +105,32 @@ func decodeSlot(n int64, data []byte) Slot {
 	return Slot{Number: n, Manifest: m, Unreadable: err}
 }
 
-// ReadExpected is ReadSlot for a number that is said to hold a checkpoint. It does not
+// ReadExpected is Read for a number that is said to hold a checkpoint. It does not
 // believe a lookup that failed on this host before the commit.
-func (l Ledger) ReadExpected(ctx context.Context, n int64) (Slot, error) {
-	slot, err := l.ReadSlot(ctx, n)
-	if err != nil || slot.isFinal() || !l.hasRename() {
+func (s Slots) ReadExpected(ctx context.Context, n int64) (Slot, error) {
+	slot, err := s.Read(ctx, n)
+	if err != nil || slot.isFinal() || !s.tree.HasRename() {
 		return slot, err
 	}
-	if _, err := l.listFolders(ctx); err != nil { // NFS believes a failed lookup until then
+	if _, err := s.listFolders(ctx); err != nil { // NFS believes a failed lookup until then
 		return Slot{}, err
 	}
-	return l.ReadSlot(ctx, n)
+	return s.Read(ctx, n)
 }
 
 // ReadCheckpoint is ReadExpected, but returns ErrNoCheckpoint unless n is committed.
-func (l Ledger) ReadCheckpoint(ctx context.Context, n int64) (Slot, error) {
-	slot, err := l.ReadExpected(ctx, n)
+func (s Slots) ReadCheckpoint(ctx context.Context, n int64) (Slot, error) {
+	slot, err := s.ReadExpected(ctx, n)
 	if err == nil && !slot.IsCheckpoint() {
-		err = fmt.Errorf("%w numbered %d in %s", format.ErrNoCheckpoint, n, l.FS)
+		err = fmt.Errorf("%w numbered %d in %s", format.ErrNoCheckpoint, n, s.tree.FS)
 	}
 	return slot, err
 }
 
 // ReadAncestor returns the manifest of the ancestor of child that has the UUID id.
-func (l Ledger) ReadAncestor(ctx context.Context, child *format.Manifest, id string) (*format.Manifest, error) {
+func (s Slots) ReadAncestor(ctx context.Context, child *format.Manifest, id string) (*format.Manifest, error) {
 	n := child.NumberOf(id)
-	slot, err := l.ReadExpected(ctx, n)
+	slot, err := s.ReadExpected(ctx, n)
 	switch {
 	case err != nil:
 		return nil, err
@@ -146,18 +144,18 @@ func (l Ledger) ReadAncestor(ctx context.Context, child *format.Manifest, id str
 
 // ReadAll passes every checkpoint to visit, one at a time and in no order, and returns
 // the rollbacks.
-func (l Ledger) ReadAll(ctx context.Context, visit func(Slot)) (rollbacks Rollbacks, err error) {
+func (s Slots) ReadAll(ctx context.Context, visit func(Slot)) (rollbacks Rollbacks, err error) {
 	var visiting sync.Mutex
 	found := false
 	// A prune may replace all that were listed with a newer one.
 	for try := 0; try < attempts && !found; try++ {
-		numbers, err := l.listFolders(ctx)
+		numbers, err := s.listFolders(ctx)
 		if err != nil || len(numbers) == 0 {
 			return nil, err
 		}
 		rollbacks = nil
 		err = parallel.Each(ctx, parallelReads, len(numbers), func(ctx context.Context, i int) error {
-			slot, err := l.ReadSlot(ctx, numbers[i])
+			slot, err := s.Read(ctx, numbers[i])
 			visiting.Lock()
 			defer visiting.Unlock()
 			if slot.Rollback != nil {

@@ -47,19 +47,10 @@ func (r Rollbacks) Abandons(n int64) bool {
 	return n > ceiling
 }
 
-// Hold is the first step of a rollback to checkpoint n, made under the number claimed.
-// Once it has returned nil, no prune that planned without that rollback deletes n.
-func (l Ledger) Hold(ctx context.Context, n, claimed int64) error {
-	if err := l.touch(ctx, format.MarkPath(n, heldMarkPrefix+format.Number(claimed))); err != nil {
-		return err
-	}
-	return l.checkNotDoomed(ctx, n)
-}
-
 // CommitRollback is Commit for a rollback whose target is held.
 func (l Ledger) CommitRollback(ctx context.Context, owner Owner, m *format.Manifest) error {
 	name := rollbackFilePrefix + format.Number(m.RollbackTo) + "." + m.Writer
-	if err := l.CreatePrivate(ctx, path.Join(l.DataDir(m), name), 0, func(io.Writer) error { return nil }); err != nil {
+	if err := l.Tree.CreatePrivate(ctx, path.Join(l.DataDir(m), name), 0, func(io.Writer) error { return nil }); err != nil {
 		return err
 	}
 	return l.Commit(ctx, owner, m)
@@ -67,8 +58,8 @@ func (l Ledger) CommitRollback(ctx context.Context, owner Owner, m *format.Manif
 
 // rescueRollback tells a rollback with a damaged manifest from a damaged checkpoint,
 // past which a load would fall back to an abandoned one.
-func (l Ledger) rescueRollback(ctx context.Context, damaged Slot) (Slot, error) {
-	entries, err := l.FS.List(ctx, format.CheckpointDir(damaged.Number))
+func (s Slots) rescueRollback(ctx context.Context, damaged Slot) (Slot, error) {
+	entries, err := s.tree.FS.List(ctx, format.CheckpointDir(damaged.Number))
 	if err != nil {
 		return Slot{}, err
 	}

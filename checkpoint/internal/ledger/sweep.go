@@ -23,7 +23,7 @@ func (c *Census) Sweep(ctx context.Context) error {
 	if err := c.sweepDir(ctx, format.StagesDir, c.isOfFinalNumber, c.discardStage); err != nil {
 		return err
 	}
-	if err := c.sweepDir(ctx, format.ClaimsDir, c.isOfFinalNumber, l.Remove); err != nil {
+	if err := c.sweepDir(ctx, format.ClaimsDir, c.isOfFinalNumber, l.Tree.Remove); err != nil {
 		return err
 	}
 	if err := c.sweepTombstones(ctx); err != nil {
@@ -38,12 +38,12 @@ func (c *Census) Sweep(ctx context.Context) error {
 	if err := c.SweepTrash(ctx); err != nil {
 		return err
 	}
-	if err := c.sweepDir(ctx, format.AnnotationsDir, c.isOfGoneCheckpoint, l.Remove); err != nil {
+	if err := c.sweepDir(ctx, format.AnnotationsDir, c.isOfGoneCheckpoint, l.Tree.Remove); err != nil {
 		return err
 	}
-	err := c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, l.Remove)
+	err := c.sweepDir(ctx, format.MarksDir, c.isOfGoneCheckpoint, l.Tree.Remove)
 	if err == nil {
-		err = fs.AbortUploads(ctx, l.FS, c.isInFinalFolder)
+		err = fs.AbortUploads(ctx, l.Tree.FS, c.isInFinalFolder)
 	}
 	return cmp.Or(err, errors.Join(c.refusals...))
 }
@@ -51,15 +51,15 @@ func (c *Census) Sweep(ctx context.Context) error {
 // SweepTrash removes the folders that a crash left half deleted. Only a store with
 // rename has any, and it takes a listing of the root.
 func (c *Census) SweepTrash(ctx context.Context) error {
-	if !c.ledger.hasRename() {
+	if !c.ledger.Tree.HasRename() {
 		return nil
 	}
-	return c.sweepDir(ctx, ".", isTrash, c.ledger.Remove)
+	return c.sweepDir(ctx, ".", isTrash, c.ledger.Tree.Remove)
 }
 
 // discardStage spares the tombstone of a stage that it cannot remove.
 func (c *Census) discardStage(ctx context.Context, dir string) error {
-	err := c.ledger.Discard(ctx, dir)
+	err := c.ledger.Tree.Discard(ctx, dir)
 	if err != nil {
 		n, _, _ := format.CutNumber(path.Base(dir))
 		c.sealed = slices.DeleteFunc(c.sealed, func(other int64) bool { return other == n })
@@ -102,7 +102,7 @@ func (c *Census) isOfGoneCheckpoint(name string) bool {
 func isTrash(name string) bool { return strings.HasPrefix(name, format.TrashPrefix) }
 
 func (c *Census) sweepDir(ctx context.Context, dir string, isLitter func(name string) bool, remove func(context.Context, string) error) error {
-	entries, err := c.ledger.FS.List(ctx, dir)
+	entries, err := c.ledger.Tree.FS.List(ctx, dir)
 	if err != nil {
 		return err
 	}
@@ -129,14 +129,14 @@ func (c *Census) deferRefusal(err error) error {
 func (c *Census) sweepTombstones(ctx context.Context) error {
 	l := c.ledger
 	for _, n := range c.sealed {
-		if !l.hasRename() {
+		if !l.Tree.HasRename() {
 			if err := l.removeData(ctx, n); err != nil {
 				return err
 			}
 		}
 		// Above the newest checkpoint, a late commit would become the newest.
 		if n < last(c.Checkpoints) {
-			if err := c.deferRefusal(l.Discard(ctx, format.CheckpointDir(n))); err != nil {
+			if err := c.deferRefusal(l.Tree.Discard(ctx, format.CheckpointDir(n))); err != nil {
 				return err
 			}
 		}

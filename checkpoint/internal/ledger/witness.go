@@ -20,17 +20,17 @@ const witnessPrefix = ".committed."
 func (l Ledger) leaveWitness(ctx context.Context, n int64) {
 	ctx, cancel := wait.Briefly(ctx)
 	defer cancel()
-	_ = fs.Touch(ctx, l.FS, path.Join(format.CheckpointDir(n), witnessPrefix+l.Root))
+	_ = fs.Touch(ctx, l.Tree.FS, path.Join(format.CheckpointDir(n), witnessPrefix+l.Tree.Identity))
 }
 
 // wasCommitted reports whether folder n of an object store holds data that a witness or a
 // pin vouches for, and that no prune has begun to delete.
-func (l Ledger) wasCommitted(ctx context.Context, n int64) (bool, error) {
-	hasData, witnessedRoots, err := l.listRemains(ctx, n)
+func (s Slots) wasCommitted(ctx context.Context, n int64) (bool, error) {
+	hasData, witnessedRoots, err := s.listRemains(ctx, n)
 	if !hasData || err != nil {
 		return false, err
 	}
-	marks, err := l.ReadMarks(ctx)
+	marks, err := readMarks(ctx, s.tree.FS)
 	if err != nil || marks.isDoomed(n) {
 		return false, err
 	}
@@ -38,18 +38,18 @@ func (l Ledger) wasCommitted(ctx context.Context, n int64) (bool, error) {
 		if len(witnessedRoots) == 0 {
 			return false, nil
 		}
-		now, err := l.Identify(ctx)
-		if err != nil || !slices.Contains(witnessedRoots, now.Root) {
+		now, err := s.tree.Identify(ctx)
+		if err != nil || !slices.Contains(witnessedRoots, now.Identity) {
 			return false, err
 		}
 	}
 	// A prune removes its doomed mark after the data, and may have done both by now.
-	hasData, _, err = l.listRemains(ctx, n)
+	hasData, _, err = s.listRemains(ctx, n)
 	return hasData, err
 }
 
-func (l Ledger) listRemains(ctx context.Context, n int64) (hasData bool, witnessedRoots []string, _ error) {
-	entries, err := l.FS.List(ctx, format.CheckpointDir(n))
+func (s Slots) listRemains(ctx context.Context, n int64) (hasData bool, witnessedRoots []string, _ error) {
+	entries, err := s.tree.FS.List(ctx, format.CheckpointDir(n))
 	for _, entry := range entries {
 		if root, isWitness := strings.CutPrefix(entry.Name, witnessPrefix); isWitness {
 			witnessedRoots = append(witnessedRoots, root)

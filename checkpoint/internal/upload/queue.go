@@ -1,12 +1,12 @@
-package checkpoint
+package upload
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
@@ -17,29 +17,30 @@ import (
 type upload struct {
 	transfer
 	uploader *uploader
-	pending  *Pending
-	isDelta  bool
+	save     *commit.Save
 
 	// The uploader's lock guards the rest.
-	isOver bool
-	info   Info
-	err    error // of the last try, until it lands
+	isOver  bool
+	summary format.Summary
+	err     error // of the last try, until it lands
 }
 
 func (up *upload) number() int64 { return up.entry.Receipt.Number }
 
-func (up *upload) awaitTry(ctx context.Context) error {
+// AwaitTry implements [tier.Upload].
+func (up *upload) AwaitTry(ctx context.Context) error {
 	return up.uploader.awaitTry(ctx, func() bool { return up.isOver })
 }
 
-func (up *upload) outcome() (Info, error) {
+// Outcome implements [tier.Upload].
+func (up *upload) Outcome() (format.Summary, error) {
 	up.uploader.mu.Lock()
 	defer up.uploader.mu.Unlock()
-	return up.info, up.err
+	return up.summary, up.err
 }
 
-// state is that of Pending. A failure no longer counts once the store has a newer save.
-func (up *upload) state() (isOver bool, failure error) {
+// State implements [tier.Upload].
+func (up *upload) State() (isOver bool, failure error) {
 	u := up.uploader
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -55,7 +56,7 @@ func (u *uploader) enqueue(up *upload) (needed []int64) {
 	u.update(func() {
 		u.queue = append(u.queue, up)
 		u.behind = append(u.behind, acknowledgement{up.number(), up.entry.Receipt.Status.Step, up.entry.Receipt.Time})
-		if u.saver.group.WorldSize == 1 && u.stall != nil {
+		if u.writer.Group.WorldSize == 1 && u.stall != nil {
 			u.dropReplaced()
 		}
 		for _, queued := range u.queue {
@@ -74,7 +75,7 @@ func (u *uploader) enqueue(up *upload) (needed []int64) {
 // dropReplaced bounds a lone writer's queue in an outage. It spares what the try
 // under way may be reading.
 func (u *uploader) dropReplaced() {
-	needed := tier.NeededByNewest(u.describeQueue(), u.saver.options.CacheSize)
+	needed := neededByNewest(u.describeQueue(), u.kind.Size)
 	u.giveUp(u.errReplaced(), func(up *upload) bool {
 		return !slices.Contains(needed, up.number()) && up.number() != u.inFlight
 	})
@@ -93,29 +94,27 @@ func (u *uploader) giveUp(err error, match func(*upload) bool) {
 		if !match(up) {
 			return false
 		}
-		up.isOver, up.err = true, up.pending.fail(err)
+		up.isOver, up.err = true, up.save.Fail(err)
 		u.lastGivenUp = up.err
 		if isFinalFailure(err) {
 			u.damaged = up.number()
-			u.saver.store.logger().Warn("a checkpoint in the cache cannot be uploaded; the next save will be full", "error", up.err)
+			u.logger.Warn("a checkpoint in the cache cannot be uploaded; the next save will be full", "error", up.err)
 		}
 		return true
 	})
 }
 
-func (u *uploader) describeQueue() []tier.Waiting {
-	queue := make([]tier.Waiting, len(u.queue))
+func (u *uploader) describeQueue() []waitingSave {
+	queue := make([]waitingSave, len(u.queue))
 	for i, up := range u.queue {
-		queue[i] = tier.Waiting{Number: up.number(), Step: up.entry.Receipt.Status.Step, Stalled: up.err != nil}
-		for _, a := range up.entry.Receipt.Ancestors {
-			queue[i].Ancestors = append(queue[i].Ancestors, a.Number)
-		}
+		receipt := up.entry.Receipt
+		queue[i] = waitingSave{Number: receipt.Number, Step: receipt.Status.Step, Ancestors: receipt.AncestorNumbers(), Stalled: up.err != nil}
 	}
 	return queue
 }
 
 // offer describes the queue for rank 0.
-func (u *uploader) offer() []tier.Waiting {
+func (u *uploader) offer() []waitingSave {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return u.describeQueue()
@@ -140,38 +139,36 @@ func (u *uploader) beginTry() (isNeeded bool) {
 }
 
 // pick follows a plan, and returns the save to upload, if it is still waiting.
-func (u *uploader) pick(plan tier.Upload) (picked *upload) {
+func (u *uploader) pick(agreed plan) (picked *upload) {
 	u.update(func() {
-		u.giveUp(u.errReplaced(), func(up *upload) bool { return up.number() < plan.GiveUpBelow })
-		if len(u.queue) > 0 && u.queue[0].number() == plan.Number {
-			picked, u.inFlight = u.queue[0], plan.Number
+		u.giveUp(u.errReplaced(), func(up *upload) bool { return up.number() < agreed.GiveUpBelow })
+		if len(u.queue) > 0 && u.queue[0].number() == agreed.Number {
+			picked, u.inFlight = u.queue[0], agreed.Number
 		}
 	})
 	return picked
 }
 
-func (u *uploader) recordCommit(info Info) {
+func (u *uploader) recordCommit(summary format.Summary) {
 	u.update(func() {
-		u.giveUp(u.errReplaced(), func(up *upload) bool { return up.number() < info.Number })
-		if len(u.queue) > 0 && u.queue[0].number() == info.Number {
+		u.giveUp(u.errReplaced(), func(up *upload) bool { return up.number() < summary.Number })
+		if len(u.queue) > 0 && u.queue[0].number() == summary.Number {
 			up := u.queue[0]
 			u.queue = slices.Delete(u.queue, 0, 1)
-			up.isOver, up.info, up.err = true, info, nil
-			up.pending.chain.add(info, up.entry.Receipt, up.isDelta)
+			up.isOver, up.summary, up.err = true, summary, nil
+			up.save.Committed(summary)
 		}
-		u.behind = slices.DeleteFunc(u.behind, func(a acknowledgement) bool { return a.number <= info.Number })
-		u.stall, u.damaged, u.stored = nil, 0, info.UUID
+		u.behind = slices.DeleteFunc(u.behind, func(a acknowledgement) bool { return a.number <= summary.Number })
+		u.stall, u.damaged, u.stored = nil, 0, summary.UUID
 	})
 }
 
 // recordFailure stalls the uploads, and reports whether they will be tried again.
 func (u *uploader) recordFailure(err error, isAborted bool) (willRetry bool) {
-	willRetry = !isAborted && !errors.Is(err, ErrFenced)
-	if errors.Is(err, ErrFenced) {
-		u.saver.fenced.Store(true)
-	}
+	willRetry = !isAborted && !errors.Is(err, format.ErrFenced)
+	u.writer.NoteFailure(err)
 	if willRetry {
-		u.saver.store.logger().Warn("a checkpoint is in the cache, but its upload failed; trying again", "behind", u.lag().Saves, "error", err)
+		u.logger.Warn("a checkpoint is in the cache, but its upload failed; trying again", "behind", u.Lag().Saves, "error", err)
 	}
 	u.update(func() {
 		u.stall, u.lastFailed, u.inFlight = err, u.tries, 0
@@ -187,7 +184,7 @@ func (u *uploader) recordFailure(err error, isAborted bool) (willRetry bool) {
 				cause = fmt.Errorf("the checkpoint that it builds on was not uploaded: %w", err)
 			}
 			// That also ends its chain, so that the next save can replace all of it.
-			up.err = up.pending.fail(cause)
+			up.err = up.save.Fail(cause)
 		}
 	})
 	return willRetry
@@ -222,28 +219,17 @@ func (u *uploader) newestStored() string {
 	return u.stored
 }
 
-func (u *uploader) lag() Lag {
+// Lag implements [tier.Tier].
+func (u *uploader) Lag() tier.Lag {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if len(u.behind) == 0 {
-		return Lag{}
+		return tier.Lag{}
 	}
 	first, last := u.behind[0], u.behind[len(u.behind)-1]
-	lag := Lag{Saves: len(u.behind), FirstStep: first.step, LastStep: last.step, Since: first.time, Err: u.stall}
+	lag := tier.Lag{Saves: len(u.behind), FirstStep: first.step, LastStep: last.step, Since: first.time, Err: u.stall, LastNumber: last.number}
 	if lag.Err == nil && len(u.queue) == 0 {
 		lag.Err = u.lastGivenUp
 	}
 	return lag
-}
-
-// errBehind returns an error if an acknowledged save above number is not in the store.
-func (u *uploader) errBehind(number int64) error {
-	u.mu.Lock()
-	isBehind := len(u.behind) > 0 && u.behind[len(u.behind)-1].number > number
-	u.mu.Unlock()
-	lag := u.lag()
-	if !isBehind || lag.Saves == 0 {
-		return nil
-	}
-	return fmt.Errorf("the save of step %d is not in the store: %w", lag.LastStep, cmp.Or(lag.Err, errors.New("it is still uploading")))
 }

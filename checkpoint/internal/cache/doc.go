@@ -1,4 +1,4 @@
-// Package tier owns the cache: the local folder where a save becomes durable before
+// Package cache owns the local folder where a save becomes durable before
 // it is uploaded. It makes the decisions about that folder, and never writes to the store.
 //
 // A save that the store lacks leaves the cache only once a newer one can take its
@@ -7,7 +7,6 @@
 //	cache.go      adding, listing and marking entries
 //	takeover.go   what a new writer does to the folder, and how the old one learns of it
 //	evict.go      what leaves the cache: its policy
-//	queue.go      which of the waiting saves the ranks upload next
 //	recovery.go   what a restarted job uploads, and what it must report as lost
 //	fetch.go      how the ranks of one host share what a load fetches
-package tier
+package cache

@@ -1,4 +1,4 @@
-package tier
+package cache
 
 import (
 	"context"
@@ -19,14 +19,14 @@ func (c *Cache) Evict(ctx context.Context, needed []int64) {
 	for _, dir := range l.trash {
 		err = errors.Join(err, c.disk.Remove(ctx, dir))
 	}
-	for _, name := range slices.Concat(l.stages, planEviction(l.entries, c.size)) {
+	for _, name := range slices.Concat(l.stages, planEviction(l.entries, c.options.Size)) {
 		isNeeded := name.opened == c.owner.Opened && slices.Contains(needed, name.number)
 		if name.opened <= c.owner.Opened && !isNeeded {
 			err = errors.Join(err, discard(ctx, c.disk, name.dir))
 		}
 	}
 	if err != nil {
-		c.logger.Warn("could not tidy the cache", "error", err)
+		c.options.Logger.Warn("could not tidy the cache", "error", err)
 	}
 }
 
@@ -44,7 +44,7 @@ func (c *Cache) removeUnfinished(ctx context.Context) {
 		}
 	}
 	if err != nil {
-		c.logger.Warn("could not tidy the cache", "error", err)
+		c.options.Logger.Warn("could not tidy the cache", "error", err)
 	}
 }
 

@@ -1,4 +1,4 @@
-package checkpoint
+package meeting
 
 import (
 	"cmp"
@@ -11,12 +11,15 @@ import (
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-var errMissedStop = errors.New("the other ranks stopped at a step that this rank passed in an outage")
+// ErrMissedStop means that this rank can no longer stop where the others have.
+var ErrMissedStop = errors.New("the other ranks stopped at a step that this rank passed in an outage")
 
-// An agenda is what a Loop's trainer and its meetings know of each other. It does no I/O.
+// An agenda is what the trainer and the goroutine that attends its meetings know of each other. It does no I/O.
 type agenda struct {
 	// interval is the time between two looks for a flag.
 	interval time.Duration
+	// isTimeToSave is called only on the trainer's goroutine.
+	isTimeToSave func() bool
 
 	mu sync.Mutex
 	// passed is the last iteration that the trainer has gone on from.
@@ -54,18 +57,6 @@ type agenda struct {
 	failure     error
 }
 
-// An agendaItem is what the trainer is to do after one iteration.
-type agendaItem struct {
-	agreed          proposal
-	missedSaves     int64
-	failure         error
-	isMeetingWanted bool
-}
-
-func newAgenda(interval time.Duration, stepsToSave int64) *agenda {
-	return &agenda{interval: interval, passedAt: time.Now(), stepsToSave: stepsToSave}
-}
-
 // isSlow reports whether an iteration is so long that all ranks look for a flag after it.
 func (a *agenda) isSlow(iteration time.Duration) bool { return iteration >= 2*a.interval }
 
@@ -89,7 +80,7 @@ func (a *agenda) timeIteration(lastSave time.Time) time.Duration {
 }
 
 // pass waits until the trainer may go on from its next iteration.
-func (a *agenda) pass(ctx context.Context, isDue bool, stepsToSave int64, isTimeToSave func() bool) (item agendaItem, err error) {
+func (a *agenda) pass(ctx context.Context, it Iteration) (next Outcome, isMeetingWanted bool, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for a.released != nil && a.passed+1 >= a.promised {
@@ -98,30 +89,30 @@ func (a *agenda) pass(ctx context.Context, isDue bool, stepsToSave int64, isTime
 		err := wait.For(ctx, released)
 		a.mu.Lock()
 		if err != nil {
-			return item, err
+			return next, false, err
 		}
 	}
 	a.passed++
-	a.passedAt, a.stepsToSave = time.Now(), stepsToSave
+	a.passedAt, a.stepsToSave = time.Now(), it.StepsToSave
 
 	isNow := func(p proposal) bool { return p.At == a.passed }
 	for _, p := range a.upcoming {
 		if isNow(p) {
-			item.agreed = joinProposals([]proposal{item.agreed, p})
+			next.Stop, next.Save = next.Stop || p.Stop, next.Save || p.Save
 		}
 	}
 	a.upcoming = slices.DeleteFunc(a.upcoming, isNow)
-	item.missedSaves, item.failure = a.missedSaves, a.failure
+	next.MissedSaves, next.Failure = a.missedSaves, a.failure
 	a.missedSaves, a.failure = 0, nil
 
-	saves := isDue || item.agreed.Save
+	saves := it.IsSaveDue || next.Save
 	if saves && a.inDoubt {
 		a.savedInDoubt = append(a.savedInDoubt, a.passed)
 	}
-	wantsSave := !saves && item.failure == nil && isTimeToSave()
-	item.isMeetingWanted = wantsSave && !a.wantsSave
+	wantsSave := !saves && next.Failure == nil && a.isTimeToSave()
+	isMeetingWanted = wantsSave && !a.wantsSave
 	a.wantsSave = wantsSave
-	return item, nil
+	return next, isMeetingWanted, nil
 }
 
 // noteSlowdown reports whether to meet again, because the agreed stop is too far off
@@ -180,13 +171,14 @@ func (a *agenda) recordOutcome(agreed proposal, err error) {
 	case agreed.At > a.passed:
 		a.upcoming = append(a.upcoming, agreed)
 	case agreed.Stop:
-		a.failure = errMissedStop
+		a.failure = ErrMissedStop
 	case agreed.Save && !slices.Contains(a.savedInDoubt, agreed.At):
 		a.missedSaves++
 	}
 	if err == nil && agreed.Stop {
 		a.stopAt = min(agreed.At, cmp.Or(a.stopAt, agreed.At))
-		// A decision beyond the flag is some rank's very next iteration.
+		// A decision is later than its flag only if some rank had already passed the flagged
+		// iteration, and promised its next. No further meeting could agree on an earlier stop.
 		a.isStopFinal = a.isStopFinal || agreed.At > a.flagged
 	}
 	a.release()

@@ -1,26 +1,45 @@
-package checkpoint
+// Package upload is the tier of the disk cache. A save is written to the cache and acknowledged.
+// An uploader then takes it through the same claim, write, publish and prune as any other save,
+// as often as it takes. Package cache owns the folder.
+//
+//	open.go       recovering what an earlier writer left, and closing
+//	save.go       adding a save
+//	uploader.go   the goroutine that tries and retries, and waiting for it
+//	transfer.go   one try
+//	plan.go       which save the ranks upload next
+//	queue.go      which saves wait, and what became of the others
+//	load.go       what the cache offers to a load or a rollback
+package upload
 
 import (
 	"context"
 	"errors"
-	"fmt"
+	"log/slog"
 	"sync"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/cache"
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-// An uploader takes a Saver's cached saves to the store, one at a time, on a goroutine
+// An uploader takes a writer's cached saves to the store, one at a time, on a goroutine
 // that runs while any are waiting. After a failure it is stalled, and tries again until
 // each save has landed, can never land, or has been replaced by a newer one.
 type uploader struct {
-	saver   *Saver
-	cache   *tier.Cache
+	kind    Kind
+	job     tier.Job
+	writer  *commit.Writer
+	logger  *slog.Logger
+	cache   *cache.Cache
 	lane    *collective.Lane
+	note    ledger.CacheNote
 	running sync.WaitGroup
 	hurry   chan struct{} // cuts the pause before the next try short
 
@@ -51,19 +70,11 @@ type acknowledgement struct {
 	time         time.Time
 }
 
-func newUploader(s *Saver, cache *tier.Cache, stored string) *uploader {
-	return &uploader{
-		saver: s, cache: cache, lane: s.group.NewLane(s.owner, "uploads"),
-		hurry: make(chan struct{}, 1), changed: make(chan struct{}), stored: stored,
-	}
-}
-
 func (u *uploader) run() {
-	s := u.saver
-	ctx, end := s.store.begin(s.background)
+	ctx, end := wait.WithLinger(u.job.Background)
 	defer end()
 	// A rank must not pause for as long as the others wait for it.
-	longestPause := min(30*time.Second, s.group.Timeout/4)
+	longestPause := min(30*time.Second, u.writer.Group.Timeout/4)
 	pauses := backoff.ExponentialBackOff{InitialInterval: min(time.Second, longestPause), Multiplier: 2, MaxInterval: longestPause}
 	for u.beginTry() {
 		err := u.try(ctx)
@@ -89,7 +100,7 @@ func (u *uploader) try(ctx context.Context) (err error) {
 	}
 	// After an outage it may take a rank a few steps to find the others.
 	for range 3 {
-		if u.lag().Err != nil || err != nil {
+		if u.Lag().Err != nil || err != nil {
 			if err := u.learnLastCommit(ctx); err != nil || u.isIdle() {
 				return err
 			}
@@ -99,7 +110,7 @@ func (u *uploader) try(ctx context.Context) (err error) {
 			break
 		}
 	}
-	if errors.Is(err, ErrUnknownOutcome) {
+	if errors.Is(err, format.ErrUnknownOutcome) {
 		ctx, cancel := wait.Briefly(ctx)
 		defer cancel()
 		if u.learnLastCommit(ctx) == nil && u.isIdle() {
@@ -110,10 +121,10 @@ func (u *uploader) try(ctx context.Context) (err error) {
 }
 
 func (u *uploader) uploadNext(ctx context.Context) error {
-	picked, info, err := u.saver.tryUpload(ctx, u)
+	picked, summary, err := u.tryUpload(ctx)
 	switch {
 	case picked != nil && err == nil:
-		u.recordCommit(info)
+		u.recordCommit(summary)
 	case picked != nil && isFinalFailure(err):
 		u.update(func() {
 			u.stall = nil
@@ -127,14 +138,14 @@ func (u *uploader) uploadNext(ctx context.Context) error {
 
 // learnLastCommit finds out whether a try that seemed to fail has landed.
 func (u *uploader) learnLastCommit(ctx context.Context) error {
-	m, err := u.saver.ledger.ReadLastCommit(ctx, u.saver.owner)
+	m, err := u.writer.Ledger.ReadLastCommit(ctx, u.writer.Owner)
 	if m != nil && m.UUID != u.newestStored() {
 		for _, next := range u.waiting() {
 			if next.entry.Receipt.UUID == m.UUID {
 				u.cache.MarkUploaded(ctx, next.entry)
 			}
 		}
-		u.recordCommit(u.saver.store.describe(m))
+		u.recordCommit(m.Summarize())
 	}
 	return err
 }
@@ -183,39 +194,7 @@ func (u *uploader) hurryUp() {
 	}
 }
 
-// drain returns once the queue is empty, or a try has failed.
-func (u *uploader) drain(ctx context.Context) error {
+// Flush implements [tier.Tier].
+func (u *uploader) Flush(ctx context.Context) error {
 	return u.awaitTry(ctx, func() bool { return len(u.queue) == 0 })
-}
-
-// waitUntilStopped returns nil once no save is waiting and the goroutine has ended, or
-// else why a try has failed.
-func (u *uploader) waitUntilStopped(ctx context.Context) error {
-	if err := u.drain(ctx); err != nil {
-		return err
-	}
-	if !u.isIdle() {
-		return fmt.Errorf("the newest save is not in the store yet: %v", u.lag().Err) //nolint:errorlint // not the caller's own failure
-	}
-	u.hurryUp()
-	return u.waitUntil(ctx, func() bool { return !u.isRunning })
-}
-
-// waitForRoom holds a save back while the cache is full of others that are being
-// uploaded, but does not hold up training for an outage.
-func (u *uploader) waitForRoom(ctx context.Context) error {
-	size := u.saver.options.CacheSize
-	err := u.waitUntil(ctx, func() bool { return len(u.queue) < size || u.stall != nil })
-	if err != nil || u.saver.group.WorldSize == 1 {
-		return err
-	}
-	// Another rank may lack any of the newer saves, so a rank can drop none by itself.
-	limit := 4 * size
-	if err := u.awaitTry(ctx, func() bool { return len(u.queue) < limit }); err != nil {
-		return err
-	}
-	if len(u.waiting()) >= limit {
-		return fmt.Errorf("the cache is full of %d saves that cannot be uploaded: %v", limit, u.lag().Err) //nolint:errorlint // that failure is not this save's
-	}
-	return nil
 }

@@ -1,4 +1,4 @@
-package tier
+package cache
 
 import (
 	"cmp"
@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"path"
 	"path/filepath"
 	"slices"
@@ -31,16 +30,20 @@ type Options struct {
 	Dir        string
 	Rank, Size int
 	Logger     *slog.Logger
+	// Disk opens Dir, or a folder below it.
+	Disk func(dir string) fs.DirFS
 }
 
-// Check refuses a Dir that cannot be a cache, without changing anything.
-func (o Options) Check(ctx context.Context) error {
-	_, err := list(ctx, fs.Local(o.Dir))
+// Check refuses a disk that cannot be a cache, without changing anything.
+func Check(ctx context.Context, disk fs.FS) error {
+	_, err := list(ctx, disk)
 	return err
 }
 
-func (o Options) rankDisk(rootDir string) *fs.LocalFS {
-	return fs.Local(filepath.Join(o.Dir, rootDir, format.RankDir(o.Rank)))
+func (o Options) rankDir(rootDir string) string { return path.Join(rootDir, format.RankDir(o.Rank)) }
+
+func (o Options) rankDisk(rootDir string) fs.DirFS {
+	return o.Disk(filepath.Join(o.Dir, o.rankDir(rootDir)))
 }
 
 // hashPlace names a root by its path or URL.
@@ -58,10 +61,10 @@ func hashPlace(root fs.FS) string {
 // It announces itself before it lists, and Add does the reverse. So every save that
 // an earlier writer acknowledges is in the listing.
 func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger.Owner) (*Cache, Leftovers, error) {
-	place := hashPlace(root.FS)
-	rootDir := place + "." + root.Root
-	c := &Cache{disk: options.rankDisk(rootDir), root: root.Root, owner: owner, size: options.Size, logger: options.Logger}
-	if err := c.setAsideIfAhead(ctx, root, options.rankDisk(rootDir+"."+owner.Writer)); err != nil {
+	place := hashPlace(root.Tree.FS)
+	rootDir := place + "." + root.Tree.Identity
+	c := &Cache{options: options, rootDir: rootDir, disk: options.rankDisk(rootDir), root: root.Tree.Identity, owner: owner}
+	if err := c.setAsideIfAhead(ctx, root); err != nil {
 		return nil, Leftovers{}, err
 	}
 	if err := fs.Touch(ctx, c.disk, writerFile(owner)); err != nil {
@@ -70,10 +73,10 @@ func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger
 	if err := c.checkNoSuccessor(ctx); err != nil {
 		return nil, Leftovers{}, err
 	}
-	if err := c.adoptUnidentified(ctx, options.rankDisk(place)); err != nil {
+	if err := c.adoptUnidentified(ctx, place); err != nil {
 		return nil, Leftovers{}, fmt.Errorf("take over the cache of an earlier release: %w", err)
 	}
-	dirs, _, _ := fs.ListNames(ctx, fs.Local(options.Dir), ".")
+	dirs, _, _ := fs.ListNames(ctx, options.Disk(options.Dir), ".")
 	for _, dir := range dirs {
 		if strings.HasPrefix(dir, place+".") && dir != rootDir {
 			c.tidyOtherRoot(ctx, options.rankDisk(dir))
@@ -86,7 +89,7 @@ func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger
 
 // setAsideIfAhead moves away a cache that has seen higher claims than the root holds,
 // which is so once the root has been restored from a backup. It then counts as another root's.
-func (c *Cache) setAsideIfAhead(ctx context.Context, root ledger.Ledger, aside *fs.LocalFS) error {
+func (c *Cache) setAsideIfAhead(ctx context.Context, root ledger.Ledger) error {
 	l, err := list(ctx, c.disk)
 	if !slices.ContainsFunc(l.writers, func(w ledger.Owner) bool { return w.Opened >= c.owner.Opened }) {
 		return err
@@ -95,10 +98,12 @@ func (c *Cache) setAsideIfAhead(ctx context.Context, root ledger.Ledger, aside *
 	if err != nil || current.Writer != c.owner.Writer {
 		return cmp.Or(err, format.ErrFenced)
 	}
-	if err := os.MkdirAll(filepath.Dir(aside.String()), 0o777); err != nil {
-		return err
-	}
-	return os.Rename(c.disk.String(), aside.String())
+	return c.move(ctx, c.options.rankDir(c.rootDir), c.options.rankDir(c.rootDir+"."+c.owner.Writer))
+}
+
+// move takes names that are relative to the folder of all roots.
+func (c *Cache) move(ctx context.Context, from, to string) error {
+	return c.options.Disk(c.options.Dir).Rename(ctx, from, to)
 }
 
 // checkNoSuccessor returns ErrFenced if a later writer has opened the cache.
@@ -112,7 +117,8 @@ func (c *Cache) checkNoSuccessor(ctx context.Context) error {
 
 // adoptUnidentified moves in the entries of the first release, whose folder was
 // named by the root's place alone.
-func (c *Cache) adoptUnidentified(ctx context.Context, old *fs.LocalFS) error {
+func (c *Cache) adoptUnidentified(ctx context.Context, place string) error {
+	old := c.options.rankDisk(place)
 	l, err := list(ctx, old)
 	if err != nil {
 		return err
@@ -122,15 +128,12 @@ func (c *Cache) adoptUnidentified(ctx context.Context, old *fs.LocalFS) error {
 		if name.opened >= c.owner.Opened {
 			continue
 		}
-		if err := os.Rename(filepath.Join(old.String(), name.dir), filepath.Join(c.disk.String(), name.dir)); err != nil {
+		if err := c.move(ctx, path.Join(c.options.rankDir(place), name.dir), path.Join(c.options.rankDir(c.rootDir), name.dir)); err != nil {
 			return err
 		}
 	}
 	if len(l.entries)+len(l.trash) == 0 {
 		return nil
-	}
-	if err := c.disk.Mkdir(ctx, "."); err != nil { // makes the moves durable
-		return err
 	}
 	return old.Remove(ctx, ".")
 }
@@ -138,7 +141,7 @@ func (c *Cache) adoptUnidentified(ctx context.Context, old *fs.LocalFS) error {
 // tidyOtherRoot frees the copies that belong to another root of the same name. That
 // root may have been emptied, or be alive at another endpoint, so the saves that it
 // lacks have to stay.
-func (c *Cache) tidyOtherRoot(ctx context.Context, other *fs.LocalFS) {
+func (c *Cache) tidyOtherRoot(ctx context.Context, other fs.FS) {
 	l, _ := list(ctx, other)
 	left := len(l.stages)
 	superseded := map[int64]bool{} // by writer
@@ -152,7 +155,7 @@ func (c *Cache) tidyOtherRoot(ctx context.Context, other *fs.LocalFS) {
 		}
 	}
 	if left > 0 {
-		c.logger.Warn("the cache holds saves that were never uploaded to another root of this name; delete the folder if that root was emptied",
+		c.options.Logger.Warn("the cache holds saves that were never uploaded to another root of this name; delete the folder if that root was emptied",
 			"folder", other.String())
 	}
 }
@@ -179,7 +182,7 @@ func (c *Cache) readLeftovers(ctx context.Context) (Leftovers, error) {
 		case !errors.Is(err, format.ErrCorrupt):
 			return Leftovers{}, err
 		case c.stillHolds(ctx, name): // or else its writer has just evicted it
-			c.logger.Warn("ignoring a damaged cache entry", "error", err)
+			c.options.Logger.Warn("ignoring a damaged cache entry", "error", err)
 			left.writers = slices.DeleteFunc(left.writers, func(w ledger.Owner) bool { return w.Opened == name.opened })
 		}
 	}

@@ -1,12 +1,12 @@
-package tier
+package upload
 
 import (
 	"math"
 	"slices"
 )
 
-// A Waiting is a cached save that the store lacks, as one rank offers it.
-type Waiting struct {
+// A waitingSave is a cached save that the store lacks, as one rank offers it.
+type waitingSave struct {
 	Number, Step int64
 	// Ancestors are the checkpoints that this rank's shares read from.
 	Ancestors []int64 `json:",omitempty"`
@@ -14,41 +14,41 @@ type Waiting struct {
 	Stalled bool `json:",omitempty"`
 }
 
-// An Upload is what the ranks do next.
-type Upload struct {
+// A plan is what the ranks do next.
+type plan struct {
 	// Number is the save to upload, or 0 if the ranks have none in common.
 	Number int64
 	// GiveUpBelow is the lowest number that can still be uploaded.
 	GiveUpBelow int64
 }
 
-// PlanUpload picks from the ranks' queues, which are in order and not empty. Saves go
+// planUpload picks from the ranks' queues, which are in order and not empty. Saves go
 // in order while all is well. After a failure the newest matters most, so the saves
 // that it does not build on are passed over.
-func PlanUpload(queues [][]Waiting) Upload {
-	common := Common(queues)
+func planUpload(queues [][]waitingSave) plan {
+	common := commonSaves(queues)
 	if len(common) == 0 {
 		// Every rank has got as far as this, so what one of them lacks it never will have.
 		reached := int64(math.MaxInt64)
 		for _, queue := range queues {
 			reached = min(reached, queue[len(queue)-1].Number)
 		}
-		return Upload{GiveUpBelow: reached + 1}
+		return plan{GiveUpBelow: reached + 1}
 	}
 	next := common[0].Number
 	if common[0].Stalled {
-		next = NeededByNewest(common, 1)[0]
+		next = neededByNewest(common, 1)[0]
 	}
-	return Upload{Number: next, GiveUpBelow: next}
+	return plan{Number: next, GiveUpBelow: next}
 }
 
-// Common returns the saves that every rank has for the same step, with the ancestors
+// commonSaves returns the saves that every rank has for the same step, with the ancestors
 // of all ranks.
-func Common(queues [][]Waiting) (common []Waiting) {
+func commonSaves(queues [][]waitingSave) (common []waitingSave) {
 	for _, save := range queues[0] {
-		merged, holders := Waiting{Number: save.Number, Step: save.Step}, 0
+		merged, holders := waitingSave{Number: save.Number, Step: save.Step}, 0
 		for _, queue := range queues {
-			i := slices.IndexFunc(queue, func(w Waiting) bool { return w.Number == save.Number && w.Step == save.Step })
+			i := slices.IndexFunc(queue, func(w waitingSave) bool { return w.Number == save.Number && w.Step == save.Step })
 			if i >= 0 {
 				holders++
 				merged.Stalled = merged.Stalled || queue[i].Stalled
@@ -62,9 +62,9 @@ func Common(queues [][]Waiting) (common []Waiting) {
 	return common
 }
 
-// NeededByNewest returns, in order, the numbers of the newest count saves of queue
+// neededByNewest returns, in order, the numbers of the newest count saves of queue
 // and of the others in it that those build on.
-func NeededByNewest(queue []Waiting, count int) (needed []int64) {
+func neededByNewest(queue []waitingSave, count int) (needed []int64) {
 	ancestors := map[int64]bool{}
 	for i, save := range slices.Backward(queue) {
 		if i < len(queue)-count && !ancestors[save.Number] {

@@ -1,16 +1,16 @@
-package tier
+package cache
 
 import (
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"log/slog"
 	"path"
 	"slices"
 	"strings"
 	"syscall"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
@@ -27,11 +27,12 @@ const (
 
 // A Cache holds one rank's newest saves to one root, for one writer.
 type Cache struct {
-	disk   *fs.LocalFS
-	root   string
-	owner  ledger.Owner
-	size   int
-	logger *slog.Logger
+	options Options
+	// rootDir is the root's folder in options.Dir, and disk is this rank's folder in that.
+	rootDir string
+	disk    fs.DirFS
+	root    string // its identity
+	owner   ledger.Owner
 }
 
 // An Entry is one cached save: a folder named OPENED.NUMBER.UUID, with the files
@@ -126,10 +127,10 @@ func (c *Cache) readEntry(ctx context.Context, dir string) (e Entry, err error) 
 // Add makes a save durable in the cache. write puts its files in a folder, and
 // completes the receipt. If a later writer has taken the cache over, the save is
 // removed again and the error is ErrFenced.
-func (c *Cache) Add(ctx context.Context, receipt *format.Manifest, follows string, write func(chunk.Folder) error) (Entry, error) {
+func (c *Cache) Add(ctx context.Context, receipt *format.Manifest, follows string, write func(to atomicfs.Tree, dir string) error) (Entry, error) {
 	e := Entry{Root: c.root, Opened: c.owner.Opened, Follows: follows, Receipt: receipt}
 	stage := stagePrefix + e.dir()
-	err := write(chunk.Folder{FS: c.disk, Dir: stage})
+	err := write(atomicfs.Tree{FS: c.disk}, stage)
 	if err == nil {
 		err = c.publishStage(ctx, stage, e)
 	}
@@ -179,5 +180,5 @@ func (c *Cache) Remove(ctx context.Context, e Entry) {
 }
 
 func discard(ctx context.Context, disk fs.FS, dir string) error {
-	return ledger.Ledger{FS: disk}.Discard(ctx, dir)
+	return atomicfs.Tree{FS: disk}.Discard(ctx, dir)
 }

@@ -1,4 +1,4 @@
-package checkpoint
+package commit
 
 import (
 	"cmp"
@@ -16,11 +16,11 @@ type joined[D any] struct {
 	Ask    format.NeedBlocks `json:",omitempty"`
 }
 
-// joinReceipts has rank 0 make a manifest of the ranks' receipts, and run use on it.
+// JoinReceipts has rank 0 make a manifest of the ranks' receipts, and run use on it.
 //
 // A rank with many shards sends only a summary. That is enough if all hold the same arrays as
 // rank 0. Otherwise rank 0 asks a few for their lists, which takes one or two more rounds.
-func joinReceipts[D any](ctx context.Context, op *collective.Operation, rank int, receipt *format.Manifest, failed error, use func(*format.Manifest) (D, error)) (D, error) {
+func JoinReceipts[D any](ctx context.Context, op *collective.Operation, rank int, receipt *format.Manifest, failed error, use func(*format.Manifest) (D, error)) (D, error) {
 	var mine *format.Manifest
 	if failed == nil {
 		mine = receipt.Abridge(rank == 0)
@@ -51,9 +51,9 @@ func joinReceipts[D any](ctx context.Context, op *collective.Operation, rank int
 }
 
 func mergeReceipts(receipts []*format.Manifest) (*format.Manifest, error) {
-	intents := make([]intent, len(receipts))
+	intents := make([]Intent, len(receipts))
 	for rank, receipt := range receipts {
-		intents[rank] = intent{Number: receipt.Number, Step: receipt.Status.Step}
+		intents[rank] = Intent{Number: receipt.Number, Step: receipt.Status.Step}
 	}
 	if err := checkSameSave(intents); err != nil {
 		return nil, err

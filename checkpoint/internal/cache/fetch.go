@@ -1,4 +1,4 @@
-package tier
+package cache
 
 import (
 	"context"
@@ -13,6 +13,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/wait"
@@ -23,12 +24,12 @@ const fetchesPrefix = "fetched-"
 
 var errNotShared = errors.New("the range is not shared")
 
-// Fetches lets the ranks of one host take each range from the store once. The first
+// fetches lets the ranks of one host take each range from the store once. The first
 // rank that wants a range locks a file and fills it, and the others wait and read that.
 //
 // Nothing here is synced or trusted. The reader checks every byte, and goes to the store
 // itself after any failure.
-type Fetches struct {
+type fetches struct {
 	dir string
 	// ownDir names the files that this rank reads directly, or is empty.
 	ownDir   string
@@ -42,7 +43,7 @@ type Fetches struct {
 //
 // isSameWorld says that as many ranks load as have saved. A rank's own files are then
 // mostly shards that nobody else wants, so it does not share those.
-func (c *Cache) ShareFetches(isSameWorld bool, patience time.Duration) *Fetches {
+func (c *Cache) ShareFetches(isSameWorld bool, patience time.Duration) chunk.Shortcut {
 	rootDir, ownDir := filepath.Split(c.disk.String())
 	entries, _ := os.ReadDir(rootDir) // an unusable folder shares nothing
 	isNeighbour := func(entry os.DirEntry) bool {
@@ -52,11 +53,11 @@ func (c *Cache) ShareFetches(isSameWorld bool, patience time.Duration) *Fetches 
 	if !slices.ContainsFunc(entries, isNeighbour) {
 		return nil
 	}
-	f := &Fetches{dir: filepath.Join(rootDir, fetchesPrefix+c.owner.Writer), patience: patience}
+	f := &fetches{dir: filepath.Join(rootDir, fetchesPrefix+c.owner.Writer), patience: patience}
 	if isSameWorld {
 		f.ownDir = "/" + ownDir + "/"
 	}
-	return f
+	return f.open
 }
 
 // RemoveFetches frees what any load has fetched. A load that is still running only
@@ -71,8 +72,8 @@ func (c *Cache) RemoveFetches() {
 	}
 }
 
-// Open returns a range of a file in store, by way of the host's copy.
-func (f *Fetches) Open(ctx context.Context, store fs.FS, name string, offset, length int64) (io.ReadCloser, error) {
+// open returns a range of a file in store, by way of the host's copy.
+func (f *fetches) open(ctx context.Context, store fs.FS, name string, offset, length int64) (io.ReadCloser, error) {
 	if f.hasFailed.Load() || f.ownDir != "" && strings.Contains(name, f.ownDir) {
 		return nil, errNotShared
 	}
@@ -92,7 +93,7 @@ func (f *Fetches) Open(ctx context.Context, store fs.FS, name string, offset, le
 
 // fetchOnce returns once the file at name has length bytes. A shorter one is being
 // filled if it is locked, and otherwise was left by a rank that failed or died.
-func (f *Fetches) fetchOnce(ctx context.Context, name string, length int64, open func() (io.ReadCloser, error)) (err error) {
+func (f *fetches) fetchOnce(ctx context.Context, name string, length int64, open func() (io.ReadCloser, error)) (err error) {
 	if err := os.MkdirAll(f.dir, 0o777); err != nil {
 		return err
 	}
@@ -119,7 +120,7 @@ func (f *Fetches) fetchOnce(ctx context.Context, name string, length int64, open
 }
 
 // lock polls, because a blocking flock could not be cancelled.
-func (f *Fetches) lock(ctx context.Context, file *os.File) error {
+func (f *fetches) lock(ctx context.Context, file *os.File) error {
 	began := time.Now()
 	for {
 		err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)

@@ -1,4 +1,4 @@
-package tier
+package cache
 
 import (
 	"context"
@@ -45,14 +45,14 @@ type Restart struct {
 
 // ReadRestart reads what the store says about earlier writers' caches.
 func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left Leftovers, offers []Offer) (*Restart, error) {
-	notes, err := l.ReadCacheNotes(ctx, owner)
+	notes, err := l.Notes.Read(ctx, owner)
 	r := &Restart{notes: notes, entries: markRemovedAsUploaded(left.Entries, notes), offers: offers}
 	if err != nil || len(notes)+len(offers) == 0 {
 		return r, err
 	}
 	var damaged []int64
 	for {
-		r.newest, err = l.ReadHead(ctx, damaged)
+		r.newest, err = l.Slots.ReadHead(ctx, damaged)
 		if err != nil || !errors.Is(r.newest.Unreadable, format.ErrCorrupt) {
 			break
 		}

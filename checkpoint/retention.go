@@ -1,0 +1,58 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
+	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+)
+
+// retention is a writer's pruning, which only rank 0 does, during one commit at a time. It
+// stops if a number is in use above the one that the writer has claimed.
+type retention struct {
+	store  Store
+	policy Policy
+	writer *commit.Writer
+	// known and memory spare a prune from reading what an earlier one has.
+	known         map[int64]Info
+	memory        ledger.Memory
+	hasSweptTrash bool
+}
+
+// AfterCommit implements [tier.Retention].
+func (r *retention) AfterCommit(ctx context.Context, claimed int64) {
+	if !r.policy.keepsAll() {
+		r.MakeRoom(ctx, claimed)
+	} else if r.writer.Group.Rank == 0 {
+		r.warn(claimed, r.sweepRecent(ctx, claimed))
+	}
+}
+
+// MakeRoom implements [tier.Retention], with a full prune.
+func (r *retention) MakeRoom(ctx context.Context, claimed int64) {
+	if r.writer.Group.Rank == 0 {
+		p := &pruner{store: r.store, ledger: ledger.New(r.writer.Ledger.Tree, &r.memory), policy: r.policy, highest: claimed, known: r.known}
+		_, err := p.prune(ctx)
+		r.warn(claimed, err)
+	}
+}
+
+// sweepRecent is all the prune that a writer without keep rules needs.
+func (r *retention) sweepRecent(ctx context.Context, committed int64) error {
+	census, err := ledger.TakeRecentCensus(ctx, r.writer.Ledger, committed)
+	if err == nil && !r.hasSweptTrash {
+		r.hasSweptTrash = true
+		err = census.SweepTrash(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	return sweep(ctx, r.writer.Ledger, census)
+}
+
+func (r *retention) warn(claimed int64, err error) {
+	if err != nil && !errors.Is(err, ErrFenced) {
+		r.store.logger().Warn("the checkpoint is saved, but pruning failed", "number", claimed, "error", err)
+	}
+}
