@@ -21,6 +21,7 @@ from torch import nn
 
 import ckpt
 from ckpt._engine.load import Candidate
+from ckpt._reader import reading
 from ckpt._state.plugin import NothingToApply, read_values
 
 State = dict[Any, Any]
@@ -53,7 +54,8 @@ def load_everything(root: Path) -> State:
         state.update(read_values(candidate, candidate.values(0), lambda _: True, allow_pickle=False))
         return NothingToApply()
 
-    ckpt.Reader(root)._load_with(stage, None)
+    with reading(ckpt.Reader(root)) as session:
+        session.load(stage, None)
     return state
 
 

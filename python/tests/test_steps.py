@@ -45,7 +45,7 @@ def test_an_old_score_does_not_displace_the_best(root: Path) -> None:
 
 def test_it_saves_by_the_clock(root: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     now = 0.0
-    monkeypatch.setattr("ckpt._steps.time", types.SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("ckpt._schedule.time", types.SimpleNamespace(monotonic=lambda: now))
     with ckpt.Saver(root) as saver:
         for step in saver.steps({}, 4, every_seconds=1):
             now += 1.1 if step == 1 else 0.1

@@ -13,10 +13,11 @@ from ._engine.roots import absolute_cache, absolute_root, is_supervised
 from ._engine.session import Session
 from ._engine.status import Status
 from ._errors import Error, UsageError, log
+from ._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from ._state.encode import encode
 from ._state.pretrained import pretrained_files
 from ._state.restore import Restore, load_state
-from ._steps import Schedule, Steps
+from ._steps import Steps
 from ._types import Checkpoint, Event, Keep, Lag, Message, Number, Progress, Ranks, State, check_positive
 
 
@@ -158,8 +159,8 @@ class Saver:
         every_seconds: float | None = None,
         background: bool = True,
         generators: bool = True,
-        grace: float = 25,
-        max_failed_saves: int = 3,
+        grace: float = DEFAULT_GRACE,
+        max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
     ) -> Steps:
         """Loads the state now, and returns the steps that remain up to total.
 
@@ -167,11 +168,16 @@ class Saver:
         which then raises Stopped. That last save may take grace seconds. Up to
         max_failed_saves periodic saves in a row may fail, each with a warning.
         """
-        check_positive(every=every, every_seconds=every_seconds, grace=grace)
-        if operator.index(total) < 0 or operator.index(max_failed_saves) < 0:
-            raise UsageError("total and max_failed_saves must not be negative")
-        schedule = Schedule(total, every, every_seconds, background, grace, max_failed_saves)
-        return Steps(self._session, state, schedule, generators)
+        if operator.index(total) < 0:
+            raise UsageError("total must not be negative")
+        options = ScheduleOptions(
+            every=every,
+            every_seconds=every_seconds,
+            background=background,
+            grace=grace,
+            max_failed_saves=max_failed_saves,
+        )
+        return Steps(self._session, state, total, options, generators)
 
     def wait(self) -> Checkpoint | None:
         """Waits until every save is in the store, and raises the failures not yet seen.

@@ -74,6 +74,7 @@ class Signal:
         self.number, self.steps, self.rank, self.delay = number, steps, rank, delay
 
     def __call__(self) -> None:
+        ckpt._schedule._MEETING_INTERVAL = 0  # so that the ranks stop at that very step
         if self.rank == int(os.environ.get("RANK", "0")):
             register_optimizer_step_post_hook(self._count)
 

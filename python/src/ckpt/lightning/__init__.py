@@ -13,7 +13,8 @@ from lightning.pytorch import strategies
 from .._engine.roots import absolute_root
 from .._errors import Error, UsageError, log
 from .._saver import Saver
-from .._types import Keep, Ranks, check_positive
+from .._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from .._types import Keep, Ranks
 from ._fit import Fit
 
 __all__ = ["Checkpoint"]
@@ -24,7 +25,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
 
     It saves in the background, every so many steps or seconds, and by default after each
     epoch. It also saves at the end, on SIGTERM, which then raises Stopped, and after each
-    validation if keep has a rule for the best.
+    validation if keep has a rule for the best. grace and max_failed_saves are as for Saver.steps.
     """
 
     def __init__(
@@ -33,14 +34,17 @@ class Checkpoint(pl.callbacks.Checkpoint):
         *,
         every: int | None = None,
         every_seconds: float | None = None,
+        grace: float = DEFAULT_GRACE,
+        max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
         keep: Keep | None = None,
         **options: Any,  # noqa: ANN401 (they are the Saver's)
     ) -> None:
-        check_positive(every=every, every_seconds=every_seconds)
+        self._when = ScheduleOptions(
+            every=every, every_seconds=every_seconds, grace=grace, max_failed_saves=max_failed_saves
+        )
         if "ranks" in options:
             raise UsageError("the ranks are the Trainer's; leave out ranks=")
         self.root = absolute_root(root)
-        self._every, self._every_seconds = every, every_seconds
         self._keep, self._options = keep or Keep(), options
         self._fit: Fit | None = None
 
@@ -50,7 +54,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         _check_trainer(trainer)
         ranks = Ranks.from_torch() if trainer.world_size > 1 else Ranks()
         saver = Saver(self.root, keep=self._keep, ranks=ranks, **self._options)
-        self._fit = Fit(trainer, saver, self._every, self._every_seconds, bool(self._keep.best))
+        self._fit = Fit(trainer, saver, self._when, bool(self._keep.best))
         self._fit.load()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

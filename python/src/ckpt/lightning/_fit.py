@@ -2,7 +2,6 @@
 
 import collections
 import signal
-import time
 from typing import Any
 
 import lightning
@@ -10,13 +9,14 @@ import lightning.pytorch as pl
 import torch
 
 from .._engine.load import Candidate, Staged
-from .._engine.session import Encoded
+from .._engine.session import Encoded, Outcome
 from .._engine.status import Status
 from .._errors import Error, IncompatibleError, Stopped, log
 from .._saver import Saver, session_of
+from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state.encode import FORMAT, encode
 from .._state.objects import Replicated
-from .._state.plugin import NothingToApply, Sigterm, read_values
+from .._state.plugin import NothingToApply, read_values
 from .._types import Checkpoint, Ranks
 from ._loop import Loop, Position
 
@@ -29,38 +29,32 @@ class Fit:
     """Rank 0 saves Lightning's checkpoint, and every rank saves its own position."""
 
     def __init__(
-        self,
-        trainer: pl.Trainer,
-        saver: Saver,
-        every: int | None,
-        every_seconds: float | None,
-        after_validation: bool,
+        self, trainer: pl.Trainer, saver: Saver, when: ScheduleOptions, after_validation: bool
     ) -> None:
-        self._trainer, self._saver = trainer, saver
-        self._every, self._every_seconds, self._after_validation = every, every_seconds, after_validation
+        self._trainer, self._saver, self._session = trainer, saver, session_of(saver)
+        self._schedule = Schedule(self._session, when, trainer.strategy.root_device)
+        self._after_epoch = when.every is None and when.every_seconds is None
+        self._after_validation = after_validation
         # Lightning has no public way to take or to hand over a checkpoint without a path.
         self._connector = trainer._checkpoint_connector
         self._loop = Loop(trainer, self._at_rest, self._at_end)
-        self._sigterm = Sigterm()
         self._users_handler = signal.getsignal(signal.SIGTERM)
 
         self._resumed: Checkpoint | None = None
         self._loaded: dict[str, Any] = {}
         self._position: Position | None = None
-        self._saved_step = 0
-        self._saved_at = time.monotonic()
         self._validated_step: int | None = None
         self._older_metrics: dict[str, object] = {}
 
     def load(self) -> None:
         """Leaves the newest checkpoint where Lightning restores from."""
         self._loop.attach()
-        self._resumed = session_of(self._saver).load(self._stage, None)
+        self._resumed = self._session.load(self._stage, None)
         if self._resumed:
             self._connector._loaded_checkpoint = self._loaded
 
     def _stage(self, candidate: Candidate) -> Staged:
-        ranks, allow_pickle = self._saver.ranks, session_of(self._saver).allow_pickle
+        ranks, allow_pickle = self._saver.ranks, self._session.allow_pickle
         first = candidate.values(0)
         if not isinstance(first, dict) or first.get("format") != FORMAT or _POSITION not in first["state"]:
             raise IncompatibleError("it was not saved by ckpt.lightning, or needs a newer release of ckpt")
@@ -104,45 +98,31 @@ class Fit:
 
     def start(self) -> None:
         """Runs before the first epoch."""
-        self._saved_step, self._saved_at = self._trainer.global_step, time.monotonic()
-        if self._resumed and self._resumed.step != self._saved_step:
+        if self._resumed and self._resumed.step != self._trainer.global_step:
             raise Error(f"Lightning {lightning.__version__} has not resumed from step {self._resumed.step}")
+        self._schedule.start_from(self._trainer.global_step)
         self._loop.start()
         # Lightning's own handler stops the ranks at different steps, and saves nothing.
-        self._sigterm.catch(also_call=self._users_handler)
+        self._schedule.sigterm.catch(also_call=self._users_handler)
 
     def note_validation(self) -> None:
         self._validated_step = self._trainer.global_step
 
     def _at_rest(self, ends_epoch: bool) -> None:
         step = self._trainer.global_step
-        stop, overdue = self._agree_on_signal_and_clock()
-        if stop:
-            if step > self._saved_step:
-                self._save(background=False)
+        is_validated = self._after_validation and self._validated_step == step
+        decision = self._schedule.decide(step, wants_save=is_validated or (ends_epoch and self._after_epoch))
+        if decision is Decision.STOP:
+            self._schedule.finish(step, self._save)
             raise Stopped(step)
-        on_schedule = step // self._every > self._saved_step // self._every if self._every else False
-        by_default = ends_epoch and not self._every and not self._every_seconds
-        validated = self._after_validation and self._validated_step == step
-        if step > self._saved_step and (on_schedule or overdue or by_default or validated):
-            self._save(background=True)
+        if decision is Decision.SAVE:
+            self._schedule.save_and_go_on(step, self._save)
         self._older_metrics = dict(self._trainer.callback_metrics)
 
     def _at_end(self) -> None:
-        self._save(background=False)
+        self._schedule.save_last(self._trainer.global_step, self._save)
 
-    def _agree_on_signal_and_clock(self) -> tuple[bool, bool]:
-        overdue = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
-        if self._trainer.world_size == 1:
-            return self._sigterm.received, overdue
-        strategy = self._trainer.strategy
-        votes = torch.tensor(
-            [self._sigterm.received, overdue], dtype=torch.int64, device=strategy.root_device
-        )
-        stops, overdues = strategy.reduce(votes, reduce_op="sum").tolist()
-        return stops > 0, overdues > 0
-
-    def _save(self, *, background: bool) -> None:
+    def _save(self, background: bool) -> Outcome:
         trainer = self._trainer
         # Lightning keeps each metric's last value. An old one could make worse weights the best.
         metrics = {
@@ -151,24 +131,23 @@ class Fit:
             if value is not self._older_metrics.get(name) and torch.as_tensor(value).numel() == 1
         }
         status = Status(trainer.global_step, self._loop.completed_epochs(), metrics)
-        session_of(self._saver).save(self._encode, status, background=background).result()
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        return self._session.save(self._encode, status, background=background)
 
     def _encode(self) -> Encoded:
         # Every rank takes the checkpoint, since hooks and sharded optimizers may be collective.
         checkpoint = self._connector.dump_checkpoint(weights_only=False)
         own = {_POSITION: self._loop.position(checkpoint["loops"]["fit_loop"])}
         if self._saver.ranks.rank > 0:
-            encoded = encode(own, self._saver.ranks, allow_pickle=session_of(self._saver).allow_pickle)
+            encoded = encode(own, self._saver.ranks, allow_pickle=self._session.allow_pickle)
             return Encoded(encoded.blocks, encoded.values)
         checkpoint[_MODULE_VERSIONS] = getattr(checkpoint["state_dict"], "_metadata", None)
         return self._encode_alone({key: Replicated(value) for key, value in checkpoint.items()} | own)
 
     def _encode_alone(self, state: dict[str, Any]) -> Encoded:
-        return encode(state, Ranks(), allow_pickle=session_of(self._saver).allow_pickle)
+        return encode(state, Ranks(), allow_pickle=self._session.allow_pickle)
 
     def close(self) -> None:
         """Returns once every save is in the store."""
         self._loop.detach()
-        self._sigterm.release()
+        self._schedule.sigterm.release()
         self._saver.close()

@@ -13,7 +13,8 @@ from transformers.trainer_utils import TrainOutput
 
 from .._errors import UsageError, log
 from .._reader import Reader
-from .._saver import Saver
+from .._saver import Saver, session_of
+from .._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from .._types import Keep, Ranks
 from ._callback import AlreadyFinished, Callback, ranking_metric
 from ._resume import restore
@@ -25,6 +26,8 @@ def train(
     trainer: Trainer,
     root: str | os.PathLike[str],
     *,
+    grace: float = DEFAULT_GRACE,
+    max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
     keep: Keep | None = None,
     resume_from_checkpoint: str | bool | None = None,
     ignore_keys_for_eval: list[str] | None = None,
@@ -35,12 +38,14 @@ def train(
     It opens a Saver on root, with keep and options, and returns once all is in the store.
     resume_from_checkpoint counts only while the root is empty. SIGTERM saves and raises
     Stopped; with enable_jit_checkpoint it saves and returns, as the Trainer does.
+    grace and max_failed_saves are as for Saver.steps.
     """
     args = trainer.args
     if args.save_only_model:
         raise UsageError("with save_only_model, a restart would lose the optimizer's state")
     if "ranks" in options:
         raise UsageError("the ranks are the Trainer's; leave out ranks=")
+    when = ScheduleOptions(grace=grace, max_failed_saves=max_failed_saves)
     keep = _keep_the_best(keep or Keep(), args)
     ranks = Ranks.from_torch() if args.world_size > 1 else Ranks()
 
@@ -51,7 +56,7 @@ def train(
             log.warning(
                 "resuming from step %d in %s, whatever resume_from_checkpoint says", resumed.step, root
             )
-        callback = Callback(saver, args, resumed)
+        callback = Callback(session_of(saver), when, args, resumed)
         stack.callback(callback.close)
         trainer.add_callback(callback)
         stack.callback(trainer.remove_callback, callback)

@@ -5,15 +5,13 @@ import shutil
 import signal
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._engine.scratch import Scratch
+from .._engine.session import Outcome, Session
 from .._engine.status import Status
 from .._errors import Error, Stopped
-from .._saver import Saver, session_of
-from .._state.plugin import Sigterm
+from .._schedule import Decision, Save, Schedule, ScheduleOptions
 from .._types import Checkpoint
 from ._ranks import on_every_rank
 from ._resume import STATE_FILE, output_dir, step_of
@@ -29,13 +27,16 @@ def ranking_metric(args: TrainingArguments) -> str | None:
 
 
 class Callback(TrainerCallback):
-    def __init__(self, saver: Saver, args: TrainingArguments, resumed: Checkpoint | None) -> None:
-        self._saver, self._args, self._resumed = saver, args, resumed
+    def __init__(
+        self, session: Session, when: ScheduleOptions, args: TrainingArguments, resumed: Checkpoint | None
+    ) -> None:
+        self._session, self._args, self._resumed = session, args, resumed
+        self._schedule = Schedule(session, when, args.device)
         self._stored_step = resumed.step if resumed else 0
         self._evaluated_step = -1
         self._metrics: dict[str, float] = {}
         self._uploading: list[Scratch] = []
-        self._sigterm = Sigterm()
+        self._latest_save: Save | None = None
         self._is_stopping = self._has_stopped = False
 
     def on_train_begin(
@@ -47,17 +48,19 @@ class Callback(TrainerCallback):
             raise Error(f"the Trainer has started over after step {self._stored_step} was stored")
         if self._resumed and state.global_step >= state.max_steps:
             raise AlreadyFinished
+        self._schedule.start_from(state.global_step)
         # The handler of enable_jit_checkpoint fires no on_save. It may also save in
         # mid-step, and at another step on each rank. So this one takes its place.
-        self._sigterm.release()
-        self._sigterm.catch(
+        self._schedule.sigterm.release()
+        self._schedule.sigterm.catch(
             also_call=None if args.enable_jit_checkpoint else signal.getsignal(signal.SIGTERM)
         )
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        self._is_stopping = self._has_any_rank_got_sigterm()
+        if self._schedule.decide(state.global_step, wants_save=control.should_save) is Decision.STOP:
+            self._is_stopping = True
         # A resume would skip what ends an epoch, so there the save waits for that.
         if self._is_stopping and not float(state.epoch or 0).is_integer():
             control.should_save = True
@@ -83,11 +86,12 @@ class Callback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        self._store(state)
-        if not self._is_stopping:
-            return
-        self._saver.wait()
-        if state.global_step >= state.max_steps:
+        self._latest_save, self._stored_step = self._prepare_save(state), state.global_step
+        if self._is_stopping or control.should_training_stop:
+            self._schedule.save_last(state.global_step, self._latest_save)
+        else:
+            self._schedule.save_and_go_on(state.global_step, self._latest_save)
+        if not self._is_stopping or state.global_step >= state.max_steps:
             return
         if not args.enable_jit_checkpoint:
             raise Stopped(state.global_step)
@@ -96,34 +100,32 @@ class Callback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        self._saver.wait()
+        if self._latest_save:
+            self._schedule.finish(self._stored_step, self._latest_save)
         if args.load_best_model_at_end and state.best_global_step and not state.best_model_checkpoint:
             raise Error(f"the best model, of step {state.best_global_step}, was not saved or has been lost")
 
     def close(self) -> None:
         """Call it after the Saver is closed, since that reads the scratch folders."""
-        self._sigterm.release()
+        self._schedule.sigterm.release()
         while self._uploading:
             self._uploading.pop().remove()
 
-    def _has_any_rank_got_sigterm(self) -> bool:
-        if self._args.world_size == 1:
-            return self._sigterm.received
-        votes = torch.tensor([int(self._sigterm.received)], device=self._args.device)
-        dist.all_reduce(votes)
-        return bool(votes.item())
-
-    def _store(self, state: TrainerState) -> None:
+    def _prepare_save(self, state: TrainerState) -> Save:
         folder = output_dir(self._args) / f"checkpoint-{state.global_step}"
         names = self._deal_files(folder)
         scratch = Scratch(folder.parent)
         self._uploading.append(scratch)
         on_every_rank(self._args, lambda: _link(folder, names, scratch.files))
         status = Status(state.global_step, int(state.epoch or 0), self._metrics_of(state))
-        session_of(self._saver).save_folder(scratch.files, status, background=True).result()
-        self._stored_step = state.global_step
-        while len(self._uploading) > 1:  # a save starts only once the one before is written
-            self._uploading.pop(0).remove()
+
+        def save(background: bool) -> Outcome:
+            outcome = self._session.save_folder(scratch.files, status, background=background)
+            while len(self._uploading) > 1:  # a save starts only once the one before is written
+                self._uploading.pop(0).remove()
+            return outcome
+
+        return save
 
     def _deal_files(self, folder: Path) -> list[Path]:
         """Returns the files that this rank stores: those that no lower rank can see."""

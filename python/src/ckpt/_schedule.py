@@ -1,0 +1,213 @@
+"""When a training loop saves and stops. Saver.steps and every plug-in that has a loop go by it."""
+
+import enum
+import operator
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from ._engine.session import Outcome, Session
+from ._errors import Error, FencedError, UsageError, log
+from ._types import check_positive
+
+DEFAULT_GRACE = 25  # seconds
+DEFAULT_MAX_FAILED_SAVES = 3
+_MEETING_INTERVAL = 0.25  # seconds
+
+# Starts the save of the current step, in the background or not. It may be called twice.
+Save = Callable[[bool], Outcome]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleOptions:
+    """Saver.steps describes them."""
+
+    every: int | None = None
+    every_seconds: float | None = None
+    background: bool = True
+    grace: float
+    max_failed_saves: int
+
+    def __post_init__(self) -> None:
+        check_positive(every=self.every, every_seconds=self.every_seconds, grace=self.grace)
+        if operator.index(self.max_failed_saves) < 0:
+            raise UsageError("max_failed_saves must not be negative")
+
+
+class Decision(enum.Enum):
+    GO_ON = enum.auto()
+    SAVE = enum.auto()
+    STOP = enum.auto()
+
+
+class Schedule:
+    """Decides alike on all ranks, as long as all make the same calls.
+
+    device is where the ranks' votes go if the process group cannot use main memory.
+    """
+
+    def __init__(self, session: Session, options: ScheduleOptions, device: object = None) -> None:
+        self.sigterm = Sigterm()
+        self._session, self._options = session, options
+        self._meetings = _Meetings(session.ranks.world_size, options, device)
+        self.start_from(0)
+
+    def start_from(self, step: int) -> None:
+        """Takes the step that was loaded, or 0 on a first run."""
+        self._tried_step = self._stored_step = step
+        self._started_step: int | None = None  # of a save that has not been waited for
+        self._tried_at = time.monotonic()
+        self._failures = 0
+        self._meetings.start_from(step)
+
+    def decide(self, step: int, *, wants_save: bool = False) -> Decision:
+        """Call it between steps. wants_save is the loop's own reason to save, the same on all ranks."""
+        every, seconds = self._options.every, self._options.every_seconds
+        is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
+        is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
+        is_signalled = self.sigterm.received_at is not None
+        stop, is_overdue = self._meetings.agree(step, is_signalled, is_overdue, is_planned)
+        if stop:
+            self.sigterm.start_grace()  # the signal may have gone to another rank
+            return Decision.STOP
+        return Decision.SAVE if step > self._tried_step and (is_planned or is_overdue) else Decision.GO_ON
+
+    def save_and_go_on(self, step: int, save: Save) -> None:
+        """Makes a periodic save. Up to max_failed_saves in a row may fail, each with a warning."""
+        try:
+            failure = save(self._options.background).earlier
+            self._started_step = step
+        except Error as error:
+            if isinstance(error, UsageError) or not self._session.usable:
+                raise  # no later save would fare better
+            failure, self._started_step = error, None
+        self._tried_step, self._tried_at = step, time.monotonic()
+        self._failures = self._failures + 1 if failure else 0
+        if isinstance(failure, FencedError) or (failure and self._failures > self._options.max_failed_saves):
+            raise failure
+        if failure:
+            log.warning("training goes on after %d failed save(s) in a row: %s", self._failures, failure)
+
+    def finish(self, step: int, save: Save) -> None:
+        """Like save_last, but a save of this step that was already made or started counts."""
+        if step == self._started_step:
+            self._store_last(step, None, save)
+        elif step != self._stored_step:
+            self.save_last(step, save)
+
+    def save_last(self, step: int, save: Save) -> None:
+        """Returns once this step is in the store. It has two tries, and after SIGTERM a deadline."""
+        self._store_last(step, save, save)
+
+    def _store_last(self, step: int, first_try: Save | None, second_try: Save) -> None:
+        if self.sigterm.received_at is not None:
+            self._session.give_up_after(self._options.grace - (time.monotonic() - self.sigterm.received_at))
+        try:
+            self._save_and_wait(first_try)
+        except Error as error:
+            if type(error) is not Error or not self._session.usable:
+                raise
+            log.warning("trying the last save again: %s", error)
+            self._save_and_wait(second_try)
+        self._session.give_up_after(None)
+        self._stored_step, self._started_step = step, None
+
+    def _save_and_wait(self, save: Save | None) -> None:
+        # In the background, so that the host can tell this save's failure from earlier ones.
+        earlier = save(True).earlier if save else None
+        outcome = self._session.wait()
+        for failure in filter(None, (earlier, outcome.earlier)):
+            log.warning("an earlier save failed: %s", failure)
+        if outcome.failure:
+            raise outcome.failure
+
+
+class Sigterm:
+    """Notes SIGTERM between catch and release, so that training can stop where it is safe to save."""
+
+    def __init__(self) -> None:
+        self.received_at: float | None = None
+        self._replaced: list[tuple[int, Any, Any]] = []
+
+    def catch(self, also_call: object = None) -> None:
+        """also_call is a handler that is to hear of the signal too."""
+        if threading.current_thread() is not threading.main_thread():
+            log.warning("SIGTERM will not save, because training is not on the main thread")
+            return
+
+        def note(number: int, frame: FrameType | None) -> None:
+            self.start_grace()
+            # The signal may have killed a loader's workers, which PyTorch would raise in mid-save.
+            if callable(signal.getsignal(signal.SIGCHLD)):
+                self._replace(signal.SIGCHLD, signal.SIG_DFL)
+            if callable(also_call):
+                also_call(number, frame)
+
+        self._replace(signal.SIGTERM, note)
+
+    def start_grace(self) -> None:
+        if self.received_at is None:
+            self.received_at = time.monotonic()
+
+    def _replace(self, number: int, handler: Any) -> None:  # noqa: ANN401
+        self._replaced.append((number, signal.signal(number, handler), handler))
+
+    def release(self) -> None:
+        while self._replaced:
+            number, before, ours = self._replaced.pop()
+            if signal.getsignal(number) is ours:  # a framework may have put back an earlier handler
+                signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+class _Meetings:
+    """Lets the ranks agree on what signals and clocks ask for, through torch.distributed.
+
+    They meet only at steps agreed beforehand, often enough for a prompt stop and seldom
+    enough to cost nothing.
+    """
+
+    def __init__(self, world_size: int, options: ScheduleOptions, device: object) -> None:
+        self._alone, self._device = world_size == 1, device
+        dist = sys.modules.get("torch.distributed")
+        self._has_group = bool(
+            dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() == world_size
+        )
+        if not self._alone and not self._has_group:
+            if options.every_seconds is not None:
+                raise UsageError("on several ranks, every_seconds needs torch.distributed to be initialized")
+            log.warning("without torch.distributed, ranks act on SIGTERM only at their next periodic save")
+        self._interval = min(_MEETING_INTERVAL, options.grace / 5, (options.every_seconds or 1) / 2)
+
+    def start_from(self, step: int, stride: int = 1) -> None:
+        self._last_step, self._last_time, self._stride = step, time.monotonic(), stride
+
+    def agree(self, step: int, stop: bool, is_overdue: bool, must_meet: bool) -> tuple[bool, bool]:
+        """Returns whether to stop, and whether a save is overdue."""
+        if self._alone:
+            return stop, is_overdue
+        if not self._has_group:
+            return stop and must_meet, False
+        steps = step - self._last_step
+        if 0 < steps < self._stride and not must_meet:
+            return False, False
+
+        # Grow with care: the first steps may not be typical.
+        elapsed = max(time.monotonic() - self._last_time, 1e-9)
+        stride = max(1, min(4 * self._stride, int(steps * self._interval / elapsed)))
+        any_stop, any_overdue, shortest = self._largest([stop, is_overdue, -stride])
+        self.start_from(step, -shortest)
+        return bool(any_stop), bool(any_overdue)
+
+    def _largest(self, votes: list[int]) -> list[int]:
+        torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
+        device = "cpu" if "gloo" in dist.get_backend_config() else self._device
+        tensor = torch.tensor(
+            votes, dtype=torch.int64, device=device or torch.accelerator.current_accelerator()
+        )
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return list(tensor.tolist())
