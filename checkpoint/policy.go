@@ -43,6 +43,20 @@ func (p Policy) Validate() error {
 	return nil
 }
 
+// Union returns the rules of both. It fails if they name two metrics or two intervals.
+func (p Policy) Union(other Policy) (Policy, error) {
+	if p.BestBy != "" && other.BestBy != "" && (p.BestBy != other.BestBy || p.Maximize != other.Maximize) {
+		return p, errors.New("they do not agree on which checkpoints are the best")
+	}
+	if p.Every > 0 && other.Every > 0 && p.Every != other.Every {
+		return p, fmt.Errorf("one keeps every %d steps, and the other every %d", p.Every, other.Every)
+	}
+	return Policy{
+		Last: max(p.Last, other.Last), Unscored: max(p.Unscored, other.Unscored), Every: max(p.Every, other.Every), Within: max(p.Within, other.Within),
+		Best: max(p.Best, other.Best), BestBy: cmp.Or(p.BestBy, other.BestBy), Maximize: p.Maximize || other.Maximize,
+	}, nil
+}
+
 // A Verdict records why a checkpoint stays. No reasons means that it goes.
 type Verdict struct {
 	Info

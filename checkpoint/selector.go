@@ -36,12 +36,11 @@ func ParseSelector(text string) (Selector, error) {
 		}
 		return Selector{byStep: true, step: step}, nil
 	case key == "best":
-		at := strings.LastIndex(value, ":")
-		direction := strings.ToLower(strings.TrimSpace(value[at+1:]))
-		if at < 1 || direction != "min" && direction != "max" {
+		metric, maximize, err := parseScore(value)
+		if err != nil {
 			return Selector{}, fmt.Errorf("%q does not say what is best; write it as best=METRIC:min or best=METRIC:max", text)
 		}
-		return Selector{metric: strings.TrimSpace(value[:at]), maximize: direction == "max"}, nil
+		return Selector{metric: metric, maximize: maximize}, nil
 	}
 	n, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(key, format.CheckpointPrefix), "/"), 10, 64)
 	if err != nil || n < 1 || hasValue {

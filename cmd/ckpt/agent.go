@@ -8,8 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/agent"
+	"github.com/ckpt/ckpt/internal/host"
 )
 
 func (a *app) agentCommand() *cobra.Command {
@@ -23,8 +22,7 @@ func (a *app) agentCommand() *cobra.Command {
 			// Schedulers signal every process of a job to ask for a last save, and
 			// this one has to make it. It ends when its trainer does.
 			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGPIPE)
-			describe := func(info checkpoint.Info) any { return newRecord(info) }
-			return agent.Serve(context.WithoutCancel(cmd.Context()), os.Stdin, agent.Config{Describe: describe, Logger: a.logger()})
+			return host.ServeParent(context.WithoutCancel(cmd.Context()), os.Stdin, a.logger())
 		},
 	}
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
+	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -29,7 +30,7 @@ Give the trainer --keep-unscored, so that checkpoints last until they are scored
 			if err != nil {
 				return err
 			}
-			return a.reportCheckpoint("annotated", info)
+			return a.reportCheckpoint("annotated", wire.NewRecord(info))
 		},
 	}
 	addAnnotationFlags(cmd.Flags(), &added)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -53,7 +54,7 @@ folders are committed as one checkpoint.`,
 			if err != nil {
 				return err
 			}
-			return a.reportCheckpoint("committed", info)
+			return a.reportCheckpoint("committed", wire.NewRecord(info))
 		},
 	}
 	addStatusFlags(cmd.Flags(), &status)

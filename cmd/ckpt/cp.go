@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 func (a *app) cpCommand() *cobra.Command {
@@ -48,13 +49,13 @@ To fork a run, copy one checkpoint to a new root. 'ckpt show' says where it came
 
 func (a *app) reportCopies(copied []checkpoint.Copied) error {
 	type copyRecord struct {
-		record
+		wire.Record
 		SourceNumber int64 `json:"source_number"`
 		Existed      bool  `json:"existed"`
 	}
 	records := make([]copyRecord, len(copied))
 	for i, c := range copied {
-		records[i] = copyRecord{newRecord(c.To), c.From.Number, c.Existed}
+		records[i] = copyRecord{wire.NewRecord(c.To), c.From.Number, c.Existed}
 	}
 	return a.report(records, func(t *table) {
 		for i, r := range records {

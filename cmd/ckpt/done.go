@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/supervisor"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/host/supervise"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -26,7 +26,7 @@ it has. The folder may then be changed or deleted.`,
 			// A request to stop reaches the commands of a shell too. The trainer must
 			// still learn when its folder is free.
 			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
-			run := os.Getenv(supervisor.RunVar)
+			run := os.Getenv(supervise.RunVar)
 			if run == "" {
 				return usagef("this process was not started by 'ckpt run'; use 'ckpt commit ROOT DIR'")
 			}
@@ -36,14 +36,14 @@ it has. The folder may then be changed or deleted.`,
 					return err
 				}
 			}
-			info, err := supervisor.Declare(run, args[0], status)
+			saved, err := supervise.Declare(run, args[0], status)
 			if err != nil {
 				return err
 			}
-			if info.Uploading {
-				return a.reportCheckpoint("cached", info)
+			if saved.Uploading {
+				return a.reportCheckpoint("cached", *saved.Checkpoint)
 			}
-			return a.reportCheckpoint("committed", info)
+			return a.reportCheckpoint("committed", *saved.Checkpoint)
 		},
 	}
 	addStatusFlags(cmd.Flags(), &status)

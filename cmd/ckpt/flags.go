@@ -11,7 +11,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/age"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -73,32 +72,15 @@ func addCountFlag[T int | int64](flags *pflag.FlagSet, value *T, name string, le
 
 // addKeepFlags defines the retention flags. Check the result with checkKeep.
 func addKeepFlags(flags *pflag.FlagSet, policy *checkpoint.Policy) {
-	addCountFlag(flags, &policy.Last, "keep-last", 1, "keep the newest `K`")
-	addCountFlag(flags, &policy.Best, "keep-best", 1, "keep the best `K` by --best-by")
-	addCountFlag(flags, &policy.Unscored, "keep-unscored", 1, "keep the newest `K` that lack the --best-by metric, for 'ckpt annotate' to add")
-	addCountFlag(flags, &policy.Every, "keep-every", 1, "keep those whose step is a multiple of `STEPS`")
-	flags.Func("best-by", "the metric for --keep-best, as `NAME:min|max`", func(text string) error {
-		at := strings.LastIndex(text, ":")
-		direction := strings.ToLower(strings.TrimSpace(text[at+1:]))
-		if at < 1 || direction != "min" && direction != "max" {
-			return errors.New("write it as NAME:min or NAME:max")
-		}
-		policy.BestBy, policy.Maximize = strings.TrimSpace(text[:at]), direction == "max"
-		return nil
-	})
-	flags.Func("keep-within", "keep those no older than `DURATION`, such as 90m, 12h or 7d", func(text string) (err error) {
-		policy.Within, err = parseAge(text)
-		return err
-	})
-}
-
-// parseAge refuses zero, which would turn the flag's rule off without a word.
-func parseAge(text string) (time.Duration, error) {
-	parsed, err := age.Parse(text)
-	if err == nil && parsed == 0 {
-		return 0, age.ErrSyntax
+	add := func(flag, rule, usage string) {
+		flags.Func(flag, usage, func(text string) error { return policy.Set(rule, text) })
 	}
-	return parsed, err
+	add("keep-last", "last", "keep the newest `K`")
+	add("keep-best", "best", "keep the best `K` by --best-by")
+	add("best-by", "best_by", "the metric for --keep-best, as `NAME:min|max`")
+	add("keep-unscored", "unscored", "keep the newest `K` that lack the --best-by metric, for 'ckpt annotate' to add")
+	add("keep-every", "every", "keep those whose step is a multiple of `STEPS`")
+	add("keep-within", "within", "keep those no older than `DURATION`, such as 90m, 12h or 7d")
 }
 
 func checkKeep(policy checkpoint.Policy) error {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -116,10 +117,10 @@ func addChoiceFlag[T ~string](flags *pflag.FlagSet, value *T, name, usage string
 
 func (a *app) reportImport(info checkpoint.Info, input *convert.Import) error {
 	result := struct {
-		record
+		wire.Record
 		Parts map[string]string `json:"parts"`
 		Notes []string          `json:"notes,omitempty"`
-	}{newRecord(info), input.Contents, input.Notes}
+	}{wire.NewRecord(info), input.Contents, input.Notes}
 	return a.report(result, func(t *table) {
 		t.linef("imported checkpoint %d (step %d, epoch %d, %s)", info.Number, info.Status.Step, info.Status.Epoch, size(info.Bytes))
 		for _, part := range input.Parts {

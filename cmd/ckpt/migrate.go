@@ -8,6 +8,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/serve"
+	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/ps/migrate"
 )
 
@@ -87,15 +88,15 @@ The old checkpoint stays until a prune, and 'ckpt rollback' to it undoes the mig
 
 func (a *app) reportMigration(result migrate.Result, dryRun bool) error {
 	report := struct {
-		Source  record         `json:"source"`
+		Source  wire.Record    `json:"source"`
 		Steps   []migrate.Step `json:"steps"`
-		Written *record        `json:"written"`
-	}{Source: newRecord(result.Source), Steps: result.Steps}
+		Written *wire.Record   `json:"written"`
+	}{Source: wire.NewRecord(result.Source), Steps: result.Steps}
 	if result.Written.Number != 0 {
-		report.Written = new(newRecord(result.Written))
+		report.Written = new(wire.NewRecord(result.Written))
 	}
 	return a.report(report, func(t *table) {
-		t.linef("from %s", describe(result.Source))
+		t.linef("from %s", describe(wire.NewRecord(result.Source)))
 		t.row("PART", "ACTION", "DETAIL")
 		for _, step := range result.Steps {
 			t.row(step.Part, step.Action, step.Detail)
@@ -106,7 +107,7 @@ func (a *app) reportMigration(result migrate.Result, dryRun bool) error {
 		case report.Written == nil:
 			t.linef("It fits the tables already, so no checkpoint was written.")
 		default:
-			t.linef("wrote %s", describe(result.Written))
+			t.linef("wrote %s", describe(wire.NewRecord(result.Written)))
 		}
 	})
 }

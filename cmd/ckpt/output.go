@@ -16,7 +16,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/trainstatus"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 // report prints a result: value with --json, and otherwise whatever text adds to a
@@ -81,57 +81,10 @@ func pairs[V any](values map[string]V, format string) string {
 	return strings.Join(texts, " ")
 }
 
-// A record is one checkpoint in JSON output.
-type record struct {
-	Number       int64               `json:"number"`
-	UUID         string              `json:"uuid"`
-	Time         time.Time           `json:"time"`
-	Step         int64               `json:"step"`
-	Epoch        int64               `json:"epoch"`
-	Examples     int64               `json:"examples"`
-	Position     int64               `json:"position"`
-	Metrics      trainstatus.Metrics `json:"metrics"`
-	Labels       map[string]string   `json:"labels"`
-	Bytes        int64               `json:"bytes"`
-	StoredBytes  int64               `json:"stored_bytes"`
-	WorldSize    int                 `json:"world_size"`
-	Path         string              `json:"path"`
-	Ancestors    []int64             `json:"ancestors"`
-	Pinned       bool                `json:"pinned"`
-	Abandoned    bool                `json:"abandoned"`
-	SaveSeconds  float64             `json:"save_seconds,omitempty"`
-	StallSeconds float64             `json:"stall_seconds,omitempty"`
-	Origin       originRecord        `json:"origin,omitzero"`
-	Problem      string              `json:"problem,omitempty"`
-	Skipped      []string            `json:"skipped,omitempty"`
-}
-
-type originRecord struct {
-	Root   string `json:"root"`
-	Number int64  `json:"number"`
-}
-
-func newRecord(info checkpoint.Info) record {
-	status := info.Status
-	r := record{
-		Number: info.Number, UUID: info.UUID, Time: info.Time,
-		Step: status.Step, Epoch: status.Epoch, Examples: status.Examples, Position: status.Position,
-		Metrics: status.Metrics, Labels: map[string]string{},
-		Bytes: info.Bytes, StoredBytes: info.StoredBytes, WorldSize: info.WorldSize, Path: info.Path,
-		Ancestors: append([]int64{}, info.Ancestors...), Pinned: info.Pinned, Skipped: messages(info.Skipped),
-		Abandoned: info.Abandoned, SaveSeconds: info.SaveTime.Seconds(), StallSeconds: info.Stall.Seconds(), Origin: originRecord(info.Origin),
-	}
-	maps.Copy(r.Labels, status.Labels)
-	if info.Problem != nil {
-		r.Problem = info.Problem.Error()
-	}
-	return r
-}
-
-func newRecords(infos []checkpoint.Info) []record {
-	records := make([]record, len(infos))
+func newRecords(infos []checkpoint.Info) []wire.Record {
+	records := make([]wire.Record, len(infos))
 	for i, info := range infos {
-		records[i] = newRecord(info)
+		records[i] = wire.NewRecord(info)
 	}
 	return records
 }
@@ -145,13 +98,13 @@ func messages(errs []error) []string {
 }
 
 // reportCheckpoint prints what a command did with one checkpoint.
-func (a *app) reportCheckpoint(did string, info checkpoint.Info) error {
-	return a.report(newRecord(info), func(t *table) { t.linef("%s %s", did, describe(info)) })
+func (a *app) reportCheckpoint(did string, r wire.Record) error {
+	return a.report(r, func(t *table) { t.linef("%s %s", did, describe(r)) })
 }
 
-func describe(info checkpoint.Info) string {
-	if info.UUID == "" {
-		return fmt.Sprintf("checkpoint %d (unreadable)", info.Number)
+func describe(r wire.Record) string {
+	if r.UUID == "" {
+		return fmt.Sprintf("checkpoint %d (unreadable)", r.Number)
 	}
-	return fmt.Sprintf("checkpoint %d (step %d, %s)", info.Number, info.Status.Step, size(info.Bytes))
+	return fmt.Sprintf("checkpoint %d (step %d, %s)", r.Number, r.Step, size(r.Bytes))
 }

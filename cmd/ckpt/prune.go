@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 func (a *app) pruneCommand() *cobra.Command {
@@ -50,7 +51,7 @@ newest and the best before it deletes any, and is safe beside a training job.`,
 
 func (a *app) reportVerdicts(verdicts []checkpoint.Verdict, dryRun bool) error {
 	type verdictRecord struct {
-		record
+		wire.Record
 		Keep    bool     `json:"keep"`
 		Reasons []string `json:"reasons"`
 	}
@@ -58,7 +59,7 @@ func (a *app) reportVerdicts(verdicts []checkpoint.Verdict, dryRun bool) error {
 	var deleted, freed int64
 	var damage error
 	for i, v := range verdicts {
-		records[i] = verdictRecord{newRecord(v.Info), len(v.Reasons) > 0, append([]string{}, v.Reasons...)}
+		records[i] = verdictRecord{wire.NewRecord(v.Info), len(v.Reasons) > 0, append([]string{}, v.Reasons...)}
 		if !records[i].Keep {
 			deleted, freed = deleted+1, freed+v.StoredBytes
 		} else if errors.Is(v.Problem, checkpoint.ErrCorrupt) {

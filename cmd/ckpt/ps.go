@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/target"
+	"github.com/ckpt/ckpt/internal/host/target"
 	"github.com/ckpt/ckpt/ps/client"
 )
 

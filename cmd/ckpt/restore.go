@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 func (a *app) restoreCommand() *cobra.Command {
@@ -65,7 +66,7 @@ it is given --no-fence.`,
 			if err != nil {
 				return err
 			}
-			return a.reportCheckpoint("restored", info)
+			return a.reportCheckpoint("restored", wire.NewRecord(info))
 		},
 	}
 	addNumberFlag(cmd.Flags(), &selector, "restore checkpoint `N`, with no fallback")

@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 func (a *app) rmCommand() *cobra.Command {
@@ -36,7 +37,7 @@ on it. To resume from an older one, 'ckpt rollback' is safer, as it can be undon
 			}
 			return errors.Join(err, a.report(newRecords(removed), func(t *table) {
 				for _, info := range removed {
-					t.linef("%s %s", verb, describe(info))
+					t.linef("%s %s", verb, describe(wire.NewRecord(info)))
 				}
 			}))
 		},

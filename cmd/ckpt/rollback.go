@@ -4,6 +4,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 func (a *app) rollbackCommand() *cobra.Command {
@@ -37,9 +38,9 @@ deletes those that are not pinned. Until then, roll back to one of them to undo 
 
 func (a *app) reportRollback(result checkpoint.RolledBack, dryRun bool) error {
 	report := struct {
-		record
-		Abandons []record `json:"abandons"`
-	}{newRecord(result.To), newRecords(result.Abandoned)}
+		wire.Record
+		Abandons []wire.Record `json:"abandons"`
+	}{wire.NewRecord(result.To), newRecords(result.Abandoned)}
 	rolled, abandoned := "rolled", "abandoned"
 	if dryRun {
 		rolled, abandoned = "would roll", "would abandon"

@@ -12,27 +12,20 @@ import (
 	"golang.org/x/term"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/metrics"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/supervisor"
+	"github.com/ckpt/ckpt/internal/host/metrics"
+	"github.com/ckpt/ckpt/internal/host/supervise"
 )
 
 func (a *app) runCommand() *cobra.Command {
-	var (
-		saving         checkpoint.Options
-		watched        string
-		metricsAddress string
-	)
-	options := supervisor.Options{
-		Stdout:   os.Stdout,
-		Stderr:   os.Stderr,
-		Describe: func(info checkpoint.Info) any { return newRecord(info) },
-	}
+	var watched, metricsAddress string
+	options := supervise.Options{Stdout: os.Stdout, Stderr: os.Stderr}
+	saving := &options.Saving
 	cmd := &cobra.Command{
 		Use:   "run ROOT -- COMMAND...",
 		Short: "Supervise a trainer: restore, commit and restart",
 		Long: `Restore the newest checkpoint that verifies, and start COMMAND with CKPT_RESUME
 naming its folder (empty on a first run) and CKPT_STEP its step. COMMAND saves by
-running 'ckpt done DIR --step N'.
+running 'ckpt done DIR --step N', or with Python's Saver or Store.
 
 Signals go to the trainer, also below a shell or torchrun, and not to its data
 loader's workers. After SIGTERM, SIGINT or SIGHUP it has the grace period to save,
@@ -50,18 +43,18 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 		},
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if watched != "" {
-				supervisor.Watch(os.Stdin, watched)
+				supervise.Watch(os.Stdin, watched)
 				return nil
 			}
 			saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks)
 			if err != nil {
 				return err
 			}
-			if err := checkRun(saving, options); err != nil {
+			if err := checkRun(options); err != nil {
 				return err
 			}
 			options.Command = args[1:]
-			return a.supervise(cmd.Context(), args[0], metricsAddress, saving, options)
+			return a.supervise(cmd.Context(), args[0], metricsAddress, options)
 		},
 	}
 	flags := cmd.Flags()
@@ -69,31 +62,30 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 	flags.DurationVar(&options.Backoff, "backoff", time.Second, "the first pause before a restart; it doubles")
 	flags.DurationVar(&options.Grace, "grace", 5*time.Minute, "how long COMMAND, commits and uploads have after a stop signal")
 	flags.BoolVar(&options.SignalGroup, "signal-group", false, "send signals to COMMAND's whole process group, workers included")
-	flags.StringVar(&watched, "watchdog", "", "be the watchdog of the attempt with this "+supervisor.RunVar)
+	flags.StringVar(&watched, "watchdog", "", "be the watchdog of the attempt with this "+supervise.RunVar)
 	flags.Lookup("watchdog").Hidden = true
 	flags.StringVar(&options.Scratch, "scratch", ".", "the `FOLDER` to restore into")
 	flags.BoolVar(&options.Merge, "merge", false, "restore the files of all ranks, not only this one's")
 	flags.StringVar(&saving.CacheDir, "cache-dir", "", "commit to this local `FOLDER` first, and upload in the background")
 	flags.StringVar(&metricsAddress, "metrics-listen", "", "serve Prometheus metrics on `[HOST:]PORT`; the host is loopback unless given")
-	addWriteFlags(flags, &saving)
+	addWriteFlags(flags, saving)
 	addRankFlags(flags, &saving.Ranks)
 	return cmd
 }
 
 // supervise returns the child's exit code as an exitStatus, or else what failed.
-func (a *app) supervise(ctx context.Context, root, metricsAddress string, saving checkpoint.Options, options supervisor.Options) error {
+func (a *app) supervise(ctx context.Context, root, metricsAddress string, options supervise.Options) error {
 	store, err := a.open(ctx, root)
 	if err != nil {
 		return err
 	}
-	store.Progress = nil // the terminal is the child's
 	if metricsAddress != "" {
 		server, err := metrics.Serve(metricsAddress)
 		if err != nil {
 			return err
 		}
 		defer server.Close()
-		store.Events = server.Observe
+		options.Saving.Events = server.Observe
 		store.Logger.Info("serving metrics", "url", "http://"+server.Address+"/metrics")
 	}
 	self, err := os.Executable()
@@ -108,18 +100,20 @@ func (a *app) supervise(ctx context.Context, root, metricsAddress string, saving
 	if !term.IsTerminal(int(os.Stdin.Fd())) { // a read from a background group would stop the child
 		options.Stdin = os.Stdin
 	}
-	options.Logger = store.Logger
-	options.Rank, options.WorldSize = saving.Ranks.Rank, saving.Ranks.WorldSize
-	options.Open = func(ctx context.Context) (*checkpoint.Saver, error) { return openSaver(ctx, store, saving) }
+	options.Logger, options.Saving.Logger = store.Logger, store.Logger
+	options.Open = func(ctx context.Context, saving checkpoint.Options) (*checkpoint.Saver, error) {
+		return checkpoint.Open(ctx, store.FS, saving)
+	}
 
-	code, err := supervisor.Run(ctx, options)
+	code, err := supervise.Run(ctx, options)
 	if err != nil {
 		return err
 	}
 	return exitStatus(code)
 }
 
-func checkRun(saving checkpoint.Options, options supervisor.Options) error {
+func checkRun(options supervise.Options) error {
+	saving := options.Saving
 	switch {
 	case options.Backoff <= 0 || options.Grace <= 0 || saving.Ranks.Timeout <= 0:
 		return usagef("--backoff, --grace and --timeout must be positive")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 )
@@ -72,9 +73,9 @@ func (a *app) show(ctx context.Context, store checkpoint.Store, number int64) er
 		return err
 	}
 	result := struct {
-		record
+		wire.Record
 		Parts []partRecord `json:"parts"`
-	}{newRecord(info), parts}
+	}{wire.NewRecord(info), parts}
 	return errors.Join(failure, a.report(result, func(t *table) {
 		showStatus(t, info)
 		for _, part := range parts {

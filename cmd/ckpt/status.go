@@ -12,6 +12,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/age"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -70,7 +71,7 @@ that recent, or cannot be read.`,
 		},
 	}
 	cmd.Flags().Func("max-age", "fail if a run's newest checkpoint is older than `DURATION`, such as 90m or 2d", func(text string) (err error) {
-		maxAge, err = parseAge(text)
+		maxAge, err = age.Parse(text)
 		return err
 	})
 	cmd.Flags().StringVar(&metric, "metric", "", "show this `METRIC`, on a terminal with a sparkline")

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/wire"
 )
 
 func (a *app) waitCommand() *cobra.Command {
@@ -43,7 +44,7 @@ call to see each checkpoint once. The exit code is 3 if the time runs out.`,
 			if err != nil {
 				return err
 			}
-			return a.reportCheckpoint("found", info)
+			return a.reportCheckpoint("found", wire.NewRecord(info))
 		},
 	}
 	cmd.Flags().StringVar(&after, "after", "0", "wait for one above checkpoint `N`; or latest, step=STEP, best=METRIC:min|max")

@@ -60,7 +60,7 @@ def fsdp_load() -> None:
     state, want = new_fsdp(2), torch.load("want.pt")
     with ckpt.Saver("root") as saver:
         checkpoint = saver.load(state)
-        io = Path(f"/proc/{saver._session.agent.process.pid}/io")
+        io = Path(f"/proc/{saver._session.host.agent.pid}/io")
         if io.exists():
             assert checkpoint and 0.95 < int(io.read_text().split()[1]) / (checkpoint.bytes / SIZE) < 1.35
     assert_same(whole(state), want)

@@ -9,7 +9,7 @@ import textwrap
 import time
 import urllib.parse
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pytest
@@ -91,9 +91,10 @@ class Processes:
         self._folder = folder
         self._started: list[Process] = []
 
-    def start(self, script: str, **env: str) -> Process:
+    def start(self, script: str, below: Sequence[str] = (), **env: str) -> Process:
+        """below is a command that is to start Python."""
         source = f"import ckpt, os, signal, sys, time\nROOT = 'root'\n{textwrap.dedent(script)}"
-        return self._start(["-c", source], env)
+        return self._start(["-c", source], env, below)
 
     def start_ranks(self, size: int, script: str) -> list[Process]:
         """Starts ranks that know of each other only through the launcher's variables."""
@@ -108,9 +109,9 @@ class Processes:
             *(self._start([str(file), rendezvous, str(rank), str(size), *args], {}) for rank in range(size))
         )
 
-    def _start(self, args: list[str], env: dict[str, str]) -> Process:
+    def _start(self, args: list[str], env: dict[str, str], below: Sequence[str] = ()) -> Process:
         process = subprocess.Popen(
-            [sys.executable, "-u", *args],
+            [*below, sys.executable, "-u", *args],
             cwd=self._folder,
             env=os.environ | env,
             stdin=subprocess.PIPE,

@@ -101,7 +101,7 @@ def test_a_watch_ends_with_its_process(reader: ckpt.Reader, processes: Processes
     evaluator = processes.start(
         """
         for checkpoint in ckpt.Reader(ROOT).watch(after=2, interval=3600):
-            print(next(iter(ckpt._engine.agent._agents)).process.pid)
+            print(next(iter(ckpt._engine.connection._connections)).agent.pid)
         """
     )
     agent = int(read_line(evaluator))

@@ -17,18 +17,18 @@ import ckpt
 HAND_OVER_AND_DIE = """
     import numpy as np
     saver = ckpt.Saver(ROOT)
-    agent = saver._session.agent
-    receive, send = agent.receive, agent.send
+    host = saver._session.host
+    send = host.send
 
     def send_to_paused_agent(op, *args, **fields):
         if op == "save":
-            agent.process.send_signal(signal.SIGSTOP)
+            host.agent.send_signal(signal.SIGSTOP)
             send(op, *args, **fields)
-            print(agent.process.pid)
+            print(host.agent.pid)
             os.kill(os.getpid(), signal.SIGKILL)
         return send(op, *args, **fields)
 
-    agent.send = send_to_paused_agent
+    host.send = send_to_paused_agent
     saver.save({"w": np.full(1 << 20, 7)}, step=7, background=BACKGROUND)
 """
 
@@ -69,7 +69,7 @@ def test_a_forked_worker_keeps_nothing_alive(root: Path, processes: Processes, f
         saver = ckpt.Saver(ROOT)
         saver.save({{"w": np.ones(9)}}, step=1, background=True)
         if {fork} == 0:
-            print(saver._session.agent.process.pid, os.getpid())
+            print(saver._session.host.agent.pid, os.getpid())
             sys.stdin.read()
             os._exit(0)
         sys.stdin.read()
@@ -114,7 +114,7 @@ def test_the_agent_outlives_signals_to_the_whole_job(root: Path, processes: Proc
         with ckpt.Saver(ROOT) as saver:
             for step in saver.steps({}, 10**9):
                 if step == 0:
-                    print(saver._session.agent.process.pid)
+                    print(saver._session.host.agent.pid)
     """)
     agent = int(read_line(trainer))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1) * 2:

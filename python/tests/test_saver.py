@@ -1,5 +1,6 @@
 """Saving, loading and reading, in one process."""
 
+import hashlib
 import logging
 import math
 import os
@@ -152,8 +153,8 @@ def test_an_earlier_failure_does_not_stop_a_later_save(root: Path) -> None:
         for step, background in ((2, True), (4, False)):
             with outage(root):
                 saver.save(filled(step), step=step, background=True)
-                with saver._session.agent.turn():
-                    saver._session.agent.borrow_memory(0)  # which is free once that save has failed
+                with saver._session.host.turn():
+                    saver._session.host.borrow_memory(0)  # which is free once that save has failed
             with pytest.raises(ckpt.Error, match=f"save checkpoint {step}"):
                 saver.save(filled(step + 1), step=step + 1, background=background)
                 saver.wait()
@@ -166,7 +167,7 @@ def test_close_raises_a_failure_that_nobody_has_seen(root: Path) -> None:
     saver.save(filled(1), step=1)
     with outage(root), pytest.raises(ckpt.Error, match="save checkpoint 2"), saver:
         saver.save(filled(2), step=2, background=True)
-    assert saver._session.agent.process.returncode == 0
+    assert saver._session.host.agent.returncode == 0
 
 
 def test_a_second_saver_fences_the_first_and_a_reader_nobody(
@@ -227,12 +228,12 @@ def test_ctrl_c_leaves_the_saver_usable(root: Path) -> None:
 
     with ckpt.Saver(root) as saver:
         saver.save(filled(1), step=1)
-        saver._session.agent.process.send_signal(signal.SIGSTOP)
-        os.waitpid(saver._session.agent.process.pid, os.WUNTRACED)
+        saver._session.host.agent.send_signal(signal.SIGSTOP)
+        os.waitpid(saver._session.host.agent.pid, os.WUNTRACED)
         threading.Thread(target=interrupt_the_wait, args=(threading.get_ident(),)).start()
         with pytest.raises(KeyboardInterrupt):
             saver.save(filled(2), step=2)
-        saver._session.agent.process.send_signal(signal.SIGCONT)
+        saver._session.host.agent.send_signal(signal.SIGCONT)
         saver.save(filled(3), step=3)
         assert loaded_value(saver) == 3
 
@@ -240,22 +241,15 @@ def test_ctrl_c_leaves_the_saver_usable(root: Path) -> None:
 def test_the_next_call_raises_if_the_agent_dies(root: Path) -> None:
     saver = ckpt.Saver(root)
     saver.save(filled(1), step=1)
-    saver._session.agent.process.kill()
+    saver._session.host.agent.kill()
     for call in (lambda: saver.save(filled(2), step=2, background=True), lambda: saver.load({}), saver.close):
         with pytest.raises(ckpt.Error, match="agent has died"):
             call()
 
 
 def test_another_program_is_no_agent(root: Path) -> None:
-    with pytest.raises(ckpt.Error, match="did not start as an agent"):
+    with pytest.raises(ckpt.Error, match="did not answer as a host"):
         ckpt.Saver(root, binary="false", ranks=ckpt.Ranks())
-
-
-def test_ckpt_run_is_not_fenced(root: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setenv("CKPT_RUN", "somewhere")
-    monkeypatch.setenv("CKPT_ROOT", str(root))
-    with pytest.raises(ckpt.UsageError, match="ckpt run"):
-        ckpt.Saver(root)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs Linux")
@@ -267,8 +261,11 @@ def test_nothing_is_left_behind(root: Path) -> None:
     for close in (True, False):
         saver = ckpt.Saver(root)
         saver.save(filled(1), step=1, background=True)
-        assert saver._session.agent.presence
-        agent, presence = saver._session.agent.process, saver._session.agent.presence.path
+        name = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]
+        agent, (presence,) = (
+            saver._session.host.agent,
+            Path(f"/tmp/ckpt-writers-{os.getuid()}").glob(f"{name}.*"),
+        )
         if close:
             saver.close()
         else:

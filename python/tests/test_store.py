@@ -109,10 +109,8 @@ class StoreTest(unittest.TestCase):
     def test_bad_arguments(self) -> None:
         with self.assertRaisesRegex(ckpt.Error, "CKPT_BIN"):
             ckpt.Store("root", binary="./missing")
-        with self.assertRaises(ckpt.UsageError), self.store.save(step=1, metrics={"a=b": 1}):
+        with self.assertRaises(ckpt.UsageError), self.store.save(step=-1):
             pass
-        with self.assertRaises(ckpt.UsageError), self.assertLogs("ckpt"):
-            self.save(1, ckpt.Store("root", keep=ckpt.Keep(best=1)))
         two_nodes = mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="1")
         with two_nodes, self.assertRaisesRegex(ckpt.UsageError, "CKPT_LAUNCH.*from_torch"):
             ckpt.Store("root")

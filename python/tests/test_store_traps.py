@@ -1,5 +1,7 @@
 """What once surprised the users of Store."""
 
+import os
+import signal
 from datetime import timedelta
 from pathlib import Path
 
@@ -58,3 +60,70 @@ def test_unknown_metric_is_warned_of(tmp_path: Path, root: Path, caplog: pytest.
     commit(store, 2, val_loss=1)
     commit(store, 3)
     assert not caplog.text
+
+
+def test_a_store_stays_the_writer(tmp_path: Path, root: Path) -> None:
+    older, newer = ckpt.Store(root, scratch=tmp_path), ckpt.Store(root, scratch=tmp_path)
+    commit(older, 1)
+    newer.restore_to(tmp_path / "restored")
+    commit(older, 2)
+    commit(newer, 10)
+    for step in (3, 4):
+        with pytest.raises(ckpt.FencedError):
+            commit(older, step)
+    commit(newer, 11)
+    assert rig.stored_steps(root) == [1, 2, 10, 11]
+
+
+def test_ranks_stay_in_step_when_one_raises(root: Path, processes: rig.Processes) -> None:
+    script = """
+        store, saved = ckpt.Store(ROOT), []
+        for step in range(1, 6):
+            try:
+                with store.save(step=step) as folder:
+                    (folder / "shard").write_text(str(1 / (step - 2 - 2 * RANK)))
+                saved.append(step)
+            except (ZeroDivisionError, ckpt.Error):
+                pass
+        assert saved == [1, 3, 5], saved
+    """
+    rig.succeed(*processes.start_ranks(2, script))
+
+
+def test_no_sweep_takes_the_files_of_a_dead_trainers_commit(
+    tmp_path: Path, root: Path, processes: rig.Processes
+) -> None:
+    script = """
+        store = ckpt.Store(ROOT)
+        with store.save(step=1) as folder:
+            (folder / "model").touch()
+        host, send = store._session.host, store._session.host.send
+        host.agent.send_signal(signal.SIGSTOP)
+        print(host.agent.pid)
+        host.send = lambda *args, **fields: (send(*args, **fields), os.kill(os.getpid(), signal.SIGKILL))
+        with store.save(step=2) as folder:
+            (folder / "model").write_text("2")
+    """
+    trainer = processes.start(script)
+    agent = int(rig.read_line(trainer))
+    try:
+        trainer.wait()
+        with ckpt.Store(root, scratch=tmp_path).restore():
+            pass
+    finally:
+        os.kill(agent, signal.SIGCONT)
+    rig.wait_until(lambda: not rig.is_running(agent))
+    assert (ckpt.Reader(root).restore_to(tmp_path / "out").directory / "model").read_text() == "2"
+
+
+def test_names_need_not_be_text(tmp_path: Path) -> None:
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    commit(ckpt.Store(folder / "root", scratch=folder), 1)
+    assert list(tmp_path.iterdir()) == [folder] and rig.stored_steps(folder / "root") == [1]
+
+
+def test_best_by_may_have_spaces(root: Path) -> None:
+    with ckpt.Saver(root, keep=ckpt.Keep(best=1, best_by="loss : MIN")) as saver:
+        for step, loss in enumerate([3, 1, 2, 4]):
+            saver.save({}, step=step, metrics={"loss": loss})
+    assert rig.stored_steps(root) == [1, 3]

@@ -52,7 +52,7 @@ def time_stall(saver: ckpt.Saver, device: torch.device, mib: int) -> None:
         saver.save(state, step=step, background=True)
         seconds = time.perf_counter() - begin
         print(f"stall for {mib} MiB: {seconds:.3f} s, {mib / 1024 / seconds:.1f} GiB/s")
-    assert device.type != "cuda" or saver._session.agent.memory._mapping.pinned, "the memory is not pinned"
+    assert device.type != "cuda" or saver._session.host.memory._mapping.pinned, "the memory is not pinned"
 
 
 def main() -> None:

@@ -3,13 +3,13 @@
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from typing import SupportsFloat, SupportsIndex
 
 from ._engine.command import Command
+from ._engine.connection import encode_path
 from ._engine.launcher import find_ranks
-from ._engine.opening import new_launch, open_writer
-from ._engine.roots import absolute_cache, absolute_root, is_supervised
+from ._engine.opening import keep_rules, new_launch, open_writer
+from ._engine.roots import absolute_cache, absolute_root
 from ._engine.session import Session
 from ._engine.status import Status
 from ._errors import Error, UsageError, log
@@ -56,24 +56,20 @@ class Saver:
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
         self.root = absolute_root(root)
-        if is_supervised(self.root):
-            raise UsageError(
-                f"ckpt run is the writer of {self.root}: start a trainer that has a Saver without it"
-            )
         check_positive(max_chain=max_chain, cache_size=cache_size, timeout=timeout)
         if not (events is None or callable(events)):
             raise UsageError(f"events must be a function, not {events!r}")
         command = Command(binary)
-        self.ranks = ranks or find_ranks(command)
+        self.ranks = ranks or find_ranks(command, self.root)
         files = pretrained_files(pretrained)  # on every rank, since state_dict may be collective
         options: Message = {
-            "keep": _keep_message(keep or Keep()),
+            "keep": keep_rules(keep),
             "launch": new_launch(self.root, self.ranks),
             "timeout": timeout,
             "compress": compress,
             "incremental": incremental,
             "max_chain": max_chain,
-            "cache_dir": cache_dir and absolute_cache(cache_dir),
+            "cache_dir": cache_dir and encode_path(absolute_cache(cache_dir)),
             "cache_size": cache_size,
         }
         if self.ranks.rank == 0:
@@ -191,8 +187,8 @@ class Saver:
         return self._session.lag()
 
     def close(self) -> None:
-        """Like wait, and then frees the agent and the shared memory. It may be called again."""
-        if self._closed or self._session.agent.is_inherited:
+        """Like wait, and then frees the shared memory. It may be called again."""
+        if self._closed or self._session.host.is_inherited:
             return
         try:
             self.wait()
@@ -209,20 +205,3 @@ class Saver:
 def session_of(saver: Saver) -> Session:
     """Lets a plug-in work with a Saver that the user has made."""
     return saver._session
-
-
-def _keep_message(keep: Keep) -> Message:
-    if not isinstance(keep, Keep):
-        raise UsageError(f"keep must be a Keep, such as ckpt.Keep(last=3), not {keep!r}")
-    if not isinstance(keep.within, timedelta | None):
-        raise UsageError(f"keep.within must be a datetime.timedelta, not {keep.within!r}")
-    within = None if keep.within is None else keep.within.total_seconds()
-    rules = {
-        "last": keep.last,
-        "best": keep.best,
-        "every": keep.every,
-        "within": within,
-        "unscored": keep.unscored,
-    }
-    check_positive(**{f"keep.{name}": value for name, value in rules.items()})
-    return rules | {"best_by": keep.best_by}

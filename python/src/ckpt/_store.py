@@ -1,31 +1,29 @@
-"""Saving, restoring and listing."""
+"""Committing and restoring folders that the trainer writes itself."""
 
-import collections
 import contextlib
-import itertools
-import json
-import operator
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import SupportsFloat, SupportsIndex
 
-from ._engine.command import Command, annotation_flags, flags, keep_flags, list_checkpoints, repeated
-from ._engine.launcher import detect, supervised
+from ._engine.command import Command, flags, list_checkpoints, repeated
+from ._engine.launcher import Supervisor, ask_supervisor, check_supervised, detect
+from ._engine.opening import attach, check_keep, keep_rules, new_launch, open_writer
+from ._engine.roots import absolute_root, is_supervised
 from ._engine.scratch import Scratch
+from ._engine.session import Session
+from ._engine.status import Status
 from ._errors import Error, NoCheckpointError, UsageError, log
-from ._types import Checkpoint, Keep, Number, Ranks, Restored, checkpoint_fields
-
-# Every collective call needs a launch ID of its own. The count is shared by all
-# of a process's Stores on one root, or a second Store would reuse the first's IDs.
-_calls: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+from ._types import Checkpoint, Keep, Number, Ranks, Restored, check_positive, checkpoint_fields
 
 
 class Store:
     """The checkpoints under one root: a path, or a file://, hdfs://, s3://, gs:// or azblob:// URL.
+
+    Its first save fences every earlier writer, and it then stays the writer. A restore
+    fences nobody.
 
     With several ranks, save and restore are collective: every rank calls them in
     the same order, and waits up to timeout seconds for the others. A Store is for
@@ -48,24 +46,34 @@ class Store:
         scratch: str | os.PathLike[str] = ".",
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
-        run_root = os.environ.get("CKPT_ROOT", "")
-        self.root = _absolute(run_root if root is None else os.fspath(root))
+        if root is None and "CKPT_ROOT" not in os.environ:
+            raise UsageError("Store needs a root, unless the process runs under ckpt run")
+        self.root = absolute_root(os.environ["CKPT_ROOT"] if root is None else root)
+        check_positive(timeout=timeout)
         self._command = Command(binary)
-        self._timeout = None if timeout is None else f"{timeout:f}s"
-        self._commit_flags = keep_flags(keep or Keep()) + flags(compress=compress, incremental=incremental)
+        self._timeout = timeout
+        self._keep = keep_rules(keep)
+        self._options = {
+            "keep": self._keep,
+            "compress": compress,
+            "incremental": incremental,
+            "timeout": timeout,
+        }
         self._scratch = Path(scratch).absolute()
         self._committer = ThreadPoolExecutor(1, "ckpt")
-        self._pending: Future[Checkpoint] | None = None
+        self._pending: Future[Checkpoint | None] | None = None
         self._committed: Checkpoint | None = None
-
-        # What `ckpt run` says of itself, if it supervises this root.
-        self._run: dict[str, Any] = {}
-        if "CKPT_RUN" in os.environ and _identity(run_root) == _identity(self.root):
-            self._run = json.loads(Path(os.environ["CKPT_RUN"], "run.json").read_bytes())
-            self.ranks = supervised(self._command, ranks, self._run["rank"], self._run["world_size"])
+        self._session: Session | None = None
+        self._run: Supervisor | None = None
+        if is_supervised(self.root):
+            self._run = ask_supervisor()
+            self.ranks = self._run.ranks
+            if self._run.refusal:
+                raise self._run.refusal
+            check_supervised(self._command, ranks, self.ranks)
         else:
             self.ranks = ranks or detect(self._command)
-            _check_keep(self._command, keep or Keep())
+            check_keep(self._command, self._keep)
 
     def __enter__(self) -> "Store":  # noqa: PYI034 (typing.Self needs Python 3.11)
         return self
@@ -88,19 +96,19 @@ class Store:
         With background, the block does not wait for the commit: a failure is raised by
         the next save, restore or wait. The files of a failed commit are left in scratch.
         """
-        # Counted first, so that the ranks stay in step if this one raises.
-        collective = self._collective_flags()
-        status = flags(step=operator.index(step), epoch=operator.index(epoch))
-        status += annotation_flags(metrics, labels)
-        self.wait()
-        scratch = Scratch(self._scratch)
-        try:
-            yield scratch.files
-        except BaseException:
-            scratch.remove()
-            raise
+        # Drawn first, so that the ranks stay in step if this one raises.
+        launch = new_launch(self.root, self.ranks)
+        with self._skipping_on_failure():
+            status = Status(step, epoch, metrics, labels).frozen()
+            self.wait()
+            scratch = Scratch(self._scratch)
+            try:
+                yield scratch.files
+            except BaseException:
+                scratch.remove()
+                raise
         # Even a blocking commit runs on the other thread, out of KeyboardInterrupt's reach.
-        self._pending = self._committer.submit(self._commit, scratch, status, collective)
+        self._pending = self._committer.submit(self._commit, scratch, status, launch)
         if not background:
             self.wait()
 
@@ -121,7 +129,7 @@ class Store:
         NoCheckpointError. A restore never fences a job that is saving.
         """
         if self._run and number is None:
-            yield self._resumed(merge)
+            yield self._resumed(self._run, merge)
             return
         scratch = Scratch(self._scratch)
         try:
@@ -149,15 +157,20 @@ class Store:
         """
         directory = Path(directory).absolute()
         options = flags(number=number, merge=merge) + repeated("include", include)
-        if not merge and self.ranks.world_size > 1:
+        if self._run and number is None:
+            if include:
+                raise UsageError("under ckpt run, include needs a number")
+            return self._copy_resumed(self._run, directory, merge)
+        if self.ranks.world_size > 1 and not self._run:
+            options += flags(
+                rank=self.ranks.rank,
+                world_size=self.ranks.world_size,
+                launch=new_launch(self.root, self.ranks),
+                timeout=self._timeout and f"{self._timeout:f}s",
+                no_fence=True,
+            )
+        elif self.ranks.world_size > 1 and not merge:
             options += flags(rank=self.ranks.rank)
-        if not self._run:
-            options += self._collective_flags(with_rank=merge)
-            options += flags(no_fence=self.ranks.world_size > 1)
-        elif number is None and include:
-            raise UsageError("under ckpt run, include needs a number")
-        elif number is None:
-            return self._copy_resumed(directory, merge)
         self.wait()
         record = self._command.run("restore", options, self.root, str(directory))
         return Restored(**checkpoint_fields(record), directory=directory)
@@ -169,44 +182,50 @@ class Store:
         """
         return list_checkpoints(self._command, self.root)
 
-    def _collective_flags(self, *, with_rank: bool = True) -> Sequence[str]:
-        if self.ranks.world_size == 1:
-            return []
-        return flags(
-            rank=self.ranks.rank if with_rank else None,
-            world_size=self.ranks.world_size,
-            launch=f"{self.ranks.launch}.{next(_calls[_identity(self.root)])}",
-            timeout=self._timeout,
-        )
-
-    def _commit(self, scratch: Scratch, status: Sequence[str], collective: Sequence[str]) -> Checkpoint:
-        # The command inherits the lock, so no sweep takes its files if this process dies.
-        files, lock = str(scratch.files), [scratch.lock]
+    @contextlib.contextmanager
+    def _skipping_on_failure(self) -> Iterator[None]:
+        """Takes this rank's turn in a save that it will not make, after any commit under way."""
         try:
-            if self._run:
-                record = self._command.run("done", status, files, inherit=lock)
-            else:
-                options = [*status, *collective, *self._commit_flags]
-                record = self._command.run("commit", options, self.root, files, inherit=lock)
+            yield
+        except BaseException as error:
+            if not self._run and self.ranks.world_size > 1:
+                self._committer.submit(self._skip, error)
+            raise
+
+    def _skip(self, error: BaseException) -> None:
+        if self._session:
+            self._session.skip_save(error)
+
+    def _commit(self, scratch: Scratch, status: Status, launch: str) -> Checkpoint | None:
+        try:
+            self._session = self._session or self._open(launch)
+            # The host holds the lock too, so no sweep takes the files if this process dies.
+            outcome = self._session.save_folder(scratch.files, status, background=False, lock=scratch.lock)
         except Error as error:
             scratch.keep()
             # Logged as well as raised, for a program that exits without waiting.
-            log.error("commit failed, and its files are left in %s: %s", files, error)
+            log.error("commit failed, and its files are left in %s: %s", scratch.files, error)
             raise
         scratch.remove()
-        return Checkpoint(**checkpoint_fields(record))
+        return outcome.checkpoint
 
-    def _resumed(self, merge: bool) -> Restored | None:
+    def _open(self, launch: str) -> Session:
+        if self._run:
+            return attach(self.root, self.ranks)
+        options = self._options | {"launch": launch}
+        return open_writer(self._command, self.root, self.ranks, options, owner="Store")
+
+    def _resumed(self, run: Supervisor, merge: bool) -> Restored | None:
         """Returns what `ckpt run` restored, which all ranks have agreed on."""
-        record = self._run.get("resumed")
+        record = run.resumed
         if record is None:
             return None
-        if merge != self._run["merge"] and max(record["world_size"], self.ranks.world_size) > 1:
+        if merge != run.merge and max(record["world_size"], self.ranks.world_size) > 1:
             raise UsageError(f"merge={merge} needs ckpt run {'with' if merge else 'without'} --merge")
         return Restored(**checkpoint_fields(record), directory=Path(os.environ["CKPT_RESUME"]))
 
-    def _copy_resumed(self, directory: Path, merge: bool) -> Restored:
-        found = self._resumed(merge)
+    def _copy_resumed(self, run: Supervisor, directory: Path, merge: bool) -> Restored:
+        found = self._resumed(run, merge)
         if found is None:
             raise NoCheckpointError(f"{self.root} held no checkpoint when ckpt run started this process")
         scratch = Scratch(directory.parent)
@@ -218,29 +237,3 @@ class Store:
         finally:
             scratch.remove()
         return Restored(**vars(found) | {"directory": directory})
-
-
-def _check_keep(command: Command, keep: Keep) -> None:
-    """Plans a prune of an empty folder, so that the binary judges the rules before any training."""
-    rules = keep_flags(keep)
-    if not rules:
-        return
-    try:
-        with tempfile.TemporaryDirectory() as empty, contextlib.suppress(NoCheckpointError):
-            command.run("prune", [*rules, "--dry-run"], empty)
-    except UsageError as error:
-        log.error("%s is refused: %s", keep, error)
-        raise
-
-
-def _absolute(root: str) -> str:
-    """Fixes a relative root, so that a later chdir does not move the store."""
-    if not root:
-        raise UsageError("Store needs a root, unless the process runs under ckpt run")
-    return root if "://" in root else os.path.abspath(root)
-
-
-def _identity(root: str) -> str:
-    """Gives the usual spellings of one root the same value."""
-    root = root.removeprefix("file://")
-    return root.partition("?")[0].rstrip("/") if "://" in root else os.path.realpath(root)

@@ -155,7 +155,8 @@ def to_lag(record: Message | None) -> Lag | None:
     if record is None:
         return None
     since = datetime.fromtimestamp(record["since"], timezone.utc)
-    return Lag(record["saves"], record["first_step"], record["last_step"], since, record.get("error"))
+    error = record["failure"]["message"] if "failure" in record else None
+    return Lag(record["saves"], record["first_step"], record["last_step"], since, error)
 
 
 def to_checkpoint(record: Message | None) -> Checkpoint | None:

@@ -2,7 +2,6 @@ package serve
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -10,6 +9,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -17,8 +17,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/age"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/target"
+	"github.com/ckpt/ckpt/internal/host/target"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/disk"
 	"github.com/ckpt/ckpt/ps/server"
@@ -80,28 +79,35 @@ func (c Config) SparseTables() (map[string]ps.SparseConfig, error) {
 	return tables, nil
 }
 
-// keep is a checkpoint.Policy with the file's names.
-type keep struct {
-	Last     int    `yaml:"last"`
-	Best     int    `yaml:"best"`
-	BestBy   string `yaml:"best_by"`
-	Maximize bool   `yaml:"maximize"`
-	Unscored int    `yaml:"unscored"`
-	Every    int64  `yaml:"every"`
-	Within   string `yaml:"within"`
-}
+// keep has the rules by name, as [checkpoint.Policy.Set] takes them. The file may also turn a rule
+// off with zero, and give the direction of best_by apart, as maximize.
+type keep map[string]string
 
-func (k keep) policy() (checkpoint.Policy, error) {
-	if strings.HasSuffix(k.BestBy, ":min") || strings.HasSuffix(k.BestBy, ":max") {
-		return checkpoint.Policy{}, errors.New("best_by is only the metric's name; set maximize for the direction")
+func (k keep) policy() (policy checkpoint.Policy, err error) {
+	var maximize *bool
+	if err := yaml.Unmarshal([]byte(k["maximize"]), &maximize); err != nil {
+		return policy, fmt.Errorf("maximize is %q, want true or false", k["maximize"])
 	}
-	within, err := age.Parse(cmp.Or(k.Within, "0"))
-	if err != nil {
-		return checkpoint.Policy{}, fmt.Errorf("within is %q: %w", k.Within, err)
+	direction := ":min"
+	if maximize != nil && *maximize {
+		direction = ":max"
 	}
-	return checkpoint.Policy{
-		Last: k.Last, Best: k.Best, BestBy: k.BestBy, Maximize: k.Maximize, Unscored: k.Unscored, Every: k.Every, Within: within,
-	}, nil
+	for name, text := range k {
+		if name == "maximize" || slices.Contains([]string{"", "0", "0s", "0m", "0h", "0d"}, text) {
+			continue
+		}
+		err := policy.Set(name, text)
+		if err != nil && name == "best_by" {
+			err = policy.Set(name, text+direction)
+		}
+		if err != nil {
+			return policy, fmt.Errorf("%s is %q: %w", name, text, err)
+		}
+	}
+	if maximize != nil && policy.BestBy != "" && *maximize != policy.Maximize {
+		return policy, errors.New("best_by and maximize contradict each other")
+	}
+	return policy, nil
 }
 
 type tlsFiles struct {

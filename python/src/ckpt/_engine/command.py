@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from .._errors import CorruptError, Error, FencedError, NoCheckpointError, UsageError, log
-from .._types import Checkpoint, Keep, checkpoint_fields
+from .._types import Checkpoint, checkpoint_fields
 
 _ERRORS = {cls.exit_code: cls for cls in (UsageError, NoCheckpointError, CorruptError, FencedError)}
 
@@ -70,20 +70,15 @@ class Command:
         verb: str,
         options: Sequence[str],
         *operands: str,
-        inherit: Sequence[int] = (),
         also_accept: int = 0,
     ) -> Any:  # noqa: ANN401
-        """Returns the decoded JSON output. The process also holds the descriptors in inherit.
-
-        also_accept is an exit code that is no failure.
-        """
+        """Returns the decoded JSON output. also_accept is an exit code that is no failure."""
         result = subprocess.run(
             [self.binary, verb, "--json", *options, "--", *operands],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            pass_fds=inherit,
             # Launchers signal the trainer's whole process group to ask for a last
-            # checkpoint. That must not abort the commit in flight.
+            # checkpoint. That must not abort this command.
             start_new_session=True,
             check=False,
         )
@@ -95,18 +90,6 @@ class Command:
         if diagnostics:
             log.warning("%s", diagnostics)
         return json.loads(result.stdout)
-
-
-def keep_flags(keep: Keep) -> list[str]:
-    within = None if keep.within is None else f"{keep.within.total_seconds():f}s"
-    return flags(
-        keep_last=keep.last,
-        keep_best=keep.best,
-        best_by=keep.best_by,
-        keep_every=keep.every,
-        keep_within=within,
-        keep_unscored=keep.unscored,
-    )
 
 
 def list_checkpoints(command: Command, root: str) -> list[Checkpoint]:

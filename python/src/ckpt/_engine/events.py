@@ -1,27 +1,32 @@
 """What a Saver tells monitoring."""
 
+import contextlib
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .._errors import from_failure, log
 from .._types import Event
 
 
 class EventPipe:
-    """Calls back, on a thread of its own, with the events that an agent writes to descriptor."""
+    """Calls back, on a thread of its own, with the events that the host writes to a pipe."""
 
     def __init__(self, callback: Callable[[Event], object]) -> None:
-        ours, self.descriptor = os.pipe()
+        ours, self._theirs = os.pipe()
         self._thread = threading.Thread(
             target=_deliver, args=(ours, callback), name="ckpt-events", daemon=True
         )
         self._thread.start()
 
-    def hand_over(self) -> None:
-        """Call it once the agent has the descriptor, so that the events end when the agent does."""
-        os.close(self.descriptor)
+    @contextlib.contextmanager
+    def handing_over(self) -> Iterator[int]:
+        """Yields the host's end, and then closes it here, so that the events end when the host does."""
+        try:
+            yield self._theirs
+        finally:
+            os.close(self._theirs)
 
     def wait_for_end(self) -> None:
         if threading.current_thread() is not self._thread:

@@ -1,17 +1,45 @@
-"""This process's place among those that save together."""
+"""This process's place among those that save together, and the `ckpt run` above it."""
 
+import contextlib
 import sys
+from dataclasses import dataclass
 
-from .._errors import UsageError
-from .._types import Ranks
+from .._errors import Error, UsageError, from_failure
+from .._types import Message, Ranks
 from .command import Command
+from .connection import Connection
+from .roots import is_supervised
 
 
-def find_ranks(command: Command) -> Ranks:
-    """Goes by torch.distributed if that is initialized, and else by the launcher."""
+@dataclass(frozen=True)
+class Supervisor:
+    """What the `ckpt run` above this process says of itself."""
+
+    ranks: Ranks
+    merge: bool
+    # The record of the checkpoint in $CKPT_RESUME, if there is one.
+    resumed: Message | None
+    # Why no folder can be restored or saved.
+    refusal: Error | None
+
+
+def ask_supervisor() -> Supervisor:
+    with contextlib.closing(Connection(None)) as host:
+        facts = host.call("attach")
+    ranks = Ranks(facts["rank"], facts["world_size"], facts["launch"])
+    refusal = facts["refusal"] and from_failure(facts["refusal"])
+    return Supervisor(ranks, facts["merge"], facts["resumed"], refusal)
+
+
+def find_ranks(command: Command, root: str) -> Ranks:
+    """Goes by torch.distributed if that is initialized, and else by `ckpt run` or the launcher."""
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
         return Ranks.from_torch()
+    if is_supervised(root):
+        supervisors = ask_supervisor().ranks
+        if _count_trainers(command) in (1, supervisors.world_size):
+            return supervisors
     return detect(command)
 
 
@@ -23,12 +51,15 @@ def detect(command: Command) -> Ranks:
     return Ranks(role["rank"], role["world_size"], role["launch"])
 
 
-def supervised(command: Command, ranks: Ranks | None, rank: int, world_size: int) -> Ranks:
-    """Returns the ranks of `ckpt run`, unless the trainer below it counts them differently."""
-    trainers = ranks.world_size if ranks else command.run("role", [])["world_size"]
-    if trainers not in (1, world_size):
+def check_supervised(command: Command, ranks: Ranks | None, supervisor: Ranks) -> None:
+    """Refuses a trainer that has other ranks than the `ckpt run` which is to commit its folders."""
+    trainers = ranks.world_size if ranks else _count_trainers(command)
+    if trainers not in (1, supervisor.world_size):
         raise UsageError(
-            f"ckpt run has {world_size} rank(s), but the trainer has {trainers}: start one ckpt run "
-            "for each rank, or pass ranks=ckpt.Ranks() and save from one process"
+            f"ckpt run has {supervisor.world_size} rank(s), but the trainer has {trainers}: start one "
+            "ckpt run for each rank, or pass ranks=ckpt.Ranks() and save from one process"
         )
-    return Ranks(rank, world_size, "supervised")
+
+
+def _count_trainers(command: Command) -> int:
+    return int(command.run("role", [])["world_size"])

@@ -1,4 +1,4 @@
-"""The trainer's side of a load: it reads and checks each candidate that the agent offers."""
+"""The trainer's side of a load: it reads and checks each candidate that the host offers."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,11 +8,11 @@ from typing import Protocol
 from .._arrays.blocks import Blocks
 from .._arrays.memory import Memory
 from .._arrays.view import Shape
-from .._errors import NoCheckpointError, from_failure, to_failure
+from .._errors import to_failure
 from .._state.values import Node
-from .._types import Message, Number
+from .._types import Message
 from . import collector as _collector
-from .agent import Agent
+from .connection import Connection
 
 
 @dataclass(frozen=True)
@@ -26,34 +26,34 @@ class Stored:
 class Candidate:
     """A checkpoint that a load is trying. Its methods raise CorruptError for damage."""
 
-    def __init__(self, agent: Agent, world_size: int, allow_pickle: bool) -> None:
+    def __init__(self, host: Connection, world_size: int, allow_pickle: bool) -> None:
         self.allow_pickle = allow_pickle
         self.world_size = world_size  # of the ranks that saved it
-        self._agent = agent
+        self._host = host
         self._catalog: dict[str, Stored] | None = None
 
     def values(self, rank: int) -> Node:
         """Returns the JSON that one rank saved."""
-        text = self._agent.call("values", rank=rank)["body"]
+        text = self._host.call("values", rank=rank)
         with _collector.paused():
             return json.loads(text)
 
     def catalog(self) -> dict[str, Stored]:
         """Returns the tensors of all ranks, by name."""
         if self._catalog is None:
-            tensors = self._agent.call("catalog").get("tensors", [])
+            tensors = self._host.call("catalog")
             self._catalog = {t["name"]: Stored(t["dtype"], tuple(t["shape"])) for t in tensors}
         return self._catalog
 
     def read(self, blocks: Blocks) -> Memory:
         """Reads the blocks into the memory, from where blocks.copy_in takes them until the next read."""
-        reply = self._agent.call("read", blocks=blocks.message(), size=blocks.size)
-        self._agent.memory.map(reply.get("size", 0))
-        return self._agent.memory
+        reply = self._host.call("read", blocks=blocks.message(), size=blocks.size)
+        self._host.memory.map(reply["size"])
+        return self._host.memory
 
     def different(self, pairs: Sequence[tuple[str, str]]) -> set[str]:
         """Returns the first name of each pair whose two tensors differ."""
-        return set(self._agent.call("compare", pairs=pairs).get("different", [])) if pairs else set()
+        return set(self._host.call("compare", pairs=pairs) or ()) if pairs else set()
 
 
 class Staged(Protocol):
@@ -72,52 +72,36 @@ class Staged(Protocol):
 Stage = Callable[[Candidate], Staged]
 
 
-def load(agent: Agent, number: Number | None, stage: Stage, op: str, *, allow_pickle: bool) -> Message | None:
+def load(host: Connection, op: str, args: Message, stage: Stage, *, allow_pickle: bool) -> Message:
     """Loads one checkpoint on all ranks or on none, and returns its record.
 
-    Without a number it falls back past damage, so stage may be called again, and returns
-    None if the store is empty. Call it within agent.turn().
+    A load of the newest falls back past damage, so stage may be called again. Call it within a turn.
     """
     staged: Staged | None = None
     own_error: Exception | None = None
     try:
-        reply = agent.receive(agent.send(op, selector=str(number or "")))
-        while "phase" in reply:
+        reply = host.receive(host.send(op, **args))
+        while not reply.failure and "phase" in reply.result:
             try:
-                if reply["phase"] == "stage":
+                if reply.result["phase"] == "stage":
                     staged = own_error = None
-                    staged = stage(Candidate(agent, reply["world_size"], allow_pickle))
+                    staged = stage(Candidate(host, reply.result["world_size"], allow_pickle))
                 elif staged:
                     staged.overwrite()
             except Exception as error:  # noqa: BLE001 (raised below, once the ranks know)
                 own_error = error
-            reply = agent.receive(agent.send("next", failure=own_error and to_failure(own_error)))
+            reply = host.receive(host.send("next", failure=own_error and to_failure(own_error)))
     except BaseException:
-        agent.abandon("a load was interrupted")
+        host.abandon("a load was interrupted")
         if staged:
             staged.undo()
         raise
 
-    if "failure" not in reply:
-        assert staged
-        staged.apply()
-        record: Message = reply["checkpoint"]
-        return record
-    if staged:
-        staged.undo()
-    failure = from_failure(reply["failure"])
-    if isinstance(failure, NoCheckpointError) and number is None:
-        return None
-    raise failure from own_error
-
-
-def load_folder(agent: Agent, number: Number | None, folder: str, *, merge: bool) -> Message | None:
-    """Like load, for a checkpoint that is a folder. It must be missing or empty."""
-    try:
-        reply = agent.call("load", selector=str(number or ""), folder=folder, merge=merge)
-    except NoCheckpointError:
-        if number is None:
-            return None
-        raise
-    record: Message = reply["checkpoint"]
+    if reply.failure:
+        if staged:
+            staged.undo()
+        raise reply.failure from own_error
+    assert staged
+    staged.apply()
+    record: Message = reply.result["checkpoint"]
     return record

@@ -1,7 +1,7 @@
-"""A locked file that shows this trainer to be alive to the other agents on its host.
+"""A locked file that shows this trainer to be alive to the other writers on its machine.
 
-An agent that opens a root waits for those of the same root whose trainers have died,
-because it would fence their last saves. See presence.go in the agent.
+A host that opens a root waits for the writers of that root whose trainers have died,
+because it would fence their last saves. See presence.go in the host.
 """
 
 import contextlib
@@ -34,16 +34,12 @@ class Presence:
         except OSError as error:
             log.warning("a restart on this host will not wait for this trainer's last save: %s", error)
 
-    def close(self) -> None:
-        """Closes the descriptor. In a forked child, that leaves the parent's lock alone."""
-        if self._release:
-            self._release()
-
     def remove(self) -> None:
-        """Is for when the agent has exited. It removes the file itself, unless it is killed."""
+        """Is for when the host has finished. It removes the file itself, unless it is killed."""
         with contextlib.suppress(OSError):
             os.unlink(self.path)
-        self.close()
+        if self._release:
+            self._release()
 
 
 def _private_folder() -> str:

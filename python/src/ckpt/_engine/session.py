@@ -1,15 +1,16 @@
 """An open root: all that a Saver, a Reader, a Store, a loop or a plug-in asks of the host."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .._arrays.blocks import Blocks
-from .._errors import Error, from_failure, to_failure
+from .._errors import Error, NoCheckpointError, from_failure, to_failure
 from .._types import Checkpoint, Lag, Message, Number, Ranks, check_number, to_checkpoint, to_lag
-from .agent import Agent, check
-from .load import Stage, load, load_folder
+from .connection import Connection, check, encode_path
+from .load import Stage, load
 from .status import Status
 
 
@@ -55,96 +56,108 @@ class Session:
     With several ranks, saves, loads and rollbacks are collective.
     """
 
-    def __init__(self, agent: Agent, root: str, ranks: Ranks, *, allow_pickle: bool = False) -> None:
-        self.agent = agent
+    def __init__(self, host: Connection, root: str, ranks: Ranks, *, allow_pickle: bool = False) -> None:
+        self.host = host
         self.root = root
         self.ranks = ranks
         self.allow_pickle = allow_pickle
         self.metrics_address: str | None = None
         self.last_rollback: Rollback | None = None
+        # These run once the host has finished.
+        self.after_close: list[Callable[[], None]] = []
 
     @property
     def usable(self) -> bool:
         """Is False once no later call could succeed."""
-        return self.agent.usable
+        return self.host.usable
 
     def save(self, encode: Callable[[], Encoded], status: Status, *, background: bool) -> Outcome:
         """Raises this save's failure. If this rank cannot encode its state, the others are told."""
-        agent, began = self.agent, time.monotonic()
-        with agent.turn():
-            try:
-                fields: Message = {"status": status.message(), "background": background}
+        host, began = self.host, time.monotonic()
+        with host.turn():
+            with self._failing_on_all_ranks():
+                args: Message = {"status": status.message(), "background": background}
                 encoded = encode()
-                fields |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
-                memory = agent.borrow_memory(encoded.blocks.size)
+                args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
+                memory = host.borrow_memory(encoded.blocks.size)
                 if background:
                     encoded.blocks.copy_out(memory)
-            except Exception as error:
-                self._fail_save(error)
-                raise
-            fields["elapsed"] = time.monotonic() - began
+            args["elapsed"] = time.monotonic() - began
             if background:
-                return _started(agent.call("save", encoded.values, **fields))
+                return _started(host.call("save", encoded.values, **args))
 
             # The host writes behind the copy.
-            request = agent.send("save", encoded.values, filling=True, **fields)
+            request = host.send("save", encoded.values, filling=True, **args)
             try:
-                encoded.blocks.copy_out(memory, lambda size: agent.send("filled", size=size))
-                agent.send("filled", size=memory.size)
+                encoded.blocks.copy_out(memory, lambda size: host.send("filled", size=size))
+                host.send("filled", size=memory.size)
             except BaseException as error:
-                if agent.usable:
-                    agent.send("filled", failure=to_failure(error))
+                if host.usable:
+                    host.send("filled", failure=to_failure(error))
                 raise
-            return _started(check(agent.receive(request)))
+            return _started(check(host.receive(request)))
 
-    def save_folder(self, folder: str | os.PathLike[str], status: Status, *, background: bool) -> Outcome:
-        """Like save, for a folder, as `ckpt commit` stores it. It must not change until it is written."""
-        with self.agent.turn():
-            try:
-                fields = {"status": status.message(), "folder": os.path.abspath(folder)}
-            except Exception as error:
-                self._fail_save(error)
-                raise
-            return _started(self.agent.call("save", b"", background=background, **fields))
+    def save_folder(
+        self, folder: str | os.PathLike[str], status: Status, *, background: bool, lock: int | None = None
+    ) -> Outcome:
+        """Like save, for a folder, as `ckpt commit` stores it. It must not change until it is written.
 
-    def _fail_save(self, error: Exception) -> None:
-        if self.agent.usable and self.ranks.world_size > 1:
-            self.agent.receive(self.agent.send("save", failure=to_failure(error)))
+        The host holds the descriptor lock until this call would have returned, even if this process dies.
+        """
+        with self.host.turn():
+            with self._failing_on_all_ranks():
+                args = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
+            return _started(self.host.call("save_folder", b"", lock, background=background, **args))
+
+    def skip_save(self, error: BaseException) -> None:
+        """Fails the save that the other ranks are making, and does not wait for them."""
+        with self.host.turn():
+            self._fail_save(error, hurry=True)
+
+    @contextlib.contextmanager
+    def _failing_on_all_ranks(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail_save(error, hurry=False)
+            raise
+
+    def _fail_save(self, error: BaseException, *, hurry: bool) -> None:
+        if self.host.usable and self.ranks.world_size > 1:
+            self.host.receive(self.host.send("fail_save", failure=to_failure(error), hurry=hurry))
 
     def wait(self) -> Outcome:
         """Waits until every save is in the store, and returns the outcome of the last."""
-        with self.agent.turn():
-            reply = self.agent.receive(self.agent.send("wait"))
-        failure, earlier = (
-            from_failure(reply[key]) if key in reply else None for key in ("failure", "earlier")
-        )
-        return Outcome(to_checkpoint(reply.get("checkpoint")), failure, earlier)
+        with self.host.turn():
+            reply = self.host.receive(self.host.send("wait"))
+        earlier = reply.result.get("earlier")
+        checkpoint = to_checkpoint(reply.result.get("checkpoint"))
+        return Outcome(checkpoint, reply.failure, earlier and from_failure(earlier))
 
     def give_up_after(self, seconds: float | None) -> None:
         """Sets a deadline for all work, or with None lifts it."""
-        with self.agent.turn():
-            self.agent.call("deadline", grace=0 if seconds is None else max(seconds, 1e-3))
+        with self.host.turn():
+            self.host.call("deadline", grace=0 if seconds is None else max(seconds, 1e-3))
 
     def reserve(self, size: int, device: object | None) -> None:
         """Gets so much shared memory ready on another thread, pinned if there is a device."""
-        with self.agent.turn():
-            self.agent.reserve_memory(size, device)
+        with self.host.turn():
+            self.host.reserve_memory(size, device)
 
     def lag(self) -> Lag | None:
-        with self.agent.turn():
-            return to_lag(self.agent.call("lag").get("lag"))
+        with self.host.turn():
+            return to_lag(self.host.call("lag"))
 
     def load(self, stage: Stage, number: Number | None) -> Checkpoint | None:
         """Loads on all ranks or on none. Without a number it returns None if the store is empty."""
-        check_number(number)
-        with self.agent.turn():
-            return to_checkpoint(load(self.agent, number, stage, "load", allow_pickle=self.allow_pickle))
+        with self._loading(number) as args:
+            return to_checkpoint(load(self.host, "load", args, stage, allow_pickle=self.allow_pickle))
+        return None
 
     def roll_back(self, stage: Stage, number: Number, filled: object) -> Checkpoint:
         """Like load, and makes every restart resume from that checkpoint. filled is what stage fills."""
-        check_number(number)
-        with self.agent.turn():
-            found = to_checkpoint(load(self.agent, number, stage, "rollback", allow_pickle=self.allow_pickle))
+        with self._loading(number) as args:
+            found = to_checkpoint(load(self.host, "rollback", args, stage, allow_pickle=self.allow_pickle))
         assert found
         self.last_rollback = Rollback(filled, found)
         return found
@@ -153,25 +166,35 @@ class Session:
         self, folder: str | os.PathLike[str], number: Number | None, *, merge: bool
     ) -> Checkpoint | None:
         """Like load, into a missing or empty folder."""
+        with self._loading(number) as args:
+            args |= {"folder": encode_path(os.path.abspath(folder)), "merge": merge}
+            return to_checkpoint(self.host.call("load", **args)["checkpoint"])
+        return None
+
+    @contextlib.contextmanager
+    def _loading(self, number: Number | None) -> Iterator[Message]:
+        """Yields the request's arguments. Without a number, an empty store ends the block quietly."""
         check_number(number)
-        with self.agent.turn():
-            return to_checkpoint(load_folder(self.agent, number, os.path.abspath(folder), merge=merge))
+        expected = [NoCheckpointError] if number is None else []
+        with self.host.turn(), contextlib.suppress(*expected):
+            yield {"selector": str(number or "")}
 
     def watch(self, after: int, *, interval: float, timeout: float | None) -> Iterator[Checkpoint]:
         seconds = 0 if timeout is None else max(timeout, 1e-6)  # to the host, 0 is for ever
-        request: Message = {"number": after, "interval": interval, "timeout": seconds}
-        while found := to_checkpoint(self.agent.call("watch", **request).get("checkpoint")):
+        args = {"after": after, "interval": interval, "timeout": seconds}
+        while found := to_checkpoint(self.host.call("watch", **args).get("checkpoint")):
             yield found
 
     def close(self) -> None:
         """Returns once the host has finished the saves that it was handed."""
-        self.agent.close()
+        self.host.close()
+        while self.after_close:
+            self.after_close.pop()()
 
 
-def _started(reply: Message) -> Outcome:
-    earlier = reply.get("earlier")
+def _started(saved: Message) -> Outcome:
+    earlier = saved.get("earlier")
     if earlier:
-        earlier = from_failure(
-            earlier | {"message": f"{earlier['message']} (an earlier save; this one has started)"}
-        )
-    return Outcome(to_checkpoint(reply.get("checkpoint")), None, earlier)
+        message = f"{earlier['message']} (an earlier save; this one has started)"
+        earlier = from_failure(earlier | {"message": message})
+    return Outcome(to_checkpoint(saved.get("checkpoint")), None, earlier)

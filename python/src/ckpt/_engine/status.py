@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import SupportsFloat, SupportsIndex
 
 from .._errors import UsageError
-from .._types import Message
+from .._types import Message, parse_metrics
 
 
 @dataclass
@@ -17,6 +17,11 @@ class Status:
     epoch: SupportsIndex = 0
     metrics: Mapping[str, SupportsFloat] | None = None
     labels: Mapping[str, str] | None = None
+
+    def frozen(self) -> "Status":
+        """Checks it now, and returns a copy that later changes to its values do not reach."""
+        message = self.message()
+        return Status(message["step"], message["epoch"], parse_metrics(message), message["labels"])
 
     def message(self) -> Message:
         step, epoch = operator.index(self.step), operator.index(self.epoch)

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat, SupportsIndex
 
-from .._engine.agent import Agent
 from .._engine.command import Command
+from .._engine.connection import Connection
 from .._engine.load import load
 from .._engine.status import Status
-from .._errors import NoCheckpointError
 from .._state.restore import Restore
 from .._types import Message, Ranks, State, check_number, check_positive, parse_metrics
 from ._link import Link
@@ -59,12 +58,12 @@ class Client:
         job |= {"servers": servers.split(",") if isinstance(servers, str) else list(servers), "tls": tls}
         self._allow_pickle = allow_pickle
         self._is_stateful = False
-        self._agent = Agent(Command(binary).binary, None, owner="client")
-        self._link = Link(self._agent)
+        self._host = Connection(Command(binary).binary, owner="client")
+        self._link = Link(self._host)
         try:
-            self._link.call("ps.dial", ps={"job": job}, rank=trainer, timeout=timeout)
+            self._link.call("ps.dial", job=job, trainer=trainer, timeout=timeout)
         except BaseException:
-            self._agent.close()
+            self._host.close()
             raise
 
     def __enter__(self) -> "Client":  # noqa: PYI034 (typing.Self needs Python 3.11)
@@ -73,8 +72,8 @@ class Client:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
-        elif not self._agent.is_inherited:
-            self._agent.close()  # the servers finish a save by themselves
+        elif not self._host.is_inherited:
+            self._host.close()  # the servers finish a save by themselves
 
     def sparse(self, name: str) -> Sparse:
         return Sparse(self._link, name)
@@ -88,11 +87,11 @@ class Client:
         If there is none, the state goes back to what it was when this client first got it.
         """
         check_number(number)
-        return self._resume("ps.load", state, number, generators)
+        return self._resume("ps.load", {"number": number}, state, generators)
 
     def rejoin(self, state: State | None, *, generators: bool = True) -> Resumed:
         """Resumes from this trainer's last report or save, with no rollback. No table may be sync."""
-        return self._resume("ps.rejoin", state, None, generators)
+        return self._resume("ps.rejoin", {}, state, generators)
 
     def end_step(self, state: State | None, *, step: SupportsIndex, epoch: SupportsIndex = 0) -> None:
         """Waits for every trainer, and then sync tables apply the step's pushes.
@@ -120,8 +119,7 @@ class Client:
         All trainers call it. With background it returns None once all that is captured, and a
         failure is raised by wait, by close, or by the next save in place of saving.
         """
-        reply = self._arrive("ps.save", state, Status(step, epoch, metrics, labels), background=background)
-        return reply.get("number")
+        return self._arrive("ps.save", state, Status(step, epoch, metrics, labels), background=background)
 
     def finish(self, state: State | None, *, step: SupportsIndex, epoch: SupportsIndex = 0) -> None:
         """Leaves all later barriers and saves. After rejoin it also commits a checkpoint."""
@@ -133,45 +131,44 @@ class Client:
 
     def export(self, *tables: str, delta: bool = False) -> int:
         """Commits the named tables, or all, as one version for serving, and returns its number."""
-        return int(self._link.call("ps.export", ps={"tables": tables, "delta": delta})["number"])
+        return int(self._link.call("ps.export", tables=tables, delta=delta))
 
     def wait(self) -> None:
         """Waits for a save in the background, and raises its failure."""
-        self._link.call("ps.wait")
+        self._link.call("wait")
 
     def close(self) -> None:
         """Like wait, and then frees the agent. The servers go on. It may be called again."""
-        if self._agent.is_inherited:
+        if self._host.is_inherited:
             return
         try:
-            if self._agent.usable:
+            if self._host.usable:
                 self.wait()
         finally:
-            self._agent.close()
+            self._host.close()
 
     def _track(self, state: State | None) -> None:
         is_stateful = state is not None
         if is_stateful != self._is_stateful:
-            self._link.call_with_state("ps.track", state, self._allow_pickle, ps={"stateful": is_stateful})
+            self._link.call_with_state("ps.track", state, self._allow_pickle, stateful=is_stateful)
             self._is_stateful = is_stateful
 
-    def _arrive(self, op: str, state: State | None, status: Status, **fields: object) -> Message:
+    def _arrive(self, op: str, state: State | None, status: Status, **fields: object) -> int | None:
         with self._link.turn():
             self._track(state)
-            return self._link.call_with_state(
+            number: int | None = self._link.call_with_state(
                 op, state, self._allow_pickle, status=status.message(), **fields
             )
+        return number
 
-    def _resume(self, op: str, state: State | None, number: int | None, generators: bool) -> Resumed:
+    def _resume(self, op: str, args: Message, state: State | None, generators: bool) -> Resumed:
         with self._link.turn():
             self._track(state)
             if state is None:
-                record = self._agent.call(op, selector=str(number or ""))["checkpoint"]
+                record = self._host.call(op, **args)["checkpoint"]
             else:
                 restore = Restore(state, Ranks(), self._allow_pickle, generators)
-                record = load(self._agent, number, restore.stage, op, allow_pickle=self._allow_pickle)
-        if record is None:
-            raise NoCheckpointError("the checkpoint was deleted while it was being loaded")
+                record = load(self._host, op, args, restore.stage, allow_pickle=self._allow_pickle)
         status = record["status"]
         labels = status.get("labels", {})
         return Resumed(record["number"], status["step"], status["epoch"], parse_metrics(status), labels)

@@ -21,7 +21,7 @@ class Sparse:
         self.name = name
         self._link = link
         self._table = {"table": name}
-        shape = link.call("ps.table", ps=self._table)["table"]
+        shape = link.call("ps.table", **self._table)
         self.dim: int = shape["dim"]
         self.pull_width: int = shape["pull_width"]
         self.push_width: int = shape["push_width"]
@@ -43,8 +43,8 @@ class Sparse:
         """Shrinks and ages the table, and returns the rows deleted, or None if that day has been ended."""
         if not isinstance(date, datetime.date):
             raise UsageError(f"a day is a datetime.date, not {date!r}")
-        reply = self._link.call("ps.end_day", ps=self._table | {"date": date.isoformat()[:10]})
-        return int(reply.get("number", 0)) if reply.get("ended") else None
+        deleted: int | None = self._link.call("ps.end_day", table=self.name, date=date.isoformat()[:10])
+        return deleted
 
 
 class Dense:
@@ -55,7 +55,7 @@ class Dense:
         self._link = link
         self._table = {"table": name, "dense": True}
         self._no_keys = torch.empty(0, dtype=torch.int64, device="cpu")
-        self.size: int = link.call("ps.table", ps=self._table)["table"]["dim"]
+        self.size: int = link.call("ps.table", **self._table)["dim"]
 
     def pull(self) -> torch.Tensor:
         weights = torch.empty(self.size, dtype=torch.float32, device="cpu")

@@ -1,7 +1,0 @@
-//go:build !linux
-
-package supervisor
-
-import "syscall"
-
-func childAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true} }

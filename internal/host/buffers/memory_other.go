@@ -1,0 +1,17 @@
+//go:build !linux
+
+package buffers
+
+import "os"
+
+func createMemoryFile() (*os.File, error) {
+	file, err := os.CreateTemp("", "ckpt-memory-")
+	if err != nil {
+		return nil, err
+	}
+	return file, os.Remove(file.Name())
+}
+
+func allocatePage(page []byte) { clear(page) }
+
+func physicalMemory() int64 { return maxMemory }

@@ -1,0 +1,63 @@
+// Package reader is the host's job for a Python Reader. It fences nobody.
+package reader
+
+import (
+	"context"
+	"iter"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/trainer"
+	"github.com/ckpt/ckpt/internal/host/wire"
+)
+
+// A Job loads from one root, and watches it.
+type Job struct {
+	trainer *trainer.Trainer
+	store   checkpoint.Store
+	closeFS func() error
+	// These are set once the watch has begun.
+	nextWatched func() (checkpoint.Info, error, bool)
+	stopWatch   func()
+}
+
+// Open starts the job.
+func Open(ctx context.Context, t *trainer.Trainer, args *wire.OpenReader) (*Job, error) {
+	store, closeFS, err := t.OpenStore(ctx, args.Root)
+	if err != nil {
+		return nil, err
+	}
+	return &Job{trainer: t, store: store, closeFS: closeFS}, nil
+}
+
+// Serve implements host.Job.
+func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
+	switch args := r.Args.(type) {
+	case *wire.Load:
+		return j.trainer.Load(ctx, args, j.store, j.store.Load)
+	case *wire.Watch:
+		return j.watch(ctx, args)
+	}
+	return nil, r.Unexpected()
+}
+
+func (j *Job) watch(ctx context.Context, args *wire.Watch) (wire.Found, error) {
+	if j.nextWatched == nil {
+		// Unlike a save, a watch is not worth finishing for a trainer that has gone.
+		options := checkpoint.WatchOptions{After: args.After, Interval: args.Interval.Duration(), Timeout: args.Timeout.Duration()}
+		j.nextWatched, j.stopWatch = iter.Pull2(j.store.Watch(j.trainer.WhilePresent(ctx), options))
+	}
+	info, err, found := j.nextWatched()
+	if err != nil || !found {
+		return wire.Found{}, err
+	}
+	return wire.Found{Checkpoint: wire.NewRecord(info)}, nil
+}
+
+// Finish implements host.Job.
+func (j *Job) Finish(context.Context) error {
+	if j.stopWatch != nil {
+		j.stopWatch()
+	}
+	_ = j.closeFS() // nothing was written
+	return nil
+}

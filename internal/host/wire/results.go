@@ -1,0 +1,106 @@
+package wire
+
+import (
+	"github.com/ckpt/ckpt/tensor"
+	"github.com/ckpt/ckpt/trainstatus"
+)
+
+// A Body is a result that travels as bytes, after the reply's JSON.
+type Body []byte
+
+// Opened has the address of the metrics, if they are served.
+type Opened struct {
+	MetricsAddress string `json:"metrics_address,omitempty"`
+}
+
+// Attached describes the `ckpt run` that started the client.
+type Attached struct {
+	Rank      int    `json:"rank"`
+	WorldSize int    `json:"world_size"`
+	Launch    string `json:"launch"`
+	Merge     bool   `json:"merge"`
+	// Resumed is in the folder $CKPT_RESUME. It is nil on a fresh start, or if there is a Refusal.
+	Resumed *Record `json:"resumed"`
+	// Refusal says why no folder can be restored or saved here.
+	Refusal *Failure `json:"refusal"`
+}
+
+// Lent has the buffer's size, which may have grown.
+type Lent struct {
+	Size int64 `json:"size"`
+}
+
+// Saved has no checkpoint for a save that has only started.
+type Saved struct {
+	Checkpoint *Record `json:"checkpoint,omitempty"`
+	// Uploading is set while only the cache has the checkpoint.
+	Uploading bool `json:"uploading,omitempty"`
+	// Earlier is what went wrong with the saves before that one.
+	Earlier *Failure `json:"earlier,omitempty"`
+}
+
+// Found has a Record or a Resumed.
+type Found struct {
+	Checkpoint any `json:"checkpoint,omitempty"`
+}
+
+// Resumed is where a parameter server's trainer goes on from.
+type Resumed struct {
+	Number int64              `json:"number"`
+	Status trainstatus.Status `json:"status"`
+}
+
+// A Phase gives the trainer a turn within a longer request, which it ends with EndPhase.
+type Phase struct {
+	Name string `json:"phase"`
+	// WorldSize counts the ranks that saved the checkpoint.
+	WorldSize int `json:"world_size,omitempty"`
+}
+
+// The names of the phases. After the last reply of a load the trainer applies it, which
+// cannot fail, or undoes it.
+const (
+	PhaseStage     = "stage"     // read and check a candidate
+	PhaseOverwrite = "overwrite" // every rank has staged it: make the changes that can fail
+	PhaseCapture   = "capture"   // copy the state to the buffer, for the parameter servers
+)
+
+// A Catalog lists the tensors of all ranks.
+type Catalog []StoredTensor
+
+// A StoredTensor is whole, even if ranks saved it in shards.
+type StoredTensor struct {
+	Name  string       `json:"name"`
+	DType tensor.DType `json:"dtype"`
+	Shape []int64      `json:"shape"`
+}
+
+// Lag is a checkpoint.Lag.
+type Lag struct {
+	Saves     int      `json:"saves"`
+	FirstStep int64    `json:"first_step"`
+	LastStep  int64    `json:"last_step"`
+	Since     int64    `json:"since"` // in Unix seconds
+	Failure   *Failure `json:"failure,omitempty"`
+}
+
+// A TableShape gives the floats of a dense table, or those for each key of a sparse one.
+type TableShape struct {
+	Dim       int  `json:"dim"`
+	PullWidth int  `json:"pull_width"`
+	PushWidth int  `json:"push_width"`
+	Geo       bool `json:"geo"`
+}
+
+// An Event is a checkpoint.Event, as one line of the pipe for events.
+type Event struct {
+	Kind         string   `json:"kind"`
+	Number       int64    `json:"number"`
+	Step         int64    `json:"step"`
+	Seconds      float64  `json:"seconds"`
+	StallSeconds float64  `json:"stall_seconds"`
+	Bytes        int64    `json:"bytes"`
+	StoredBytes  int64    `json:"stored_bytes"`
+	Deleted      []int64  `json:"deleted,omitempty"`
+	Failure      *Failure `json:"failure,omitempty"`
+}

@@ -1,0 +1,101 @@
+package writer
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/host/buffers"
+	"github.com/ckpt/ckpt/internal/host/trainer"
+	"github.com/ckpt/ckpt/internal/host/wire"
+)
+
+// saveState makes a call to the Saver whatever is wrong with the request, so that the
+// ranks stay in step.
+func (j *Job) saveState(ctx context.Context, args *wire.Save, values []byte) (wire.Saved, error) {
+	began := time.Now().Add(-max(0, args.Elapsed.Duration()))
+	if args.Filling && args.Background {
+		return wire.Saved{}, j.failSave(ctx, wire.Usagef("a save in the background needs the memory filled"), false)
+	}
+	var fill *buffers.Fill
+	if args.Filling {
+		fill = j.trainer.Buffer.StartFill(j.trainer.Link)
+		defer fill.Stop()
+	}
+	parts, err := j.trainer.StateParts(args, values, fill)
+	if err != nil {
+		return wire.Saved{}, j.failSave(ctx, err, false)
+	}
+	if len(j.pretrained) > 0 {
+		parts = append(parts, trainer.PretrainedPart(j.pretrained))
+	}
+	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: parts, Async: args.Background, Began: began})
+}
+
+// failSave takes this rank's turn in a save. In a hurry it does not wait for the other ranks.
+func (j *Job) failSave(ctx context.Context, cause error, hurry bool) error {
+	j.settleLastSave(ctx)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if hurry {
+		cancel()
+	}
+	_, err := j.saver.Save(ctx, checkpoint.SaveRequest{Parts: []checkpoint.Part{trainer.FailingPart(cause)}})
+	return err
+}
+
+func (j *Job) save(ctx context.Context, request checkpoint.SaveRequest) (wire.Saved, error) {
+	if request.Began.IsZero() {
+		request.Began = time.Now()
+	}
+	j.settleLastSave(ctx)
+	pending, err := j.saver.Save(ctx, request)
+	switch {
+	case request.Async && pending == nil:
+		return wire.Saved{}, j.withUnheard(err)
+	case request.Async:
+		// An error beside it is an earlier upload's. That save is durable in the cache, and
+		// waitForSaves fails if the store still lacks it.
+		j.pending = pending
+		return wire.Saved{Earlier: wire.NewFailure(j.withUnheard(nil))}, nil
+	case err != nil:
+		return wire.Saved{}, err
+	}
+	info, err := pending.WaitLocal(ctx)
+	if err != nil {
+		return wire.Saved{}, err
+	}
+	j.saved = new(wire.NewRecord(info))
+	return wire.Saved{Checkpoint: j.saved, Uploading: info.Uploading}, nil
+}
+
+// settleLastSave waits until the last save is written, and keeps its failure for the trainer.
+func (j *Job) settleLastSave(ctx context.Context) {
+	if j.pending != nil {
+		_, err := j.pending.WaitLocal(ctx)
+		j.unheard = errors.Join(j.unheard, err)
+	}
+	j.pending, j.saved = nil, nil
+}
+
+// withUnheard adds the failures that the trainer has not got, once.
+func (j *Job) withUnheard(err error) error {
+	err, j.unheard = errors.Join(j.unheard, err), nil
+	return err
+}
+
+// waitForSaves fails if the last save did. The failures before it are Earlier.
+func (j *Job) waitForSaves(ctx context.Context) (wire.Saved, error) {
+	var lastErr error
+	if j.pending != nil {
+		info, err := j.pending.Wait(ctx)
+		j.pending, lastErr = nil, err
+		if err == nil {
+			j.saved = new(wire.NewRecord(info))
+		}
+	}
+	// An abort ends the saves, and so this wait.
+	earlier := j.withUnheard(j.saver.Flush(context.WithoutCancel(ctx)))
+	return wire.Saved{Checkpoint: j.saved, Earlier: wire.NewFailure(earlier)}, lastErr
+}
