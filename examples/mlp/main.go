@@ -13,12 +13,11 @@ import (
 	"os"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func main() {
-	root := flag.String("root", "runs/mlp", "`path or URL` for the checkpoints")
+	root := flag.String("root", "runs/mlp", "`path` for the checkpoints, or a URL if built with -tags ckpt_remote")
 	steps := flag.Int64("steps", 300, "train until so many steps are complete")
 	every := flag.Int64("every", 100, "save every so many steps")
 	data := flag.String("data", "", "`folder` of IDX files, such as Fashion-MNIST's (default: generated images)")
@@ -38,7 +37,7 @@ func run(ctx context.Context, root, dataDir string, steps, every int64) (err err
 		return err
 	}
 
-	fsys, closeFS, err := fsurl.Open(ctx, root)
+	fsys, closeFS, err := openStore(ctx, root)
 	if err != nil {
 		return err
 	}
