@@ -2,6 +2,7 @@ package main
 
 import (
 	"io"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path"
@@ -40,18 +41,22 @@ func readPage(t *testing.T, page string) string {
 	return string(text)
 }
 
-// eachPage runs check on the README and on every page under docs/, at any depth.
-func eachPage(t *testing.T, check func(t *testing.T, page, text string)) {
+// eachPage runs check on the README and on every page under docs/, at any depth, of the
+// repository in top.
+func eachPage(t *testing.T, top string, check func(t *testing.T, page, text string)) {
+	files := os.DirFS(top)
 	pages := []string{"README.md"}
-	err := filepath.WalkDir(filepath.Join(checkout, "docs"), func(name string, _ os.DirEntry, err error) error {
+	err := fs.WalkDir(files, "docs", func(name string, _ fs.DirEntry, err error) error {
 		if strings.HasSuffix(name, ".md") {
-			pages = append(pages, strings.TrimPrefix(name, checkout+"/"))
+			pages = append(pages, name)
 		}
 		return err
 	})
 	require.NoError(t, err)
 	for _, page := range pages {
-		t.Run(page, func(t *testing.T) { check(t, page, readPage(t, page)) })
+		text, err := fs.ReadFile(files, page)
+		require.NoError(t, err)
+		t.Run(page, func(t *testing.T) { check(t, page, string(text)) })
 	}
 }
 
@@ -71,10 +76,12 @@ func checkCommandLines(t *testing.T, text string) {
 }
 
 func TestDocsNameRealCommands(t *testing.T) {
-	eachPage(t, func(t *testing.T, _, text string) {
-		for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
-			checkCommandLines(t, block[2])
-		}
+	testenv.EachManual(t, func(t *testing.T, top string) {
+		eachPage(t, top, func(t *testing.T, _, text string) {
+			for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
+				checkCommandLines(t, block[2])
+			}
+		})
 	})
 	manual := readPage(t, "docs/reference/commands.md")
 	for _, cmd := range commandsBelow(newRoot()) {
@@ -95,7 +102,7 @@ func anchors(text string) (names []string) {
 
 func TestDocsLinksResolve(t *testing.T) {
 	readme := readPage(t, "README.md")
-	eachPage(t, func(t *testing.T, page, text string) {
+	eachPage(t, checkout, func(t *testing.T, page, text string) {
 		assert.True(t, page == "README.md" || strings.Contains(readme, "("+page+")"), "the README does not list this page")
 		for _, link := range relativeLink.FindAllStringSubmatch(withoutCode(text), -1) {
 			target, anchor := page, link[2]

@@ -19,45 +19,54 @@ import (
 	"github.com/ckpt/ckpt/role"
 )
 
-const modulePath = "github.com/ckpt/ckpt"
+const goRun = "go run ."
 
 // A script is a block whose first line is a comment that holds its file name.
 var scriptName = regexp.MustCompile(`^# (\w+\.(?:py|sh))\n`)
 
-// A page's console blocks run in turn in one new folder, and must print what they
-// show, where "..." stands for anything. Its programs and scripts are written there
-// first, and the next console block must run each.
 func TestDocsRun(t *testing.T) {
-	eachPage(t, func(t *testing.T, page, text string) {
-		reader := readerFolder{t: t, dir: t.TempDir()}
-		var mustRun string
-		for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
-			language, code := block[1], block[2]
-			if mustRun != "" {
-				require.True(t, language == "console" && strings.Contains(code, mustRun), "a program is not followed by %q", mustRun)
-				mustRun = ""
-			}
-			script := scriptName.FindStringSubmatch(code)
-			switch {
-			case language == "console":
-				reader.replay(code)
-			case language == "go" && strings.HasPrefix(code, "package main"):
-				reader.writeGoProgram(code)
-				mustRun = "go run ."
-			case script != nil:
-				if language == "python" {
-					reader.installPythonClient()
-				}
-				reader.write(script[1], code)
-				mustRun = script[1]
-			case language == "python":
-				assert.Contains(t, []string{"docs/reference/library.md", "docs/guides/parameter-server.md"}, page, "examples/pytorch runs the Python fragments of those pages only")
-			case language == "yaml":
-				checkServerStarts(t, code)
-			}
+	testenv.EachManual(t, func(t *testing.T, top string) { eachPage(t, top, followPage) })
+}
+
+// followPage runs a page's console blocks in turn in one new folder. They must print what
+// they show, where "..." stands for anything. The page's programs and scripts are written
+// there first, and the next console block runs each.
+func followPage(t *testing.T, page, text string) {
+	reader := readerFolder{t: t, dir: t.TempDir()}
+	var mustRun string
+	for _, block := range testenv.CodeBlock.FindAllStringSubmatch(text, -1) {
+		language, code := block[1], block[2]
+		if mustRun == goRun && !strings.Contains(code, goRun) { // the page says so in words
+			reader.replay("$ " + goRun + "\n...")
+		} else if mustRun != "" {
+			require.True(t, language == "console" && strings.Contains(code, mustRun), "a program is not followed by %q", mustRun)
 		}
-		require.Empty(t, mustRun, "the page's last program is never run")
-	})
+		mustRun = ""
+		script := scriptName.FindStringSubmatch(code)
+		switch {
+		case language == "console":
+			reader.replay(code)
+		case language == "sh" && strings.HasPrefix(code, "cat >"): // it writes its own trainer
+			reader.run("set -e\n" + code)
+		case language == "go" && strings.HasPrefix(code, "package main"):
+			testenv.WriteModule(t, reader.dir)
+			reader.write("main.go", code)
+			mustRun = goRun
+		case script != nil:
+			if language == "python" {
+				ckpt, err := exec.LookPath("ckpt")
+				require.NoError(t, err)
+				testenv.UsePython(t, testenv.Checkout(t), ckpt)
+			}
+			reader.write(script[1], code)
+			mustRun = script[1]
+		case language == "python":
+			assert.Contains(t, append(testenv.StorePages, testenv.ServerGuide), page, "examples/pytorch runs the Python fragments of those pages only")
+		case language == "yaml":
+			checkServerStarts(t, code)
+		}
+	}
+	require.Empty(t, mustRun, "the page's last program is never run")
 }
 
 // A readerFolder is where someone who follows a page works.
@@ -70,25 +79,12 @@ func (r readerFolder) write(name, text string) {
 	require.NoError(r.t, os.WriteFile(filepath.Join(r.dir, name), []byte(text), 0o666))
 }
 
-func (r readerFolder) pathInCheckout(name string) string {
-	absolute, err := filepath.Abs(filepath.Join(checkout, name))
-	require.NoError(r.t, err)
-	return absolute
-}
-
-// writeGoProgram makes the folder a module that uses this checkout. It takes over the
-// checkout's requirements, so that nothing needs to be downloaded.
-func (r readerFolder) writeGoProgram(code string) {
-	goMod := strings.Replace(readPage(r.t, "go.mod"), modulePath, "trainer", 1)
-	r.write("go.mod", fmt.Sprintf("%s\nrequire %s v0.0.0\nreplace %[2]s => %q\n", goMod, modulePath, r.pathInCheckout(".")))
-	r.write("go.sum", readPage(r.t, "go.sum"))
-	r.write("main.go", code)
-}
-
-func (r readerFolder) installPythonClient() {
-	python := testenv.Need(r.t, "CKPT_TEST_PYTHON")
-	r.t.Setenv("PATH", filepath.Dir(python)+":"+os.Getenv("PATH"))
-	r.t.Setenv("PYTHONPATH", r.pathInCheckout("python/src"))
+func (r readerFolder) run(command string) (output string) {
+	cmd := exec.Command("sh", "-c", command)
+	cmd.Dir = r.dir
+	out, err := cmd.CombinedOutput()
+	require.NoError(r.t, err, "%s\n%s", command, out)
+	return string(out)
 }
 
 // replay runs the commands of a console block, and compares their output word by word.
@@ -96,12 +92,8 @@ func (r readerFolder) replay(block string) {
 	words := func(text string) string { return strings.Join(strings.Fields(text), " ") }
 	for _, step := range strings.Split("\n"+block, "\n$ ")[1:] {
 		command, shown, _ := strings.Cut(step, "\n")
-		cmd := exec.Command("sh", "-c", command)
-		cmd.Dir = r.dir
-		out, err := cmd.CombinedOutput()
-		require.NoError(r.t, err, "%s\n%s", command, out)
 		pattern := strings.ReplaceAll(regexp.QuoteMeta(words(shown)), `\.\.\.`, ".*")
-		assert.Regexp(r.t, "^"+pattern+"$", words(string(out)), command)
+		assert.Regexp(r.t, "^"+pattern+"$", words(r.run(command)), command)
 	}
 }
 
@@ -123,11 +115,13 @@ func checkServerStarts(t *testing.T, configText string) {
 
 // Fragments cannot run alone, so each is type-checked among the names that
 // testdata/snippets declares.
-func TestGoFragmentsInDocsTypeCheck(t *testing.T) {
-	source, err := os.ReadFile("testdata/snippets/context.go")
+func TestDocsGoFragmentsTypeCheck(t *testing.T) { testenv.EachManual(t, typeCheckFragments) }
+
+func typeCheckFragments(t *testing.T, top string) {
+	source, err := os.ReadFile(filepath.Join(top, "cmd/ckpt/testdata/snippets/context.go"))
 	require.NoError(t, err)
-	eachPage(t, func(t *testing.T, name, _ string) {
-		for _, code := range testenv.Snippets(t, filepath.Join(checkout, name), "go") {
+	eachPage(t, top, func(t *testing.T, name, _ string) {
+		for _, code := range testenv.Snippets(t, filepath.Join(top, name), "go") {
 			switch word, _, _ := strings.Cut(code, " "); word {
 			case "package", "import":
 			case "func":

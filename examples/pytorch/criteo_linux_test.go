@@ -72,17 +72,22 @@ func TestCriteoEndsWithTheSameBitsAfterKills(t *testing.T) {
 	requireResumedExactly(t, want, run.result(t), saved)
 }
 
-func TestParameterServerGuideRuns(t *testing.T) {
-	const guide = "../../docs/guides/parameter-server.md"
-	config, program := testenv.Snippets(t, guide, "yaml")[0], testenv.Snippets(t, guide, "python")[0]
+func TestDocsFragmentForServersRuns(t *testing.T) {
 	setUp(t)
-	root, file := t.TempDir(), filepath.Join(t.TempDir(), "serve.yaml")
-	require.NoError(t, os.WriteFile(file, []byte(config), 0o666))
-	_, address := serve(t, "--config", file, "--root", root, "--listen", "127.0.0.1:0")
-	p := newPython(t, nil, "-c", strings.ReplaceAll(program, "127.0.0.1:7070", address))
-	require.NoError(t, p.Start())
-	p.output(t)
-	require.Equal(t, 1000, newestStep(root))
+	testenv.EachManual(t, func(t *testing.T, top string) {
+		guide := filepath.Join(top, testenv.ServerGuide)
+		if _, err := os.Stat(guide); err != nil && top != testenv.Checkout(t) {
+			return // the first release had no Python client
+		}
+		config, program := testenv.Snippets(t, guide, "yaml")[0], testenv.Snippets(t, guide, "python")[0]
+		root, file := t.TempDir(), filepath.Join(t.TempDir(), "serve.yaml")
+		require.NoError(t, os.WriteFile(file, []byte(config), 0o666))
+		_, address := serve(t, "--config", file, "--root", root, "--listen", "127.0.0.1:0")
+		p := newPython(t, nil, "-c", strings.ReplaceAll(program, "127.0.0.1:7070", address))
+		require.NoError(t, p.Start())
+		p.output(t)
+		require.Equal(t, 1000, newestStep(root))
+	})
 }
 
 // BenchmarkPull compares Python's pulls of uniform keys with the Go client's, from one server

@@ -33,10 +33,7 @@ func setUp(t testing.TB) (here string) {
 	testenv.Need(t, "CKPT_TEST_PYTHON")
 	here, err := os.Getwd()
 	require.NoError(t, err)
-	t.Setenv("CKPT_BIN", testenv.Build(t, "../../cmd/ckpt"))
-	t.Setenv("PYTHONPATH", filepath.Join(here, "../../python/src"))
-	t.Setenv("OMP_NUM_THREADS", "1")
-	t.Setenv("GLOO_SOCKET_IFNAME", "lo")
+	testenv.UsePython(t, filepath.Join(here, "../.."), testenv.Build(t, "../../cmd/ckpt"))
 	return here
 }
 
@@ -202,9 +199,17 @@ func TestDistributedCheckpointThroughS3(t *testing.T) {
 	}
 }
 
-func TestSnippetsInDocsRun(t *testing.T) {
-	script := filepath.Join(setUp(t), "testdata/snippets.py")
-	p := newPython(t, nil, append([]string{script}, testenv.Snippets(t, "../../docs/reference/library.md", "python")...)...)
-	require.NoError(t, p.Start())
-	require.Equal(t, "ok", p.output(t))
+func TestDocsFragmentsForStoreRun(t *testing.T) {
+	setUp(t)
+	testenv.EachManual(t, func(t *testing.T, top string) {
+		args := []string{filepath.Join(top, "examples/pytorch/testdata/snippets.py")}
+		for _, page := range testenv.StorePages {
+			if _, err := os.Stat(filepath.Join(top, page)); err == nil {
+				args = append(args, testenv.Snippets(t, filepath.Join(top, page), "python")...)
+			}
+		}
+		p := newPython(t, nil, args...)
+		require.NoError(t, p.Start())
+		require.Equal(t, "ok", p.output(t))
+	})
 }

@@ -1,2 +1,3 @@
-// Package compat tests that what each release stored keeps loading.
+// Package compat tests that the examples of each release keep working, and that what each
+// release stored keeps loading.
 package compat

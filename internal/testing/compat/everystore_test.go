@@ -12,12 +12,6 @@ import (
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
-const (
-	module       = "github.com/ckpt/ckpt"
-	firstRelease = "d196374"
-	checkout     = "../../.."
-)
-
 func run(t *testing.T, dir, program string, args ...string) string {
 	t.Helper()
 	cmd := exec.CommandContext(t.Context(), program, args...)
@@ -28,38 +22,18 @@ func run(t *testing.T, dir, program string, args ...string) string {
 	return string(out)
 }
 
-// checkOutFirstRelease needs the repository's history.
-func checkOutFirstRelease(t *testing.T) (dir string) {
-	testenv.Need(t, "CKPT_TEST_LONG")
-	dir = t.TempDir()
-	run(t, checkout, "sh", "-c", `git archive "$0" | tar -x -C "$1"`, firstRelease, dir)
-	return dir
-}
-
-// buildWithToday builds a main package from outside the checkout against today's library.
-func buildWithToday(t *testing.T, source string) (program string) {
-	module := t.TempDir()
-	require.NoError(t, os.CopyFS(module, os.DirFS(source)))
-	today, err := filepath.Abs(checkout)
-	require.NoError(t, err)
-	run(t, module, "cp", filepath.Join(today, "go.mod"), filepath.Join(today, "go.sum"), ".")
-	run(t, module, "go", "mod", "edit", "-module=program", "-require="+module+"@v0.0.0", "-replace="+module+"="+today)
-	run(t, module, "go", "build", "-tags=ckpt_slim", "-ldflags=-s -w", "-o", "program")
-	return filepath.Join(module, "program")
-}
-
-func TestFirstReleasesExamplesRunOnTodaysLibrary(t *testing.T) {
-	old := checkOutFirstRelease(t)
-	for name, args := range map[string][]string{"mlp": {"-steps=20"}, "ctr": {"-rows=500", "-hidden=8", "-servers=2", "-cache=host"}} {
-		require.Contains(t, run(t, t.TempDir(), buildWithToday(t, filepath.Join(old, "examples", name)), args...), "digest", name)
-	}
+// build compiles a main package of the module in top, and returns the folder that holds the program.
+func build(t *testing.T, top, pkg string) (bin string) {
+	bin = t.TempDir()
+	run(t, top, "go", "build", "-tags=ckpt_slim", "-ldflags=-s -w", "-o", bin, pkg)
+	return bin
 }
 
 func TestEveryStoreOfTheFirstReleaseOpensWhole(t *testing.T) {
-	old := checkOutFirstRelease(t)
+	testenv.Need(t, "CKPT_TEST_LONG")
+	old := testenv.ExtractCommit(t, "d196374")
 	require.NoError(t, os.CopyFS(filepath.Join(old, "everystore"), os.DirFS("testdata/everystore")))
-	run(t, old, "go", "build", "-ldflags=-s -w", "-o", "writer", "./everystore")
-	writer := filepath.Join(old, "writer")
+	writer := filepath.Join(build(t, old, "./everystore"), "everystore")
 	readWith := func(reader string) string {
 		dir := t.TempDir()
 		run(t, dir, writer, "write")
@@ -67,5 +41,5 @@ func TestEveryStoreOfTheFirstReleaseOpensWhole(t *testing.T) {
 	}
 	want := readWith(writer)
 	require.Contains(t, want, "cache 2 cached 2")
-	require.Equal(t, want, readWith(buildWithToday(t, "testdata/everystore")))
+	require.Equal(t, want, readWith(testenv.Build(t, "./testdata/everystore")))
 }

@@ -18,8 +18,8 @@ func TestCodeTypeChecksOnOtherPlatforms(t *testing.T) {
 			loaded, err := packages.Load(&packages.Config{
 				Mode:       packages.NeedName | packages.NeedImports | packages.NeedDeps | packages.NeedTypes,
 				Env:        append(os.Environ(), "GOOS="+system, "GOARCH=arm64", "CGO_ENABLED=0"),
-				BuildFlags: []string{"-tags=ckpt_slim"},
-			}, module+"/...")
+				BuildFlags: []string{"-tags=ckpt_slim,ckpt_remote"},
+			}, testenv.Module+"/...")
 			require.NoError(t, err)
 			require.NotEmpty(t, loaded)
 			for p := range packages.Postorder(loaded) {

@@ -8,17 +8,20 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 )
 
-// Need returns an environment variable. If it is unset the test is skipped, or
-// fails where CKPT_TEST_ALL demands that every test runs.
+// Need returns an environment variable. If it is unset the test is skipped. With
+// CKPT_TEST_ALL set it fails instead, unless CKPT_TEST_EXCEPT lists the variable.
 func Need(t testing.TB, variable string) string {
 	t.Helper()
 	value := os.Getenv(variable)
-	if value == "" && os.Getenv("CKPT_TEST_ALL") != "" {
+	isExcepted := slices.Contains(strings.Fields(os.Getenv("CKPT_TEST_EXCEPT")), variable)
+	if value == "" && os.Getenv("CKPT_TEST_ALL") != "" && !isExcepted {
 		t.Fatalf("%s is not set, and CKPT_TEST_ALL forbids skipping", variable)
 	} else if value == "" {
 		t.Skipf("set %s to run this test", variable)
@@ -37,9 +40,22 @@ func Build(t testing.TB, pkg string) string {
 	}
 	program := filepath.Join(t.TempDir(), name)
 	// Unlike go build, go run caches the linked program. This has it copied instead of run.
-	out, err := exec.Command("go", "run", "-tags=ckpt_slim", "-exec=cp", pkg, program).CombinedOutput()
+	out, err := exec.Command("go", "run", "-tags=ckpt_slim,ckpt_remote", "-exec=cp", pkg, program).CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	return program
+}
+
+// UsePython puts the tests' Python on PATH until t ends, with the package of the repository
+// in top and a ckpt command.
+func UsePython(t testing.TB, top, ckpt string) {
+	python := Need(t, "CKPT_TEST_PYTHON")
+	t.Setenv("PATH", filepath.Dir(ckpt)+":"+filepath.Dir(python)+":"+os.Getenv("PATH"))
+	t.Setenv("CKPT_BIN", ckpt)
+	t.Setenv("PYTHONPATH", filepath.Join(top, "python/src"))
+	t.Setenv("OMP_NUM_THREADS", "1")
+	t.Setenv("GLOO_SOCKET_IFNAME", "lo")
+	t.Setenv("HF_HUB_OFFLINE", "1")
+	t.Setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 }
 
 // MemoryDir is t.TempDir, but in memory on systems that have /dev/shm. It is for
