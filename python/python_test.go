@@ -1,4 +1,4 @@
-// Package python builds and installs the Python package, and runs its tests as part of go test.
+// Package python tests the packaging of the Python package. scripts/pytest.sh runs its other tests.
 package python
 
 import (
@@ -15,12 +15,11 @@ import (
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
-// The tests run against the release script's wheel, so they also check the packaging.
 func TestWheel(t *testing.T) {
 	python := testenv.Need(t, "CKPT_TEST_PYTHON")
-	checkout := t.TempDir()
-	run(t, nil, "git", "clone", "--quiet", commitWorkingTree(t), checkout)
-	run(t, []string{"PYTHON=" + python, "GOFLAGS=" + os.Getenv("GOFLAGS") + " -tags=ckpt_slim"}, filepath.Join(checkout, "scripts/release.sh"), "1.2.3", runtime.GOOS+"/"+runtime.GOARCH)
+	checkout := cloneWorkingTree(t)
+	markLongRunPassed(t, checkout)
+	run(t, []string{"PYTHON=" + python, "TAGS=ckpt_slim"}, filepath.Join(checkout, "scripts/release.sh"), "1.2.3", runtime.GOOS+"/"+runtime.GOARCH)
 	wheels, err := filepath.Glob(filepath.Join(checkout, "dist/ckpt-1.2.3-py3-none-*.whl"))
 	require.NoError(t, err)
 	require.Len(t, wheels, 1)
@@ -45,21 +44,31 @@ func TestWheel(t *testing.T) {
 		run(t, withoutGo, venvPython, "../examples/pytorch/fashion.py", "--data", data, "--root", root, "--steps=20")
 		require.Contains(t, run(t, withoutGo, "/bin/sh", "-c", `ckpt verify "$0"`, root), "ok")
 	})
-	for _, folder := range []string{"tests", "tests/plugins"} {
-		t.Run(folder, func(t *testing.T) {
-			t.Parallel()
-			env := []string{"PATH=" + filepath.Join(venv, "bin") + ":" + os.Getenv("PATH")}
-			out := run(t, env, venvPython, "-m", "pytest", "-q", "-rs", "--tb=short", "-p", "no:cacheprovider", folder)
-			if os.Getenv("CKPT_TEST_ALL") != "" {
-				require.NotContains(t, out, "SKIPPED")
-			}
-		})
+}
+
+func TestAReleaseNeedsTheLongRunOfItsCommit(t *testing.T) {
+	testenv.Need(t, "CKPT_TEST_RELEASES")
+	checkout := cloneWorkingTree(t)
+	requireRefused := func(why string) {
+		out, err := exec.Command(filepath.Join(checkout, "scripts/release.sh"), "1.2.3").CombinedOutput()
+		require.Error(t, err)
+		require.Contains(t, string(out), why)
 	}
+	markLongRunPassed(t, checkout)
+	require.NoError(t, os.Remove(filepath.Join(checkout, "README.md")))
+	requireRefused("not committed")
+	run(t, committer, "git", "-C", checkout, "commit", "--quiet", "--all", "--message=later")
+	requireRefused("has not passed")
+}
+
+func markLongRunPassed(t *testing.T, checkout string) {
+	run(t, nil, "git", "-C", checkout, "update-ref", "refs/ci/long/"+run(t, nil, "git", "-C", checkout, "rev-parse", "HEAD"), "HEAD")
 }
 
 func TestInstallFromGitBuildsTheBinary(t *testing.T) {
 	python := testenv.Need(t, "CKPT_TEST_PYTHON")
-	site, url := t.TempDir(), "git+file://"+commitWorkingTree(t)+"#subdirectory=python"
+	testenv.Need(t, "CKPT_TEST_LONG")
+	site, url := t.TempDir(), "git+file://"+cloneWorkingTree(t)+"#subdirectory=python"
 	run(t, nil, python, "-m", "pip", "install", "--no-build-isolation", "--target", site, url)
 	requireSavesAndLoads(t, []string{"PYTHONPATH=" + site, "PATH="}, python)
 }
@@ -75,14 +84,17 @@ print(state["word"])`
 	require.Equal(t, "kept", run(t, env, python, "-c", script, t.TempDir()))
 }
 
-// commitWorkingTree returns a new repository that holds the checkout as it is now.
-func commitWorkingTree(t *testing.T) string {
-	repository := t.TempDir()
+var committer = []string{"GIT_CONFIG_GLOBAL=" + os.DevNull, "GIT_AUTHOR_NAME=test", "GIT_COMMITTER_NAME=test", "EMAIL=test@example.com"}
+
+// cloneWorkingTree returns a new checkout whose one commit holds this one as it is now.
+func cloneWorkingTree(t *testing.T) (checkout string) {
+	repository, checkout := t.TempDir(), t.TempDir()
 	run(t, nil, "git", "init", "--quiet", "--bare", repository)
-	env := []string{"GIT_DIR=" + repository, "GIT_WORK_TREE=.", "GIT_CONFIG_GLOBAL=" + os.DevNull}
+	env := append([]string{"GIT_DIR=" + repository, "GIT_WORK_TREE=."}, committer...)
 	run(t, env, "git", "-C", "..", "add", "--all")
-	run(t, env, "git", "-C", "..", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--quiet", "--message=test")
-	return repository
+	run(t, env, "git", "-C", "..", "commit", "--quiet", "--message=test")
+	run(t, nil, "git", "clone", "--quiet", repository, checkout)
+	return checkout
 }
 
 // run returns what a program prints. It can reach no package index, and no ckpt that
