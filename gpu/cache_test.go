@@ -12,6 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -40,7 +41,7 @@ func TestCallsOutOfOrder(t *testing.T) {
 	require.ErrorContains(t, job.SetDate(ctx, 2026, 1, 1), "call EndPass first")
 	require.ErrorContains(t, job.PullSparseDevice(gpu.DeviceBatch{}), "host back end cannot use device pointers")
 	job.End()
-	require.EqualValues(t, 1, job.Row(1)[ps.RowShow])
+	require.EqualValues(t, 1, job.Row(1)[rowrule.Show])
 
 	require.NoError(t, job.BeginPass(ctx), "the refused call kept the queued pass")
 	job.Train(touch(2))
@@ -109,8 +110,8 @@ func TestSetDateAgesRows(t *testing.T) {
 	job.Begin(touch(1), touch(2))
 	job.Train(touch(1))
 	job.End()
-	require.Zero(t, job.Row(1)[ps.RowUnseenDays])
-	require.EqualValues(t, 3, job.Row(2)[ps.RowUnseenDays])
+	require.Zero(t, job.Row(1)[rowrule.UnseenDays])
+	require.EqualValues(t, 3, job.Row(2)[rowrule.UnseenDays])
 
 	require.ErrorContains(t, job.SetDate(ctx, 2027, time.February, 29), "2027-02-29 is not a date")
 	require.ErrorContains(t, job.SetDate(ctx, 27, time.March, 1), "0027-03-01 is not a date")

@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -122,9 +123,9 @@ func TestFailedWriteBackCountsEachUpdateOnce(t *testing.T) {
 				job.Load(saver)
 			}
 			require.NoError(t, job.EndPass(t.Context()))
-			require.EqualValues(t, 11, job.Row(1)[ps.RowShow])
+			require.EqualValues(t, 11, job.Row(1)[rowrule.Show])
 			for _, key := range b.Keys[0][1:] {
-				require.EqualValues(t, 1, job.Row(key)[ps.RowShow], "key %d", key)
+				require.EqualValues(t, 1, job.Row(key)[rowrule.Show], "key %d", key)
 			}
 		})
 	}
@@ -145,7 +146,7 @@ func TestTwoCachesAddTheirUpdates(t *testing.T) {
 	first.End()
 	second.End()
 
-	row := first.Row(9)[ps.RowShow:]
+	row := first.Row(9)[rowrule.Show:]
 	require.Equal(t, []float32{6, 2}, row[:2])
 	require.InDelta(t, x[2]+y[2], row[2], 1e-7)
 	require.InDelta(t, x[3]+y[3]-initial, row[3], 1e-7)
@@ -173,5 +174,5 @@ func TestConcurrentCachesLoseNoShow(t *testing.T) {
 		})
 	}
 	all.Wait()
-	require.EqualValues(t, caches*passes*trainers, job.Row(1)[ps.RowShow])
+	require.EqualValues(t, caches*passes*trainers, job.Row(1)[rowrule.Show])
 }

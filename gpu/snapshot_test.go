@@ -15,7 +15,7 @@ import (
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
 	"github.com/ckpt/ckpt/internal/mem"
-	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -136,7 +136,7 @@ func TestRefusedLoadChangesNothing(t *testing.T) {
 		require.ErrorIs(t, err, checkpoint.ErrIncompatible)
 		require.ErrorContains(t, err, message)
 		job.End()
-		require.EqualValues(t, 2, job.Row(1)[ps.RowShow])
+		require.EqualValues(t, 2, job.Row(1)[rowrule.Show])
 	}
 }
 
@@ -172,7 +172,7 @@ func TestEachWorkerLoadsItsOwnPass(t *testing.T) {
 		staged.Apply()
 		job.End()
 		require.EqualValues(t, 1, job.Table.Stats().Rows)
-		require.EqualValues(t, 1, job.Row(uint64(10 + number))[ps.RowShow])
+		require.EqualValues(t, 1, job.Row(uint64(10 + number))[rowrule.Show])
 	}
 
 	source.Shares[1].Meta = source.Shares[0].Meta

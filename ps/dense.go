@@ -7,6 +7,10 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/tableformat"
+	"github.com/ckpt/ckpt/ps/internal/initializer"
 )
 
 // A DenseTable holds one server's share of an array of weights, with its
@@ -22,7 +26,7 @@ type DenseTable struct {
 
 	mu      sync.RWMutex
 	state   *denseState
-	scalars denseScalars
+	scalars tableformat.Scalars
 	held    map[int][]float32 // in Sync mode, the sum of each trainer's pushes
 	pushes  int
 }
@@ -36,9 +40,9 @@ type denseState struct {
 
 // NewDenseTable returns a table of initial weights.
 func NewDenseTable(config DenseConfig, place Place) (*DenseTable, error) {
-	t := &DenseTable{config: config.withDefaults(), place: place.withDefaults()}
+	t := &DenseTable{config: config.WithDefaults(), place: place.withDefaults()}
 	var err error
-	t.initialWeight, err = config.Initializer.parse()
+	t.initialWeight, err = initializer.Parse(string(config.Initializer))
 	if err := cmp.Or(err, config.Validate(), t.place.validate()); err != nil {
 		return nil, fmt.Errorf("dense table: %w", err)
 	}
@@ -62,10 +66,10 @@ func (t *DenseTable) Clear() {
 	for i := range t.len {
 		values[i] = t.initialWeight(t.start + i)
 	}
-	t.replaceState(values, freshScalars)
+	t.replaceState(values, tableformat.FreshScalars())
 }
 
-func (t *DenseTable) replaceState(values []float32, scalars denseScalars) {
+func (t *DenseTable) replaceState(values []float32, scalars tableformat.Scalars) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.state, t.scalars = &denseState{values: values}, scalars
@@ -81,16 +85,6 @@ func (t *DenseTable) writableState() []float32 {
 	return t.state.values
 }
 
-func checkDense(what string, values []float32, want int) error {
-	if len(values) != want {
-		return fmt.Errorf("%s: got %d floats, want %d", what, len(values), want)
-	}
-	if i := firstNonFinite(values); i >= 0 {
-		return fmt.Errorf("%s: value %d is %v, not finite", what, i, values[i])
-	}
-	return nil
-}
-
 // Pull copies the weights.
 func (t *DenseTable) Pull(weights []float32) error {
 	if len(weights) != t.len {
@@ -104,7 +98,7 @@ func (t *DenseTable) Pull(weights []float32) error {
 
 // Set overwrites the weights and keeps the optimizer's state.
 func (t *DenseTable) Set(weights []float32) error {
-	if err := checkDense("set", weights, t.len); err != nil {
+	if err := rowrule.CheckDense("set", weights, t.len); err != nil {
 		return err
 	}
 	t.mu.Lock()
@@ -116,7 +110,7 @@ func (t *DenseTable) Set(weights []float32) error {
 // Push applies a gradient or, in Sync mode, holds it for Step. Only Sync mode
 // uses trainer.
 func (t *DenseTable) Push(trainer int, gradient []float32) error {
-	if err := checkDense("push", gradient, t.len); err != nil {
+	if err := rowrule.CheckDense("push", gradient, t.len); err != nil {
 		return err
 	}
 	t.mu.Lock()
@@ -178,14 +172,4 @@ func (t *DenseTable) State() []float32 {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return slices.Clone(t.state.values)
-}
-
-// SetState replaces what State returns, as an import does, and drops held
-// pushes. Adam then takes its moments as settled and corrects no bias.
-func (t *DenseTable) SetState(state []float32) error {
-	if err := checkDense("set state", state, t.stateLen()); err != nil {
-		return err
-	}
-	t.replaceState(slices.Clone(state), denseScalars{RateScale: 1})
-	return nil
 }

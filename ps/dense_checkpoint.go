@@ -2,14 +2,11 @@ package ps
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
-	"io"
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
-	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // Capture implements checkpoint.Snapshotter. It copies nothing: the first change
@@ -18,22 +15,14 @@ import (
 func (t *DenseTable) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	meta, err := json.Marshal(denseMeta{header{formatVersion, t.place}, t.config, t.scalars})
-	if err != nil {
-		return nil, fmt.Errorf("describe dense table: %w", err)
-	}
 	state := t.state
+	snapshot, err := tableformat.DenseSnapshotOf(tableformat.Place(t.place), t.config, t.scalars, state.values)
+	if err != nil {
+		return nil, err
+	}
 	state.snapshots.Add(1)
-	data := mem.Bytes(state.values)
-	return &checkpoint.Snapshot{
-		Kind: DenseKind,
-		Meta: meta,
-		Files: []checkpoint.File{{Name: stateFile, SizeHint: int64(len(data)), Write: func(_ context.Context, w io.Writer) error {
-			_, err := w.Write(data)
-			return err
-		}}},
-		Release: func() { state.snapshots.Add(-1) },
-	}, nil
+	snapshot.Release = func() { state.snapshots.Add(-1) }
+	return snapshot, nil
 }
 
 // Restore implements checkpoint.Snapshotter. It reads only this server's range,
@@ -61,7 +50,7 @@ func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 			piece = p
 		}
 	}
-	return &checkpoint.Staged{Apply: func() { t.replaceState(values, piece.denseScalars) }}, nil
+	return &checkpoint.Staged{Apply: func() { t.replaceState(values, piece.scalars) }}, nil
 }
 
 // Export returns a copy of the weights without the optimizer's state, to be saved beside
@@ -69,7 +58,7 @@ func (t *DenseTable) Restore(ctx context.Context, src *checkpoint.Source) (*chec
 func (t *DenseTable) Export() *DenseTable {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	weights := &DenseTable{config: DenseConfig{Size: t.config.Size}.withDefaults(), place: t.place, start: t.start, len: t.len, initialWeight: t.initialWeight}
-	weights.replaceState(slices.Clone(t.state.values[:t.len]), freshScalars)
+	weights := &DenseTable{config: DenseConfig{Size: t.config.Size}.WithDefaults(), place: t.place, start: t.start, len: t.len, initialWeight: t.initialWeight}
+	weights.replaceState(slices.Clone(t.state.values[:t.len]), tableformat.FreshScalars())
 	return weights
 }

@@ -3,6 +3,8 @@ package ps
 import (
 	"cmp"
 	"fmt"
+
+	"github.com/ckpt/ckpt/ps/internal/initializer"
 )
 
 // An Optimizer names the update rule of a dense table.
@@ -34,7 +36,8 @@ type DenseConfig struct {
 	AdaEpsilon  float32 `json:"ada_epsilon,omitempty" yaml:"ada_epsilon,omitempty"`
 }
 
-func (c DenseConfig) withDefaults() DenseConfig {
+// WithDefaults returns a copy of c with every default filled in.
+func (c DenseConfig) WithDefaults() DenseConfig {
 	c.Optimizer, c.Mode = cmp.Or(c.Optimizer, SGD), cmp.Or(c.Mode, Async)
 	switch c.Optimizer {
 	case SGD:
@@ -53,8 +56,8 @@ func (c DenseConfig) withDefaults() DenseConfig {
 // Validate reports the first setting that is out of range.
 func (c DenseConfig) Validate() error {
 	const maxSize = 1 << 36
-	c = c.withDefaults()
-	_, err := c.Initializer.parse()
+	c = c.WithDefaults()
+	_, err := initializer.Parse(string(c.Initializer))
 	return cmp.Or(
 		checkRange("size", c.Size, 1, maxSize),
 		err,

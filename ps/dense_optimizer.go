@@ -1,19 +1,13 @@
 package ps
 
-import "github.com/ckpt/ckpt/internal/rowrule"
-
-// denseScalars is the state of a dense table outside its arrays.
-type denseScalars struct {
-	RateScale  float32 `json:"rate_scale"`
-	Beta1Power float32 `json:"beta1_power"`
-	Beta2Power float32 `json:"beta2_power"`
-}
-
-var freshScalars = denseScalars{RateScale: 1, Beta1Power: 1, Beta2Power: 1}
+import (
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/tableformat"
+)
 
 // update applies a gradient to state, which holds the Arrays one after another.
 // Products are converted before they are added, so that no processor fuses the two.
-func (c *DenseConfig) update(state []float32, scalars *denseScalars, gradient []float32) {
+func (c *DenseConfig) update(state []float32, scalars *tableformat.Scalars, gradient []float32) {
 	array := func(i int) []float32 { return nth(state, i, len(gradient)) }
 	w, rate := array(0), scalars.RateScale*c.LearningRate
 	switch c.Optimizer {

@@ -1,6 +1,7 @@
 package ps_test
 
 import (
+	"context"
 	"fmt"
 	"math"
 	"slices"
@@ -8,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -135,9 +138,14 @@ func TestDenseStepWithoutPushesDoesNothing(t *testing.T) {
 	require.Equal(t, before, table.State())
 }
 
-func TestDenseSetStateAndClear(t *testing.T) {
+func TestDenseWithSettledMomentsAndClear(t *testing.T) {
 	table := newDense(t, ps.DenseConfig{Size: 1, Initializer: ps.Constant(7), Optimizer: ps.Adam, LearningRate: 1})
-	require.NoError(t, table.SetState([]float32{1, 2, 4}))
+	imported := tableformat.Converted(func(context.Context) (*checkpoint.Snapshot, error) {
+		return tableformat.DenseSnapshotOf(tableformat.Place{Servers: 1}, table.Config(), tableformat.Scalars{RateScale: 1}, []float32{1, 2, 4})
+	})
+	staged, err := table.Restore(ctx, saved(t, imported))
+	require.NoError(t, err)
+	staged.Apply()
 	require.NoError(t, table.Push(0, []float32{2}))
 	require.InDeltaSlice(t, []float32{0, 2, 4}, table.State(), 1e-6)
 	table.Clear()
@@ -150,7 +158,6 @@ func TestDenseRefusesBadInput(t *testing.T) {
 		require.ErrorContains(t, table.Push(0, []float32{1}), "got 1 floats, want 2")
 		require.ErrorContains(t, table.Push(0, []float32{1, nan}), "value 1 is NaN")
 		require.ErrorContains(t, table.Set([]float32{1, -inf}), "value 1 is -Inf")
-		require.Error(t, table.SetState([]float32{1, 2, 3}))
 		require.Error(t, table.SetRateScale(nan))
 		require.Error(t, table.Pull(make([]float32, 3)))
 		table.Step()

@@ -13,8 +13,6 @@
 //
 // This package has no networking. Its subpackages serve tables over gRPC.
 //
-// The files named dense and sparse hold the two live tables, and those named follower
-// the read-only copy. Those named stored hold their format in a checkpoint, and read it.
-// A sparse row's arithmetic is in internal/rowrule, and its memory in ps/internal/rowstore.
-// ps/internal/tiered moves rows between there and a disk.
+// A sparse row's arithmetic is in internal/rowrule, its memory in internal/rowstore, and
+// its files in internal/tableformat. ps/internal/tiered moves rows between memory and a disk.
 package ps

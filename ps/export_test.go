@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -28,7 +29,7 @@ func TestExportsSelectRowsAndBuildAServingTable(t *testing.T) {
 	restore(t, serving, base)
 	require.ElementsMatch(t, []uint64{1, 2}, keysOf(scan(t, serving)))
 	require.Equal(t, fetch(t, table, 1, 2), fetch(t, serving, 1, 2))
-	require.Zero(t, fetch(t, table, 1)[ps.RowDeltaScore])
+	require.Zero(t, fetch(t, table, 1)[rowrule.DeltaScore])
 
 	unchanged := pull(t, table, 2)
 	click(t, table, 1, 1, 2, 3)
@@ -43,7 +44,7 @@ func TestExportsSelectRowsAndBuildAServingTable(t *testing.T) {
 
 func TestExportLosesNoScore(t *testing.T) {
 	table, r := newSparse(t, exportConfig), newRoot(t)
-	score := func() float32 { return fetch(t, table, 1)[ps.RowDeltaScore] }
+	score := func() float32 { return fetch(t, table, 1)[rowrule.DeltaScore] }
 	click(t, table, 1, 1, 1)
 	r.save(t, partsOf(table))
 
@@ -81,5 +82,5 @@ func TestExportOfReplacedRowsResetsNothing(t *testing.T) {
 	table.Clear()
 	click(t, table, 1)
 	export.Commit()
-	require.EqualValues(t, 1, fetch(t, table, 1)[ps.RowDeltaScore])
+	require.EqualValues(t, 1, fetch(t, table, 1)[rowrule.DeltaScore])
 }

@@ -9,7 +9,8 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps/internal/tiered"
 )
 
@@ -45,7 +46,7 @@ func (v *stagedVersion) endReservations() {
 func (f *Follower) stageVersion(ctx context.Context, c *checkpoint.Checkpoint) (*stagedVersion, error) {
 	names := f.options.Tables
 	if len(names) == 0 {
-		names = TableNames(c)
+		names = tableformat.TableNames(c)
 	}
 	if len(names) == 0 {
 		return nil, incompatible.Errorf("checkpoint %d holds no tables", c.Info.Number)
@@ -80,7 +81,7 @@ func (v *stagedVersion) stageTable(ctx context.Context, name string, src *checkp
 		return stored.ReadArray(ctx, "w", start, v.weights[name])
 	}
 
-	format := stored.Sparse.rowFormat()
+	format := stored.Sparse.RowFormat()
 	rows := servedRows{store: current.store, inMemory: current.inMemory, width: format.PullWidth, format: format}
 	for _, chain := range stored.chains {
 		rows.ids = append(rows.ids, chain[len(chain)-1].ID)
@@ -105,19 +106,19 @@ func (v *stagedVersion) stageTable(ctx context.Context, name string, src *checkp
 }
 
 // keepPulled narrows records in place.
-func (r servedRows) keepPulled(from *layer, records []float32) []float32 {
+func (r servedRows) keepPulled(from *tableformat.Layer, records []float32) []float32 {
 	narrowed := records[:0]
-	for record := range slices.Chunk(records, from.stride()) {
+	for record := range slices.Chunk(records, from.Stride()) {
 		narrowed = append(narrowed, record[:rowstore.KeyWidth]...)
-		narrowed = append(narrowed, rowstore.Record(record).Row()[r.format.pullStart:][:r.width]...)
+		narrowed = append(narrowed, rowstore.Record(record).Row()[r.format.PullStart:][:r.width]...)
 	}
 	return narrowed
 }
 
 // newLayers returns what a stored server's chain has on top of r, if r is in that chain.
-func (r servedRows) newLayers(chain []*layer) (layers []*layer, isInChain bool) {
+func (r servedRows) newLayers(chain []*tableformat.Layer) (layers []*tableformat.Layer, isInChain bool) {
 	held := r.ids[chain[0].Server]
-	i := slices.IndexFunc(chain, func(l *layer) bool { return l.ID == held })
+	i := slices.IndexFunc(chain, func(l *tableformat.Layer) bool { return l.ID == held })
 	return chain[i+1:], i >= 0 && held != ""
 }
 
@@ -132,7 +133,7 @@ func (r servedRows) canCatchUp(stored *Stored, place Place, budget int64) bool {
 			return false
 		}
 		for _, l := range layers {
-			records, deletions = records+sum(l.Records), deletions+sum(l.Deleted)
+			records, deletions = records+tableformat.Sum(l.Records), deletions+tableformat.Sum(l.Deleted)
 		}
 	}
 	changes := (records + deletions) / int64(place.Servers)
@@ -142,7 +143,7 @@ func (r servedRows) canCatchUp(stored *Stored, place Place, budget int64) bool {
 }
 
 func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, current servedRows) error {
-	return loader.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*layer, from, to int) error {
+	return loader.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*tableformat.Layer, from, to int) error {
 		var changes []func()
 		var forDisk []float32
 		remove := func(keys []uint64) { changes = append(changes, func() { current.inMemory.Delete(keys) }) }
@@ -156,7 +157,7 @@ func (v *stagedVersion) stageChanges(ctx context.Context, loader rowLoader, curr
 		}
 		layers, _ := current.newLayers(chain)
 		for _, delta := range layers {
-			if err := loader.readSegments(ctx, delta.newSegmentReader(from, to), remove, add); err != nil {
+			if err := loader.readSegments(ctx, delta, from, to, remove, add); err != nil {
 				return err
 			}
 		}

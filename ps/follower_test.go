@@ -6,6 +6,7 @@ import (
 	"fmt"
 	iofs "io/fs"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -21,6 +22,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -233,11 +235,12 @@ func TestFollowerReloadsATableThatWasConvertedTwice(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		converted := newRoot(t)
 		convert := func(key uint64) {
-			table, r := newSparse(t, followedConfig), newRoot(t)
+			table := newSparse(t, followedConfig)
 			servers{table}.train(t, 1, key)
-			part, err := openStored(t, r.save(t, partsOf(table))).AsSparse(followedConfig)
+			snapshot, err := table.Capture(ctx, checkpoint.CaptureRequest{})
 			require.NoError(t, err)
-			converted.save(t, partsOf(part))
+			snapshot.Meta = regexp.MustCompile(`"id":"[^"]+",`).ReplaceAll(snapshot.Meta, nil) // tools write no ID
+			converted.save(t, partsOf(tableformat.Converted(func(context.Context) (*checkpoint.Snapshot, error) { return snapshot, nil })))
 		}
 		convert(1)
 		f, err := ps.Follow(ctx, converted.fs, ps.FollowerOptions{})

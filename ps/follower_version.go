@@ -5,7 +5,8 @@ import (
 	"fmt"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
 // A Version is a [Follower]'s tables as of one checkpoint. It is valid only during
@@ -28,7 +29,7 @@ type servedRows struct {
 	inMemory *rowstore.Store
 	width    int
 	// format is that of the whole rows, and ids has each stored server's newest layer.
-	format rowFormat
+	format *rowrule.Format
 	ids    []string
 }
 
@@ -38,7 +39,7 @@ func (v *Version) PullSparse(table string, keys []uint64, values []float32) erro
 	if !ok {
 		return fmt.Errorf("checkpoint %d has no sparse table %.100q", v.Info.Number, table)
 	}
-	if err := cmp.Or(checkWidth("pull", keys, values, rows.width), v.Place.checkKeys(keys)); err != nil {
+	if err := cmp.Or(rowrule.CheckWidth("pull", keys, values, rows.width), v.Place.checkKeys(keys)); err != nil {
 		return err
 	}
 	return rows.store.Read(keys, copyPulled(values, 0, rows.width))
@@ -61,7 +62,7 @@ func (v *Version) PullDense(table string, weights []float32) error {
 func (v *Version) Stats() map[string]Stats {
 	stats := map[string]Stats{}
 	for name, weights := range v.weights {
-		stats[name] = Stats{Rows: int64(len(weights)), Bytes: floatBytes * int64(len(weights))}
+		stats[name] = Stats{Rows: int64(len(weights)), Bytes: 4 * int64(len(weights))}
 	}
 	for name, rows := range v.rows {
 		count, bytes := rows.store.Size()

@@ -1,6 +1,7 @@
 package ps_test
 
 import (
+	"errors"
 	"math"
 	"slices"
 	"testing"
@@ -135,4 +136,10 @@ func weights(t require.TestingT, table *ps.DenseTable) []float32 {
 	values := make([]float32, table.Len())
 	require.NoError(t, table.Pull(values))
 	return values
+}
+
+// setRows overwrites whole rows, outside Geo mode.
+func setRows(table *ps.SparseTable, keys []uint64, rows []float32) error {
+	fetched := make([]float32, len(rows))
+	return errors.Join(table.Fetch(keys, fetched), table.WriteBack(keys, fetched, rows))
 }

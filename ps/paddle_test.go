@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -51,7 +52,7 @@ func trainEmbedding(t *testing.T, rule ps.Rule) (embedding, state []float32) {
 		require.NoError(t, table.Push(0, []uint64{7}, []float32{0, 1, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}))
 	}
 	row, layout := fetch(t, table, 7), table.Layout()
-	return row[ps.RowEmbedding:layout.WeightState], row[layout.EmbeddingState:]
+	return row[rowrule.Embedding:layout.WeightState], row[layout.EmbeddingState:]
 }
 
 func timesGradient(factor float32) []float32 {
@@ -93,17 +94,17 @@ func countingRow() []float32 { return []float32{0, 1, 2, 8, 3, 4, 5, 7, 8, 9, 10
 func TestPaddleScore(t *testing.T) {
 	table := newSparse(t, accessorConfig())
 	require.NoError(t, table.Push(0, []uint64{1}, append([]float32{0, 10, 6}, repeat(9, 0)...)))
-	requireNear(t, []float32{6.8}, fetch(t, table, 1)[ps.RowDeltaScore:][:1])
+	requireNear(t, []float32{6.8}, fetch(t, table, 1)[rowrule.DeltaScore:][:1])
 }
 
 func TestPaddleShrink(t *testing.T) {
 	table, row := newSparse(t, accessorConfig()), countingRow()
-	require.NoError(t, table.SetRows([]uint64{1}, row))
+	require.NoError(t, setRows(table, []uint64{1}, row))
 	require.Zero(t, table.Shrink())
 	requireNear(t, []float32{2.97, 3.96}, pull(t, table, 1)[:2])
 
-	row[ps.RowUnseenDays] = 1000
-	require.NoError(t, table.SetRows([]uint64{1}, row))
+	row[rowrule.UnseenDays] = 1000
+	require.NoError(t, setRows(table, []uint64{1}, row))
 	require.EqualValues(t, 1, table.Shrink())
 	require.Zero(t, table.Stats().Rows)
 }
@@ -111,7 +112,7 @@ func TestPaddleShrink(t *testing.T) {
 func TestPaddleSaveModes(t *testing.T) {
 	for _, kind := range []ps.ExportKind{ps.BaseExport, ps.DeltaExport} {
 		table := newSparse(t, accessorConfig())
-		require.NoError(t, table.SetRows([]uint64{1}, countingRow()))
+		require.NoError(t, setRows(table, []uint64{1}, countingRow()))
 		require.Equal(t, []uint64{1}, keysOf(storedRows(t, saved(t, table))))
 		require.Equal(t, []uint64{1}, keysOf(storedRows(t, exported(t, table, kind))))
 	}
@@ -119,7 +120,7 @@ func TestPaddleSaveModes(t *testing.T) {
 
 func TestPaddleRowWithoutEmbedding(t *testing.T) {
 	table := newSparse(t, accessorConfig())
-	require.NoError(t, table.SetRows([]uint64{1}, slices.Concat([]float32{0, 1, 2, 0, 3, 4, 5}, repeat(8, 0), []float32{6})))
+	require.NoError(t, setRows(table, []uint64{1}, slices.Concat([]float32{0, 1, 2, 0, 3, 4, 5}, repeat(8, 0), []float32{6})))
 	require.Equal(t, append([]float32{3, 4, 5}, repeat(8, 0)...), pull(t, table, 1))
 }
 

@@ -5,10 +5,9 @@ import (
 	"fmt"
 
 	"github.com/ckpt/ckpt/internal/rowrule"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
-
-const maxServers = 1 << 16
 
 // A Place says which share of a table is held here. The zero value holds all of
 // it. A server's number need not be its rank in a checkpoint.
@@ -22,15 +21,7 @@ func (p Place) withDefaults() Place {
 	return p
 }
 
-func (p Place) validate() error {
-	if p.Servers < 1 || p.Servers > maxServers {
-		return fmt.Errorf("%d servers: a table has 1 to %d", p.Servers, maxServers)
-	}
-	if p.Server < 0 || p.Server >= p.Servers {
-		return fmt.Errorf("server %d is not between 0 and %d", p.Server, p.Servers-1)
-	}
-	return nil
-}
+func (p Place) validate() error { return tableformat.Place(p).Validate() }
 
 func (p Place) checkKeys(keys []uint64) error {
 	if p.Servers == 1 {
@@ -50,10 +41,6 @@ func ServerOf(key uint64, servers int) int {
 	server, _ := rowstore.Locate(rowrule.Mix(key), servers)
 	return server
 }
-
-// CompareKeys orders keys as every Scan does. Scanning all servers in turn gives
-// the same sequence however many there are.
-func CompareKeys(a, b uint64) int { return cmp.Compare(rowrule.Mix(a), rowrule.Mix(b)) }
 
 // DenseRange returns the elements of a dense table that one server holds. The
 // last servers may hold none.

@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -34,9 +35,9 @@ func churn(t assert.TestingT, random *rand.Rand, table *ps.SparseTable) {
 		rows := make([]float32, len(keys)*layout.RowWidth)
 		assert.NoError(t, table.Fetch(keys, rows))
 		for i := range keys {
-			rows[i*layout.RowWidth+ps.RowUnseenDays] = 1000
+			rows[i*layout.RowWidth+rowrule.UnseenDays] = 1000
 		}
-		assert.NoError(t, table.SetRows(keys, rows))
+		assert.NoError(t, setRows(table, keys, rows))
 	default:
 		assert.NoError(t, table.Push(0, keys, gradientsFor(table.Layout(), random.Int(), keys)))
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -117,8 +118,8 @@ func (s servers) makeStale(t require.TestingT, keys ...uint64) {
 	for _, key := range keys {
 		table := s[ps.ServerOf(key, len(s))]
 		row := fetch(t, table, key)
-		row[ps.RowUnseenDays] = 1000
-		require.NoError(t, table.SetRows([]uint64{key}, row))
+		row[rowrule.UnseenDays] = 1000
+		require.NoError(t, setRows(table, []uint64{key}, row))
 	}
 }
 
@@ -331,7 +332,7 @@ func TestRestoreIsStaged(t *testing.T) {
 	table[0].Step()
 	require.ElementsMatch(t, []uint64{1, 2}, keysOf(scan(t, table...)))
 	table[0].SetDay(12)
-	require.EqualValues(t, 2, fetch(t, table[0], 1)[ps.RowUnseenDays])
+	require.EqualValues(t, 2, fetch(t, table[0], 1)[rowrule.UnseenDays])
 }
 
 func withMeta(t *testing.T, src *checkpoint.Source, field string, value any) *checkpoint.Source {

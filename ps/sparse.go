@@ -7,7 +7,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // A SparseTable holds one server's share of a table of rows under uint64 keys.
@@ -16,7 +18,7 @@ import (
 // all. A call that returns an error has changed nothing.
 type SparseTable struct {
 	config SparseConfig
-	format rowFormat
+	format *rowrule.Format
 	place  Place
 
 	// Every call holds cut for reading. Holding it for writing stops the table
@@ -45,7 +47,7 @@ type contents struct {
 	marked [][]uint64 // in Geo mode, the keys marked for each trainer
 	// heldShows is, for keys that wait for admission, at least the shows in the held pushes.
 	heldShows map[uint64]float64
-	dates
+	dates     tableformat.Dates
 }
 
 // NewSparseTable returns an empty table.
@@ -62,7 +64,7 @@ func NewSparseTable(config SparseConfig, place Place) (*SparseTable, error) {
 }
 
 func newSparseTable(config SparseConfig, place Place) *SparseTable {
-	t := &SparseTable{config: config, place: place, format: config.rowFormat()}
+	t := &SparseTable{config: config, place: place, format: config.RowFormat()}
 	t.contents = t.emptyContents()
 	t.changes.Store(rand.Uint64())
 	if config.AdmitAfter > 0 {
@@ -79,7 +81,7 @@ func (t *SparseTable) emptyContents() contents {
 func (t *SparseTable) Config() SparseConfig { return t.config.WithDefaults() }
 
 // Layout returns the widths of the table's calls.
-func (t *SparseTable) Layout() Layout { return t.format.Layout }
+func (t *SparseTable) Layout() Layout { return Layout(t.format.Layout) }
 
 // Stats is the size of one server's share of a sparse table.
 type Stats struct {
@@ -105,8 +107,8 @@ func (t *SparseTable) Stats() Stats {
 // Pull copies PullWidth floats for each key into values. An unknown key gives
 // zeros and creates nothing.
 func (t *SparseTable) Pull(keys []uint64, values []float32) error {
-	start, width := t.format.pullStart, t.format.PullWidth
-	if err := cmp.Or(checkWidth("pull", keys, values, width), t.place.checkKeys(keys)); err != nil {
+	start, width := t.format.PullStart, t.format.PullWidth
+	if err := cmp.Or(rowrule.CheckWidth("pull", keys, values, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	return t.use(func() error { return t.rows.Read(keys, copyPulled(values, start, width)) })
@@ -126,7 +128,7 @@ func copyPulled(values []float32, start, width int) func(i int, row []float32) {
 func (t *SparseTable) editRows(keys []uint64, fn func(i int, row []float32)) error {
 	return t.upsert(keys, func(i int, row []float32, created bool) {
 		if created {
-			t.format.init(keys[i], row)
+			t.format.Init(keys[i], row)
 		}
 		fn(i, row)
 	})
@@ -143,18 +145,18 @@ func (t *SparseTable) upsert(keys []uint64, fn func(i int, row []float32, create
 // Set overwrites what Pull returns, creating rows and embeddings if need be.
 // It keeps optimizer state, and marks nothing in Geo mode.
 func (t *SparseTable) Set(keys []uint64, values []float32) error {
-	f := &t.format
-	if err := cmp.Or(checkValues("set", keys, values, f.PullWidth), t.place.checkKeys(keys)); err != nil {
+	f := t.format
+	if err := cmp.Or(rowrule.CheckValues("set", keys, values, f.PullWidth), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	set := func(i int, row []float32) {
-		if !f.geo {
-			if row[RowDim] == 0 {
-				f.ctr.CreateEmbedding(keys[i], row, f.Dim)
+		if !f.Geo {
+			if row[rowrule.Dim] == 0 {
+				f.CTR.CreateEmbedding(keys[i], row, f.Dim)
 			}
-			row[RowDim] = float32(f.Dim)
+			row[rowrule.Dim] = float32(f.Dim)
 		}
-		copy(row[f.pullStart:], nth(values, i, f.PullWidth))
+		copy(row[f.PullStart:], nth(values, i, f.PullWidth))
 	}
 	return t.change(func() error { return t.editRows(keys, set) })
 }

@@ -7,12 +7,11 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // With AdmitAfter, the shows of keys that have no row yet are counted in a table of their
 // own, one float to a key. It is saved within the same share.
-
-const waitingFilePrefix = "waiting-"
 
 func (c SparseConfig) waitingConfig() SparseConfig {
 	waiting := SparseConfig{Dim: 1, Mode: Geo, Disk: c.Disk}
@@ -145,7 +144,7 @@ func (t *SparseTable) forgetWaiting() {
 }
 
 // captureWaiting adds the counts to meta, and returns their files.
-func (t *SparseTable) captureWaiting(ctx context.Context, req checkpoint.CaptureRequest, meta *sparseMeta) (*checkpoint.Snapshot, error) {
+func (t *SparseTable) captureWaiting(ctx context.Context, req checkpoint.CaptureRequest, meta *tableformat.SparseMeta) (*checkpoint.Snapshot, error) {
 	if t.waiting == nil {
 		return &checkpoint.Snapshot{Release: func() {}}, nil
 	}
@@ -156,7 +155,7 @@ func (t *SparseTable) captureWaiting(ctx context.Context, req checkpoint.Capture
 	}
 	meta.Waiting = snapshot.Meta
 	for i := range snapshot.Files {
-		snapshot.Files[i].Name = waitingFilePrefix + snapshot.Files[i].Name
+		snapshot.Files[i].Name = tableformat.WaitingFilePrefix + snapshot.Files[i].Name
 	}
 	return snapshot, nil
 }
@@ -165,28 +164,16 @@ func (t *SparseTable) captureWaiting(ctx context.Context, req checkpoint.Capture
 func (s *Stored) openWaiting() (*Stored, error) {
 	waiting := &Stored{Servers: s.Servers}
 	for _, chain := range s.chains {
-		var layers []*layer
-		for _, outer := range slices.Backward(chain) {
-			if outer.Waiting == nil {
-				break
-			}
-			l, err := openLayer(outer.share, outer.Waiting, waitingFilePrefix)
-			if err != nil {
-				return nil, err
-			}
-			layers = slices.Insert(layers, 0, l)
-			if l.Parent == "" {
-				break
-			}
+		layers, err := tableformat.OpenWaiting(chain)
+		if err != nil || layers == nil {
+			return nil, err
 		}
-		if layers == nil {
-			return nil, nil
-		}
-		if err := checkChain(layers); err != nil {
+		config, err := configOf(layers)
+		if err != nil {
 			return nil, err
 		}
 		waiting.chains, waiting.Rows = append(waiting.chains, layers), waiting.Rows+layers[len(layers)-1].Rows
-		waiting.Sparse = &layers[0].Config
+		waiting.Sparse = &config
 	}
 	return waiting, nil
 }

@@ -3,7 +3,8 @@ package ps
 import (
 	"time"
 
-	"github.com/ckpt/ckpt/ps/internal/calendar"
+	"github.com/ckpt/ckpt/internal/calendar"
+	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
 // Age adds days to every row's count of unseen days, which a push resets. It
@@ -19,11 +20,11 @@ func (t *SparseTable) TryAge(days int) error {
 }
 
 func (t *SparseTable) age(days int) error {
-	if t.format.geo || days <= 0 {
+	if t.format.Geo || days <= 0 {
 		return nil
 	}
 	_, err := t.sweep(func(row []float32) bool {
-		row[RowUnseenDays] += float32(days)
+		row[rowrule.UnseenDays] += float32(days)
 		return true
 	})
 	return err
@@ -55,11 +56,11 @@ func (t *SparseTable) TrySetDay(day int) error {
 	return t.change(func() error {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		today := *copyOr(t.day, day)
+		today := *copyOr(t.dates.Day, day)
 		if err := t.age(day - today); err != nil {
 			return err
 		}
-		t.day = new(max(day, today))
+		t.dates.Day = new(max(day, today))
 		return nil
 	})
 }
@@ -99,14 +100,14 @@ func (t *SparseTable) EndDay(date time.Time) (deleted int64, ended bool, err err
 	err = t.change(func() (err error) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		if t.endedDay != nil && day <= *t.endedDay {
+		if t.dates.EndedDay != nil && day <= *t.dates.EndedDay {
 			return nil
 		}
-		today := *copyOr(t.day, day)
+		today := *copyOr(t.dates.Day, day)
 		shrinkDay, nextDay := max(today, day), max(today, day+1)
 		deleted, err = t.shrink(shrinkDay-today, nextDay-shrinkDay)
 		if err == nil {
-			t.day, t.endedDay, ended = &nextDay, &day, true
+			t.dates.Day, t.dates.EndedDay, ended = &nextDay, &day, true
 		}
 		return err
 	})
@@ -116,19 +117,19 @@ func (t *SparseTable) EndDay(date time.Time) (deleted int64, ended bool, err err
 // shrink first adds daysBefore to the rows that have aged since their last push, and
 // afterwards daysAfter to all that stay. In a table with admission, the caller holds mu.
 func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err error) {
-	if t.format.geo {
+	if t.format.Geo {
 		return 0, nil
 	}
 	c := &t.config
 	shrinkRow := func(row []float32) (keep bool) {
-		if row[RowUnseenDays] > 0 {
-			row[RowUnseenDays] += float32(daysBefore)
+		if row[rowrule.UnseenDays] > 0 {
+			row[rowrule.UnseenDays] += float32(daysBefore)
 		}
-		row[RowShow], row[RowClick] = float32(row[RowShow]*c.DecayRate), float32(row[RowClick]*c.DecayRate)
-		if t.format.score(row) < c.DeleteThreshold || row[RowUnseenDays] > float32(*c.DeleteAfterUnseenDays) {
+		row[rowrule.Show], row[rowrule.Click] = float32(row[rowrule.Show]*c.DecayRate), float32(row[rowrule.Click]*c.DecayRate)
+		if t.format.Score(row) < c.DeleteThreshold || row[rowrule.UnseenDays] > float32(*c.DeleteAfterUnseenDays) {
 			return false
 		}
-		row[RowUnseenDays] += float32(daysAfter)
+		row[rowrule.UnseenDays] += float32(daysAfter)
 		return true
 	}
 	if err := t.checkHeldKeysFit(shrinkRow); err != nil {
@@ -139,32 +140,4 @@ func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err erro
 		t.forgetWaiting()
 	}
 	return deleted, err
-}
-
-// dates are a table's days since 1970, each nil until it is known.
-type dates struct {
-	day      *int // that the rows have aged to
-	endedDay *int // the last that EndDay ended
-}
-
-// latestDates returns the latest dates that any server was told.
-func (s *Stored) latestDates() dates {
-	var latest dates
-	for _, chain := range s.chains {
-		newest := chain[len(chain)-1]
-		latest = dates{laterDay(latest.day, newest.Day), laterDay(latest.endedDay, newest.EndedDay)}
-	}
-	return latest
-}
-
-// laterDay interprets stored, which earlier releases kept as SetDay got it.
-func laterDay(latest, stored *int) *int {
-	if stored == nil {
-		return latest
-	}
-	day, err := calendar.Interpret(*stored)
-	if err != nil || latest != nil && *latest >= day {
-		return latest
-	}
-	return &day
 }

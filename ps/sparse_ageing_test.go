@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -17,7 +18,7 @@ func TestSetDayTakesDatesAsDates(t *testing.T) {
 		table.SetDay(day)
 	}
 	require.Zero(t, table.Shrink())
-	require.EqualValues(t, 2, fetch(t, table, 1)[ps.RowUnseenDays])
+	require.EqualValues(t, 2, fetch(t, table, 1)[rowrule.UnseenDays])
 }
 
 func TestEndDayCountsUnseenDaysByTheCalendar(t *testing.T) {

@@ -171,13 +171,6 @@ func (c SparseConfig) Validate() error {
 	)
 }
 
-// CheckPush returns the error that a table would give for these gradients, so
-// that a client can refuse a batch before any server has applied a part of it.
-func (c SparseConfig) CheckPush(keys []uint64, gradients []float32) error {
-	format := c.rowFormat()
-	return format.checkPush(keys, gradients)
-}
-
 var ruleKinds = map[RuleKind]rowrule.Kind{
 	NaiveRule: rowrule.Naive, AdaGradRule: rowrule.AdaGrad, StdAdaGradRule: rowrule.StdAdaGrad, AdamRule: rowrule.Adam,
 }

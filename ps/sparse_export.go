@@ -11,7 +11,9 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // An ExportKind says which rows an export for serving holds.
@@ -58,7 +60,7 @@ func (t *SparseTable) Export(kind ExportKind) (*Export, error) {
 	if err := checkOneOf("export", kind, BaseExport, DeltaExport); err != nil {
 		return nil, err
 	}
-	if t.format.geo {
+	if t.format.Geo {
 		return nil, errors.New("export: a geo table has no scores to select rows by")
 	}
 	t.cut.Lock()
@@ -73,7 +75,7 @@ func (t *SparseTable) Export(kind ExportKind) (*Export, error) {
 	if err != nil {
 		return nil, fmt.Errorf("export: %w", t.countRefusal(err))
 	}
-	e := &Export{table: t, kind: kind, store: t.rows, day: t.day, rows: rows}
+	e := &Export{table: t, kind: kind, store: t.rows, day: t.dates.Day, rows: rows}
 	if kind == DeltaExport && e.rows.KnowsChanges() {
 		e.parent = t.lastExport
 	}
@@ -86,8 +88,8 @@ func (e *Export) Continues(previous json.RawMessage) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.isApart = previous == nil
-	var meta sparseMeta
-	if json.Unmarshal(previous, &meta) != nil || meta.Export == DeltaExport && meta.Parent == "" {
+	var meta tableformat.SparseMeta
+	if json.Unmarshal(previous, &meta) != nil || ExportKind(meta.Export) == DeltaExport && meta.Parent == "" {
 		return false
 	}
 	return e.parent != "" && meta.ID == e.parent
@@ -100,8 +102,8 @@ func (e *Export) selectRows(kind ExportKind, onlyChanged bool) (rowstore.Selecte
 		gain = 0
 	}
 	return e.rows.Select(onlyChanged, func(row []float32) bool {
-		return e.table.format.score(row) >= c.BaseThreshold && row[RowDeltaScore] >= gain &&
-			row[RowUnseenDays] <= float32(*c.DeltaKeepDays)
+		return e.table.format.Score(row) >= c.BaseThreshold && row[rowrule.DeltaScore] >= gain &&
+			row[rowrule.UnseenDays] <= float32(*c.DeltaKeepDays)
 	})
 }
 
@@ -112,14 +114,15 @@ func (e *Export) Capture(_ context.Context, req checkpoint.CaptureRequest) (*che
 	if e.ended {
 		return nil, errors.New("the export is already committed or discarded")
 	}
-	meta := sparseMeta{Export: BaseExport, Day: e.day, ID: uuid.NewString()}
+	kind, meta := BaseExport, tableformat.SparseMeta{Dates: tableformat.Dates{Day: e.day}, ID: uuid.NewString()}
 	switch {
 	case e.parent != "" && req.Delta:
-		meta.Export, meta.Parent = DeltaExport, e.parent
+		kind, meta.Parent = DeltaExport, e.parent
 	case e.parent != "" && e.isApart:
-		meta.Export = DeltaExport
+		kind = DeltaExport
 	}
-	selection, err := e.selectRows(meta.Export, meta.Export == DeltaExport)
+	meta.Export = string(kind)
+	selection, err := e.selectRows(kind, kind == DeltaExport)
 	if err != nil {
 		return nil, err
 	}
@@ -189,6 +192,6 @@ func (e *Export) resetScores() error {
 			return err
 		}
 		defer e.table.changes.Add(1)
-		return e.selection.Commit(RowDeltaScore, e.saving == 0)
+		return e.selection.Commit(rowrule.DeltaScore, e.saving == 0)
 	})
 }

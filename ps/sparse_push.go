@@ -15,7 +15,7 @@ type heldPush struct {
 // need be. A repeated key is trained once for each time, in order. Only Sync
 // mode uses trainer.
 func (t *SparseTable) Push(trainer int, keys []uint64, gradients []float32) error {
-	if err := cmp.Or(t.format.checkPush(keys, gradients), t.place.checkKeys(keys)); err != nil {
+	if err := cmp.Or(t.format.CheckPush(keys, gradients), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	return t.change(func() error {
@@ -95,6 +95,6 @@ func (t *SparseTable) train(keys []uint64, gradients []float32) (err error) {
 		return err
 	}
 	return t.editRows(keys, func(i int, row []float32) {
-		t.format.ctr.Update(keys[i], row, nth(gradients, i, t.format.PushWidth))
+		t.format.CTR.Update(keys[i], row, nth(gradients, i, t.format.PushWidth))
 	})
 }

@@ -7,7 +7,8 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // Restore implements checkpoint.Snapshotter. It reads only the segments that
@@ -122,7 +123,7 @@ func (l *tableLoad) readInPlace(ctx context.Context) error {
 
 func (l *tableLoad) read(ctx context.Context) (err error) {
 	t := l.table
-	l.contents.dates = l.stored.latestDates()
+	l.contents.dates = tableformat.LatestDates(l.stored.chains)
 	l.contents.rows, err = t.readRows(ctx, l.stored)
 	if err != nil {
 		return err
@@ -167,9 +168,13 @@ func (l *tableLoad) discard() {
 	}
 }
 
-func (t *SparseTable) convertMarks(from *layer, records []float32) []float32 {
-	if t.format.geo && from.Config.Trainers != t.config.Trainers {
-		return t.markForAll(records, from.stride())
+func (t *SparseTable) convertMarks(from *tableformat.Layer, records []float32) []float32 {
+	if !t.format.Geo {
+		return records
+	}
+	saved, _ := configOf([]*tableformat.Layer{from}) // OpenStored has checked it
+	if saved.Trainers != t.config.Trainers {
+		return t.markForAll(records, from.Stride())
 	}
 	return records
 }
@@ -198,7 +203,7 @@ func (t *SparseTable) overlayRows(staged *rowstore.Store) error {
 	defer view.Close()
 	var keys []uint64
 	var rows []float32
-	err := scanView(view, t.format.RowWidth, func(key uint64, row []float32) error {
+	err := tableformat.ScanView(view, t.format.RowWidth, func(key uint64, row []float32) error {
 		keys, rows = append(keys, key), append(rows, row...)
 		return nil
 	})

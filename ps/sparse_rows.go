@@ -5,14 +5,16 @@ import (
 	"errors"
 	"math"
 
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // Fetch copies whole rows, RowWidth floats each, creating those that are
 // missing. A cache trains them and returns them with WriteBack.
 func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 	width := t.format.RowWidth
-	if err := cmp.Or(checkWidth("fetch", keys, rows, width), t.place.checkKeys(keys)); err != nil {
+	if err := cmp.Or(rowrule.CheckWidth("fetch", keys, rows, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	return t.change(func() error {
@@ -30,7 +32,7 @@ func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 		}
 		return t.rows.Upsert(missing, func(i int, row []float32, created bool) {
 			if created {
-				t.format.init(missing[i], row)
+				t.format.Init(missing[i], row)
 			}
 			copy(nth(rows, positions[i], width), row)
 		})
@@ -40,7 +42,7 @@ func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 // Peek is Fetch that creates nothing. The row of an unknown key starts with NaN.
 func (t *SparseTable) Peek(keys []uint64, rows []float32) error {
 	width := t.format.RowWidth
-	if err := cmp.Or(checkWidth("peek", keys, rows, width), t.place.checkKeys(keys)); err != nil {
+	if err := cmp.Or(rowrule.CheckWidth("peek", keys, rows, width), t.place.checkKeys(keys)); err != nil {
 		return err
 	}
 	unknown := make([]float32, width)
@@ -65,11 +67,11 @@ func (t *SparseTable) Changes() uint64 { return t.changes.Load() }
 // Otherwise it adds the difference between the two, so that no one's training is
 // lost. It takes effect at once in Sync mode too, and must not be repeated.
 func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error {
-	f := &t.format
-	if f.geo {
+	f := t.format
+	if f.Geo {
 		return errors.New("write back: a geo table takes differences through Push")
 	}
-	err := cmp.Or(f.checkRows("fetched rows", keys, fetched), f.checkRows("trained rows", keys, trained), t.place.checkKeys(keys))
+	err := cmp.Or(f.CheckRows("fetched rows", keys, fetched), f.CheckRows("trained rows", keys, trained), t.place.checkKeys(keys))
 	if err != nil {
 		return err
 	}
@@ -81,23 +83,9 @@ func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error
 			return
 		}
 		copy(scratch, before)
-		f.ctr.Merge(keys[i], row, scratch, after)
+		f.CTR.Merge(keys[i], row, scratch, after)
 	}
 	return t.change(func() error { return t.upsert(keys, merge) })
-}
-
-// SetRows overwrites whole rows, RowWidth floats each, as an import does. In Geo
-// mode it ignores their marks.
-func (t *SparseTable) SetRows(keys []uint64, rows []float32) error {
-	f := &t.format
-	if err := cmp.Or(f.checkRows("set rows", keys, rows), t.place.checkKeys(keys)); err != nil {
-		return err
-	}
-	width := f.RowWidth
-	if f.geo {
-		width = f.Dim
-	}
-	return t.change(func() error { return t.storeRows(keys, rows, width) })
 }
 
 // storeRows overwrites the first floats of each row.
@@ -105,8 +93,8 @@ func (t *SparseTable) storeRows(keys []uint64, rows []float32, floats int) error
 	return t.upsert(keys, func(i int, row []float32, _ bool) { copy(row[:floats], nth(rows, i, t.format.RowWidth)) })
 }
 
-// Scan calls fn with every whole row as it was when Scan began, in CompareKeys
-// order, until fn returns an error. The table may be used meanwhile, also by fn.
+// Scan calls fn with every whole row as it was when Scan began, in the order of the keys'
+// hashes, until fn returns an error. The table may be used meanwhile, also by fn.
 // The row is valid only during the call.
 func (t *SparseTable) Scan(fn func(key uint64, row []float32) error) error {
 	var view rowstore.Frozen
@@ -118,24 +106,5 @@ func (t *SparseTable) Scan(fn func(key uint64, row []float32) error) error {
 		return err
 	}
 	defer view.Close()
-	return scanView(view, t.format.RowWidth, fn)
-}
-
-func scanView(view rowstore.Frozen, width int, fn func(key uint64, row []float32) error) error {
-	merge, buffer := newLayerMerger(width), view.Buffer()
-	for shard := range rowstore.Shards {
-		err := view.Read(shard, buffer, func(records []float32) error {
-			if err := merge.add(records); err != nil || !view.IsSorted() {
-				return err
-			}
-			return merge.drain(fn)
-		})
-		if err != nil {
-			return err
-		}
-		if err := merge.drain(fn); err != nil {
-			return err
-		}
-	}
-	return nil
+	return tableformat.ScanView(view, t.format.RowWidth, fn)
 }

@@ -6,13 +6,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
 // trainElsewhere returns rows as a cache would after some rounds of training.
 func trainElsewhere(t *testing.T, config ps.SparseConfig, keys []uint64, rows []float32, rounds ...int) []float32 {
 	cache := newServers(t, config, 1)
-	require.NoError(t, cache[0].SetRows(keys, rows))
+	require.NoError(t, setRows(cache[0], keys, rows))
 	for _, round := range rounds {
 		cache.train(t, round, keys...)
 	}
@@ -47,9 +48,9 @@ func TestTwoCachesLoseNoUpdate(t *testing.T) {
 		// Both caches created the embedding; its starting values count once.
 		layout, start := table.Layout(), slices.Clone(fetched)
 		created := trainElsewhere(t, config, keys, fetched, 0)
-		copy(start[ps.RowEmbedding:layout.WeightState], created[ps.RowEmbedding:])
+		copy(start[rowrule.Embedding:layout.WeightState], created[rowrule.Embedding:])
 		want := series(len(a), func(i int) float32 { return a[i] + b[i] - start[i] })
-		want[ps.RowSlot], want[ps.RowDim] = 5, 4
+		want[rowrule.Slot], want[rowrule.Dim] = 5, 4
 		if kind == ps.AdamRule { // five steps for the weight and three for the embedding
 			copy(want[layout.EmbeddingState-2:], []float32{0.531441, 0.994015})
 			copy(want[layout.RowWidth-2:], []float32{0.6561, 0.996006})
@@ -66,7 +67,7 @@ func TestWriteBackAfterTheTableChanged(t *testing.T) {
 
 	table.Age(2)
 	require.NoError(t, table.WriteBack(keys, fetched, fetched))
-	require.EqualValues(t, 2, fetch(t, table, keys...)[ps.RowUnseenDays], "an untrained row was not seen")
+	require.EqualValues(t, 2, fetch(t, table, keys...)[rowrule.UnseenDays], "an untrained row was not seen")
 	require.NoError(t, table.WriteBack(keys, fetched, trained))
 	require.InDeltaSlice(t, trained, fetch(t, table, keys...), 1e-6)
 
@@ -78,8 +79,8 @@ func TestWriteBackAfterTheTableChanged(t *testing.T) {
 func TestNarrowEmbeddingStaysNarrow(t *testing.T) {
 	table := newServers(t, withRule(ps.AdaGradRule), 1)
 	row := fetch(t, table[0], 5)
-	row[ps.RowDim] = 2
-	require.NoError(t, table[0].SetRows([]uint64{5}, row))
+	row[rowrule.Dim] = 2
+	require.NoError(t, setRows(table[0], []uint64{5}, row))
 	table.train(t, 0, 5)
 	embedding := pull(t, table[0], 5)[3:]
 	require.NotContains(t, embedding[:2], float32(0))

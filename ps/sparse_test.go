@@ -1,6 +1,7 @@
 package ps_test
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -41,7 +43,7 @@ func TestRowsDependOnNeitherServersNorArrivalOrder(t *testing.T) {
 	}
 	rows := scan(t, one...)
 	requireSameRows(t, rows, scan(t, five...))
-	require.True(t, slices.IsSortedFunc(keysOf(rows), ps.CompareKeys))
+	require.True(t, slices.IsSortedFunc(keysOf(rows), func(a, b uint64) int { return cmp.Compare(rowrule.Mix(a), rowrule.Mix(b)) }))
 	for _, table := range five {
 		require.InDelta(t, 400, table.Stats().Rows, 80)
 	}
@@ -125,7 +127,7 @@ func TestSparseRefusesBadInputWithNoRowChanged(t *testing.T) {
 		good, rows := []float32{0, 1, 0, 1, 1}, fetch(t, table, keys...)
 		rowsWith := func(column int, value float32) []float32 {
 			changed := slices.Clone(rows)
-			changed[ps.RowShow]++
+			changed[rowrule.Show]++
 			changed[table.Layout().RowWidth+column] = value
 			return changed
 		}
@@ -137,11 +139,11 @@ func TestSparseRefusesBadInputWithNoRowChanged(t *testing.T) {
 			"must be positive": slices.Concat(good, []float32{0, 0, 0, 1, 1}),
 		} {
 			require.ErrorContains(t, table.Push(0, keys, gradients), message)
-			require.ErrorContains(t, table.Config().CheckPush(keys, gradients), message)
+			require.ErrorContains(t, table.Config().RowFormat().CheckPush(keys, gradients), message)
 		}
 		for _, err := range []error{
 			table.Push(0, foreign, repeat(2, good...)), table.Pull(foreign, repeat(8, 0)), table.Set(foreign, repeat(8, 0)),
-			table.Fetch(foreign, slices.Clone(rows)), table.SetRows(foreign, rows), table.WriteBack(foreign, rows, rows),
+			table.Fetch(foreign, slices.Clone(rows)), table.WriteBack(foreign, rows, rows),
 		} {
 			require.ErrorContains(t, err, "belongs to server 1 of 2")
 		}
@@ -149,10 +151,10 @@ func TestSparseRefusesBadInputWithNoRowChanged(t *testing.T) {
 		require.Error(t, table.Fetch(keys, rows[1:]))
 		require.Error(t, table.Set(keys, repeat(4, 0, nan)))
 		require.Error(t, table.WriteBack(keys, rows[1:], rows))
-		require.ErrorContains(t, table.WriteBack(keys, rows, rowsWith(ps.RowWeight, inf)), "weight of key")
-		require.ErrorContains(t, table.SetRows(keys, rowsWith(table.Layout().EmbeddingState, nan)), "embedding_state_0 of key")
+		require.ErrorContains(t, table.WriteBack(keys, rows, rowsWith(rowrule.Weight, inf)), "weight of key")
+		require.ErrorContains(t, table.WriteBack(keys, rows, rowsWith(table.Layout().EmbeddingState, nan)), "embedding_state_0 of key")
 		for _, dim := range []float32{-1, 0.5, 2} {
-			require.ErrorContains(t, table.SetRows(keys, rowsWith(ps.RowDim, dim)), "want a whole number from 0 to 1")
+			require.ErrorContains(t, table.WriteBack(keys, rows, rowsWith(rowrule.Dim, dim)), "want a whole number from 0 to 1")
 		}
 		table.Step()
 		requireSameRows(t, before, scan(t, table))
@@ -178,7 +180,7 @@ func TestSparseRefusesBadSettings(t *testing.T) {
 
 func TestAgeing(t *testing.T) {
 	table := newSparse(t, ps.SparseConfig{DeleteAfterUnseenDays: new(3)})
-	unseen := func(key uint64) float32 { return fetch(t, table, key)[ps.RowUnseenDays] }
+	unseen := func(key uint64) float32 { return fetch(t, table, key)[rowrule.UnseenDays] }
 	servers{table}.train(t, 0, 1, 2)
 	table.SetDay(20_000)
 	require.Zero(t, unseen(1))
@@ -235,8 +237,8 @@ func TestWidestRows(t *testing.T) {
 func TestColumns(t *testing.T) {
 	require.Equal(t,
 		[]string{"slot", "unseen_days", "delta_score", "dim", "show", "click", "weight", "embedding_0", "embedding_1", "weight_state_0", "embedding_state_0"},
-		ps.SparseConfig{Dim: 2}.Layout().Columns())
-	require.Equal(t, []string{"value_0", "marks_0", "marks_1"}, ps.SparseConfig{Dim: 1, Mode: ps.Geo, Trainers: 25}.Layout().Columns())
+		ps.SparseConfig{Dim: 2}.RowFormat().Columns())
+	require.Equal(t, []string{"value_0", "marks_0", "marks_1"}, ps.SparseConfig{Dim: 1, Mode: ps.Geo, Trainers: 25}.RowFormat().Columns())
 }
 
 func pullGeo(t *testing.T, table *ps.SparseTable, trainer int) map[uint64]float32 {

@@ -1,7 +1,9 @@
 package ps
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -12,7 +14,8 @@ import (
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 )
 
 // Stored is a table in a checkpoint, merged over its servers and deltas.
@@ -32,106 +35,100 @@ type Stored struct {
 	// release. It holds only some rows, and loading it overwrites those and keeps the others.
 	LacksBase bool `json:"lacks_base,omitempty"`
 
-	chains [][]*layer   // of a sparse table, by server
-	pieces []densePiece // of a dense table, by server
+	chains [][]*tableformat.Layer // of a sparse table, by server
+	pieces []densePiece           // of a dense table, by server
 }
 
 // A densePiece is one server's share of a dense table.
 type densePiece struct {
-	denseMeta
+	scalars    tableformat.Scalars
 	start, end int
 	state      *checkpoint.StoredFile
-}
-
-// TableNames returns the parts of c that are tables.
-func TableNames(c *checkpoint.Checkpoint) []string {
-	return slices.DeleteFunc(c.Parts(), func(name string) bool {
-		kind := c.Source(name).Shares[0].Kind
-		return kind != DenseKind && kind != SparseKind
-	})
 }
 
 // OpenStored describes a stored table without reading its files. It returns
 // checkpoint.ErrIncompatible if src is not a whole table.
 func OpenStored(src *checkpoint.Source) (*Stored, error) {
-	shares, err := byServer(src.Shares)
+	s := &Stored{Servers: len(src.Shares)}
+	var err error
+	if len(src.Shares) > 0 && src.Shares[0].Kind == tableformat.DenseKind {
+		err = s.openDense(src)
+	} else {
+		err = s.openSparse(src)
+	}
 	if err != nil {
 		return nil, err
-	}
-	s := &Stored{Servers: len(shares)}
-	for _, share := range shares {
-		if share.Kind == DenseKind {
-			err = s.addDense(share)
-		} else {
-			err = s.addSparse(share)
-		}
-		if err != nil {
-			return nil, err
-		}
 	}
 	return s, nil
 }
 
-// byServer sorts shares by server, and checks that each server saved exactly one.
-func byServer(shares []*checkpoint.Share) ([]*checkpoint.Share, error) {
-	sorted := make([]*checkpoint.Share, len(shares))
-	for _, share := range shares {
-		if share.Kind != DenseKind && share.Kind != SparseKind {
-			return nil, incompatible.Errorf("stored as %q, not as a table", share.Kind)
-		}
-		h, err := decodeMeta(share, nil)
-		switch {
-		case err != nil:
-			return nil, err
-		case share.Kind != shares[0].Kind:
-			return nil, incompatible.Errorf("rank %d saved a %s and rank %d a %s", shares[0].Rank, shares[0].Kind, share.Rank, share.Kind)
-		case h.Servers != len(shares):
-			return nil, incompatible.Errorf("rank %d was one of %d servers, but %d saved the table", share.Rank, h.Servers, len(shares))
-		case sorted[h.Server] != nil:
-			return nil, incompatible.Errorf("ranks %d and %d both saved as server %d", sorted[h.Server].Rank, share.Rank, h.Server)
-		}
-		sorted[h.Server] = share
-	}
-	return sorted, nil
-}
-
-func (s *Stored) addDense(share *checkpoint.Share) error {
-	var p densePiece
-	_, err := decodeMeta(share, &p.denseMeta)
+func (s *Stored) openDense(src *checkpoint.Source) error {
+	pieces, err := tableformat.OpenPieces(src)
 	if err != nil {
 		return err
 	}
-	p.Config = p.Config.withDefaults()
-	if err := p.Config.Validate(); err != nil {
-		return incompatible.Errorf("table of rank %d: %w", share.Rank, err)
+	for _, p := range pieces {
+		var config DenseConfig
+		err := json.Unmarshal(p.Config, &config)
+		config = config.WithDefaults()
+		if err := cmp.Or(err, config.Validate()); err != nil {
+			return incompatible.Errorf("table of server %d: %w", p.Server, err)
+		}
+		if s.Dense == nil {
+			s.Dense, s.Rows = &config, int64(config.Size)
+		}
+		if config.describeShape() != s.describeShape() {
+			return incompatible.Errorf("server 0 saved a %s and server %d a %s", s.describeShape(), p.Server, config.describeShape())
+		}
+		start, end := DenseRange(config.Size, Place(p.Place))
+		state, err := p.File((end - start) * len(config.Arrays()))
+		if err != nil {
+			return err
+		}
+		s.pieces = append(s.pieces, densePiece{p.Scalars, start, end, state})
 	}
-	if s.Dense == nil {
-		s.Dense, s.Rows = new(p.Config), int64(p.Config.Size)
+	return nil
+}
+
+func (s *Stored) openSparse(src *checkpoint.Source) error {
+	chains, err := tableformat.OpenChains(src)
+	for i := 0; i < len(chains) && err == nil; i++ {
+		err = s.addChain(chains[i])
 	}
-	if p.Config.describeShape() != s.describeShape() {
-		return incompatible.Errorf("server 0 saved a %s and server %d a %s", s.describeShape(), p.Server, p.Config.describeShape())
-	}
-	p.start, p.end = DenseRange(p.Config.Size, p.Place)
-	p.state, err = sizedFile(share, stateFile, int64((p.end-p.start)*len(p.Config.Arrays())), floatBytes)
-	s.pieces = append(s.pieces, p)
 	return err
 }
 
-func (s *Stored) addSparse(share *checkpoint.Share) error {
-	chain, err := openChain(share)
+// configOf checks the settings of each layer, and returns those of the newest.
+func configOf(chain []*tableformat.Layer) (config SparseConfig, _ error) {
+	for _, l := range chain {
+		config = SparseConfig{}
+		err := json.Unmarshal(l.Config, &config)
+		err = cmp.Or(err, config.Validate(), checkOneOf("export", ExportKind(l.Export), "", BaseExport, DeltaExport))
+		if err == nil && l.RowWidth != config.Layout().RowWidth {
+			err = fmt.Errorf("row_width is %d, but its settings give %d", l.RowWidth, config.Layout().RowWidth)
+		}
+		if err != nil {
+			return config, incompatible.Errorf("table of server %d: %w", l.Server, err)
+		}
+	}
+	return config.WithDefaults(), nil
+}
+
+func (s *Stored) addChain(chain []*tableformat.Layer) error {
+	config, err := configOf(chain)
 	if err != nil {
 		return err
 	}
-	newest := chain[len(chain)-1]
+	newest, lacksBase := chain[len(chain)-1], ExportKind(chain[0].Export) == DeltaExport
 	if s.Sparse == nil {
-		s.Sparse, s.Export, s.LacksBase = new(newest.Config.WithDefaults()), newest.Export, chain[0].Export == DeltaExport
+		s.Sparse, s.Export, s.LacksBase = &config, ExportKind(newest.Export), lacksBase
 	}
 	if s.Export == BaseExport && len(chain) > 1 {
 		s.Export = DeltaExport // one server can write a base where the others write deltas
 	}
-	isSameKind := (newest.Export == "") == (s.Export == "") && (chain[0].Export == DeltaExport) == s.LacksBase
-	if newest.Config.describeShape() != s.describeShape() || newest.RowWidth != s.Sparse.Layout().RowWidth || !isSameKind {
-		return incompatible.Errorf("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.describeShape(), newest.Config.describeShape())
+	isSameKind := (newest.Export == "") == (s.Export == "") && lacksBase == s.LacksBase
+	if config.describeShape() != s.describeShape() || newest.RowWidth != s.Sparse.Layout().RowWidth || !isSameKind {
+		return incompatible.Errorf("servers 0 and %d saved different tables: a %s and a %s", newest.Server, s.describeShape(), config.describeShape())
 	}
 	s.chains, s.Rows, s.Deltas = append(s.chains, chain), s.Rows+newest.Rows, max(s.Deltas, len(chain)-1)
 	return nil
@@ -165,7 +162,7 @@ func (s *Stored) String() string {
 
 var errNotSparse = errors.New("a dense table has no keys")
 
-// Scan calls fn with every whole row of a sparse table, in CompareKeys order,
+// Scan calls fn with every whole row of a sparse table, in the order of the keys' hashes,
 // until fn returns an error. It holds a 64th of one server's rows at a time.
 // The row is valid only during the call.
 func (s *Stored) Scan(ctx context.Context, fn func(key uint64, row []float32) error) error {
@@ -173,27 +170,7 @@ func (s *Stored) Scan(ctx context.Context, fn func(key uint64, row []float32) er
 		return errNotSparse
 	}
 	for _, chain := range s.chains {
-		if err := scanSegments(ctx, chain, 0, rowstore.Shards, fn); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func scanSegments(ctx context.Context, chain []*layer, from, to int, fn func(uint64, []float32) error) error {
-	readers := make([]*segmentReader, len(chain))
-	for i, l := range chain {
-		readers[i] = l.newSegmentReader(from, to)
-		defer readers[i].close()
-	}
-	merge := newLayerMerger(chain[0].RowWidth)
-	for range to - from {
-		for _, r := range readers {
-			if err := r.readSegment(ctx, merge.delete, merge.add); err != nil {
-				return err
-			}
-		}
-		if err := merge.drain(fn); err != nil {
+		if err := tableformat.ScanSegments(ctx, chain, 0, rowstore.Shards, fn); err != nil {
 			return err
 		}
 	}
@@ -208,7 +185,7 @@ func (s *Stored) Lookup(ctx context.Context, key uint64) ([]float32, error) {
 	}
 	var found []float32
 	server, segment := rowstore.Locate(rowrule.Mix(key), len(s.chains))
-	err := scanSegments(ctx, s.chains[server], segment, segment+1, func(k uint64, row []float32) error {
+	err := tableformat.ScanSegments(ctx, s.chains[server], segment, segment+1, func(k uint64, row []float32) error {
 		if k == key {
 			found = slices.Clone(row)
 		}
@@ -235,7 +212,7 @@ func (s *Stored) ReadArray(ctx context.Context, name string, start int, values [
 			continue
 		}
 		offset := slices.Index(arrays, name)*(p.end-p.start) + from - p.start
-		r := checkpoint.Range{Offset: int64(offset) * floatBytes, Data: mem.Bytes(values[from-start : to-start])}
+		r := checkpoint.Range{Offset: 4 * int64(offset), Data: mem.Bytes(values[from-start : to-start])}
 		if err := p.state.Read(ctx, r); err != nil {
 			return fmt.Errorf("read array %s: %w", name, err)
 		}

@@ -20,6 +20,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/tiered"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -345,7 +346,7 @@ func (s *simulation) requireAllRows() {
 	want, got := scan(s.t, s.model.rows), scan(s.t, s.table)
 	if s.exports != nil { // which reset delta scores, as far as the disk lets them
 		for _, row := range slices.Concat(want, got) {
-			row.Bits[ps.RowDeltaScore] = 0
+			row.Bits[rowrule.DeltaScore] = 0
 		}
 	}
 	requireSameRows(s.t, want, got)

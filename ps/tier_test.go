@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/disk"
@@ -64,7 +65,7 @@ func (w *twin) change(t *testing.T) any {
 		fetched := fetch(t, w.SparseTable, keys...)
 		trained := slices.Clone(fetched)
 		for i := range keys {
-			trained[i*layout.RowWidth+ps.RowShow] += 2
+			trained[i*layout.RowWidth+rowrule.Show] += 2
 		}
 		require.NoError(t, w.WriteBack(keys, fetched, trained))
 		return fetched

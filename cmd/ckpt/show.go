@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
 	"github.com/ckpt/ckpt/internal/host/wire"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 )
@@ -107,7 +108,7 @@ func describePart(ctx context.Context, name string, src *checkpoint.Source) (par
 			part.Files = append(part.Files, fileRecord{file.Name(), share.Rank, file.Size()})
 		}
 	}
-	if part.Kind == ps.DenseKind || part.Kind == ps.SparseKind {
+	if tableformat.IsTable(src) {
 		part.Table, err = ps.OpenStored(src)
 		return part, err
 	}

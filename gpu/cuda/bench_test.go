@@ -43,7 +43,7 @@ func (t blankTable) Config() ps.SparseConfig { return ps.SparseConfig{Dim: t.dim
 
 func (t blankTable) Fetch(_ context.Context, keys []uint64, rows []float32) error {
 	clear(rows)
-	for at := ps.RowDim; at < len(rows); at += len(rows) / len(keys) {
+	for at := rowrule.Dim; at < len(rows); at += len(rows) / len(keys) {
 		rows[at] = float32(t.dim)
 	}
 	return nil

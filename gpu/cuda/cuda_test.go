@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda"
 	"github.com/ckpt/ckpt/gpu/internal/cachetest"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -94,7 +95,7 @@ func TestDeviceOutOfMemory(t *testing.T) {
 	require.ErrorContains(t, err, "a batch of 1000 keys needs 141 MiB")
 	job.Train(batch(2))
 	job.End()
-	require.EqualValues(t, 3, job.Row(1)[ps.RowShow])
+	require.EqualValues(t, 3, job.Row(1)[rowrule.Show])
 }
 
 func TestDeviceFailureLosesNoTraining(t *testing.T) {

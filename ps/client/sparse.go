@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/ckpt/ckpt/internal/calendar"
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/ps"
-	"github.com/ckpt/ckpt/ps/internal/calendar"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -155,7 +155,7 @@ func (t *Sparse) preparePush(keys []uint64, gradients []float32) (func(context.C
 		}
 	})
 	// Checking here keeps one server from refusing what the others have applied.
-	if err := t.config.CheckPush(r.keys, merged); err != nil {
+	if err := t.config.RowFormat().CheckPush(r.keys, merged); err != nil {
 		return nil, wire.Refuse(fmt.Errorf("table %q: %w", t.name, err))
 	}
 	return t.sendCall(wire.Tables_PushSparse_FullMethodName, r, t.layout.PushWidth, merged, nil), nil

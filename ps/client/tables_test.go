@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/internal/jobtest"
@@ -119,7 +120,7 @@ func TestSetWriteBackAndClear(t *testing.T) {
 		require.NoError(t, sparse.Fetch(ctx, countedKeys, fetched))
 		trained := slices.Clone(fetched)
 		for i := range countedKeys {
-			trained[i*width+ps.RowShow] = float32(100 + i)
+			trained[i*width+rowrule.Show] = float32(100 + i)
 		}
 		require.NoError(t, sparse.WriteBack(ctx, countedKeys, fetched, trained))
 		require.NoError(t, sparse.Fetch(ctx, countedKeys, fetched))

@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/disk"
@@ -168,7 +169,7 @@ func TestSparseRowsKeepWhatStillFits(t *testing.T) {
 					require.Zero(t, value)
 				}
 				if test.config.Mode != ps.Geo {
-					require.EqualValues(t, test.config.Dim, after[key][ps.RowDim])
+					require.EqualValues(t, test.config.Dim, after[key][rowrule.Dim])
 				}
 			}
 		})

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/kept"
 	"github.com/ckpt/ckpt/ps/internal/trainers"
@@ -78,7 +79,7 @@ func (p *planner) planPart(ctx context.Context, name string) error {
 		return fmt.Errorf("there is nothing of that name to drop; checkpoint %d has %q", p.Source.Number, p.source.Parts())
 	case name == trainers.Part:
 		return p.planTrainers(ctx, src)
-	case slices.Contains(ps.TableNames(p.source), name):
+	case slices.Contains(tableformat.TableNames(p.source), name):
 		return p.planUnconfigured(name, src)
 	default:
 		return p.planOther(name, src)
@@ -92,7 +93,7 @@ func (p *planner) planConfigured(ctx context.Context, name string, src *checkpoi
 		return p.planFilled(ctx, name)
 	case slices.Contains(p.options.Reset, name) && (src != nil || p.copies[name] != 0):
 		return p.planFresh(name, Change, "reset: starts fresh")
-	case src != nil && !slices.Contains(ps.TableNames(p.source), name):
+	case src != nil && !slices.Contains(tableformat.TableNames(p.source), name):
 		return explainNotATable(ctx, name, src)
 	case src != nil:
 		return p.planStored(name, src, Keep, "")
@@ -134,10 +135,10 @@ func (p *planner) planStored(name string, src *checkpoint.Source, action Action,
 	var table checkpoint.Snapshotter
 	var changes []string
 	if isDense {
-		table, err = stored.AsDense(dense)
+		table, err = rewriteDense(src, stored, dense)
 		changes = describeDenseChanges(*stored.Dense, dense)
 	} else {
-		table, err = stored.AsSparse(p.options.Sparse[name])
+		table, err = rewriteSparse(src, stored, p.options.Sparse[name])
 		changes = describeSparseChanges(*stored.Sparse, p.options.Sparse[name].WithDefaults())
 	}
 	if len(changes) > 0 && action == Keep {
@@ -154,9 +155,9 @@ func (p *planner) planUnconfigured(name string, src *checkpoint.Source) error {
 	}
 	var table checkpoint.Snapshotter
 	if stored.Dense != nil {
-		table, err = stored.AsDense(*stored.Dense)
+		table, err = rewriteDense(src, stored, *stored.Dense)
 	} else {
-		table, err = stored.AsSparse(*stored.Sparse)
+		table, err = rewriteSparse(src, stored, *stored.Sparse)
 	}
 	p.addStep(name, Keep, "not configured; carried over until it is dropped", table)
 	return err

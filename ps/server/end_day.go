@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ckpt/ckpt/internal/calendar"
 	"github.com/ckpt/ckpt/ps"
-	"github.com/ckpt/ckpt/ps/internal/calendar"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 

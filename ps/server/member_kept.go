@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/ps"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps/internal/kept"
 )
 
@@ -22,7 +22,7 @@ func (m *member) keepUnconfiguredTables(ctx context.Context, number int64) error
 	if err != nil {
 		return err
 	}
-	leftOut := slices.DeleteFunc(ps.TableNames(c), func(name string) bool { return m.currentTables()[name] != nil })
+	leftOut := slices.DeleteFunc(tableformat.TableNames(c), func(name string) bool { return m.currentTables()[name] != nil })
 	if len(leftOut) > 0 {
 		if err := kept.Keep(ctx, m.store(), c.Info, leftOut); err != nil {
 			return fmt.Errorf("keep the last copy of the tables %q: %w", leftOut, err)

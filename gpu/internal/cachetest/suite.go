@@ -10,6 +10,7 @@ import (
 
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -40,11 +41,11 @@ func testPaddleExample(t *testing.T, backend gpu.Backend) {
 	job.End()
 
 	row := job.Row(42)
-	require.InEpsilon(t, -0.016, row[ps.RowWeight], 1e-6)
+	require.InEpsilon(t, -0.016, row[rowrule.Weight], 1e-6)
 	require.InEpsilon(t, 0.1024, row[job.Table.Layout().WeightState], 1e-6)
-	require.InEpsilon(t, 0.1, row[ps.RowDeltaScore], 1e-6)
-	require.EqualValues(t, 5, row[ps.RowSlot])
-	require.Zero(t, row[ps.RowDim], "a score of 0.1 is below the threshold of 10")
+	require.InEpsilon(t, 0.1, row[rowrule.DeltaScore], 1e-6)
+	require.EqualValues(t, 5, row[rowrule.Slot])
+	require.Zero(t, row[rowrule.Dim], "a score of 0.1 is below the threshold of 10")
 }
 
 func testWidths(t *testing.T, backend gpu.Backend) {
@@ -76,9 +77,9 @@ func testWidths(t *testing.T, backend gpu.Backend) {
 	}, job.Pull(b))
 	job.End()
 	require.EqualValues(t, 3, job.Table.Stats().Rows, "padding has no row")
-	require.EqualValues(t, 1, job.Row(narrow)[ps.RowDim])
-	require.EqualValues(t, 2, job.Row(both)[ps.RowDim], "the widest slot sets the width")
-	require.EqualValues(t, 1, job.Row(both)[ps.RowSlot], "the first slot is recorded")
+	require.EqualValues(t, 1, job.Row(narrow)[rowrule.Dim])
+	require.EqualValues(t, 2, job.Row(both)[rowrule.Dim], "the widest slot sets the width")
+	require.EqualValues(t, 1, job.Row(both)[rowrule.Slot], "the first slot is recorded")
 }
 
 // testMatchesTable trains one table through a cache, with every pass queued

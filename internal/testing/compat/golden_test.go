@@ -15,6 +15,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -117,10 +118,11 @@ func (m *tableModel) parts() []checkpoint.Part {
 func (m *tableModel) advance(step int64) (err error) {
 	set := func(key uint64, unseenDays float32) {
 		row := make([]float32, m.sparse.Layout().RowWidth)
-		row[ps.RowUnseenDays], row[ps.RowDim], row[ps.RowShow] = unseenDays, 2, float32(step)
-		row[ps.RowEmbedding], row[len(row)-1] = float32(key), 0.5
+		row[rowrule.UnseenDays], row[rowrule.Dim], row[rowrule.Show] = unseenDays, 2, float32(step)
+		row[rowrule.Embedding], row[len(row)-1] = float32(key), 0.5
 		if ps.ServerOf(key, m.place.Servers) == m.place.Server {
-			err = errors.Join(err, m.sparse.SetRows([]uint64{key}, row))
+			fetched := make([]float32, len(row))
+			err = errors.Join(err, m.sparse.Fetch([]uint64{key}, fetched), m.sparse.WriteBack([]uint64{key}, fetched, row))
 		}
 	}
 	for key := range uint64(6) {

@@ -1,7 +1,7 @@
 package tiered
 
 import (
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
 // makeRoom evicts rows if there are too many. After an error they are all still hot.

@@ -3,7 +3,7 @@ package tiered
 import (
 	"slices"
 
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
 // An export implements rowstore.Exported.

@@ -3,7 +3,7 @@ package tiered
 import (
 	"slices"
 
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
 // A history is what deltas need to know. Rows carry stamps from its clock, which ticks at

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/internal/rowrule"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
 // A Loader fills a store that is not in use yet, straight to disk. Several may work at once,

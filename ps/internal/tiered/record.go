@@ -7,7 +7,7 @@ import (
 
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
 // A state follows each row. On disk a record ends with its stamps.

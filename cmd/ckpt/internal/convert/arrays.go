@@ -13,6 +13,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/safetensors"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 )
@@ -62,14 +63,10 @@ func uniqueName(arrays []array, least int) int {
 	return nameWithFile
 }
 
-func isTable(src *checkpoint.Source) bool {
-	return src.Shares[0].Kind == ps.SparseKind || src.Shares[0].Kind == ps.DenseKind
-}
-
 // arraysOf lists what a part holds, merged over ranks and deltas, and tells what it passed over.
 func arraysOf(ctx context.Context, part string, src *checkpoint.Source, choice fileChoice) (arrays []array, notes []string, err error) {
 	switch {
-	case isTable(src):
+	case tableformat.IsTable(src):
 		arrays, err = tableArrays(part, src)
 		notes = NoteMissingBase(part, src)
 	case src.Shares[0].Kind == tensor.Kind:
@@ -131,7 +128,7 @@ func tableArrays(part string, src *checkpoint.Source) ([]array, error) {
 	if err != nil {
 		return nil, err
 	}
-	description, err := table.Description()
+	description, err := encodeDescription(src, table)
 	metadata := map[string]string{tableKeyPrefix + part: string(description)}
 	if table.LacksBase {
 		metadata = nil // it must not pass for the whole table

@@ -12,6 +12,7 @@ import (
 	"strconv"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -90,9 +91,9 @@ func openPart(ctx context.Context, c *checkpoint.Checkpoint, part string) (p par
 	switch {
 	case src == nil:
 		return p, nil
-	case src.Shares[0].Kind == ps.SparseKind:
+	case src.Shares[0].Kind == tableformat.SparseKind:
 		p.sparse, err = ps.OpenStored(src)
-	case src.Shares[0].Kind == ps.DenseKind || src.Shares[0].Kind == tensor.Kind:
+	case src.Shares[0].Kind == tableformat.DenseKind || src.Shares[0].Kind == tensor.Kind:
 		p.arrays, _, err = arraysOf(ctx, part, src, fileChoice{})
 	default:
 		p.files = map[string]*checkpoint.StoredFile{}

@@ -8,6 +8,7 @@ import (
 	"iter"
 	"math"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -41,7 +42,7 @@ func (d *Diff) compareTables(ctx context.Context, part string, before, after *ps
 		sameLayout, c.weightsEnd = before.Sparse.Layout() == after.Sparse.Layout(), after.Sparse.Dim
 	default:
 		sameLayout = before.Sparse.Layout().RowWidth == after.Sparse.Layout().RowWidth && c.Before == c.After
-		c.weightsStart, c.weightsEnd = ps.RowWeight, after.Sparse.Layout().WeightState
+		c.weightsStart, c.weightsEnd = rowrule.Weight, after.Sparse.Layout().WeightState
 	}
 
 	err := joinRows(ctx, before, after, func(key uint64, x, y []float32) {
@@ -112,7 +113,7 @@ func joinRows(ctx context.Context, before, after *ps.Stored, visit func(key uint
 	defer stop()
 	oldKey, oldRow, more := next()
 	for key, row := range rowsOf(ctx, after, &errAfter) {
-		for ; more && ps.CompareKeys(oldKey, key) < 0; oldKey, oldRow, more = next() {
+		for ; more && rowrule.Mix(oldKey) < rowrule.Mix(key); oldKey, oldRow, more = next() {
 			visit(oldKey, oldRow, nil)
 		}
 		if errBefore != nil {

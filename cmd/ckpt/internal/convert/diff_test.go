@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -96,14 +97,14 @@ func TestDiffOfTables(t *testing.T) {
 	// The same rows as saveFromTwoRanks, but from 5 to 79, and with two of them changed.
 	table := newTable(t, ps.Place{})
 	for key := range uint64(75) {
-		require.NoError(t, table.SetRows([]uint64{key + 5}, []float32{float32(key + 5), float32((key + 5) / 50)}))
+		require.NoError(t, table.Set([]uint64{key + 5}, []float32{float32(key + 5), float32((key + 5) / 50)}))
 	}
-	require.NoError(t, table.SetRows([]uint64{10, 20}, []float32{10, 0.5, 20, -4}))
+	require.NoError(t, table.Set([]uint64{10, 20}, []float32{10, 0.5, 20, -4}))
 	other := newRoot(t, checkpoint.Options{}).save(t, trainstatus.Status{}, checkpoint.Part{Name: "users", State: table})
 
 	ranked := saveFromTwoRanks(t)
 	d := compare(t, ranked, other)
-	require.Equal(t, []Change{{"dense", Removed, ps.DenseKind, ""}, {"model", Removed, tensor.Kind, ""}}, d.Parts)
+	require.Equal(t, []Change{{"dense", Removed, tableformat.DenseKind, ""}, {"model", Removed, tensor.Kind, ""}}, d.Parts)
 	c := d.Tables[0]
 	require.Equal(t, []int64{10, 5, 2, 63}, []int64{c.AddedRows, c.RemovedRows, c.ChangedRows, c.SameRows})
 	require.Equal(t, 4.0, c.Drift.Largest)
@@ -116,7 +117,7 @@ func TestDiffOfTables(t *testing.T) {
 
 func TestDiffReportsDamageNotChange(t *testing.T) {
 	table := newTable(t, ps.Place{})
-	require.NoError(t, table.SetRows([]uint64{1}, []float32{1, 2}))
+	require.NoError(t, table.Set([]uint64{1}, []float32{1, 2}))
 	for _, part := range []checkpoint.Part{{Name: "p", State: table}, tensors{"w": vector(1)}.part(t, "p")} {
 		r := openRoot(t, fs.Local(t.TempDir()), checkpoint.Options{})
 		good, bad := r.save(t, trainstatus.Status{}, part), r.save(t, trainstatus.Status{}, part)

@@ -42,7 +42,7 @@ func saveFromTwoRanks(t *testing.T) *checkpoint.Checkpoint {
 			for round := uint64(0); round < 2 && err == nil; round++ {
 				for key := 50 * round; key < 60+10*round && err == nil; key++ {
 					if ps.ServerOf(key, 2) == rank {
-						err = users.SetRows([]uint64{key}, []float32{float32(key), float32(round)})
+						err = users.Set([]uint64{key}, []float32{float32(key), float32(round)})
 					}
 				}
 				if err == nil {

@@ -118,8 +118,8 @@ func (im *importer) buildParts(ctx context.Context) error {
 		if tableErr != nil {
 			return tableErr
 		}
-		for _, table := range tables {
-			add(table.Name, table.State, describeRebuilt(table.State))
+		for _, name := range slices.Sorted(maps.Keys(tables)) {
+			add(name, tables[name], tables[name].summary)
 		}
 		if len(files.tensors) > 0 {
 			if err := files.layOut(); err != nil {
@@ -132,11 +132,11 @@ func (im *importer) buildParts(ctx context.Context) error {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(im.dumps)) {
-		table, contents, err := im.readTable(ctx, im.dumps[name])
+		table, err := im.readTable(ctx, im.dumps[name])
 		if err != nil {
 			return err
 		}
-		add(name, table, contents)
+		add(name, table, table.summary)
 	}
 	return err
 }

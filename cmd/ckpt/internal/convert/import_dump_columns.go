@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -109,10 +110,10 @@ func (l *dumpLayout) convert(dst []float32, offsets ps.Layout, values []float32)
 		return err
 	}
 	clear(dst)
-	dst[ps.RowSlot], dst[ps.RowUnseenDays], dst[ps.RowDeltaScore] = row.slot, row.unseenDays, row.deltaScore
-	dst[ps.RowShow], dst[ps.RowClick], dst[ps.RowWeight] = row.show, row.click, row.weight
-	dst[ps.RowDim] = float32(len(row.embedding))
-	copy(dst[ps.RowEmbedding:], row.embedding)
+	dst[rowrule.Slot], dst[rowrule.UnseenDays], dst[rowrule.DeltaScore] = row.slot, row.unseenDays, row.deltaScore
+	dst[rowrule.Show], dst[rowrule.Click], dst[rowrule.Weight] = row.show, row.click, row.weight
+	dst[rowrule.Dim] = float32(len(row.embedding))
+	copy(dst[rowrule.Embedding:], row.embedding)
 	copy(dst[offsets.WeightState:], row.weightState)
 	copy(dst[offsets.EmbeddingState:], row.embeddingState)
 	return nil

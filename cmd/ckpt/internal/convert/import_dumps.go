@@ -13,8 +13,9 @@ import (
 
 	"github.com/dustin/go-humanize/english"
 
-	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
+	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -83,8 +84,8 @@ func sameTable(a, b dumpFile) bool {
 	return a.Sparse == b.Sparse && filepath.Dir(a.path) == filepath.Dir(b.path)
 }
 
-// readTable loads a dump into a table, and describes it.
-func (im *importer) readTable(ctx context.Context, files []dumpFile) (checkpoint.Snapshotter, string, error) {
+// readTable loads a dump into a table.
+func (im *importer) readTable(ctx context.Context, files []dumpFile) (builtTable, error) {
 	slices.SortStableFunc(files, func(a, b dumpFile) int { return cmp.Compare(a.Position, b.Position) })
 	if files[0].Sparse {
 		return im.readSparse(ctx, files)
@@ -113,39 +114,39 @@ func (file dumpFile) read(ctx context.Context, scan func(io.Reader) error) error
 }
 
 // readSparse reads the dump twice, since the table's width is known only at its end.
-func (im *importer) readSparse(ctx context.Context, files []dumpFile) (*ps.SparseTable, string, error) {
+func (im *importer) readSparse(ctx context.Context, files []dumpFile) (builtTable, error) {
 	layouts := candidateLayouts(im.opts.Tables)
 	if err := scanSparse(ctx, files, layouts.keepFitting); err != nil {
-		return nil, "", err
+		return builtTable{}, err
 	}
 	layout := layouts[0]
-	table, err := ps.NewSparseTable(layout.config(), ps.Place{})
+	builder, err := newSparseBuilder(layout.config())
 	if err != nil {
-		return nil, "", fmt.Errorf("%s: %w", files[0].path, err)
+		return builtTable{}, fmt.Errorf("%s: %w", files[0].path, err)
 	}
 
-	lines, offsets := int64(0), table.Layout()
-	row := make([]float32, offsets.RowWidth)
+	offsets := builder.config.Layout()
 	err = scanSparse(ctx, files, func(key uint64, values []float32) error {
-		lines++
-		if err := layout.convert(row, offsets, values); err != nil {
+		builder.record.SetKey(key)
+		if err := layout.convert(builder.record.Row(), offsets, values); err != nil {
 			return err
 		}
-		return table.SetRows([]uint64{key}, row)
+		return builder.add()
 	})
 	if err != nil {
-		return nil, "", err
+		return builtTable{}, err
 	}
 
-	rows, where := table.Stats().Rows, filepath.Dir(files[0].path)
-	if rows < lines {
-		im.notef("%s: %s a key; the last row of each key is kept", where, english.Plural(int(lines-rows), "line repeats", "lines repeat"))
+	table, repeats := builder.finish(tableformat.Dates{})
+	where := filepath.Dir(files[0].path)
+	if repeats > 0 {
+		im.notef("%s: %s a key; the last row of each key is kept", where, english.Plural(int(repeats), "line repeats", "lines repeat"))
 	}
 	if o := im.opts.Tables; o.Accessor == "" || o.WeightRule == "" || o.EmbeddingRule == "" {
 		im.notef("%s: a dump does not say what its columns mean; read it as --accessor %s --dim %d --weight-rule %s --embedding-rule %s",
 			where, layout.accessor, offsets.Dim, layout.weight, layout.embedding)
 	}
-	return table, describeSparse(table), nil
+	return table, nil
 }
 
 // denseColumns gives the columns of a dense dump that each optimizer keeps, in
@@ -160,7 +161,7 @@ var denseColumns = map[ps.Optimizer][]int{
 
 var optimizerByWidth = map[int]ps.Optimizer{1: ps.SGD, 3: ps.Adam, 5: ps.AdamD2Sum}
 
-func (im *importer) readDense(ctx context.Context, files []dumpFile) (*ps.DenseTable, string, error) {
+func (im *importer) readDense(ctx context.Context, files []dumpFile) (builtTable, error) {
 	optimizer := im.opts.Tables.Optimizer
 	var arrays [4][]float32
 	addLine := func(values []float32) error {
@@ -184,12 +185,12 @@ func (im *importer) readDense(ctx context.Context, files []dumpFile) (*ps.DenseT
 	for i, file := range files {
 		before := len(arrays[0])
 		if err := file.read(ctx, func(r io.Reader) error { return paddle.ScanDense(r, addLine) }); err != nil {
-			return nil, "", err
+			return builtTable{}, err
 		}
 		// Elements are known only by their position, so a short file would shift all later ones.
 		lines := len(arrays[0]) - before
 		if i > 0 && file.Position > files[i-1].Position && lines > previousLines {
-			return nil, "", fmt.Errorf("%s has %d lines, and so was cut short: Paddle gives no later server more, and %s has %d",
+			return builtTable{}, fmt.Errorf("%s has %d lines, and so was cut short: Paddle gives no later server more, and %s has %d",
 				files[i-1].path, previousLines, file.path, lines)
 		}
 		previousLines = lines
@@ -198,7 +199,7 @@ func (im *importer) readDense(ctx context.Context, files []dumpFile) (*ps.DenseT
 	size, where := len(arrays[0]), filepath.Dir(files[0].path)
 	table, err := newDenseTable(ps.DenseConfig{Size: size, Optimizer: optimizer}, slices.Concat(arrays[:]...))
 	if err != nil {
-		return nil, "", fmt.Errorf("%s: %w", files[0].path, err)
+		return builtTable{}, fmt.Errorf("%s: %w", files[0].path, err)
 	}
 	switch {
 	case optimizer == ps.SGD && im.opts.Tables.Optimizer == "":
@@ -208,18 +209,18 @@ func (im *importer) readDense(ctx context.Context, files []dumpFile) (*ps.DenseT
 	case optimizer == ps.AdamD2Sum && !im.opts.Tables.NegatedMoment:
 		im.notef("%s: read the moment as Paddle 2.3 stores it; builds from 2023 on need --negated-moment", where)
 	}
-	return table, describeDense(table), nil
+	return table, nil
 }
 
-func newDenseTable(config ps.DenseConfig, state []float32) (*ps.DenseTable, error) {
+func newDenseTable(config ps.DenseConfig, state []float32) (builtTable, error) {
 	if config.Size == 0 {
-		return nil, errors.New("the dense table is empty")
+		return builtTable{}, errors.New("the dense table is empty")
 	}
-	table, err := ps.NewDenseTable(config, ps.Place{})
-	if err != nil {
-		return nil, err
+	if err := rowrule.CheckDense("state", state, config.Size*len(config.Arrays())); err != nil {
+		return builtTable{}, err
 	}
-	return table, table.SetState(state)
+	// With powers of zero, Adam takes its moments as settled and corrects no bias.
+	return buildDense(config, tableformat.Scalars{RateScale: 1}, state)
 }
 
 // A contextReader lets a long read be cancelled.

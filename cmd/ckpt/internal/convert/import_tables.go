@@ -7,18 +7,14 @@ import (
 	"maps"
 	"slices"
 	"strings"
-
-	"github.com/dustin/go-humanize/english"
-
-	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/ps"
 )
 
 // An export describes each table in its metadata, under this prefix and the table's name.
 const tableKeyPrefix = "ckpt.table."
 
 // takeTables removes from p the tensors that an export made of tables, and rebuilds those.
-func (p *tensorFiles) takeTables(ctx context.Context) (tables []checkpoint.Part, _ error) {
+func (p *tensorFiles) takeTables(ctx context.Context) (map[string]builtTable, error) {
+	tables := map[string]builtTable{}
 	descriptions := map[string]string{}
 	for _, metadata := range p.metadata {
 		for key, description := range metadata {
@@ -33,15 +29,15 @@ func (p *tensorFiles) takeTables(ctx context.Context) (tables []checkpoint.Part,
 		if err != nil {
 			return nil, fmt.Errorf("table %s: %w", name, err)
 		}
-		tables = append(tables, checkpoint.Part{Name: name, State: table})
+		tables[name] = table
 	}
 	return tables, nil
 }
 
-func (p *tensorFiles) rebuildTable(ctx context.Context, name, description string) (checkpoint.Snapshotter, error) {
+func (p *tensorFiles) rebuildTable(ctx context.Context, name, description string) (builtTable, error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	return ps.Rebuild([]byte(description), func(array string) (io.Reader, error) {
+	return rebuild([]byte(description), func(array string) (io.Reader, error) {
 		// A file that was found in a subfolder gives its tensors a prefix.
 		i := slices.IndexFunc(p.tensors, func(t inputTensor) bool { return strings.HasSuffix("/"+t.Name, "/"+name+"."+array) })
 		if i < 0 {
@@ -72,19 +68,4 @@ func withoutBrokenTables(selected, all []array) []array {
 		}
 	}
 	return selected
-}
-
-func describeRebuilt(table checkpoint.Snapshotter) string {
-	if sparse, isSparse := table.(*ps.SparseTable); isSparse {
-		return describeSparse(sparse)
-	}
-	return describeDense(table.(*ps.DenseTable))
-}
-
-func describeSparse(table *ps.SparseTable) string {
-	return fmt.Sprintf("sparse table of dim %d, %s", table.Layout().Dim, english.Plural(int(table.Stats().Rows), "row", ""))
-}
-
-func describeDense(table *ps.DenseTable) string {
-	return fmt.Sprintf("dense table of %s (%s)", english.Plural(table.Len(), "element", ""), table.Config().Optimizer)
 }

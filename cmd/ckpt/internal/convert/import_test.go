@@ -146,7 +146,7 @@ func TestRefusesBadInput(t *testing.T) {
 		"shard 0 of the table is there twice":                    {"000/part-000-00000": row, "000/part-000-00000.gz": gzipped(row)},
 		"are of different tables":                                {"a/000/part-000-00000": row, "b/000/part-000-00000": row},
 		"part-000-00000: line 3: the row has 8 values":           {"000/part-000-00000": row + "2 0 0 0 1 0 0.5 3 1 2 3\n3 0 0 0 1 0 0.5 3 1\n"},
-		"line 1: set rows: weight of key 1 is NaN":               {"000/part-000-00000": "1 0 0 0 1 0 nan 3\n"},
+		"line 1: rows: weight of key 1 is NaN":                   {"000/part-000-00000": "1 0 0 0 1 0 nan 3\n"},
 		"line 2: the line has 1 values; a dense table wit":       {"000/part-000": "1 2 3\n4\n"},
 		"line 2: the row has 6 values, which does not fit a ctr": {"000/part-000-00000": row + "2 0 0 0 1 0 0.5\n"},
 		"part-000-00000: line 2: it has no line end":             {"000/part-000-00000": row + row[:len(row)-1]},

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -23,13 +24,13 @@ func Lookup(ctx context.Context, c *checkpoint.Checkpoint, part string, keys []u
 			return nil, nil, err
 		}
 	}
-	return table.Sparse.Layout().Columns(), rows, nil
+	return table.Sparse.RowFormat().Columns(), rows, nil
 }
 
 func openSparse(c *checkpoint.Checkpoint, part string) (*ps.Stored, error) {
 	var tables []string
 	for _, name := range c.Parts() {
-		if c.Source(name).Shares[0].Kind == ps.SparseKind && (part == "" || part == name) {
+		if c.Source(name).Shares[0].Kind == tableformat.SparseKind && (part == "" || part == name) {
 			tables = append(tables, name)
 		}
 	}

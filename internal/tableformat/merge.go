@@ -1,14 +1,57 @@
-package ps
+package tableformat
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
 	"github.com/ckpt/ckpt/internal/rowrule"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
-// A layerMerger sorts records and deletions into CompareKeys order. Of several for
+// ScanSegments calls fn with each row that some segments of a chain hold after its last
+// delta, in the order of the keys' hashes.
+func ScanSegments(ctx context.Context, chain []*Layer, from, to int, fn func(uint64, []float32) error) error {
+	readers := make([]*SegmentReader, len(chain))
+	for i, l := range chain {
+		readers[i] = l.NewSegmentReader(from, to)
+		defer readers[i].Close()
+	}
+	merge := newLayerMerger(chain[0].RowWidth)
+	for range to - from {
+		for _, r := range readers {
+			if err := r.ReadSegment(ctx, merge.delete, merge.add); err != nil {
+				return err
+			}
+		}
+		if err := merge.drain(fn); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ScanView is ScanSegments for all rows of a view.
+func ScanView(view rowstore.Frozen, width int, fn func(key uint64, row []float32) error) error {
+	merge, buffer := newLayerMerger(width), view.Buffer()
+	for shard := range rowstore.Shards {
+		err := view.Read(shard, buffer, func(records []float32) error {
+			if err := merge.add(records); err != nil || !view.IsSorted() {
+				return err
+			}
+			return merge.drain(fn)
+		})
+		if err != nil {
+			return err
+		}
+		if err := merge.drain(fn); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// A layerMerger sorts records and deletions by the hashes of their keys. Of several for
 // one key, the last counts.
 type layerMerger struct {
 	stride  int

@@ -8,7 +8,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps/internal/tiered"
 )
 
@@ -18,7 +19,7 @@ type rowLoader struct {
 	stored *Stored
 	place  Place
 	// convert gives records the width that they are kept in. It may overwrite them.
-	convert func(from *layer, records []float32) []float32
+	convert func(from *tableformat.Layer, records []float32) []float32
 }
 
 // More streams than cores hide the waits for storage.
@@ -27,8 +28,8 @@ func usualStreams() int { return min(max(runtime.GOMAXPROCS(0), 8), 32) }
 // load fills an empty store.
 func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
 	builder := store.Build(l.stored.Rows / int64(l.place.Servers))
-	err := l.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*layer, from, to int) error {
-		return l.readSegments(ctx, chain[0].newSegmentReader(from, to), nil, builder.Add)
+	err := l.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*tableformat.Layer, from, to int) error {
+		return l.readSegments(ctx, chain[0], from, to, nil, builder.Add)
 	})
 	if err != nil {
 		return err
@@ -36,9 +37,9 @@ func (l rowLoader) load(ctx context.Context, store *rowstore.Store) error {
 	if err := builder.Finish(); err != nil {
 		return fmt.Errorf("%w: %w", checkpoint.ErrCorrupt, err)
 	}
-	return l.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*layer, from, to int) error {
+	return l.eachSegmentRange(ctx, usualStreams(), func(ctx context.Context, chain []*tableformat.Layer, from, to int) error {
 		for _, delta := range chain[1:] {
-			if err := l.readSegments(ctx, delta.newSegmentReader(from, to), store.Delete, store.Load); err != nil {
+			if err := l.readSegments(ctx, delta, from, to, store.Delete, store.Load); err != nil {
 				return err
 			}
 		}
@@ -51,12 +52,12 @@ func (l rowLoader) loadTiered(ctx context.Context, store *tiered.Store) error {
 	// A stream's buffers take about a tenth of this, on top of the budget.
 	const budgetPerStream = 256 << 20
 	streams := min(max(int(store.Budget()/budgetPerStream), 2), usualStreams())
-	return l.eachSegmentRange(ctx, streams, func(ctx context.Context, chain []*layer, from, to int) error {
+	return l.eachSegmentRange(ctx, streams, func(ctx context.Context, chain []*tableformat.Layer, from, to int) error {
 		loader, err := store.NewLoader(l.place.Server)
 		if err != nil {
 			return err
 		}
-		err = streamSegments(ctx, chain, from, to, func(records []float32) error { return loader.Add(l.convert(chain[0], records)) })
+		err = tableformat.StreamSegments(ctx, chain, from, to, func(records []float32) error { return loader.Add(l.convert(chain[0], records)) })
 		if err != nil {
 			return err
 		}
@@ -66,7 +67,7 @@ func (l rowLoader) loadTiered(ctx context.Context, store *tiered.Store) error {
 
 // eachSegmentRange calls fn, in parallel, for ranges of stored segments that together
 // cover this server's keys.
-func (l rowLoader) eachSegmentRange(ctx context.Context, streams int, fn func(ctx context.Context, chain []*layer, from, to int) error) error {
+func (l rowLoader) eachSegmentRange(ctx context.Context, streams int, fn func(ctx context.Context, chain []*tableformat.Layer, from, to int) error) error {
 	// Number the segments of all stored servers in turn. Each covers an equal
 	// range of hashes, as each loading server does.
 	segments, servers := l.stored.Servers*rowstore.Shards, l.place.Servers
@@ -75,7 +76,7 @@ func (l rowLoader) eachSegmentRange(ctx context.Context, streams int, fn func(ct
 
 	// Each stream reads a chunk at either end twice, so none is short.
 	const minStreamBytes = 16 << 20
-	bytes := l.stored.Rows / int64(servers) * l.stored.chains[0][0].recordBytes()
+	bytes := l.stored.Rows / int64(servers) * l.stored.chains[0][0].RecordBytes()
 	workers := min(streams, int(bytes/minStreamBytes)+1)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(workers)
@@ -88,11 +89,12 @@ func (l rowLoader) eachSegmentRange(ctx context.Context, streams int, fn func(ct
 	return group.Wait()
 }
 
-func (l rowLoader) readSegments(ctx context.Context, r *segmentReader, remove func([]uint64), add func(records []float32, server int)) error {
-	defer r.close()
-	for r.segment < r.end {
-		err := r.readSegment(ctx, remove, func(records []float32) error {
-			add(l.convert(r.layer, records), l.place.Server)
+func (l rowLoader) readSegments(ctx context.Context, source *tableformat.Layer, from, to int, remove func([]uint64), add func(records []float32, server int)) error {
+	r := source.NewSegmentReader(from, to)
+	defer r.Close()
+	for range to - from {
+		err := r.ReadSegment(ctx, remove, func(records []float32) error {
+			add(l.convert(source, records), l.place.Server)
 			return nil
 		})
 		if err != nil {

@@ -1,4 +1,4 @@
-package ps
+package tableformat
 
 import (
 	"context"
@@ -8,13 +8,13 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/mem"
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
-// A segmentReader reads consecutive segments of a layer, with one stream for
+// A SegmentReader reads consecutive segments of a layer, with one stream for
 // all that it needs of a file.
-type segmentReader struct {
-	layer         *layer
+type SegmentReader struct {
+	layer         *Layer
 	segment, end  int
 	rows, deleted stream
 	buffer        []float32
@@ -26,14 +26,15 @@ type stream struct {
 	r    io.ReadCloser
 }
 
-func (l *layer) newSegmentReader(from, to int) *segmentReader {
+// NewSegmentReader returns a reader of the segments from one up to another.
+func (l *Layer) NewSegmentReader(from, to int) *SegmentReader {
 	const bufferBytes = 256 << 10
-	records := min(slices.Max(l.Records), bufferBytes/l.recordBytes()+1)
-	return &segmentReader{layer: l, segment: from, end: to, buffer: make([]float32, int(records)*l.stride())}
+	records := min(slices.Max(l.Records), bufferBytes/l.RecordBytes()+1)
+	return &SegmentReader{layer: l, segment: from, end: to, buffer: make([]float32, int(records)*l.Stride())}
 }
 
-// readSegment passes on a segment's deleted keys, and then its records, a few at a time.
-func (r *segmentReader) readSegment(ctx context.Context, remove func(keys []uint64), add func(records []float32) error) error {
+// ReadSegment passes on a segment's deleted keys, and then its records, a few at a time.
+func (r *SegmentReader) ReadSegment(ctx context.Context, remove func(keys []uint64), add func(records []float32) error) error {
 	l, at := r.layer, r.segment
 	r.segment++
 	if l.Deleted[at] > 0 {
@@ -46,8 +47,8 @@ func (r *segmentReader) readSegment(ctx context.Context, remove func(keys []uint
 	}
 	file := at * l.Files / rowstore.Shards
 	from, to := l.segmentsOf(file)
-	for floats := int(l.Records[at]) * l.stride(); floats > 0; floats -= len(r.buffer) {
-		r.rows.open(ctx, l.rows[file], l.Records[from:at], l.Records[at:min(to, r.end)], l.recordBytes())
+	for floats := int(l.Records[at]) * l.Stride(); floats > 0; floats -= len(r.buffer) {
+		r.rows.open(ctx, l.rows[file], l.Records[from:at], l.Records[at:min(to, r.end)], l.RecordBytes())
 		records := r.buffer[:min(floats, len(r.buffer))]
 		if err := r.rows.fill(mem.Bytes(records)); err != nil {
 			return err
@@ -59,7 +60,8 @@ func (r *segmentReader) readSegment(ctx context.Context, remove func(keys []uint
 	return nil
 }
 
-func (r *segmentReader) close() {
+// Close releases the open files.
+func (r *SegmentReader) Close() {
 	r.rows.close()
 	r.deleted.close()
 }
@@ -68,7 +70,7 @@ func (r *segmentReader) close() {
 func (s *stream) open(ctx context.Context, file *checkpoint.StoredFile, skipped, wanted []int64, itemBytes int64) {
 	if s.file != file {
 		s.close()
-		s.file, s.r = file, file.Open(ctx, sum(skipped)*itemBytes, sum(wanted)*itemBytes)
+		s.file, s.r = file, file.Open(ctx, Sum(skipped)*itemBytes, Sum(wanted)*itemBytes)
 	}
 }
 

@@ -1,28 +1,28 @@
-package ps
+package tableformat
 
 import (
 	"context"
 	"slices"
 
-	"github.com/ckpt/ckpt/ps/internal/rowstore"
+	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
-// streamSegments passes on the records of some segments of a chain as they are after its
+// StreamSegments passes on the records of some segments of a chain as they are after its
 // last delta, segment by segment but in no order within one. It holds only the keys that
 // the deltas have in one segment.
-func streamSegments(ctx context.Context, chain []*layer, from, to int, fn func(records []float32) error) error {
-	readers := make([]*segmentReader, len(chain))
+func StreamSegments(ctx context.Context, chain []*Layer, from, to int, fn func(records []float32) error) error {
+	readers := make([]*SegmentReader, len(chain))
 	for i, l := range chain {
-		readers[i] = l.newSegmentReader(from, to)
-		defer readers[i].close()
+		readers[i] = l.NewSegmentReader(from, to)
+		defer readers[i].Close()
 	}
 	superseded := map[uint64]struct{}{}
 	for range to - from {
 		clear(superseded)
 		for i, r := range slices.Backward(readers) {
 			var deleted []uint64
-			err := r.readSegment(ctx, func(keys []uint64) { deleted = keys }, func(records []float32) error {
-				return fn(dropSuperseded(records, r.layer.stride(), superseded, i > 0))
+			err := r.ReadSegment(ctx, func(keys []uint64) { deleted = keys }, func(records []float32) error {
+				return fn(dropSuperseded(records, r.layer.Stride(), superseded, i > 0))
 			})
 			if err != nil {
 				return err
