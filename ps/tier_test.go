@@ -214,7 +214,9 @@ func followOnDisk(t *testing.T, rows, added int) {
 		}
 		r.save(t, partsOf(table))
 		got := make([]float32, len(keys)*table.Layout().PullWidth)
+		deadline := time.Now().Add(2 * time.Minute)
 		for number := int64(0); number != int64(round+2); time.Sleep(time.Millisecond) {
+			require.True(t, time.Now().Before(deadline), "the follower stays at checkpoint %d", number)
 			require.NoError(t, follower.Read(func(v *ps.Version) error {
 				number = v.Info.Number
 				return v.PullSparse("0", keys, got)

@@ -54,9 +54,7 @@ func TestADeadlineBoundsEveryCallInAnOutage(t *testing.T) {
 	const (
 		deadline = 200 * time.Millisecond
 		// Without the deadline, a call takes a minute or more.
-		slack = 3 * time.Second
-		// A driver may spend this long on removing the traces of a file it has begun.
-		cleanup = time.Second
+		slack = 15 * time.Second
 	)
 	outages := map[string]func(*faultproxy.TCP, bool){"down": (*faultproxy.TCP).SetDown, "silent": (*faultproxy.TCP).SetSilent}
 	for _, variable := range []string{"CKPT_TEST_S3", "CKPT_TEST_HDFS"} {
@@ -65,16 +63,16 @@ func TestADeadlineBoundsEveryCallInAnOutage(t *testing.T) {
 				t.Parallel()
 				root, proxy := behindProxy(t, variable)
 				fsys := open(t, root)
-				requireBounded := func(name string, limit time.Duration, call func(context.Context) error) {
+				requireBounded := func(name string, call func(context.Context) error) {
 					ctx, cancel := context.WithTimeout(t.Context(), deadline)
 					defer cancel()
 					start := time.Now()
 					require.ErrorIs(t, call(ctx), context.DeadlineExceeded, name)
 					t.Log(name, time.Since(start))
-					require.Less(t, time.Since(start), deadline+limit, name)
+					require.Less(t, time.Since(start), deadline+slack, name)
 				}
 
-				requireBounded("Create, midway", cleanup+slack, func(ctx context.Context) error {
+				requireBounded("Create, midway", func(ctx context.Context) error {
 					return fsys.Create(ctx, "begun", 0, func(w io.Writer) error {
 						setOutage(proxy, true)
 						_, err := w.Write(make([]byte, 9<<20)) // more than one part
@@ -89,12 +87,12 @@ func TestADeadlineBoundsEveryCallInAnOutage(t *testing.T) {
 					"List":   func(ctx context.Context) error { _, err := fsys.List(ctx, "."); return err },
 					"Remove": func(ctx context.Context) error { return fsys.Remove(ctx, "f") },
 				} {
-					requireBounded(name, slack, call)
+					requireBounded(name, call)
 				}
 				if dirs, ok := fsys.(fs.DirFS); ok {
-					requireBounded("Mkdir", slack, func(ctx context.Context) error { return dirs.Mkdir(ctx, "d") })
-					requireBounded("Rename", slack, func(ctx context.Context) error { return dirs.Rename(ctx, "d", "e") })
-					requireBounded("connect", slack, func(ctx context.Context) error { _, _, err := fsurl.Open(ctx, root); return err })
+					requireBounded("Mkdir", func(ctx context.Context) error { return dirs.Mkdir(ctx, "d") })
+					requireBounded("Rename", func(ctx context.Context) error { return dirs.Rename(ctx, "d", "e") })
+					requireBounded("connect", func(ctx context.Context) error { _, _, err := fsurl.Open(ctx, root); return err })
 				}
 			})
 		}

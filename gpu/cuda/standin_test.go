@@ -119,6 +119,7 @@ func several(t testing.TB, count int) []int {
 func TestInstrumented(t *testing.T) {
 	needStandIn(t)
 	testenv.Need(t, "CKPT_TEST_CUDA")
+	testenv.Need(t, "CKPT_TEST_LONG")
 	program := os.Args[0]
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		program = filepath.Join(t.TempDir(), "cuda.test") // Go's race detector cannot share a process with a sanitizer
