@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import ckpt
-from ckpt._arrays import cuda as _cuda
-from ckpt._arrays import view as _arrays
+from ckpt._arrays import cuda
+from ckpt._arrays.registry import view
 
 
 class StandIn:
@@ -67,8 +67,10 @@ def gpu(monkeypatch: pytest.MonkeyPatch) -> StandIn:
         assert gpu.active and gpu.active.waited_for == "current" and non_blocking
         gpu.active.queue.append((target, source))
 
-    cuda = {"cudart": lambda: gpu, "Stream": Stream, "stream": gpu.stream}
-    for name, value in (cuda | {"current_stream": lambda _: "current", "set_device": lambda _: None}).items():
+    calls = {"cudart": lambda: gpu, "Stream": Stream, "stream": gpu.stream}
+    for name, value in (
+        calls | {"current_stream": lambda _: "current", "set_device": lambda _: None}
+    ).items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.Tensor, "copy_", copy)
     return gpu
@@ -76,7 +78,7 @@ def gpu(monkeypatch: pytest.MonkeyPatch) -> StandIn:
 
 def on_gpu(value: float, size: int = 4) -> torch.Tensor:
     tensor = torch.full((size,), value).as_subclass(OnGPU)
-    assert not _arrays.view(tensor).is_flat
+    assert view(tensor).layout
     return tensor
 
 
@@ -109,5 +111,5 @@ def test_memory_that_cannot_be_pinned_still_works(
 def test_a_failed_copy_leaves_none_running(gpu: StandIn) -> None:
     first, broken = torch.zeros(4), SimpleNamespace(is_cuda=True, device="cuda:1")
     with pytest.raises(AttributeError):
-        _cuda.copy([(first, on_gpu(1.0)), (broken, first)])
+        cuda.copy([(first, on_gpu(1.0)), (broken, first)])
     assert first.tolist() == [1] * 4

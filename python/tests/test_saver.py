@@ -17,7 +17,8 @@ from rig import flip_last_byte, outage, remote_root, stored_steps, wait_until
 
 import ckpt
 from ckpt._arrays.blocks import Blocks
-from ckpt._arrays.view import Array, view
+from ckpt._arrays.registry import view
+from ckpt._arrays.view import Array
 from ckpt._engine.load import Candidate, Stored
 from ckpt._engine.session import Encoded
 from ckpt._engine.status import Status

@@ -22,7 +22,7 @@ from torch import nn
 import ckpt
 from ckpt._engine.load import Candidate
 from ckpt._reader import reading
-from ckpt._state.plugin import NothingToApply, read_values
+from ckpt._state.restore import NothingToApply, read_values
 
 State = dict[Any, Any]
 
@@ -51,7 +51,7 @@ def load_everything(root: Path) -> State:
     state: State = {}
 
     def stage(candidate: Candidate) -> NothingToApply:
-        state.update(read_values(candidate, candidate.values(0), lambda _: True, allow_pickle=False))
+        state.update(read_values(candidate, candidate.values(0), lambda _: True))
         return NothingToApply()
 
     with reading(ckpt.Reader(root)) as session:

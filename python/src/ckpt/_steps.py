@@ -7,10 +7,10 @@ from ._engine.session import Outcome, Session
 from ._engine.status import Status
 from ._errors import Stopped, UsageError, log
 from ._schedule import Decision, Schedule, ScheduleOptions
-from ._state.encode import child_path, encode
+from ._state.encode import encode
 from ._state.estimate import reserve_memory
 from ._state.restore import Restore, load_state
-from ._state.values import Value
+from ._state.values import Value, child_path
 from ._types import Checkpoint, State
 
 

@@ -8,7 +8,7 @@ import sys
 import weakref
 from dataclasses import dataclass
 
-from . import cuda as _cuda
+from . import cuda
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
@@ -46,7 +46,7 @@ class _Mapping:
 
     def unmap(self) -> None:
         if self.pinned:
-            _cuda.unpin(self.address)
+            cuda.unpin(self.address)
         if self.reserved:
             _libc().munmap(self.reserved, self.size + _HUGE_PAGE)
         self.reserved, self.address, self.size, self.pinned = 0, 0, 0, None
@@ -95,7 +95,7 @@ class Memory:
         """Lets CUDA copy straight to and from the memory, if there is a device."""
         mapping = self._mapping
         if device is not None and mapping.size and mapping.pinned is None:
-            mapping.pinned = _cuda.pin(mapping.address, mapping.size, device)
+            mapping.pinned = cuda.pin(mapping.address, mapping.size, device)
 
     def bytes_at(self, position: int, size: int) -> "ctypes.Array[ctypes.c_char]":
         """Returns a buffer that is valid until the next map."""

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._arrays.blocks import Blocks
 from .._arrays.memory import Memory
 from .._arrays.view import Shape
 from .._errors import to_failure
-from .._state.values import Node
 from .._types import Message
 from . import collector as _collector
 from .connection import Connection
@@ -32,7 +31,7 @@ class Candidate:
         self._host = host
         self._catalog: dict[str, Stored] | None = None
 
-    def values(self, rank: int) -> Node:
+    def values(self, rank: int) -> Any:  # noqa: ANN401
         """Returns the JSON that one rank saved."""
         text = self._host.call("values", rank=rank)
         with _collector.paused():

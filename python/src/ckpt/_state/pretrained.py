@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import UsageError
-from . import objects as _objects
+from . import modules
 from .values import Value, encode_bytes
 
 # With it, an export can tell that it has the whole model.
@@ -22,13 +22,13 @@ def pretrained_files(sources: Sequence[Value]) -> dict[str, str]:
         return {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for source in map(_objects.unwrap, sources):
+        for source in map(modules.unwrap, sources):
             if not hasattr(source, "save_pretrained") or hasattr(source, "peft_config"):
                 raise UsageError(
                     f"pretrained takes a Transformers model without adapters, a configuration, "
                     f"a tokenizer or a processor, not this {type(source).__qualname__}"
                 )
-            if _objects.is_module(source):
+            if modules.KIND.owns(type(source)):
                 _describe_model(source, folder)
             else:
                 source.save_pretrained(folder)

@@ -6,10 +6,10 @@ saved the same.
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from .._arrays.registry import kind_of_tag
 from .._engine.load import Candidate
 from .._types import Ranks
-from .encode import child_path
-from .values import TENSOR_TAGS, Node, Value, children_of, tag_of
+from .values import Node, Value, child_path, children_of, tag_of
 
 # A path, and the names of two tensors there, or None if the values plainly differ.
 _Suspect = tuple[str, tuple[str, str] | None]
@@ -38,7 +38,7 @@ def _compare(ours: Node, theirs: Node, path: str, exempt: set[str]) -> Iterator[
         return
     tag = tag_of(ours)
     our_children, their_children = children_of(ours), children_of(theirs)
-    if tag in TENSOR_TAGS and tag == tag_of(theirs):
+    if kind_of_tag(tag) and tag == tag_of(theirs):
         yield path, (theirs[tag], ours[tag])
     elif our_children is None or their_children is None or our_children.keys() != their_children.keys():
         yield path, None

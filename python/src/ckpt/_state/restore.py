@@ -1,19 +1,19 @@
 """Loads a checkpoint into a state, all of it or none."""
 
-import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._arrays.memory import Memory
-from .._arrays.view import plain_tensor_type
+from .._arrays.registry import note_filled
 from .._engine.load import Candidate
 from .._engine.session import Session
 from .._errors import IncompatibleError, UsageError, log
 from .._types import Checkpoint, Number, Ranks
-from . import generators as _generators
-from . import resize as _resize
-from .decode import Call, Plan, Planner
+from . import global_generators, resize
 from .encode import FORMAT
 from .estimate import reserve_memory
+from .plan import Call, Plan
+from .planner import Planner
 from .values import Node, Value, children_of
 
 
@@ -39,7 +39,7 @@ class Restore:
         if not isinstance(self.state, dict):
             raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
         # Asking a data loader for its state may draw from a generator.
-        self._generators_before = self._generators_before or _generators.capture()
+        self._generators_before = self._generators_before or global_generators.capture()
         try:
             self._read(candidate)
         except BaseException:
@@ -57,9 +57,7 @@ class Restore:
         plan = planner.plan
         planner.fill_state(self.state, stored)
         if is_resized:
-            paths = _resize.differing_paths(
-                candidate, self.ranks, document, self.state, plan.replicated_paths
-            )
+            paths = resize.differing_paths(candidate, self.ranks, document, self.state, plan.replicated_paths)
             plan.misfits += _describe_differing(paths, candidate.world_size, self.ranks.world_size)
         if self.generators:
             self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)
@@ -79,7 +77,7 @@ class Restore:
 
     def restore_generators(self) -> None:
         if self._generators:
-            _generators.restore(self._generators)
+            global_generators.restore(self._generators)
 
     def undo(self) -> None:
         while self._undo:
@@ -88,16 +86,16 @@ class Restore:
                 call.load(before)
             except Exception:  # noqa: BLE001 (the others must still be put back)
                 log.exception("after a failed load, %s could not be put back as it was", call.path)
-        _generators.restore(self._generators_before)
+        global_generators.restore(self._generators_before)
 
     def apply(self) -> None:
         assert self._memory
         plan, self._plan, self._undo = self._plan, Plan(), []
         plan.blocks.copy_in(self._memory, plan.live)
-        _tell_autograd(plan)
+        note_filled([plan.blocks.views[i].array for i in plan.live])
         for change in plan.last:
             change()
-        _generators.restore(self._generators or self._generators_before)
+        global_generators.restore(self._generators or self._generators_before)
 
 
 def load_state(session: Session, restore: Restore, number: Number | None) -> Checkpoint | None:
@@ -106,6 +104,29 @@ def load_state(session: Session, restore: Restore, number: Number | None) -> Che
     if found is None:  # else the load has made it ready
         reserve_memory(session, restore.state)
     return found
+
+
+def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
+    """Returns the wanted keys of an encoded state, as new values with their tensors on the CPU."""
+    planner = Planner(candidate, document, allow_pickle=candidate.allow_pickle)
+    stored = children_of(document["state"]) or {}
+    values = {key: planner.make(node, key) for key, node in stored.items() if wanted(key)}
+    plan = planner.plan
+    if plan.misfits:
+        raise IncompatibleError("it cannot be loaded:\n  " + "\n  ".join(plan.misfits))
+    if plan.new:
+        plan.blocks.copy_in(candidate.read(plan.blocks), plan.new)
+    return values
+
+
+class NothingToApply:
+    """What a load has staged, if it changes no live state."""
+
+    def overwrite(self) -> None: ...
+
+    def undo(self) -> None: ...
+
+    def apply(self) -> None: ...
 
 
 def _read_document(candidate: Candidate, rank: int) -> Node:
@@ -174,17 +195,3 @@ def _wrongly_tied(memory: Memory, plan: Plan) -> list[str]:
         for first, second in plan.must_match
         if staged(first) != staged(second)
     ]
-
-
-def _tell_autograd(plan: Plan) -> None:
-    """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
-    views, tensor_type = plan.blocks.views, plain_tensor_type() or ()
-    tensors = [views[i].array for i in plan.live if isinstance(views[i].array, tensor_type)]
-    if tensors:
-        increment = sys.modules["torch"].autograd.graph.increment_version
-        try:
-            increment(tensors)
-        except (TypeError, RuntimeError):  # before PyTorch 2.5, one at a time
-            for tensor in tensors:
-                if not tensor.is_inference():
-                    increment(tensor)

@@ -8,20 +8,18 @@ something else.
 import base64
 import collections
 import datetime
-import importlib
 import math
 import pathlib
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._arrays.view import Unsupported, numpy_dtype, numpy_name, torch_dtype
+from .._arrays import registry as arrays
+from .._arrays.view import Unsupported
 
 Node = Any  # decoded JSON
 Value = Any
 
 AS_THEY_ARE = (str, int, bool, type(None))
-TENSOR_TAGS = ("$tensor", "$dtensor", "$array")
 
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
 _MAPPINGS: dict[type, str] = {
@@ -32,6 +30,11 @@ _MAPPINGS: dict[type, str] = {
 _FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}
 _SEQUENCE_TAGS = {tag: kind for kind, tag in _SEQUENCES.items()}
 _MAPPING_TAGS = {tag: kind for kind, tag in _MAPPINGS.items()}
+CONTAINERS = {list, collections.deque, collections.defaultdict, *_SEQUENCES, *_MAPPINGS}
+
+
+def child_path(path: str, key: Value) -> str:
+    return f"{path}.{key}" if path else str(key)
 
 
 def tag_of(node: Node) -> str | None:
@@ -137,7 +140,7 @@ _ENCODERS: dict[type, Callable[[Value], Node]] = {
     datetime.timedelta: lambda value: {"$timedelta": [value.days, value.seconds, value.microseconds]},
 }
 
-_DECODERS: dict[str | None, Callable[[Node], Value]] = {
+_DECODERS: dict[str, Callable[[Node], Value]] = {
     "$float": float,
     "$complex": complex,
     "$bytes": base64.b64decode,
@@ -145,11 +148,6 @@ _DECODERS: dict[str | None, Callable[[Node], Value]] = {
     "$range": lambda numbers: range(*numbers),
     "$path": pathlib.Path,
     "$timedelta": lambda numbers: datetime.timedelta(*numbers),
-    "$torch_dtype": torch_dtype,
-    "$torch_device": lambda text: importlib.import_module("torch").device(text),
-    "$torch_size": lambda numbers: importlib.import_module("torch").Size(numbers),
-    "$numpy_dtype": numpy_dtype,
-    "$numpy_scalar": lambda pair: _decode_numpy_scalar(*pair),
 }
 
 
@@ -160,29 +158,21 @@ def encode_scalar(value: Value) -> Node:
         return value
     if kind in _ENCODERS:
         return _ENCODERS[kind](value)
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if torch and kind is torch.dtype:
-        return {"$torch_dtype": str(value).removeprefix("torch.")}
-    if torch and kind is torch.device:
-        return {"$torch_device": str(value)}
-    if torch and kind is torch.Size:
-        return {"$torch_size": list(value)}
-    if numpy and isinstance(value, numpy.dtype):
-        return {"$numpy_dtype": numpy_name(value)}
-    if numpy and isinstance(value, numpy.generic):
-        array = numpy.asarray(value)
-        return {"$numpy_scalar": [numpy_name(array.dtype), encode_bytes(array.tobytes())]}
-    raise Unsupported(f"a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " "))
+    for library in arrays.KINDS:
+        if node := library.encode_scalar(value):
+            return node
+    raise unsupported(value)
+
+
+def unsupported(value: Value) -> Unsupported:
+    return Unsupported(f"a {type(value).__module__}.{type(value).__qualname__}".replace(" builtins.", " "))
 
 
 def decode_scalar(node: Node) -> Value:
     if type(node) is not dict:
         return node
     tag = tag_of(node)
-    if tag not in _DECODERS:
-        raise Unsupported(f"a value of the unknown kind {tag}")
-    return _DECODERS[tag](node[tag])
-
-
-def _decode_numpy_scalar(dtype: str, data: str) -> Value:
-    return importlib.import_module("numpy").frombuffer(base64.b64decode(data), numpy_dtype(dtype))[0]
+    for decoders in (_DECODERS, *(library.decoders for library in arrays.KINDS)):
+        if tag and tag in decoders:
+            return decoders[tag](node[tag])
+    raise Unsupported(f"a value of the unknown kind {tag}")

@@ -22,12 +22,13 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.futures import Future
 
 from .._arrays.blocks import Blocks
-from .._arrays.view import over_buffer, torch_dtype, view
+from .._arrays.registry import view
+from .._arrays.torch import dtype_named, tensor_at
 from .._engine.load import Candidate, Staged
 from .._errors import IncompatibleError, NoCheckpointError, UsageError, log
 from .._reader import Reader, reading
 from .._saver import Saver, session_of
-from .._state.plugin import NothingToApply, read_values
+from .._state.restore import NothingToApply, read_values
 from .._state.values import Node, children_of
 from .._types import Checkpoint, Number, check_number
 from ._together import load_together
@@ -56,7 +57,7 @@ class StorageReader(storage.StorageReader):
         check_number(number)
         self.loaded: Checkpoint | None = None
         self._source, self._number, self._group = source, number, process_group
-        self._metadata = Metadata({})
+        self._description = Metadata({})
         self._failure: Exception | None = None
 
     def has_checkpoint(self) -> bool:
@@ -75,15 +76,15 @@ class StorageReader(storage.StorageReader):
 
     def read_metadata(self) -> Metadata:
         def stage(candidate: Candidate) -> Staged:
-            self._metadata = _describe(_read_documents(candidate))
+            self._description = _describe(_read_documents(candidate))
             return NothingToApply()
 
-        self.loaded, self._metadata, self._failure = None, Metadata({}, planner_data={}), None
+        self.loaded, self._description, self._failure = None, Metadata({}, planner_data={}), None
         try:
             self._load(stage)
         except Exception as error:  # noqa: BLE001 (DCP would make it an AssertionError, so the next call raises it)
             self._failure = error
-        return self._metadata
+        return self._description
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: object, **kwargs: object
@@ -97,14 +98,14 @@ class StorageReader(storage.StorageReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if isinstance(self._source, Saver):
             check_same_ranks(self._source, len(plans))
-        _warn_of_unread_keys(self._metadata, plans)
+        _warn_of_unread_keys(self._description, plans)
         return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         def stage(candidate: Candidate) -> Staged:
             documents = _read_documents(candidate)
-            _check_plan_fits(plan, self._metadata, _describe(documents))
-            return _StagedItems(candidate, documents, plan, planner, candidate.allow_pickle)
+            _check_plan_fits(plan, self._description, _describe(documents))
+            return _StagedItems(candidate, documents, plan, planner)
 
         world_size = plan.storage_data
         if isinstance(self._source, Reader) and world_size > 1:
@@ -127,15 +128,10 @@ class StorageReader(storage.StorageReader):
 
 
 class _StagedItems(NothingToApply):
-    """Reads and verifies all that the plan asks for. Only finish hands it to the planner."""
+    """Reads and verifies all that the plan asks for. Only apply hands it to the planner."""
 
     def __init__(
-        self,
-        candidate: Candidate,
-        documents: list[Node],
-        plan: LoadPlan,
-        planner: LoadPlanner,
-        allow_pickle: bool,
+        self, candidate: Candidate, documents: list[Node], plan: LoadPlan, planner: LoadPlanner
     ) -> None:
         self._planner = planner
         self._value_items = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
@@ -143,7 +139,7 @@ class _StagedItems(NothingToApply):
             item for item in plan.items if item.type is LoadItemType.TENSOR and all(item.lengths)
         ]
         names = {item.storage_index.fqn for item in self._value_items}
-        self._values = _read_as_bytes(candidate, documents, names, allow_pickle)
+        self._values = _read_as_bytes(candidate, documents, names)
 
         tensors = {name: tensor for document in documents for name, tensor in document["tensors"].items()}
         self._blocks = Blocks()
@@ -151,7 +147,7 @@ class _StagedItems(NothingToApply):
             stored = tensors[item.storage_index.fqn]
             # It describes the block, and takes no memory.
             block = view(
-                torch.empty((), dtype=torch_dtype(stored["dtype"]), device="cpu").expand(item.lengths)
+                torch.empty((), dtype=dtype_named(stored["dtype"]), device="cpu").expand(item.lengths)
             )
             if list(item.lengths) != stored["shape"]:
                 block.form = block.form.as_shard(stored["shape"], item.storage_offsets)
@@ -164,7 +160,7 @@ class _StagedItems(NothingToApply):
         blocks = zip(self._tensor_items, self._blocks.positions, self._blocks.views, strict=True)
         for item, position, block in blocks:
             target = self._planner.resolve_tensor(item).detach()
-            target.copy_(over_buffer(self._memory.bytes_at(position, block.form.size), block.array))
+            target.copy_(tensor_at(self._memory, position, block))
             self._planner.commit_tensor(item, target)
 
 
@@ -184,7 +180,7 @@ def _describe(documents: list[Node]) -> Metadata:
             size = torch.Size(tensor["shape"])
             whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
             entries[name] = TensorStorageMetadata(
-                TensorProperties(torch_dtype(tensor["dtype"])), size, [whole]
+                TensorProperties(dtype_named(tensor["dtype"])), size, [whole]
             )
         for name in (*(children_of(document["values"]["state"]) or {}), *document["bytes"]):
             entries[name] = BytesStorageMetadata()
@@ -192,17 +188,15 @@ def _describe(documents: list[Node]) -> Metadata:
     return Metadata(entries, planner_data=paths)
 
 
-def _read_as_bytes(
-    candidate: Candidate, documents: list[Node], names: set[str], allow_pickle: bool
-) -> dict[str, bytes]:
+def _read_as_bytes(candidate: Candidate, documents: list[Node], names: set[str]) -> dict[str, bytes]:
     """Returns values in the form that a planner loads. What was JSON is pickled only in memory."""
     values = {}
     for document in documents:
         for name in names & document["bytes"].keys():
-            if not allow_pickle:
+            if not candidate.allow_pickle:
                 raise IncompatibleError(f"{name} may be pickled; pass allow_pickle=True if you trust it")
             values[name] = base64.b64decode(document["bytes"][name])
-        decoded = read_values(candidate, document["values"], names.__contains__, allow_pickle=allow_pickle)
+        decoded = read_values(candidate, document["values"], names.__contains__)
         for name, value in decoded.items():
             buffer = io.BytesIO()
             torch.save(value, buffer)

@@ -13,7 +13,8 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.futures import Future
 
-from .._arrays.view import Unsupported, View, view
+from .._arrays.torch import KIND, name_of
+from .._arrays.view import Unsupported, View
 from .._engine.session import Encoded
 from .._engine.status import Status
 from .._errors import UsageError, log
@@ -121,7 +122,7 @@ def _encode_plan(plan: SavePlan, planner: SavePlanner, saver: Saver) -> Encoded:
     for item, tensor in tensors:
         assert item.tensor_data
         whole = item.tensor_data.size
-        described[item.index.fqn] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(whole)}
+        described[item.index.fqn] = {"dtype": name_of(tensor.dtype), "shape": list(whole)}
         if tensor.numel() > 0:
             encoded.blocks.add(item.index.fqn, _view_chunk(item, tensor))
     paths = plan.planner_data if isinstance(planner, DefaultSavePlanner) and plan.planner_data else {}
@@ -146,7 +147,7 @@ def _would_pickle(planner: SavePlanner) -> bool:
 def _view_chunk(item: WriteItem, tensor: torch.Tensor) -> View:
     assert item.tensor_data
     try:
-        chunk = view(tensor)
+        chunk = KIND.view(tensor)
     except Unsupported as what:
         raise UsageError(f"{item.index.fqn} is {what}") from None
     if tensor.shape != item.tensor_data.size:

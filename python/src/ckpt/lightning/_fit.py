@@ -15,8 +15,8 @@ from .._errors import Error, IncompatibleError, Stopped, log
 from .._saver import Saver, session_of
 from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state.encode import FORMAT, encode
-from .._state.objects import Replicated
-from .._state.plugin import NothingToApply, read_values
+from .._state.replicated import Replicated
+from .._state.restore import NothingToApply, read_values
 from .._types import Checkpoint, Ranks
 from ._loop import Loop, Position
 
@@ -54,18 +54,18 @@ class Fit:
             self._connector._loaded_checkpoint = self._loaded
 
     def _stage(self, candidate: Candidate) -> Staged:
-        ranks, allow_pickle = self._saver.ranks, self._session.allow_pickle
+        ranks = self._saver.ranks
         first = candidate.values(0)
         if not isinstance(first, dict) or first.get("format") != FORMAT or _POSITION not in first["state"]:
             raise IncompatibleError("it was not saved by ckpt.lightning, or needs a newer release of ckpt")
-        loaded = read_values(candidate, first, lambda key: key != _POSITION, allow_pickle=allow_pickle)
+        loaded = read_values(candidate, first, lambda key: key != _POSITION)
         loaded["state_dict"] = collections.OrderedDict(loaded["state_dict"])
-        loaded["state_dict"]._metadata = loaded.pop(_MODULE_VERSIONS)
+        loaded["state_dict"]._metadata = loaded.pop(_MODULE_VERSIONS)  # where PyTorch reads them
 
         self._loaded, self._position = loaded, None
         if candidate.world_size == ranks.world_size:
             own = candidate.values(ranks.rank) if ranks.rank else first
-            found = read_values(candidate, own, lambda key: key == _POSITION, allow_pickle=allow_pickle)
+            found = read_values(candidate, own, lambda key: key == _POSITION)
             self._position = found[_POSITION]
         return NothingToApply()
 

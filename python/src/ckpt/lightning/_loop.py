@@ -15,7 +15,7 @@ import lightning.pytorch as pl
 import torch
 
 from .._errors import Error
-from .._state import generators as _generators
+from .._state import global_generators
 from .._state.values import Node
 
 # One rank's random generators and place in its data.
@@ -202,9 +202,9 @@ class Loop:
 
     def _capture_generators(self) -> Node:
         own = [generator.get_state() for generator in self._loader_generators()]
-        return {"global": _generators.capture(), "loaders": own}
+        return {"global": global_generators.capture(), "loaders": own}
 
     def _restore_generators(self, state: Node) -> None:
-        _generators.restore(state["global"])
+        global_generators.restore(state["global"])
         for generator, saved in zip(self._loader_generators(), state["loaders"], strict=False):
             generator.set_state(saved)

@@ -37,7 +37,7 @@ class Embedding(torch.nn.Module):
         from clicks and slots, which are broadcast to the keys' shape.
         """
         if not torch.is_grad_enabled():
-            return self._pull(keys)
+            return _pull(self, keys)
         counts = torch.ones((*keys.shape, _COUNTS), dtype=torch.float32, device=keys.device)
         try:
             counts[..., 0], counts[..., 2] = slots, clicks
@@ -50,14 +50,16 @@ class Embedding(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, embedding_dim={self.embedding_dim}"
 
-    def _pull(self, keys: torch.Tensor) -> torch.Tensor:
-        return self.table.pull(keys)[..., -self.embedding_dim :].to(keys.device, copy=True)
 
-    def _push(self, keys: torch.Tensor, counts: torch.Tensor, gradient: torch.Tensor) -> None:
-        rows = counts.new_zeros((*keys.shape, self.table.push_width))
-        rows[..., :_COUNTS] = counts
-        rows[..., -self.embedding_dim :] = gradient * self.gradient_scale
-        self.table.push(keys, rows)
+def _pull(module: Embedding, keys: torch.Tensor) -> torch.Tensor:
+    return module.table.pull(keys)[..., -module.embedding_dim :].to(keys.device, copy=True)
+
+
+def _push(module: Embedding, keys: torch.Tensor, counts: torch.Tensor, gradient: torch.Tensor) -> None:
+    rows = counts.new_zeros((*keys.shape, module.table.push_width))
+    rows[..., :_COUNTS] = counts
+    rows[..., -module.embedding_dim :] = gradient * module.gradient_scale
+    module.table.push(keys, rows)
 
 
 class _PullAndPush(torch.autograd.Function):
@@ -65,9 +67,10 @@ class _PullAndPush(torch.autograd.Function):
     def forward(ctx: Any, counts: torch.Tensor, keys: torch.Tensor, module: Embedding) -> torch.Tensor:  # noqa: ANN401
         ctx.module = module
         ctx.save_for_backward(keys, counts)
-        return module._pull(keys)
+        return _pull(module, keys)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:  # noqa: ANN401
-        ctx.module._push(*ctx.saved_tensors, gradient)
+        keys, counts = ctx.saved_tensors
+        _push(ctx.module, keys, counts, gradient)
         return None, None, None

@@ -1,0 +1,61 @@
+"""All that the package asks of an array library."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from .memory import Memory
+from .view import Array, Shape, View
+
+Decoders = Mapping[str, Callable[[Any], object]]
+
+
+class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every array
+    """Each is the KIND of a module that registry.py lists. It imports its library only to make a value."""
+
+    tag: str  # marks its arrays in a stored document
+    library: str  # kinds of one library load each other's arrays
+    holds_weights = False  # modules and optimizers train its arrays
+    # By tag, what turns the nodes of encode_scalar back into values.
+    decoders: ClassVar[Decoders] = {}
+
+    @abstractmethod
+    def owns(self, cls: type) -> bool: ...
+
+    @abstractmethod
+    def view(self, array: Array) -> View:
+        """Describes this process's part of the array, or raises Unsupported."""
+
+    @abstractmethod
+    def empty(self, dtype: str, shape: Shape, like: Array | None) -> Array:
+        """Returns an array for a load to fill. It is placed as like is, an array of this kind."""
+
+    @abstractmethod
+    def copy(self, memory: Memory, blocks: Sequence[tuple[View, int]], *, to_memory: bool) -> None:
+        """Copies views that have a layout to or from their positions, and has ended when it returns."""
+
+    def note_filled(self, arrays: Sequence[Array]) -> None:
+        """Hears of the arrays that a load has overwritten."""
+
+    def clone(self, array: Array) -> Array:
+        return copy.deepcopy(array)
+
+    def footprint(self, array: Array) -> tuple[int, object | None]:
+        """Returns this process's bytes, and the CUDA device that holds them, if any."""
+        return array.nbytes, None
+
+    def encode_scalar(self, value: object) -> dict[str, Any] | None:
+        """Returns the JSON of one of the library's plain values, such as a dtype, and None for all else."""
+        return None
+
+
+class DistributedKind(ArrayKind):
+    """Its arrays span several ranks, and say by themselves which rank holds what."""
+
+    @abstractmethod
+    def ranks(self, array: Array) -> list[int]: ...
+
+    @abstractmethod
+    def is_writer(self, array: Array, name: str) -> bool:
+        """Is True on just one of the ranks that hold the same part."""

@@ -1,0 +1,129 @@
+"""PyTorch's tensors, on any device, and its dtypes, devices and sizes."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from . import cuda
+from .array_kind import ArrayKind, Decoders
+from .lookup import derives_from
+from .memory import Memory
+from .view import Array, Form, LacksData, Shape, Unsupported, View, form_of
+
+DType = Any
+
+
+@functools.lru_cache(maxsize=4096)
+def _form(dtype: DType, shape: Shape) -> Form:
+    name = name_of(dtype)
+    if name.startswith(("qint", "quint")):
+        raise Unsupported("a quantized tensor")
+    return form_of(name, dtype.itemsize, tuple(shape))
+
+
+def name_of(dtype: DType) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> DType:
+    torch = importlib.import_module("torch")
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise Unsupported(f"a tensor of {name}, which this PyTorch lacks")
+    return dtype
+
+
+def tensor_at(memory: Memory, position: int, view: View) -> Array:
+    """Returns a tensor over the memory, of the view's type and shape. The view must not be empty."""
+    torch = sys.modules["torch"]
+    data = torch.frombuffer(memory.bytes_at(position, view.form.size), dtype=torch.uint8)
+    return data.view(view.array.dtype).view(view.array.shape)
+
+
+class TorchKind(ArrayKind):
+    tag, library, holds_weights = "$tensor", "torch", True
+    decoders: ClassVar[Decoders] = {
+        "$torch_dtype": dtype_named,
+        "$torch_device": lambda text: importlib.import_module("torch").device(text),
+        "$torch_size": lambda numbers: importlib.import_module("torch").Size(numbers),
+    }
+
+    def owns(self, cls: type) -> bool:
+        return derives_from(cls, "torch", "Tensor")
+
+    def view(self, array: Array) -> View:
+        torch, is_cpu = sys.modules["torch"], array.is_cpu
+        if not is_cpu and array.is_meta:
+            raise LacksData("a tensor on the meta device, which has no data")
+        if type(array) is not torch.Tensor:
+            _check_subclass(array)
+        if array.layout is not torch.strided or array.is_nested:
+            raise Unsupported("a sparse or nested tensor")
+        form = _form(array.dtype, array.shape)
+        if is_cpu and array.is_contiguous() and not array.is_conj() and not array.is_neg():
+            return View(array, form, array.data_ptr(), None, True)
+        strides = array.stride()
+        repeats = 0 in strides and any(
+            step == 0 and length > 1 for step, length in zip(strides, array.shape, strict=True)
+        )
+        layout = array.device, strides, array.is_conj(), array.is_neg()
+        return View(array, form, array.data_ptr(), layout, not repeats)
+
+    def empty(self, dtype: str, shape: Shape, like: Array | None) -> Array:
+        torch = importlib.import_module("torch")
+        if like is not None and tuple(like.shape) == shape and like.layout is torch.strided:
+            # Fused optimizers need the parameter's strides.
+            return torch.empty_like(like, dtype=dtype_named(dtype))
+        return torch.empty(shape, dtype=dtype_named(dtype), device="cpu" if like is None else like.device)
+
+    def copy(self, memory: Memory, blocks: Sequence[tuple[View, int]], *, to_memory: bool) -> None:
+        on_gpu: list[tuple[Array, Array]] = []
+        # Inference mode may write to any tensor, and records no gradients.
+        with sys.modules["torch"].inference_mode():
+            for view, position in blocks:
+                array, shared = view.array, tensor_at(memory, position, view)
+                target, source = (shared, array) if to_memory else (array, shared)
+                if array.is_cuda:
+                    memory.pin(array.device)
+                    on_gpu.append((target, source))
+                else:
+                    target.copy_(source)
+            cuda.copy(on_gpu)
+
+    def note_filled(self, arrays: Sequence[Array]) -> None:
+        """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
+        increment = sys.modules["torch"].autograd.graph.increment_version
+        try:
+            increment(arrays)
+        except (TypeError, RuntimeError):  # before PyTorch 2.5, one at a time
+            for tensor in arrays:
+                if not tensor.is_inference():
+                    increment(tensor)
+
+    def clone(self, array: Array) -> Array:
+        return array.detach().clone()  # deepcopy refuses tensors that are not leaves of the graph
+
+    def footprint(self, array: Array) -> tuple[int, object | None]:
+        return array.nbytes, array.device if array.is_cuda else None
+
+    def encode_scalar(self, value: Any) -> dict[str, Any] | None:  # noqa: ANN401
+        if derives_from(type(value), "torch", "dtype"):
+            return {"$torch_dtype": name_of(value)}
+        if derives_from(type(value), "torch", "device"):
+            return {"$torch_device": str(value)}
+        if derives_from(type(value), "torch", "Size"):
+            return {"$torch_size": list(value)}
+        return None
+
+
+def _check_subclass(tensor: Array) -> None:
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unsupported("a lazy parameter that is not initialized")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Unsupported(f"a {type(tensor).__qualname__}, whose data is not its own")
+
+
+KIND = TorchKind()

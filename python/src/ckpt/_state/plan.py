@@ -1,0 +1,52 @@
+"""The changes that a load will make to a state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from .._arrays.blocks import Blocks
+from .._arrays.view import View
+from .values import Node, Value, child_path
+
+
+@dataclass
+class Call:
+    """Hands an object its stored state. It may fail, so it comes with what undoes it."""
+
+    path: str
+    load: Callable[[Value], object]
+    state: Value
+    remember: Callable[[], Value]
+
+
+@dataclass
+class Plan:
+    blocks: Blocks = field(default_factory=Blocks)
+    paths: list[str] = field(default_factory=list)  # of the blocks
+    # Indexes of the blocks that fill the state's own arrays, and of those made for it.
+    live: list[int] = field(default_factory=list)
+    new: list[int] = field(default_factory=list)
+    # Pairs of blocks whose arrays are tied here, and were saved apart.
+    must_match: list[tuple[int, int]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    # These run after the live arrays are filled, and must not fail.
+    last: list[Callable[[], object]] = field(default_factory=list)
+    replicated_paths: list[str] = field(default_factory=list)
+    misfits: list[str] = field(default_factory=list)
+
+    def read(self, name: str, view: View, path: str, group: list[int]) -> None:
+        """group is live or new."""
+        group.append(len(self.paths))
+        self.paths.append(path)
+        self.blocks.add(name, view)
+
+    def misfit(self, path: str, problem: str) -> None:
+        self.misfits.append(f"{path} {problem}")
+
+    def check_keys(self, items: Mapping[Value, Value], stored: Mapping[Value, Node], path: str) -> None:
+        if items.keys() == stored.keys():
+            return
+        for key in (*items, *stored):
+            if key not in stored:
+                self.misfit(child_path(path, key), "is not in the checkpoint")
+            elif key not in items:
+                self.misfit(child_path(path, key), "is in the checkpoint, and not in the state")

@@ -1,0 +1,32 @@
+"""Finds the ObjectKind of a value."""
+
+import importlib
+from collections.abc import Iterator
+
+from .._arrays.lookup import first_owner
+from .._arrays.registry import is_array
+from .object_kind import ObjectKind
+from .values import Value
+
+# The first kind that owns a class gets its objects.
+_MODULES = (
+    "containers",
+    "replicated",
+    "modules",
+    "optimizers",
+    "loaders",
+    "stateful",
+    "generators",
+)
+KINDS: list[ObjectKind] = [importlib.import_module(f".{name}", __package__).KIND for name in _MODULES]
+object_kind = first_owner(KINDS)  # of a class, or None for that of an array or a plain value
+
+
+def live_parts(value: Value) -> Iterator[Value]:
+    """Yields the arrays and stateful objects in value, looking through containers."""
+    kind = object_kind(type(value))
+    if kind and kind.is_container:
+        for item in kind.contents(value):
+            yield from live_parts(item)
+    elif kind or is_array(value):
+        yield value
