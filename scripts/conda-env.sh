@@ -8,7 +8,7 @@ case ${1:-} in
 lint) packages=(golangci-lint=2.12.2 ruff=0.16.9 mypy=2.3.0) ;;
 torch)
 	packages=(python=3.12 pytorch-cpu=2.13 safetensors=0.8.0 numpy ml_dtypes torchdata=0.11
-		lightning=2.6.6 pytorch-lightning=2.6.6 transformers=5.17.0 accelerate=1.13.0
+		lightning=2.6.6 pytorch-lightning=2.6.6 transformers=5.17.0 accelerate=1.13.0 peft
 		pytest pip setuptools hatchling python-build)
 	;;
 orbax) packages=(python=3.11 orbax-checkpoint=0.11.39 jax 'jaxlib=*=cpu*' numpy) ;;

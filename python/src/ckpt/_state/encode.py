@@ -47,7 +47,7 @@ class _Encoder:
         self.document: Node = {"format": FORMAT, "state": None, "replicated": [], "optimizers": {}}
         self.writers: dict[int, Writer] = {}
 
-        self._ranks = ranks
+        self.ranks = ranks
         self._alone = ranks.world_size == 1
         self._allow_pickle = allow_pickle
         self._names = {"__metadata__"}  # which safetensors keeps for itself
@@ -112,7 +112,7 @@ class _Encoder:
         if tied and tied[1] is writer and array.form.size and array.is_same(tied[0]):
             return _reference(tag, tied[2], array)
         if self._alone or writer is Writer.EACH_RANK:
-            name = self._new_name(path if self._alone else _owned_by(self._ranks.rank, path))
+            name = self._new_name(path if self._alone else _owned_by(self.ranks.rank, path))
             self.blocks.add(name, array)
         else:
             name = self._new_name(path)
@@ -123,12 +123,12 @@ class _Encoder:
 
     def _encode_distributed(self, kind: DistributedKind, array: Array, path: str) -> Node:
         local, mesh = kind.view(array), kind.ranks(array)
-        if len(mesh) > self._ranks.world_size:
+        if len(mesh) > self.ranks.world_size:
             raise Unsupported(
-                f"a {type(array).__name__} over {len(mesh)} ranks, and the Saver has {self._ranks.world_size}"
+                f"a {type(array).__name__} over {len(mesh)} ranks, and the Saver has {self.ranks.world_size}"
             )
         # Other meshes may hold other values under the same path, as pipeline stages do.
-        name = self._new_name(path if len(mesh) == self._ranks.world_size else _owned_by(min(mesh), path))
+        name = self._new_name(path if len(mesh) == self.ranks.world_size else _owned_by(min(mesh), path))
         if kind.is_writer(array, name):
             self.blocks.add(name, local)
         return _reference(kind.tag, name, local)
@@ -151,14 +151,14 @@ class _Encoder:
         if self._alone:
             return ""
         digest = hashlib.sha256()
-        loads = [(0, rank) for rank in range(self._ranks.world_size)]
+        loads = [(0, rank) for rank in range(self.ranks.world_size)]
         for name, array, writer in sorted(self._replicated, key=lambda item: (-item[1].form.size, item[0])):
             digest.update(ascii((name, array.form.dtype, array.form.shape, writer.name)).encode())
             rank = 0
             if writer is Writer.ANY_RANK:
                 load, rank = loads[0]
                 heapq.heapreplace(loads, (load + array.form.size, rank))
-            if rank == self._ranks.rank:
+            if rank == self.ranks.rank:
                 self.blocks.add(name, array)
         return digest.hexdigest()[:16]
 

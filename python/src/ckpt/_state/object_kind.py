@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from .._arrays.view import Array
+from .._types import Ranks
 from .plan import Plan
 from .values import Node, Value
 
@@ -22,6 +23,7 @@ class Writer(enum.Enum):
 
 
 class Saving(Protocol):
+    ranks: Ranks
     document: Node  # a kind may add what its fill will need
     writers: dict[int, Writer]  # what the kinds' shared_arrays have returned
 
@@ -31,6 +33,11 @@ class Saving(Protocol):
 class Filling(Protocol):
     document: Node
     plan: Plan
+    ranks: Ranks
+    saved_world_size: int
+
+    def document_of(self, rank: int) -> Node:
+        """Returns what a rank saved. On another number of ranks, document is rank 0's."""
 
     def fill(self, value: Value, node: Node, path: str) -> Replacement | None:
         """Returns None if value is filled in place."""

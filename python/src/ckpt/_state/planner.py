@@ -10,6 +10,7 @@ from .._arrays.registry import array_kind, kind_of_tag
 from .._arrays.view import LIBRARY_NAMES, Array, Unsupported, View
 from .._engine import collector
 from .._engine.load import Candidate
+from .._types import Ranks
 from . import containers, values
 from .object_kind import Replacement
 from .plan import Plan
@@ -20,8 +21,9 @@ from .values import Node, Value, child_path, children_of, tag_of
 class Planner:
     """The Filling that kinds are handed. It changes nothing itself, and reads no tensor."""
 
-    def __init__(self, candidate: Candidate, document: Node, *, allow_pickle: bool) -> None:
+    def __init__(self, candidate: Candidate, document: Node, ranks: Ranks, *, allow_pickle: bool) -> None:
         self.plan = Plan()
+        self.ranks, self.saved_world_size = ranks, candidate.world_size
         self.document = document
         self._candidate = candidate
         self._allow_pickle = allow_pickle
@@ -33,6 +35,9 @@ class Planner:
         """Plans for the keys that the state has. The checkpoint may have more."""
         wanted = {key: stored[key] for key in state if key in stored}
         containers.fill_in_place(self, state, dict(state), wanted, "")
+
+    def document_of(self, rank: int) -> Node:
+        return self._candidate.values(rank)
 
     def live_parts(self, value: Value) -> Iterator[Value]:
         return live_parts(value)

@@ -53,7 +53,7 @@ class Restore:
         stored = children_of(document["state"]) or {}
         self.keys_left_out = [key for key in stored if key not in self.state]
 
-        planner = Planner(candidate, document, allow_pickle=self.allow_pickle)
+        planner = Planner(candidate, document, self.ranks, allow_pickle=self.allow_pickle)
         plan = planner.plan
         planner.fill_state(self.state, stored)
         if is_resized:
@@ -108,7 +108,7 @@ def load_state(session: Session, restore: Restore, number: Number | None) -> Che
 
 def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
     """Returns the wanted keys of an encoded state, as new values with their tensors on the CPU."""
-    planner = Planner(candidate, document, allow_pickle=candidate.allow_pickle)
+    planner = Planner(candidate, document, Ranks(), allow_pickle=candidate.allow_pickle)
     stored = children_of(document["state"]) or {}
     values = {key: planner.make(node, key) for key, node in stored.items() if wanted(key)}
     plan = planner.plan
