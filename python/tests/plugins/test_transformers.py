@@ -72,7 +72,7 @@ def test_best_comes_from_the_store_to_a_new_disk(tmp_path: Path, root: Path) -> 
         train(root, tmp_path / disk, got, **BEST)
         jobs.assert_same_weights(got, want)
         assert rig.stored_steps(root) == [4, 11, 12]
-        assert not list((tmp_path / disk).glob(".ckpt-*"))
+        assert not list((tmp_path / disk).glob("*ckpt-*"))
 
     reader = ckpt.Reader(root)
     best = reader.restore_to(tmp_path / "best", number=reader.list()[0].number)

@@ -12,14 +12,15 @@ from pathlib import Path
 class Scratch:
     """A new folder, locked while in use so that those of dead processes can be told apart."""
 
-    def __init__(self, parent: Path) -> None:
+    def __init__(self, parent: Path, *, initial: str = ".") -> None:
+        """initial starts the name, so that whatever lists parent passes over the folder."""
         # Locks need not reach across a shared filesystem, so each host sweeps only its own.
-        prefix = f".ckpt-scratch-{socket.gethostname()}@"
+        prefix = f"ckpt-scratch-{socket.gethostname()}@"
         parent.mkdir(parents=True, exist_ok=True)
         for name in os.listdir(parent):
-            if name.startswith(prefix):
+            if name[1:].startswith(prefix):
                 _remove_if_abandoned(parent / name)
-        self._folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        self._folder = Path(tempfile.mkdtemp(prefix=initial + prefix, dir=parent))
         self.files = self._folder / "files"
         self.files.mkdir()
         self.lock = os.open(self._folder / "unlocked", os.O_RDWR | os.O_CREAT)

@@ -14,7 +14,7 @@ from .._errors import Error, Stopped
 from .._schedule import Decision, Save, Schedule, ScheduleOptions
 from .._types import Checkpoint
 from ._ranks import on_every_rank
-from ._resume import STATE_FILE, output_dir, step_of
+from ._resume import STATE_FILE, new_scratch, output_dir, step_of
 
 
 class AlreadyFinished(Exception):
@@ -114,7 +114,7 @@ class Callback(TrainerCallback):
     def _prepare_save(self, state: TrainerState) -> Save:
         folder = output_dir(self._args) / f"checkpoint-{state.global_step}"
         names = self._deal_files(folder)
-        scratch = Scratch(folder.parent)
+        scratch = new_scratch(self._args)
         self._uploading.append(scratch)
         on_every_rank(self._args, lambda: _link(folder, names, scratch.files))
         status = Status(state.global_step, int(state.epoch or 0), self._metrics_of(state))

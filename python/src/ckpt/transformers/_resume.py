@@ -24,7 +24,7 @@ def restore(
     saver.wait()  # for what an earlier run left in cache_dir
 
     def make_scratch() -> Path:
-        scratch = Scratch(output_dir(args))
+        scratch = new_scratch(args)
         stack.callback(scratch.remove)
         return scratch.files
 
@@ -48,6 +48,11 @@ def restore(
 def output_dir(args: TrainingArguments) -> Path:
     assert args.output_dir is not None
     return Path(args.output_dir).absolute()
+
+
+def new_scratch(args: TrainingArguments) -> Scratch:
+    """push_to_hub publishes all of output_dir but checkpoint-* and what starts with an underscore."""
+    return Scratch(output_dir(args), initial="_")
 
 
 def step_of(checkpoint_folder: str) -> int:
