@@ -20,12 +20,14 @@ from ._errors import (
 from ._operate import RolledBack, Run, copy, remove, rollback, status
 from ._reader import Reader
 from ._saver import Saver
+from ._state.data.batches import Batches
 from ._state.replicated import Replicated
 from ._steps import Steps
 from ._store import Store
 from ._types import Checkpoint, Event, Exported, Keep, Lag, Origin, Ranks, Restored
 
 __all__ = [
+    "Batches",
     "Checkpoint",
     "CorruptError",
     "Error",

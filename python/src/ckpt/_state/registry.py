@@ -14,7 +14,9 @@ _MODULES = (
     "replicated",
     "modules",
     "optimizers",
+    "batches",
     "loaders",
+    "loader_holders",
     "stateful",
     "generators",
 )

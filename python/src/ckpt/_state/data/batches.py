@@ -1,0 +1,212 @@
+"""An endless iterator over any loader, which a checkpoint can take back to any batch."""
+
+import contextlib
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, SupportsIndex, TypeVar
+
+from ..._errors import IncompatibleError, UsageError, log
+from ..values import Value
+from . import parts, watching
+from .dealing import PlaceLost, Progress, carry_over, deal_of, is_distributed
+from .draws import Generators
+from .epoch import Epoch, Position
+from .indexed import IndexedEpoch, is_indexed, samplers_of
+from .leftovers import Leftovers
+from .streamed import StreamedEpoch
+
+T = TypeVar("T")
+
+_FORMAT = {"batches_format": 1}
+_TAKE, _SKIP = operator.methodcaller("take"), operator.methodcaller("skip")
+_OTHER_DATA = "its loader does not give the same batches again, so its data has changed or is not repeatable"
+
+
+class Batches(Generic[T]):
+    """Yields a loader's batches, epoch after epoch. Put it in the state, and call next() on it.
+
+    The loader is any iterable. After a load the batches are those of an unbroken run, and on
+    another number of ranks the rest of a DistributedSampler's epoch is dealt anew. A load that
+    cannot find the place raises IncompatibleError, or with may_restart_epoch starts the epoch over.
+    """
+
+    def __init__(self, loader: Iterable[T], *, may_restart_epoch: bool = False) -> None:
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise UsageError(f"Batches needs a loader or another iterable, not a {type(loader).__qualname__}")
+        self._loader, self._may_restart_epoch = loader, may_restart_epoch
+        self._is_indexed = is_indexed(loader)
+        # Python's own iterators cannot begin again. Other classes may, in their __iter__.
+        self._is_one_shot = isinstance(loader, Iterator) and type(loader).__module__ in (
+            "builtins",
+            "itertools",
+        )
+        self._leftovers: Leftovers | None = None
+        self._beginning = Position()
+        self._current: Epoch | None = None
+        self._unused: _Unused | None = None
+        self._lost: str | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the last batch belonged to, from 0."""
+        return (self._current.position if self._current else self._beginning).epoch
+
+    def __iter__(self) -> "Batches[T]":
+        return self
+
+    def __next__(self) -> T:
+        batch: T = self._advance(_TAKE)
+        return batch
+
+    def skip(self, n: SupportsIndex) -> None:
+        """Passes over n batches. Those of a map dataset are not loaded."""
+        if operator.index(n) < 0:
+            raise UsageError("Batches cannot skip backward")
+        for _ in range(n):
+            self._advance(_SKIP)
+
+    def _advance(self, step: Callable[[Epoch], Value]) -> Value:
+        if self._lost:
+            raise UsageError(f"Batches lost its place in a failed load: {self._lost}")
+        current = self._current = self._current or self._open(self._beginning)
+        while True:
+            try:
+                return step(current)
+            except StopIteration:
+                if not (current.position.batches or current.position.offset):
+                    raise UsageError(self._why_empty(current.position.epoch)) from None
+            current = self._current = current.following()
+
+    def _why_empty(self, epoch: int) -> str:
+        if epoch and isinstance(self._loader, Iterator):
+            return "the iterator that Batches was given has ended; for more epochs, give it the loader itself"
+        return f"the loader has no batches in epoch {epoch}"
+
+    def _open(self, beginning: Position) -> Epoch:
+        loader = self._loader
+        self._unused = self._unused or _Unused(loader)
+        if self._leftovers is None:
+            self._leftovers = Leftovers(samplers_of(loader) if self._is_indexed else parts.chain_of(loader))
+        self._leftovers.put_back(beginning.counters)
+        beginning = dataclasses.replace(beginning.beginning(), deal=deal_of(loader))
+        return (IndexedEpoch if self._is_indexed else StreamedEpoch)(loader, self._leftovers, beginning)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._lost:
+            raise UsageError(f"Batches lost its place in a failed load: {self._lost}")
+        return _FORMAT | vars(self._current.describe() if self._current else self._beginning)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = Position()
+        try:
+            if not (isinstance(state, Mapping) and _FORMAT.items() <= state.items()):
+                raise PlaceLost("it was not saved from a Batches; keep in the state what this run had there")
+            saved = position_in(state)
+            deal = deal_of(self._loader)
+            if saved.deal and deal and saved.deal["ranks"] != deal["ranks"]:
+                saved = Position(*carry_over([saved.progress()], deal), deal)
+            self._lost = "it was interrupted"
+            self._go_to(saved)
+        except PlaceLost as why:
+            self._lost = str(why)
+            self._wait_at(_start_over(self, saved.epoch, why))
+        self._lost = None
+
+    def _wait_at(self, beginning: Position) -> None:
+        self._current, self._beginning = None, beginning
+        if self._unused:
+            self._unused.put_back()
+
+    def _go_to(self, saved: Position) -> None:
+        if self._is_one_shot and self._current:
+            if saved.batches < self._current.position.batches:
+                raise PlaceLost("a generator cannot go back; give Batches an object whose __iter__ makes it")
+            if not self._current.replay(saved):
+                raise PlaceLost(_OTHER_DATA)
+        elif saved.generators is None:
+            self._wait_at(saved)
+        elif not (self._find_in_its_epoch(saved) or self._replay_from_origin(saved)):
+            raise PlaceLost(_OTHER_DATA)
+
+    def _find_in_its_epoch(self, saved: Position) -> bool:
+        # Indices are quick to replay, and a replay is checked. Data is not quick to replay.
+        for way in ("replay", "jump") if self._is_indexed else ("jump", "replay"):
+            self._current = None  # which ends its workers
+            current = self._current = self._open(saved)
+            if getattr(current, way)(saved):
+                has_earlier_epochs = saved.origin["epoch"] < saved.epoch
+                return not has_earlier_epochs or saved.orders.items() <= current.position.orders.items()
+        return False
+
+    def _replay_from_origin(self, saved: Position) -> bool:
+        """For a loader whose order depends on the epochs before, in a way that it does not show."""
+        origin = saved.origin
+        if origin["epoch"] == saved.epoch:
+            return False
+        log.warning(
+            "the loader's order differs; Batches goes through its earlier epochs to see if they matter"
+        )
+        self._wait_at(
+            Position(origin["epoch"], origin["offset"], None, origin["generators"], seeds=saved.seeds)
+        )
+        current = self._current = self._open(self._beginning)
+        while current.position.epoch < saved.epoch:
+            try:
+                current.skip()
+            except StopIteration:
+                current = self._current = current.following()
+            if current.position.origin.get("first") != origin.get("first"):
+                return False
+        return current.replay(saved)
+
+
+class _Unused:
+    """A loader's generators and states before its first batch."""
+
+    def __init__(self, loader: Value) -> None:
+        self._generators = Generators(loader, with_global=False)
+        self._drawn = self._generators.snapshot()
+        self._states: list[tuple[Value, Value]] = []
+        for part in parts.chain_of(loader).values():
+            if parts.is_torchdata(part):
+                self._states.append((part, {}))
+            elif parts.is_stateful(part) and not (is_distributed(part) or watching.loaders_in(part)):
+                with contextlib.suppress(AttributeError):  # it has no state until it is read
+                    self._states.append((part, copy.deepcopy(part.state_dict())))
+
+    def put_back(self) -> None:
+        for part, state in self._states:
+            part.load_state_dict(copy.deepcopy(state))
+        self._generators.restore(self._drawn)
+
+
+def _start_over(batches: Batches[Value], epoch: int, why: PlaceLost) -> Position:
+    if not batches._may_restart_epoch:
+        raise IncompatibleError(
+            f"cannot go on where it was: {why}. To start that epoch over, give Batches may_restart_epoch=True"
+        )
+    log.warning("Batches starts epoch %d over: %s", epoch, why)
+    return Position(epoch)
+
+
+def needs_every_rank(batches: Batches[Value]) -> bool:
+    """A refusal on one rank reaches the others. A fresh start does not, so all must decide alike."""
+    return batches._may_restart_epoch
+
+
+def position_in(state: Mapping[str, Any]) -> Position:
+    return Position(**{key: value for key, value in state.items() if key not in _FORMAT})
+
+
+def state_on_other_ranks(batches: Batches[Value], saved: Sequence[Progress]) -> dict[str, Any]:
+    """Raises IncompatibleError if the ranks' places cannot be carried over."""
+    deal = deal_of(batches._loader)
+    try:
+        position = Position(*carry_over(saved, deal), deal)
+    except PlaceLost as why:
+        position = _start_over(
+            batches, saved[0].epoch, PlaceLost(f"the number of ranks has changed, and {why}")
+        )
+    return _FORMAT | vars(position)

@@ -1,0 +1,98 @@
+"""What a sampler or a stream without state_dict carries from one epoch to the next.
+
+Some count their epochs themselves, and some shuffle a list of theirs in place.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+
+from ..._arrays.registry import is_array
+from ..values import Value, child_path
+from . import fingerprints
+from .parts import is_from_pytorch, is_stateful
+
+_MAX_COPIED = 1 << 24  # items of one list
+
+
+class Leftovers:
+    """Make it before the first epoch. Both sorts of value go by the paths of their attributes."""
+
+    def __init__(self, parts: Mapping[str, Value]) -> None:
+        self._owners = {
+            path: part
+            for path, part in parts.items()
+            if hasattr(part, "__dict__") and not (is_from_pytorch(part) or is_stateful(part))
+        }
+        self._first = {
+            path: _copy(value) for path, value in self._attributes() if _size(value) <= _MAX_COPIED
+        }
+        self.changed: set[str] = set()
+
+    def _attributes(self) -> Iterator[tuple[str, Value]]:
+        for path, owner in self._owners.items():
+            for name, value in vars(owner).items():
+                if type(value) in (int, bool, list) or (is_array(value) and value.ndim == 1):
+                    yield child_path(path, name), value
+
+    def counters(self) -> dict[str, int]:
+        return {
+            child_path(path, name): value
+            for path, owner in self._owners.items()
+            for name, value in vars(owner).items()
+            if type(value) in (int, bool)
+        }
+
+    def orders(self) -> dict[str, int]:
+        """Returns the fingerprints of the lists that are as long as they were at first."""
+        return {
+            path: fingerprints.of_value(value)
+            for path, value in self._attributes()
+            if not isinstance(value, int) and path in self._first and len(value) == _size(self._first[path])
+        }
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        """Notes the counters that the block changes. What the trainer changes is the trainer's to restore."""
+        before = self.counters()
+        yield
+        self._note(before, self.counters())
+
+    def note_reordered(self, before: Mapping[str, int]) -> dict[str, int]:
+        """Returns the present orders."""
+        orders = self.orders()
+        self._note(before, orders)
+        return orders
+
+    def _note(self, before: Mapping[str, int], after: Mapping[str, int]) -> None:
+        if before != after:
+            self.changed.update(path for path, mark in before.items() if after.get(path, mark) != mark)
+
+    def moved(self) -> dict[str, int]:
+        """Returns the counters that are not as they were at first, whoever changed them."""
+        return {path: value for path, value in self.counters().items() if self._first.get(path) != value}
+
+    def only_changed(self, marks: Mapping[str, int]) -> dict[str, int]:
+        return {path: mark for path, mark in marks.items() if path in self.changed}
+
+    def put_back(self, counters: Mapping[str, int]) -> None:
+        """Sets those counters, and all else that has changed to what it was at first."""
+        self.changed.update(counters)
+        for path in self.changed & (self._first.keys() | counters.keys()):
+            parent, _, name = path.rpartition(".")
+            value, attributes = (
+                counters.get(path, self._first.get(path)),
+                vars(self._owners.get(parent, self)),
+            )
+            if isinstance(attributes.get(name), int):
+                attributes[name] = value
+            elif name in attributes and _size(attributes[name]) == _size(value):
+                attributes[name][:] = value  # in place, since another part may share it
+
+
+def _size(value: Value) -> int:
+    return len(value) if type(value) is list or is_array(value) else -1
+
+
+def _copy(value: Value) -> Value:
+    return value.clone() if hasattr(value, "clone") else copy.copy(value)
