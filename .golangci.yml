@@ -58,60 +58,58 @@ linters:
             - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: format imports none of its siblings}
         ledger:
           list-mode: lax
-          files:
-            - "${config-path}/checkpoint/internal/ledger/**"
-            - "!$test"
+          files: ["${config-path}/checkpoint/internal/ledger/**", "!$test"]
           allow:
             - github.com/ckpt/ckpt/checkpoint/internal/format
+            - github.com/ckpt/ckpt/checkpoint/internal/atomicfs
           deny:
-            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: ledger builds only on format}
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: imports point down}
         chunk:
           list-mode: lax
-          files:
-            - "${config-path}/checkpoint/internal/chunk/**"
-            - "!$test"
+          files: ["${config-path}/checkpoint/internal/chunk/**", "!$test"]
           allow:
             - github.com/ckpt/ckpt/checkpoint/internal/format
           deny:
-            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: chunk builds only on format}
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: imports point down}
         localdir:
           list-mode: lax
-          files:
-            - "${config-path}/checkpoint/internal/localdir/**"
-            - "!$test"
+          files: ["${config-path}/checkpoint/internal/localdir/**", "!$test"]
           allow:
             - github.com/ckpt/ckpt/checkpoint/internal/format
             - github.com/ckpt/ckpt/checkpoint/internal/chunk
           deny:
-            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: localdir builds only on format and chunk}
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: imports point down}
         collective:
           list-mode: lax
-          files:
-            - "${config-path}/checkpoint/internal/collective/**"
-            - "!$test"
+          files: ["${config-path}/checkpoint/internal/collective/**", "!$test"]
           allow:
             - github.com/ckpt/ckpt/checkpoint/internal/format
+            - github.com/ckpt/ckpt/checkpoint/internal/atomicfs
             - github.com/ckpt/ckpt/checkpoint/internal/ledger
           deny:
-            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: collective builds only on format and ledger}
-        tier:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: imports point down}
+        cache:
           list-mode: lax
-          files:
-            - "${config-path}/checkpoint/internal/tier/**"
-            - "!$test"
+          files: ["${config-path}/checkpoint/internal/cache/**", "!$test"]
           allow:
             - github.com/ckpt/ckpt/checkpoint/internal/format
+            - github.com/ckpt/ckpt/checkpoint/internal/atomicfs
             - github.com/ckpt/ckpt/checkpoint/internal/ledger
             - github.com/ckpt/ckpt/checkpoint/internal/chunk
           deny:
-            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: "tier builds only on format, ledger and chunk"}
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: imports point down}
+        tiers:
+          files: ["${config-path}/checkpoint/internal/**", "!${config-path}/checkpoint/internal/upload/**", "!$test"]
+          deny:
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/upload, desc: only checkpoint knows which tiers there are}
+            - {pkg: github.com/ckpt/ckpt/checkpoint/internal/cache, desc: only its own tier uses the cache}
 
         # The top-level internal folder.
         leaf-libraries:
           list-mode: lax
           files:
             - "${config-path}/internal/**"
-            - "!${config-path}/internal/testing/**"
+            - "!${config-path}/internal/{testing,host,tableformat}/**"
           allow:
             - github.com/ckpt/ckpt/internal/
           deny:
@@ -146,8 +144,8 @@ linters:
         light-core:
           files:
             - "${config-path}/{fs,ps}/*.go"
-            - "${config-path}/{trainstatus,role,checkpoint,tensor,internal,dataset,ps/internal/rowstore,ps/internal/tiered}/**"
-            - "!${config-path}/{internal/testing,checkpoint/prom}/**"
+            - "${config-path}/{trainstatus,role,checkpoint,tensor,internal,dataset,ps/internal/tiered}/**"
+            - "!${config-path}/{internal/testing,internal/host,checkpoint/prom}/**"
             - "!$test"
           deny:
             - {pkg: gocloud.dev, desc: local users must not link it}

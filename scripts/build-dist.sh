@@ -29,7 +29,7 @@ for platform in "${platforms[@]}"; do
 	mkdir -p "dist/$name"
 	CGO_ENABLED=0 GOOS=${platform%/*} GOARCH=${platform#*/} \
 		go build -tags "$tags" -trimpath -ldflags "-s -w -X main.version=$version" -o "dist/$name/" ./cmd/ckpt ./examples/mlp
-	cp -R README.md docs examples "dist/$name/"
+	cp -R README.md CHANGELOG.md docs examples "dist/$name/"
 	tar -czf "dist/$name.tar.gz" -C dist "$name"
 	mv "dist/$name" "$binaries/${platform/\//-}"
 	echo "dist/$name.tar.gz"

@@ -15,7 +15,7 @@ var CodeBlock = regexp.MustCompile("(?ms)^```(\\w*)\n(.*?)^```")
 const ServerGuide = "docs/guides/parameter-server.md"
 
 // StorePages are the names, over all releases, of the page with fragments for Python's Store.
-var StorePages = []string{"docs/python.md", "docs/reference/library.md"}
+var StorePages = []string{"docs/python.md", "docs/reference/library.md", "docs/reference/store.md"}
 
 // Snippets returns the code blocks of one language in a Markdown file.
 func Snippets(t testing.TB, page, language string) (blocks []string) {
