@@ -4,23 +4,20 @@ import (
 	"context"
 	"encoding/json"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/localdir"
 	"github.com/ckpt/ckpt/internal/incompatible"
 )
 
-const (
-	// DirPart is the name under which the ckpt command commits a Dir.
-	DirPart = "files"
-
-	dirKind = "directory"
-)
+// DirPart is the name under which the ckpt command commits a Dir.
+const DirPart = "files"
 
 // A Dir is a local folder as a part: its files byte for byte, its empty folders and
 // which files are executable. Symbolic links are followed; a broken or circular
 // one, a socket or a device fails the save by name.
 //
 // A Dir cannot be frozen. If a file changes before it has been written out, the
-// save fails.
+// save fails. A save of folders in which no rank has a file prunes nothing.
 //
 // A load needs Path to be missing or empty, and fills it all at once.
 type Dir struct {
@@ -36,7 +33,7 @@ func (d Dir) Capture(ctx context.Context, _ CaptureRequest) (*Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}
-	snapshot := &Snapshot{Kind: dirKind}
+	snapshot := &Snapshot{Kind: format.DirKind}
 	for _, file := range listing.Files {
 		snapshot.Files = append(snapshot.Files, File{Name: file.Name, SizeHint: file.Size(), Write: file.CopyTo})
 	}
@@ -56,7 +53,7 @@ func (d Dir) Restore(ctx context.Context, src *Source) (*Staged, error) {
 	}
 	tree := localdir.NewTree()
 	for _, share := range shares {
-		if share.Kind != dirKind {
+		if share.Kind != format.DirKind {
 			return nil, incompatible.Errorf("it holds %q, not a folder", share.Kind)
 		}
 		if err := addToTree(tree, ".", share); err != nil {
@@ -85,7 +82,7 @@ func (s Store) checkLoadable(parts []Part) error {
 
 func addToTree(tree *localdir.Tree, dir string, share *Share) error {
 	err := tree.AddFiles(dir, share.chunkFiles())
-	if err != nil || share.Kind != dirKind || share.Meta == nil {
+	if err != nil || share.Kind != format.DirKind || share.Meta == nil {
 		return err
 	}
 	return tree.AddMeta(dir, share.Meta)

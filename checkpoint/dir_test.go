@@ -198,3 +198,24 @@ func TestManyFilesAreRestoredTogether(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, describeDir(t, dir), describeDir(t, target))
 }
+
+func TestFoldersWithoutAnyFilePruneNothing(t *testing.T) {
+	full, empty := makeDir(t, map[string]string{"weights": "1"}), t.TempDir()
+	withAndWithoutCache(t, func(t *testing.T, fsys fs.FS, options checkpoint.Options) {
+		options.Keep.Last = 1
+		j := startRanks(t, options, fsys, fsys)
+		countAfterSaving := func(dirs ...string) int {
+			require.NoError(t, errors.Join(eachRank(len(j), func(rank int) error {
+				_, err := j[rank].SaveCheckpoint(t.Context(), trainstatus.Status{}, checkpoint.Part{Name: "files", State: checkpoint.Dir{Path: dirs[rank]}})
+				return err
+			})...))
+			require.NoError(t, j.flush(t.Context()))
+			infos, err := checkpoint.Store{FS: fsys}.List(t.Context())
+			require.NoError(t, err)
+			return len(infos)
+		}
+		require.Equal(t, 1, countAfterSaving(full, full))
+		require.Equal(t, 2, countAfterSaving(empty, empty))
+		require.Equal(t, 1, countAfterSaving(empty, full))
+	})
+}

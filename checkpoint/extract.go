@@ -81,7 +81,7 @@ func (o ExtractOptions) layOut(c *Checkpoint) (tree *localdir.Tree, others []*ch
 	for _, part := range parts {
 		shares := c.Source(part).Shares
 		partDir := part
-		if len(parts) == 1 && !slices.ContainsFunc(shares, func(s *Share) bool { return s.Kind != dirKind }) {
+		if len(parts) == 1 && !slices.ContainsFunc(shares, func(s *Share) bool { return s.Kind != format.DirKind }) {
 			partDir = "."
 		}
 		for _, share := range shares {

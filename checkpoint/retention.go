@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
@@ -18,21 +19,38 @@ type retention struct {
 	known         map[int64]Info
 	memory        ledger.Memory
 	hasSweptTrash bool
+	// isSuspended means that the last commit was of an empty folder. That is more likely
+	// a mistake than a reason to delete good checkpoints.
+	isSuspended bool
 }
 
 // AfterCommit implements [tier.Retention].
-func (r *retention) AfterCommit(ctx context.Context, claimed int64) {
-	if !r.policy.keepsAll() {
-		r.MakeRoom(ctx, claimed)
-	} else if r.writer.Group.Rank == 0 {
-		r.warn(claimed, r.sweepRecent(ctx, claimed))
+func (r *retention) AfterCommit(ctx context.Context, committed format.Summary) {
+	if r.writer.Group.Rank != 0 {
+		return
 	}
+	r.isSuspended = committed.IsEmptyFolder
+	if r.isSuspended {
+		r.store.logger().Warn("the folder holds no files, so no older checkpoint is pruned", "number", committed.Number)
+	}
+	if r.rules().keepsAll() {
+		r.warn(committed.Number, r.sweepRecent(ctx, committed.Number))
+	} else {
+		r.MakeRoom(ctx, committed.Number)
+	}
+}
+
+func (r *retention) rules() Policy {
+	if r.isSuspended {
+		return Policy{}
+	}
+	return r.policy
 }
 
 // MakeRoom implements [tier.Retention], with a full prune.
 func (r *retention) MakeRoom(ctx context.Context, claimed int64) {
 	if r.writer.Group.Rank == 0 {
-		p := &pruner{store: r.store, ledger: ledger.New(r.writer.Ledger.Tree, &r.memory), policy: r.policy, highest: claimed, known: r.known}
+		p := &pruner{store: r.store, ledger: ledger.New(r.writer.Ledger.Tree, &r.memory), policy: r.rules(), highest: claimed, known: r.known}
 		_, err := p.prune(ctx)
 		r.warn(claimed, err)
 	}

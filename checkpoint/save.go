@@ -169,7 +169,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 	p.save.HasDelta = c.hasDelta
 	p.save.Committed(summary)
 	if op.Outage() == nil {
-		op.TidyDuring(ctx, func() { s.retention.AfterCommit(ctx, summary.Number) })
+		op.TidyDuring(ctx, func() { s.retention.AfterCommit(ctx, summary) })
 	}
 	return s.store.describe(summary), nil
 }

@@ -42,13 +42,8 @@ folders are committed as one checkpoint.`,
 			if err := checkRootIsOutside(store.FS, dir.Path); err != nil {
 				return err
 			}
-			trial, err := dir.Capture(cmd.Context(), checkpoint.CaptureRequest{})
-			if err != nil {
+			if _, err := dir.Capture(cmd.Context(), checkpoint.CaptureRequest{}); err != nil {
 				return err
-			}
-			if len(trial.Files) == 0 && options.Ranks.WorldSize <= 1 {
-				store.Logger.Warn("the folder holds no files, so no older checkpoint is pruned", "folder", dir.Path)
-				options.Keep = checkpoint.Policy{}
 			}
 			info, err := saveOnce(cmd.Context(), store, options, status, checkpoint.Part{Name: checkpoint.DirPart, State: dir})
 			if err != nil {

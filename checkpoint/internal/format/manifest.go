@@ -17,6 +17,8 @@ const (
 	NewestVersion = 2
 	// MaxWorldSize is the most ranks that can save one checkpoint.
 	MaxWorldSize = 1 << 20
+	// DirKind is the kind of a share that holds a folder.
+	DirKind = "directory"
 )
 
 // A Manifest is the commit record of a checkpoint. One that lists a single rank's

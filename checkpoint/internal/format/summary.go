@@ -21,6 +21,8 @@ type Summary struct {
 	Bytes, StoredBytes int64
 	// Ancestors are in ascending order.
 	Ancestors []int64
+	// IsEmptyFolder means that a folder was saved, and that no rank saved any file.
+	IsEmptyFolder bool
 }
 
 // Summarize returns the Summary of m.
@@ -29,7 +31,9 @@ func (m *Manifest) Summarize() Summary {
 		Number: m.Number, UUID: m.UUID, Time: m.Time, Status: m.Status, WorldSize: m.WorldSize,
 		Timing: m.Timing, Origin: m.Origin, Ancestors: m.AncestorNumbers(),
 	}
-	for _, file := range m.Files() {
+	files := m.Files()
+	s.IsEmptyFolder = len(files) == 0 && slices.ContainsFunc(m.Shares, func(s Share) bool { return s.Kind == DirKind })
+	for _, file := range files {
 		s.Bytes += file.Content().Size
 	}
 	for _, object := range m.Objects() {

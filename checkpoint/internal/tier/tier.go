@@ -46,7 +46,7 @@ type Job struct {
 // Retention prunes for the writer that has claimed a number. It only logs a failure.
 type Retention interface {
 	// AfterCommit applies the keep rules.
-	AfterCommit(ctx context.Context, claimed int64)
+	AfterCommit(ctx context.Context, committed format.Summary)
 	// MakeRoom also frees the files of every save that was given up.
 	MakeRoom(ctx context.Context, claimed int64)
 }

@@ -70,7 +70,7 @@ func (u *uploader) commitFromCache(ctx context.Context, op *collective.Operation
 	u.job.OnUpload(began, summary, err)
 	if err == nil {
 		u.cache.MarkUploaded(ctx, t.entry)
-		u.job.Retention.AfterCommit(ctx, receipt.Number)
+		u.job.Retention.AfterCommit(ctx, summary)
 	}
 	// The files of a failed try stay for the next. If there is no room, those of
 	// earlier saves that were given up can go.
