@@ -1,6 +1,10 @@
 package checkpoint
 
-import "syscall"
+import (
+	"syscall"
+
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+)
 
 // Signal is a SIGTERM to this Loop alone. A real one cannot enter virtual time.
 func (l *Loop) Signal() {
@@ -12,3 +16,6 @@ func (l *Loop) Signal() {
 
 // SetMaxInlineBytes lets a small save take format 2, as one of 400 GB would.
 func (s *Saver) SetMaxInlineBytes(n int64) { s.maxInlineBytes = n }
+
+// SetTiers replaces the kinds of tier that a Saver is opened with.
+func (o *Options) SetTiers(kinds ...tier.Kind) { o.tiers = kinds }

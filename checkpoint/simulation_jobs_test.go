@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/mounts"
@@ -28,7 +29,6 @@ import (
 // each ending by Close, by a kill, or by lingering on beside its successor.
 type simRun struct {
 	*scheduler
-	t      *testing.T
 	script *rand.Rand // only the goroutine that starts the jobs uses it
 	oracle *oracle
 
@@ -37,7 +37,8 @@ type simRun struct {
 	worldSize int
 	options   checkpoint.Options
 	async     bool
-	caches    []string // one for each machine, or none
+	caches    []string // folders in cacheRoot: one for each machine, or none
+	cacheRoot string
 	jobs      int
 }
 
@@ -57,7 +58,7 @@ type rankState struct {
 	counter
 	t           *testing.T
 	failCapture bool
-	// pause lets the scheduler order work on the cache, whose calls it does not see.
+	// pause lets the scheduler order the trainer's calls with the work in the background.
 	pause func(before string)
 }
 
@@ -88,7 +89,7 @@ func (h *simRun) oneIn(n int) bool { return h.script.IntN(n) == 0 }
 func (h *simRun) upTo(d time.Duration) time.Duration { return d >> h.script.IntN(12) }
 
 func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
-	h := &simRun{scheduler: s, t: t, script: s.newRand(), store: memfs.NewBucket()}
+	h := &simRun{scheduler: s, script: s.newRand(), store: memfs.NewBucket()}
 	h.oracle = newOracle(t, s, seen)
 	if h.oneIn(2) {
 		h.store, h.onNFS = memfs.NewDisk(), h.oneIn(3)
@@ -104,9 +105,12 @@ func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
 		defer emptyPools()
 	}
 	for range []int{0, 1, 1, 2}[h.script.IntN(4)] {
-		h.caches = append(h.caches, testenv.MemoryDir(t))
+		h.caches = append(h.caches, fmt.Sprint("machine", len(h.caches)))
 	}
+	h.cacheRoot = testenv.MemoryDir(t)
+	s.scratch = h.cacheRoot
 	if h.oneIn(2) {
+		s.cacheKills = 60 / h.worldSize
 		s.failures, s.sleeps, s.longestSleep = 20/h.worldSize, 10/h.worldSize, 30*time.Second
 	}
 	s.logf("%T, NFS %v, %d ranks, async %v, %d caches, %+v", h.store, h.onNFS, h.worldSize, h.async, len(h.caches), h.options)
@@ -138,7 +142,7 @@ func (h *simRun) runJobs() {
 	}
 	h.stopFaults()
 	h.logf("faults stop")
-	if j == nil || h.oracle.isFenced(j.index) {
+	if j == nil || h.oracle.isFenced(j.index) || slices.ContainsFunc(j.processes, func(p *process) bool { return p.dead.Load() }) {
 		j.kill()
 		j = h.startJob()
 	}
@@ -157,9 +161,9 @@ func (h *simRun) startJob() *simJob {
 		j.cache = h.caches[h.script.IntN(len(h.caches))]
 	}
 	for rank := range h.worldSize {
-		p := &process{name: fmt.Sprintf("job%d.%d", j.index, rank)}
+		p := h.newProcess(fmt.Sprintf("job%d.%d", j.index, rank))
 		j.processes = append(j.processes, p)
-		j.states = append(j.states, &rankState{t: h.t, pause: func(before string) { _ = h.awaitTurn(p, before) }})
+		j.states = append(j.states, &rankState{t: h.t, pause: func(before string) { h.pause(p, before) }})
 	}
 	h.oracle.beginOpen(j.index, j.cache)
 	err := errors.Join(eachRank(h.worldSize, j.open)...)
@@ -168,7 +172,7 @@ func (h *simRun) startJob() *simJob {
 			saver.SetMaxInlineBytes(alwaysDetails)
 		}
 	}
-	h.logf("job %d opens with cache %q: %v", j.index, filepath.Base(j.cache), err)
+	h.logf("job %d opens with cache %q: %v", j.index, j.cache, err)
 	if err == nil {
 		h.oracle.endOpen(j.index)
 	}
@@ -185,9 +189,15 @@ func (j *simJob) open(rank int) (err error) {
 		store = mounts.CachedMisses(store.(fs.DirFS), time.Now)
 	}
 	options := j.options
-	options.CacheDir = j.cache
+	if j.cache != "" {
+		p := j.processes[rank]
+		options.SetTiers(upload.Kind{
+			Dir: filepath.Join(j.cacheRoot, j.cache), Size: options.CacheSize,
+			Disk: func(dir string) fs.DirFS { return j.mount(p, dir) },
+		})
+	}
 	options.Ranks = checkpoint.Ranks{Rank: rank, WorldSize: j.worldSize, Launch: fmt.Sprint("job", j.index), Timeout: 8 * time.Second}
-	j.savers[rank], err = checkpoint.Open(j.t.Context(), store, options)
+	j.savers[rank], err = checkpoint.Open(j.processes[rank].ctx, store, options)
 	return err
 }
 
@@ -198,7 +208,7 @@ func (j *simJob) load() bool {
 	errs := eachRank(j.worldSize, func(rank int) (err error) {
 		state := j.states[rank]
 		state.pause("load")
-		infos[rank], err = j.savers[rank].LoadCheckpoint(j.t.Context(), state.part())
+		infos[rank], err = j.savers[rank].LoadCheckpoint(j.processes[rank].ctx, state.part())
 		if err == nil {
 			assert.Equal(j.t, 10*infos[rank].Status.Step+int64(rank), state.value, "the state is not that of its step")
 		}
@@ -245,11 +255,11 @@ func (j *simJob) save(count int, flush bool) (last int64) {
 		}
 		j.states[rank].pause("flush")
 		if pending != nil {
-			if _, err := pending.Wait(j.t.Context()); err == nil {
+			if _, err := pending.Wait(j.processes[rank].ctx); err == nil {
 				j.oracle.acknowledgeStored(last)
 			}
 		}
-		err := j.savers[rank].Flush(j.t.Context())
+		err := j.savers[rank].Flush(j.processes[rank].ctx)
 		j.logf("job %d rank %d flushes: %v", j.index, rank, err)
 		if err == nil {
 			j.oracle.acknowledgeFlush(j.index)
@@ -260,7 +270,7 @@ func (j *simJob) save(count int, flush bool) (last int64) {
 }
 
 func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
-	ctx, state, status := j.t.Context(), j.states[rank], trainstatus.Status{Step: step}
+	ctx, state, status := j.processes[rank].ctx, j.states[rank], trainstatus.Status{Step: step}
 	state.value = 10*step + int64(rank)
 	defer func() { state.failCapture = false }()
 	state.pause("save")
@@ -299,7 +309,7 @@ func (j *simJob) trainInLoop() {
 		signalAt, options.Grace = first+j.script.Int64N(steps), 8*time.Second
 	}
 	errs := eachRank(j.worldSize, func(rank int) error {
-		loop, err := j.savers[rank].Resume(j.t.Context(), options, j.states[rank].part())
+		loop, err := j.savers[rank].Resume(j.processes[rank].ctx, options, j.states[rank].part())
 		if err != nil {
 			return err
 		}
@@ -406,8 +416,9 @@ func (h *simRun) strike(j *simJob) {
 	case roll == 12 || roll == 13:
 		h.damageBase()
 	case roll == 14 || roll == 15:
-		pruner := checkpoint.Store{FS: h.connect(&process{name: fmt.Sprint("pruner", h.script.Int32())}, h.store)}
-		h.spawn(func() { _, _ = pruner.Prune(h.t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{}) })
+		p := h.newProcess(fmt.Sprint("pruner", h.script.Int32()))
+		pruner := checkpoint.Store{FS: h.connect(p, h.store)}
+		h.spawn(func() { _, _ = pruner.Prune(p.ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{}) })
 	}
 }
 
@@ -422,8 +433,8 @@ func (h *simRun) wipeRoot() {
 
 func (h *simRun) loseCache() {
 	cache, rank := h.caches[h.script.IntN(len(h.caches))], h.script.IntN(h.worldSize)
-	h.logf("rank %d loses cache %s", rank, filepath.Base(cache))
-	dirs, err := filepath.Glob(filepath.Join(cache, "*", fmt.Sprintf("rank-%05d", rank)))
+	h.logf("rank %d loses cache %s", rank, cache)
+	dirs, err := filepath.Glob(filepath.Join(h.cacheRoot, cache, "*", fmt.Sprintf("rank-%05d", rank)))
 	assert.NoError(h.t, err)
 	for _, dir := range dirs {
 		assert.NoError(h.t, os.RemoveAll(dir))

@@ -1,6 +1,7 @@
 package checkpoint_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -22,10 +23,11 @@ func (h *simRun) operate() {
 		h.jobs++
 		operator := h.jobs
 		h.oracle.beginOpen(operator, "")
-		store := checkpoint.Store{FS: h.connect(&process{name: fmt.Sprint("operator", operator)}, h.store)}
+		p := h.newProcess(fmt.Sprint("operator", operator))
+		store := checkpoint.Store{FS: h.connect(p, h.store)}
 		if h.oneIn(4) {
-			h.removeNewest(store, listed)
-		} else if h.rollBackFromOutside(store, listed[h.script.IntN(len(listed))]) {
+			h.removeNewest(p.ctx, store, listed)
+		} else if h.rollBackFromOutside(p.ctx, store, listed[h.script.IntN(len(listed))]) {
 			h.oracle.endOpen(operator)
 		}
 	}
@@ -46,9 +48,9 @@ func outcomeOfRollback(err error) outcome {
 	return refused
 }
 
-func (h *simRun) rollBackFromOutside(store checkpoint.Store, target checkpoint.Info) (succeeded bool) {
+func (h *simRun) rollBackFromOutside(ctx context.Context, store checkpoint.Store, target checkpoint.Info) (succeeded bool) {
 	end := h.oracle.beginRollback(target.Status.Step)
-	_, err := store.Rollback(h.t.Context(), target.Number, checkpoint.RollbackOptions{SkipVerify: h.oneIn(2)})
+	_, err := store.Rollback(ctx, target.Number, checkpoint.RollbackOptions{SkipVerify: h.oneIn(2)})
 	h.logf("an operator rolls back to step %d, checkpoint %d: %v", target.Status.Step, target.Number, err)
 	end(outcomeOfRollback(err))
 	if err == nil {
@@ -60,13 +62,13 @@ func (h *simRun) rollBackFromOutside(store checkpoint.Store, target checkpoint.I
 	return err == nil
 }
 
-func (h *simRun) removeNewest(store checkpoint.Store, listed []checkpoint.Info) {
+func (h *simRun) removeNewest(ctx context.Context, store checkpoint.Store, listed []checkpoint.Info) {
 	newest := listed[len(listed)-1]
 	if len(listed) > 1 && listed[len(listed)-2].Status.Step == newest.Status.Step {
 		return // a Loop has saved one step twice, and the oracle goes by steps
 	}
 	end := h.oracle.beginRemoval(newest.Status.Step, listed)
-	_, err := store.Remove(h.t.Context(), []int64{newest.Number}, checkpoint.RemoveOptions{})
+	_, err := store.Remove(ctx, []int64{newest.Number}, checkpoint.RemoveOptions{})
 	h.logf("an operator removes step %d, checkpoint %d: %v", newest.Status.Step, newest.Number, err)
 	if err == nil {
 		end(done)
@@ -85,7 +87,7 @@ func (j *simJob) rollBack() {
 	errs := eachRank(j.worldSize, func(rank int) error {
 		state := j.states[rank]
 		state.pause("roll back")
-		_, err := j.savers[rank].Rollback(j.t.Context(), target.Number, state.part())
+		_, err := j.savers[rank].Rollback(j.processes[rank].ctx, target.Number, state.part())
 		if err == nil {
 			assert.Equal(j.t, 10*target.Status.Step+int64(rank), state.value, "the state is not that of the rollback")
 		}

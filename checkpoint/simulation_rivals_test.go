@@ -22,7 +22,6 @@ import (
 // that race for one root.
 type rivals struct {
 	*scheduler
-	t     *testing.T
 	store fs.FS
 
 	// What callers have been promised so far.
@@ -40,7 +39,8 @@ func (s *rivals) start(name string, body func(ctx context.Context, fsys fs.FS, r
 	rng := s.newRand()
 	s.spawn(func() {
 		for life := range 3 {
-			body(s.t.Context(), s.connect(&process{name: fmt.Sprint(name, ".", life)}, s.store), rng)
+			p := s.newProcess(fmt.Sprint(name, ".", life))
+			body(p.ctx, s.connect(p, s.store), rng)
 		}
 	})
 }
@@ -144,7 +144,7 @@ func (s *rivals) checkScores() {
 
 // raceRivals reports whether anything was committed.
 func raceRivals(t *testing.T, schedule *scheduler, store fs.FS) bool {
-	s := &rivals{scheduler: schedule, t: t, store: store}
+	s := &rivals{scheduler: schedule, store: store}
 	s.kills, s.failures, s.sleeps, s.longestSleep = 20, 60, 80, 200*time.Millisecond
 	for i := range 3 {
 		s.start(fmt.Sprint("writer", i), s.write)

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"path"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -23,13 +24,18 @@ import (
 
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
-// The simulation runs the real code in virtual time. Every storage call waits for a
-// seeded scheduler, which lets one go at a time, and may fail it, lose its reply, kill
-// its process or put its process to sleep. Two scenarios use it: rivals that race for
+// The simulation runs the real code in virtual time. Every call to the store or the cache
+// waits for a seeded scheduler, which lets one go at a time, and may fail it, lose its reply,
+// kill its process or put its process to sleep. Two scenarios use it: rivals that race for
 // one root, and the life of a job through restarts.
+//
+// A seed replays exactly. The scheduler acts only when all goroutines are blocked, sorts what
+// they did since it last acted, and numbers random names in the order in which it meets them.
 
 var (
 	firstSeed = flag.Uint64("seed", 0, "first seed of the simulation")
@@ -48,22 +54,32 @@ func eachSeed(t *testing.T, usual uint64, run func(seed uint64)) (count uint64) 
 }
 
 type scheduler struct {
+	t   *testing.T
 	rng *rand.Rand
 	// Of 10,000 calls, so many kill their process, fail, and put it to sleep.
 	kills, failures, sleeps int
-	longestSleep            time.Duration
+	// cacheKills is added to kills for a call that writes to the cache.
+	cacheKills   int
+	longestSleep time.Duration
+
+	// scratch is a temporary folder, whose name is left out of the trace.
+	scratch string
 
 	running atomic.Int64
 	arrived chan struct{}
 
-	mu      sync.Mutex
-	waiting []*waitingCall
-	calm    bool // no more faults
-	trace   []string
+	mu sync.Mutex
+	// newCalls and newLines have come since the scheduler last acted, in no particular order.
+	newCalls, waiting []*waitingCall
+	newLines, trace   []string
+	calm              bool // no more faults
+	aliases           aliases
 }
 
 type process struct {
 	name string
+	// ctx lets the scheduler order the goroutines within the process.
+	ctx  context.Context
 	dead atomic.Bool
 	// The scheduler's lock guards these.
 	sleepsUntil, cutOffUntil time.Time
@@ -72,9 +88,13 @@ type process struct {
 type waitingCall struct {
 	process *process
 	label   string
-	due     time.Time
-	broken  bool
-	answer  chan error
+	// isLocal means that no outage affects the call.
+	isLocal, writesToCache bool
+	// stack is set for a goroutine that only yields, which meets no fault and is not traced.
+	stack  []uintptr
+	due    time.Time
+	broken bool
+	answer chan error
 }
 
 // simulate runs scenario under a new scheduler, and returns the schedule.
@@ -84,8 +104,9 @@ func simulate(t *testing.T, seed uint64, scenario func(t *testing.T, s *schedule
 	signal.Notify(signals, syscall.SIGUSR2)
 	signal.Stop(signals)
 	synctest.Test(t, func(t *testing.T) {
-		s := &scheduler{rng: rand.New(rand.NewPCG(seed, 0)), arrived: make(chan struct{}, 1)}
+		s := &scheduler{t: t, rng: rand.New(rand.NewPCG(seed, 0)), arrived: make(chan struct{}, 1), aliases: aliases{}}
 		defer func() {
+			s.settle()
 			trace = s.trace
 			if t.Failed() {
 				t.Logf("the schedule was:\n%s\nreplay with -seed %d -seeds 1", strings.Join(s.trace, "\n"), seed)
@@ -101,7 +122,7 @@ func (s *scheduler) newRand() *rand.Rand { return rand.New(rand.NewPCG(s.rng.Uin
 func (s *scheduler) logf(format string, args ...any) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.trace = append(s.trace, "# "+fmt.Sprintf(format, args...))
+	s.newLines = append(s.newLines, "# "+fmt.Sprintf(format, args...))
 }
 
 func (s *scheduler) wake() {
@@ -111,21 +132,48 @@ func (s *scheduler) wake() {
 	}
 }
 
+func (s *scheduler) newProcess(name string) *process {
+	p := &process{name: name}
+	p.ctx = wait.WithYield(s.t.Context(), func(key string) {
+		stack := make([]uintptr, 32)
+		_ = s.await(&waitingCall{process: p, label: "yields " + key, stack: stack[:runtime.Callers(0, stack)]})
+	})
+	return p
+}
+
+// callers does not depend on where the functions lie in the binary.
+func (w *waitingCall) callers() (names []string) {
+	for _, pc := range w.stack {
+		names = append(names, runtime.FuncForPC(pc-1).Name())
+	}
+	return names
+}
+
 // connect returns store as p sees it.
 func (s *scheduler) connect(p *process, store fs.FS) fs.FS {
-	return fstest.Intercept(store, func(_ context.Context, call fstest.Call) error {
-		if p.dead.Load() {
-			return errInjected
-		}
-		return s.awaitTurn(p, call.Op+" "+withoutUUIDs(call.Name)+phaseNames[call.Phase])
+	return fstest.Intercept(s.inAliasOrder(store), func(_ context.Context, call fstest.Call) error {
+		return s.await(&waitingCall{process: p, label: call.Op + " " + call.Name + phaseNames[call.Phase]})
 	})
 }
 
-// awaitTurn returns when the scheduler lets p act, with the fault that it picked.
-func (s *scheduler) awaitTurn(p *process, action string) error {
-	w := &waitingCall{process: p, label: p.name + " " + action, answer: make(chan error)}
+// mount returns a folder of p's cache.
+func (s *scheduler) mount(p *process, dir string) fs.DirFS {
+	return fstest.Intercept(s.inAliasOrder(fs.Local(dir)), func(_ context.Context, call fstest.Call) error {
+		writes := !slices.Contains([]string{"Open", "Stat", "List"}, call.Op)
+		return s.await(&waitingCall{process: p, label: call.Op + " " + path.Join(strings.TrimPrefix(dir, s.scratch), call.Name) + phaseNames[call.Phase], isLocal: true, writesToCache: writes})
+	}).(fs.DirFS)
+}
+
+// pause lets the scheduler decide when p goes on to an action that is no storage call.
+func (s *scheduler) pause(p *process, action string) {
+	_ = s.await(&waitingCall{process: p, label: action})
+}
+
+// await returns when the scheduler lets the call go on, with the fault that it picked.
+func (s *scheduler) await(w *waitingCall) error {
+	w.label, w.answer = w.process.name+" "+w.label, make(chan error)
 	s.mu.Lock()
-	s.waiting = append(s.waiting, w)
+	s.newCalls = append(s.newCalls, w)
 	s.mu.Unlock()
 	s.wake()
 	return <-w.answer
@@ -133,18 +181,62 @@ func (s *scheduler) awaitTurn(p *process, action string) error {
 
 var phaseNames = []string{fstest.Before: "", fstest.Midway: " midway", fstest.After: " done"}
 
-// withoutUUIDs keeps random names from deciding the order of calls.
-func withoutUUIDs(name string) string {
-	if isWitness(name) {
-		return path.Dir(name) + "/witness"
-	}
-	const firstDash, length = 8, 36
-	for i := 0; i+length <= len(name); i++ {
-		if name[i+firstDash] == '-' && uuid.Validate(name[i:i+length]) == nil {
-			name = name[:i] + "*" + name[i+length:]
+// aliases stand in for random names: UUIDs, and checksums of them.
+type aliases map[string]string
+
+// replace gives each random name in text its alias. One that has none yet gets the next
+// if mayAdd is set, and otherwise becomes "*".
+func (a aliases) replace(text string, mayAdd bool) string {
+	const shortest = 32
+	for start, end := 0, 0; start+shortest <= len(text); start = end + 1 {
+		for end = start; end < len(text) && strings.IndexByte("0123456789abcdef-", text[end]) >= 0; {
+			end++
 		}
+		if end-start < shortest {
+			continue
+		}
+		start = max(start, end-len(uuid.Nil.String()))
+		name := text[start:end]
+		if a[name] == "" && mayAdd {
+			a[name] = fmt.Sprintf("#%04d", len(a))
+		}
+		return text[:start] + cmp.Or(a[name], "*") + a.replace(text[end:], mayAdd)
 	}
-	return name
+	return text
+}
+
+// inAliasOrder returns a store that lists random names as if their aliases were their names.
+func (s *scheduler) inAliasOrder(store fs.FS) fs.FS {
+	if dirs, ok := store.(fs.DirFS); ok {
+		return sortedDirs{dirs, s}
+	}
+	return sortedBucket{store, s}
+}
+
+type sortedBucket struct {
+	fs.FS
+	*scheduler
+}
+
+type sortedDirs struct {
+	fs.DirFS
+	*scheduler
+}
+
+func (d sortedDirs) List(ctx context.Context, dir string) ([]fs.Entry, error) {
+	return sortedBucket{d.DirFS, d.scheduler}.List(ctx, dir)
+}
+
+func (b sortedBucket) List(ctx context.Context, dir string) ([]fs.Entry, error) {
+	entries, err := b.FS.List(ctx, dir)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	slices.SortFunc(entries, func(x, y fs.Entry) int { return b.aliases.compare(x.Name, y.Name) })
+	return entries, err
+}
+
+func (a aliases) compare(x, y string) int {
+	return strings.Compare(a.replace(x, false), a.replace(y, false))
 }
 
 func (s *scheduler) spawn(body func()) {
@@ -159,6 +251,7 @@ func (s *scheduler) spawn(body func()) {
 // run answers calls until all that was spawned has returned.
 func (s *scheduler) run() {
 	for synctest.Wait(); s.running.Load() > 0; synctest.Wait() {
+		s.settle()
 		next, pause := s.pickCall()
 		if next != nil {
 			next.answer <- s.pickFault(next)
@@ -171,17 +264,36 @@ func (s *scheduler) run() {
 	}
 }
 
+// settle takes in what has come since the scheduler last acted, in an order that does not
+// depend on which goroutine was first.
+func (s *scheduler) settle() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i, line := range s.newLines {
+		s.newLines[i] = s.aliases.replace(strings.ReplaceAll(line, s.scratch, ""), false)
+	}
+	slices.Sort(s.newLines)
+	slices.SortFunc(s.newCalls, func(a, b *waitingCall) int {
+		if order := s.aliases.compare(a.label, b.label); order != 0 {
+			return order
+		}
+		return slices.Compare(a.callers(), b.callers())
+	})
+	for _, w := range s.newCalls {
+		w.label = s.aliases.replace(w.label, true)
+		w.due = time.Now().Add(time.Duration(s.rng.IntN(8)/7) * time.Millisecond)
+	}
+	s.trace, s.waiting = append(s.trace, s.newLines...), append(s.waiting, s.newCalls...)
+	s.newLines, s.newCalls = nil, nil
+}
+
 // pickCall returns a call that is due, or else how long it is until one is.
 func (s *scheduler) pickCall() (*waitingCall, time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now, pause := time.Now(), time.Hour
-	slices.SortFunc(s.waiting, func(a, b *waitingCall) int { return cmp.Or(strings.Compare(a.label, b.label), a.due.Compare(b.due)) })
 	var due []int
 	for i, w := range s.waiting {
-		if w.due.IsZero() {
-			w.due = now.Add(time.Duration(s.rng.IntN(8)/7) * time.Millisecond)
-		}
 		left := max(w.due.Sub(now), w.process.sleepsUntil.Sub(now))
 		if left <= 0 {
 			due = append(due, i)
@@ -200,7 +312,13 @@ func (s *scheduler) pickCall() (*waitingCall, time.Duration) {
 func (s *scheduler) pickFault(w *waitingCall) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	roll, sleeps := s.rng.IntN(10_000), s.sleeps
+	if w.stack != nil {
+		return nil
+	}
+	roll, kills, sleeps := s.rng.IntN(10_000), s.kills, s.sleeps
+	if w.writesToCache {
+		kills += s.cacheKills
+	}
 	if strings.Contains(w.label, "manifest.json") {
 		sleeps *= 10
 	}
@@ -208,14 +326,15 @@ func (s *scheduler) pickFault(w *waitingCall) (err error) {
 	case w.broken || w.process.dead.Load():
 		err = errInjected
 	case s.calm:
-	case time.Now().Before(w.process.cutOffUntil):
+	case !w.isLocal && time.Now().Before(w.process.cutOffUntil):
 		err = fs.Transient(errInjected)
-	case roll < s.kills:
+	case roll < kills:
 		w.process.dead.Store(true)
+		w.label += " KILLS"
 		err = errInjected
-	case roll < s.kills+s.failures:
+	case roll < kills+s.failures:
 		err = errInjected
-	case roll < s.kills+s.failures+sleeps:
+	case roll < kills+s.failures+sleeps:
 		// Most sleeps are short, and some are very long.
 		w.process.sleepsUntil = time.Now().Add(s.longestSleep >> s.rng.IntN(10))
 	}
@@ -234,12 +353,12 @@ func (s *scheduler) cutOff(p *process, duration time.Duration) {
 	p.cutOffUntil = time.Now().Add(duration)
 }
 
-// breakCalls fails the calls that are under way.
+// breakCalls fails the calls to the store that are under way.
 func (s *scheduler) breakCalls() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, w := range s.waiting {
-		w.broken = true
+		w.broken = !w.isLocal
 	}
 }
 
@@ -255,19 +374,16 @@ func (s *scheduler) stopFaults() {
 	time.Sleep(pause)
 }
 
-// The scheduler does not see inside a process. So the few schedules can differ from run to
-// run in which a save races with its own uploader, or a sweep meets several random names.
 func TestSimulationReplaysFromItsSeed(t *testing.T) {
-	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
-		scenario := func(t *testing.T, s *scheduler) { raceRivals(t, s, newFS()) }
-		const seeds = 10
-		replayed := 0
-		for seed := range uint64(seeds) {
-			if slices.Equal(simulate(t, seed, scenario), simulate(t, seed, scenario)) {
-				replayed++
-			}
-		}
-		t.Logf("%d of %d seeds replayed", replayed, seeds)
-		require.GreaterOrEqual(t, replayed, seeds/2)
-	})
+	for name, scenario := range map[string]func(*testing.T, *scheduler){
+		"rivals on a disk":   func(t *testing.T, s *scheduler) { raceRivals(t, s, memfs.NewDisk()) },
+		"rivals in a bucket": func(t *testing.T, s *scheduler) { raceRivals(t, s, memfs.NewBucket()) },
+		"jobs":               func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, tally{}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachSeed(t, 8, func(seed uint64) {
+				require.Equal(t, simulate(t, seed, scenario), simulate(t, seed, scenario), "seed %d", seed)
+			})
+		})
+	}
 }

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // A Share is the files of one of a manifest's shares, open for reading.
@@ -86,18 +87,21 @@ func (s *Share) Records(ctx context.Context) ([]format.File, error) {
 	if s.Detail == nil {
 		return s.record.Files, nil
 	}
-	_, err := s.unabridgedFiles(ctx)
+	_, err := s.unabridgedFiles(ctx, "")
 	if err != nil {
 		return nil, err
 	}
 	return s.records, nil
 }
 
-func (s *Share) unabridgedFiles(ctx context.Context) (_ []*File, err error) {
+// unabridgedFiles reads the detail file for the first reader that gets to it.
+func (s *Share) unabridgedFiles(ctx context.Context, reader string) (_ []*File, err error) {
+	wait.Yield(ctx, reader)
 	if err := s.turn.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
 	defer s.turn.Release(1)
+	wait.Yield(ctx, reader)
 	if s.unabridged == nil {
 		_, err = s.readDetail(ctx)
 	}

@@ -96,7 +96,7 @@ func (f *File) Read(ctx context.Context, ranges ...Range) error {
 		}
 	}
 	if f.record.IsAbridged() {
-		files, err := f.share.unabridgedFiles(ctx)
+		files, err := f.share.unabridgedFiles(ctx, f.home.UUID+"/"+f.record.Path)
 		if err != nil {
 			return err
 		}

@@ -103,23 +103,35 @@ const (
 
 // awaitReasonToLook returns a channel to close after the look.
 func (r *Run) awaitReasonToLook(ctx context.Context, pause time.Duration) (looked chan struct{}, reason reasonToLook) {
+	wait.Yield(ctx, "")
 	looked = make(chan struct{})
-	select {
-	case <-time.After(pause):
-		return looked, pauseEnded
-	case looked = <-r.lookNow:
-		return looked, slowIterationEnded
-	case <-r.hurried:
-		reason = meetingWanted
-	case <-r.leaving:
+	// Reasons that have piled up are taken in a fixed order.
+	switch {
+	case len(r.lookNow) > 0:
+		looked, reason = <-r.lookNow, slowIterationEnded
+	case wait.IsClosed(r.leaving):
 		reason = trainerLeaves
-	case <-ctx.Done():
+	case len(r.hurried) > 0:
+		<-r.hurried
+		reason = meetingWanted
+	default:
+		select {
+		case <-time.After(pause):
+		case looked = <-r.lookNow:
+			reason = slowIterationEnded
+		case <-r.hurried:
+			reason = meetingWanted
+		case <-r.leaving:
+			reason = trainerLeaves
+		case <-ctx.Done():
+		}
 	}
-	// All ranks may have the same reason at once. Most should find the flag raised.
-	select {
-	case <-time.After(r.shareOf(min(r.agenda.interval/8, time.Duration(r.group.WorldSize)*time.Millisecond))):
-	case <-ctx.Done():
+	var delay time.Duration
+	if reason == meetingWanted || reason == trainerLeaves {
+		// All ranks may have the same reason at once. Most should find the flag raised.
+		delay = r.shareOf(min(r.agenda.interval/8, time.Duration(r.group.WorldSize)*time.Millisecond))
 	}
+	_ = wait.Sleep(ctx, delay) // the caller looks at ctx
 	return looked, reason
 }
 
@@ -151,7 +163,7 @@ func (r *Run) Hurry() {
 }
 
 // lookWithin looks for a flag now, and waits only so long for the answer.
-func (r *Run) lookWithin(limit time.Duration) {
+func (r *Run) lookWithin(ctx context.Context, limit time.Duration) {
 	looked := make(chan struct{})
 	select {
 	case r.lookNow <- looked:
@@ -163,6 +175,7 @@ func (r *Run) lookWithin(limit time.Duration) {
 	case <-r.ended: // no look will come
 	case <-time.After(limit):
 	}
+	wait.Yield(ctx, "")
 }
 
 // leave tells the other ranks that this one attends no more meetings.

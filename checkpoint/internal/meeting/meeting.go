@@ -85,7 +85,7 @@ func (r *Run) Pass(ctx context.Context, it Iteration) Outcome {
 	// If another iteration could use up the grace period, do not miss a flag by a moment.
 	took := r.agenda.timeIteration(it.LastSave)
 	if r.agenda.isSlow(took) {
-		r.lookWithin(took / 50)
+		r.lookWithin(ctx, took/50)
 	}
 	next, isMeetingWanted, err := r.agenda.pass(ctx, it)
 	if err != nil {

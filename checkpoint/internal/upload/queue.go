@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // This file keeps the uploader's books: which saves wait, and what became of the others.
@@ -121,7 +122,8 @@ func (u *uploader) offer() []waitingSave {
 }
 
 // beginTry reports false, and the goroutine ends, if no save is waiting.
-func (u *uploader) beginTry() (isNeeded bool) {
+func (u *uploader) beginTry(ctx context.Context) (isNeeded bool) {
+	wait.Yield(ctx, "")
 	u.update(func() {
 		u.tries++
 		u.inFlight = 0

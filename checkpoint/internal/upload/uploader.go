@@ -76,7 +76,7 @@ func (u *uploader) run() {
 	// A rank must not pause for as long as the others wait for it.
 	longestPause := min(30*time.Second, u.writer.Group.Timeout/4)
 	pauses := backoff.ExponentialBackOff{InitialInterval: min(time.Second, longestPause), Multiplier: 2, MaxInterval: longestPause}
-	for u.beginTry() {
+	for u.beginTry(ctx) {
 		err := u.try(ctx)
 		if err == nil {
 			pauses.Reset()
