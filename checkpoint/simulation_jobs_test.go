@@ -308,6 +308,7 @@ func (j *simJob) trainInLoop() {
 	if j.oneIn(2) {
 		signalAt, options.Grace = first+j.script.Int64N(steps), 8*time.Second
 	}
+	var graceEnds time.Time
 	errs := eachRank(j.worldSize, func(rank int) error {
 		loop, err := j.savers[rank].Resume(j.processes[rank].ctx, options, j.states[rank].part())
 		if err != nil {
@@ -320,6 +321,7 @@ func (j *simJob) trainInLoop() {
 			}
 			if step == signalAt && rank == signalled {
 				loop.Signal()
+				graceEnds = time.Now().Add(options.Grace)
 			}
 			time.Sleep(time.Second)
 			j.states[rank].value = 10*(step+1) + int64(rank)
@@ -338,8 +340,9 @@ func (j *simJob) trainInLoop() {
 		j.oracle.acknowledgeStored(first + steps)
 	}
 	// Ranks whose loops ended at different points no longer make the same calls, and the
-	// end of a grace period aborts the Saver.
-	if (j.worldSize > 1 || signalAt >= 0) && errors.Join(errs...) != nil {
+	// end of a grace period aborts the Saver, even if the last save is committed by then.
+	isAborted := !graceEnds.IsZero() && !time.Now().Before(graceEnds)
+	if isAborted || (j.worldSize > 1 || signalAt >= 0) && errors.Join(errs...) != nil {
 		j.oracle.retire(j.index)
 	}
 }
