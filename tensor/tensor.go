@@ -1,8 +1,7 @@
 // Package tensor holds named dense tensors and saves them as safetensors files.
 //
 // A [Scope] is the variables of a model, and a part for package checkpoint. [Catalog]
-// reads the tensors of a checkpoint without knowing the model. [Encode] and [Decode]
-// deal with single files.
+// reads the tensors of a checkpoint without knowing the model.
 package tensor
 
 import (
