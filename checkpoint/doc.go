@@ -14,6 +14,6 @@
 package checkpoint
 
 // Each operation is told from top to bottom in one file: open.go, save.go, load.go,
-// prune.go, rollback.go and copy.go. upload.go adds the cache to a save, and
-// retention rules are in policy.go. capture.go, receipt.go and join.go are the stages of
-// a save. The machinery that they call lies in internal/, where ledger is the commit protocol.
+// prune.go, rollback.go and copy.go. The keep rules are in policy.go, and capture.go and
+// receipt.go are the stages of a save. The machinery that they call lies in internal/, where
+// ledger is the commit protocol, upload the cache's tier and meeting the Loop's agreement.
