@@ -8,12 +8,14 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/prometheus/procfs"
 )
 
 // A processID stays unique when the system reuses the pid.
 type processID struct {
 	pid     int
-	started string
+	started uint64
 }
 
 // A process is what Linux's /proc said of one. Its methods read /proc again, and
@@ -32,26 +34,15 @@ func readProcessTree() processTree {
 	if self, _ := os.Readlink("/proc/self"); self != strconv.Itoa(os.Getpid()) {
 		return nil
 	}
-	entries, err := os.ReadDir("/proc")
+	all, err := procfs.AllProcs()
 	if err != nil {
 		return nil
 	}
 	tree := processTree{}
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
+	for _, proc := range all {
+		if stat, err := proc.Stat(); err == nil {
+			tree[stat.PPID] = append(tree[stat.PPID], process{processID{stat.PID, stat.Starttime}, stat.PGRP})
 		}
-		// The fields follow the program's name, which may hold any character.
-		stat := readProcFile(pid, "stat")
-		fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
-		const parentField, groupField, startedField = 1, 2, 19
-		if len(fields) <= startedField {
-			continue
-		}
-		parent, _ := strconv.Atoi(fields[parentField])
-		group, _ := strconv.Atoi(fields[groupField])
-		tree[parent] = append(tree[parent], process{processID{pid, fields[startedField]}, group})
 	}
 	return tree
 }
