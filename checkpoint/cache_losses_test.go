@@ -33,22 +33,6 @@ func TestSavesQueuedOnADamagedBaseAreNotAllLost(t *testing.T) {
 	})
 }
 
-func TestFirstReleasesCacheThatCannotBeRecoveredIsReported(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		bucket, root := memfs.NewBucket(), fs.Local("testdata/cache-d196374/root")
-		for _, name := range allFiles(t, root, ".") {
-			data, err := fs.ReadFile(t.Context(), root, name)
-			require.NoError(t, err)
-			require.NoError(t, fs.WriteFile(t.Context(), bucket, name, data))
-		}
-		var log logbook
-		options := checkpoint.Options{CacheDir: t.TempDir(), Logger: log.logger()}
-		require.NoError(t, os.CopyFS(options.CacheDir, os.DirFS("testdata/cache-d196374/cache")))
-		startRanks(t, options, bucket, bucket) // one rank saved them
-		require.Contains(t, log.take(), "saved step 3")
-	})
-}
-
 func TestSaveAcknowledgedAfterTheCheckpointsWereDeletedIsKept(t *testing.T) {
 	inBubbles(t, func(t *testing.T, fsys fs.FS) {
 		options := checkpoint.Options{CacheDir: t.TempDir()}
@@ -84,5 +68,66 @@ func TestRootRestoredFromABackupOpensWithItsOldCache(t *testing.T) {
 		j.mustLoad(t, 1, 0)
 		j.mustStore(t, 20, 30)
 		require.Equal(t, []int64{1, 20, 30}, loadableSteps(t, fsys))
+	})
+}
+
+// The first release wrote testdata/cache-d196374. It saved steps 1 to 3 incrementally
+// to a memory bucket, and was killed while it uploaded the second.
+func leftByTheFirstRelease(t *testing.T) (fs.FS, checkpoint.Options) {
+	bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: t.TempDir()}
+	require.NoError(t, fs.Upload(t.Context(), "testdata/cache-d196374/root", bucket, "."))
+	require.NoError(t, os.CopyFS(options.CacheDir, os.DirFS("testdata/cache-d196374/cache")))
+	return bucket, options
+}
+
+func TestCacheOfTheFirstReleaseIsRecovered(t *testing.T) {
+	bucket, options := leftByTheFirstRelease(t)
+	require.NoError(t, startAlone(t, bucket, options).Close())
+
+	var step int64
+	var frozen string
+	_, err := checkpoint.Store{FS: bucket}.Load(t.Context(), checkpoint.Newest,
+		checkpoint.Part{Name: "step", State: checkpoint.JSON(&step)}, checkpoint.Part{Name: "frozen", State: checkpoint.JSON(&frozen)})
+	require.NoError(t, err)
+	require.EqualValues(t, 3, step)
+	require.Equal(t, "frozen", frozen)
+}
+
+func TestFirstReleasesCacheThatCannotBeRecoveredIsReported(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log logbook
+		bucket, options := leftByTheFirstRelease(t)
+		options.Logger = log.logger()
+		startRanks(t, options, bucket, bucket) // one rank saved them
+		require.Contains(t, log.take(), "saved step 3")
+	})
+}
+
+func TestCacheOfTheFirstReleaseNeverOverridesTheStore(t *testing.T) {
+	for _, isEmptied := range []bool{false, true} {
+		bucket, options := leftByTheFirstRelease(t)
+		if isEmptied {
+			wipeRoot(t, bucket)
+		}
+		mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 50) // on another machine
+		startRanks(t, options, bucket).mustLoad(t, 50, 0)
+	}
+}
+
+func TestRestartIsToldOfASaveThatCouldNeverBeUploaded(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 1}
+		view, unplugged := pluggable(fsys)
+		j := startRanks(t, options, view, view)
+		j.mustStore(t, 1)
+		unplugged.Store(true)
+		j.mustSave(t, 2)
+		synctest.Wait()
+		require.NoError(t, os.Remove(cachedFiles(t, options.CacheDir, "rank-*/amount")[0]))
+		unplugged.Store(false)
+		require.ErrorIs(t, j.flush(t.Context()), checkpoint.ErrCorrupt)
+		j[0].mustSave(t, 3) // which must not evict 2, as rank 1 never gets this far
+		j.kill()
+		startRanks(t, options, fsys, fsys).mustLoad(t, 1, 1)
 	})
 }

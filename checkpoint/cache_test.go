@@ -93,10 +93,7 @@ func TestRanksRecoverOnlyWhatAllHave(t *testing.T) {
 	j := launch(t, slow, "first", 2, options)
 	j.mustSave(t, 1)
 	j[0].mustSave(t, 2)
-	eachRank(2, func(rank int) error {
-		j[rank].Abort()
-		return j[rank].Close()
-	})
+	j.kill()
 	launch(t, bucket, "second", 2, options).mustLoad(t, 1, 0)
 }
 
@@ -227,4 +224,19 @@ func TestCachedSaveDoesNotTakeItsOwnPruneForDamage(t *testing.T) {
 	require.NoError(t, tr.Flush(t.Context()))
 	require.Empty(t, log.take())
 	require.Equal(t, []int64{2}, third.Ancestors)
+}
+
+func TestSaveAfterAbortEvictsNothingThatTheStoreLacks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: t.TempDir(), CacheSize: 1}
+		slow, _ := holdAt(bucket, writesData)
+		j := launch(t, slow, "first", 2, options)
+		j.mustSave(t, 1)
+		j[0].Abort()
+		j[1].Abort()
+		synctest.Wait()
+		j[0].mustSave(t, 2) // which rank 1 never makes
+		eachRank(2, func(rank int) error { return j[rank].Close() })
+		launch(t, bucket, "second", 2, options).mustLoad(t, 1, 0)
+	})
 }

@@ -82,8 +82,7 @@ func TestBaseThatAPruneFoundDamagedEndsTheChain(t *testing.T) {
 	tr := mustOpen(t, disk, checkpoint.Options{Deltas: true, MaxChain: 2})
 	tr.mustSave(t, 1, 2, 3, 4)
 	rewrite(t, disk, "ckpt-00000004/counter/amount", flip)
-	_, err := checkpoint.Store{FS: disk}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
-	require.NoError(t, err)
+	mustPrune(t, disk, checkpoint.Policy{Last: 1})
 	tr.mustSave(t, 5)
 	requireNewestIsFull(t, disk, 5)
 }

@@ -156,8 +156,7 @@ func TestPruneFreesAFullDisk(t *testing.T) {
 		}
 		return nil
 	})
-	_, err := checkpoint.Store{FS: full}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
-	require.NoError(t, err)
+	mustPrune(t, full, checkpoint.Policy{Last: 1})
 	require.Equal(t, []int64{3}, loadableSteps(t, disk))
 	require.False(t, slices.ContainsFunc(allFiles(t, disk, "."), func(name string) bool { return strings.Contains(name, "stages/00000004") }))
 }
@@ -170,8 +169,7 @@ func TestBookkeepingStaysSmall(t *testing.T) {
 				tr.mustSave(t, restart)
 			}
 		}
-		_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
-		require.NoError(t, err)
+		mustPrune(t, fsys, checkpoint.Policy{Last: 1})
 		require.Len(t, allFiles(t, fsys, "."), 6, fmt.Sprint(allFiles(t, fsys, ".")))
 	})
 }

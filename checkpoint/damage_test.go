@@ -144,8 +144,7 @@ func TestPruneVerifiesWhatItCountsOn(t *testing.T) {
 	everywhere(t, func(t *testing.T, fsys fs.FS) {
 		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1, 2, 3)
 		rewrite(t, fsys, "ckpt-00000003/counter/amount", flip)
-		_, err := checkpoint.Store{FS: fsys}.Prune(t.Context(), checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{})
-		require.NoError(t, err)
+		mustPrune(t, fsys, checkpoint.Policy{Last: 1})
 		info, err := load(t.Context(), fsys, checkpoint.Newest)
 		require.NoError(t, err)
 		require.EqualValues(t, 2, info.Number)

@@ -120,11 +120,7 @@ func TestCheckpointCopiedInByHandIsNotOverwritten(t *testing.T) {
 		mustOpen(t, backup, checkpoint.Options{}).mustSave(t, 10, 20)
 		tr := mustOpen(t, fsys, checkpoint.Options{})
 		tr.mustSave(t, 1)
-		for _, name := range allFiles(t, backup, "ckpt-00000002") {
-			data, err := fs.ReadFile(t.Context(), backup, name)
-			require.NoError(t, err)
-			require.NoError(t, fs.WriteFile(t.Context(), fsys, name, data))
-		}
+		require.NoError(t, fs.Copy(t.Context(), backup, "ckpt-00000002", fsys, "ckpt-00000002"))
 		_, err := tr.save(t.Context(), 2)
 		require.ErrorIs(t, err, checkpoint.ErrFenced)
 		require.Equal(t, []int64{1, 20}, loadableSteps(t, fsys))

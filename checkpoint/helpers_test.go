@@ -280,11 +280,7 @@ func withAndWithoutCache(t *testing.T, test func(t *testing.T, fsys fs.FS, optio
 // startRanks opens a rank on each view of a root. They are killed when the test ends.
 func startRanks(t *testing.T, options checkpoint.Options, views ...fs.FS) job {
 	t.Helper()
-	j, id := make(job, len(views)), uuid.NewString()
-	require.NoError(t, errors.Join(eachRank(len(j), func(rank int) (err error) {
-		j[rank], err = openTrainer(t.Context(), views[rank], rankOptions(options, id, rank, len(j)))
-		return err
-	})...))
+	j := launchOn(t, uuid.NewString(), options, views)
 	t.Cleanup(j.kill)
 	return j
 }

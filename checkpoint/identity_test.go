@@ -253,28 +253,6 @@ func TestRestartWithoutTheCacheIsTold(t *testing.T) {
 	})
 }
 
-// The first release wrote testdata/cache-d196374. It saved steps 1 to 3 incrementally
-// to a memory bucket, and was killed while it uploaded the second.
-func TestCacheOfTheFirstReleaseIsRecovered(t *testing.T) {
-	bucket, root := memfs.NewBucket(), fs.Local("testdata/cache-d196374/root")
-	for _, name := range allFiles(t, root, ".") {
-		data, err := fs.ReadFile(t.Context(), root, name)
-		require.NoError(t, err)
-		require.NoError(t, fs.WriteFile(t.Context(), bucket, name, data))
-	}
-	options := checkpoint.Options{CacheDir: t.TempDir()}
-	require.NoError(t, os.CopyFS(options.CacheDir, os.DirFS("testdata/cache-d196374/cache")))
-	require.NoError(t, startAlone(t, bucket, options).Close())
-
-	var step int64
-	var frozen string
-	_, err := checkpoint.Store{FS: bucket}.Load(t.Context(), checkpoint.Newest,
-		checkpoint.Part{Name: "step", State: checkpoint.JSON(&step)}, checkpoint.Part{Name: "frozen", State: checkpoint.JSON(&frozen)})
-	require.NoError(t, err)
-	require.EqualValues(t, 3, step)
-	require.Equal(t, "frozen", frozen)
-}
-
 func TestWriterFencedWhileItOpensIsNotResumedFrom(t *testing.T) {
 	inBubbles(t, func(t *testing.T, fsys fs.FS) {
 		startRanks(t, checkpoint.Options{}, fsys).mustStore(t, 1)

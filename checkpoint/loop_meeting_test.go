@@ -36,7 +36,6 @@ func trainTogether(t *testing.T, j job, options checkpoint.LoopOptions, steps in
 }
 
 func TestLoopWritesNothingBetweenSaves(t *testing.T) {
-	startSignalHandling()
 	for _, test := range []struct {
 		store    fs.FS
 		cacheDir string
@@ -67,7 +66,6 @@ func TestLoopWritesNothingBetweenSaves(t *testing.T) {
 }
 
 func TestRankThatBreaksKeepsNoneWaitingAtAMeeting(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket := memfs.NewBucket()
 		j, began := startRanks(t, checkpoint.Options{}, bucket, bucket), time.Now()
@@ -88,7 +86,6 @@ func TestRankThatBreaksKeepsNoneWaitingAtAMeeting(t *testing.T) {
 }
 
 func TestRankThatPassesTheStopInAnOutageEnds(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket := memfs.NewBucket()
 		deafUntil := time.Now().Add(20 * time.Second)
@@ -110,4 +107,23 @@ func TestRankThatPassesTheStopInAnOutageEnds(t *testing.T) {
 		require.ErrorContains(t, errs[1], "the other ranks stopped")
 		require.Empty(t, loadableSteps(t, bucket))
 	})
+}
+
+func TestRanksDoNotMeetAtEveryFastStep(t *testing.T) {
+	var meetings atomic.Int64
+	counted := fstest.Intercept(memfs.NewBucket(), func(_ context.Context, call fstest.Call) error {
+		if call.Op == "Create" && call.Phase == fstest.After && strings.Contains(call.Name, "/decision/") {
+			meetings.Add(1)
+		}
+		return nil
+	})
+	j := launch(t, counted, "id", 2, checkpoint.Options{})
+	require.NoError(t, errors.Join(eachRank(2, func(rank int) error {
+		loop := j[rank].mustResume(t, checkpoint.LoopOptions{Grace: time.Hour})
+		for range loop.Steps(300) {
+			j[rank].value++
+		}
+		return loop.Err()
+	})...))
+	require.Less(t, meetings.Load(), int64(20))
 }

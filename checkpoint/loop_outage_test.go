@@ -3,12 +3,9 @@ package checkpoint_test
 import (
 	"errors"
 	"fmt"
-	"os"
-	"os/signal"
 	"slices"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,15 +18,7 @@ import (
 	"github.com/ckpt/ckpt/fs/memfs"
 )
 
-// The first Notify starts goroutines that never end, so it must not be in a bubble.
-func startSignalHandling() {
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGTERM)
-	signal.Stop(signals)
-}
-
 func TestLoopGoesOnThroughABoundedNumberOfFailedSaves(t *testing.T) {
-	startSignalHandling()
 	for _, test := range []struct {
 		allowed int
 		failing []int64
@@ -64,7 +53,6 @@ func TestLoopGoesOnThroughABoundedNumberOfFailedSaves(t *testing.T) {
 }
 
 func TestLoopRepeatsALastPeriodicSaveThatFailed(t *testing.T) {
-	startSignalHandling()
 	for _, async := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
 			bucket := memfs.NewBucket()
@@ -91,7 +79,6 @@ func TestLoopNeverGoesOnOnceFenced(t *testing.T) {
 }
 
 func TestLoopsAreBackInStepAfterOneRanksOutage(t *testing.T) {
-	startSignalHandling()
 	const steps, outageFrom, outageTo = 90, 15, 28
 	for name, schedule := range map[string]checkpoint.LoopOptions{
 		"by steps":       {EverySteps: 10},
@@ -106,18 +93,11 @@ func TestLoopsAreBackInStepAfterOneRanksOutage(t *testing.T) {
 					var unplugged *atomic.Bool
 					views[cutOff], unplugged = pluggable(fsys)
 					j := startRanks(t, options, views...)
-					allReduce := newRendezvous()
-					require.NoError(t, errors.Join(eachRank(2, func(rank int) error {
-						loop := j[rank].mustResume(t, schedule)
-						for step := range loop.Steps(steps) {
-							allReduce(rank)
-							time.Sleep(time.Second)
-							j[rank].value = step + 1
-							if rank == cutOff {
-								unplugged.Store(outageFrom <= step && step < outageTo)
-							}
+					require.NoError(t, errors.Join(trainTogether(t, j, schedule, steps, time.Second, func(_ *checkpoint.Loop, rank int, step int64) bool {
+						if rank == cutOff {
+							unplugged.Store(outageFrom <= step && step < outageTo)
 						}
-						return loop.Err()
+						return true
 					})...))
 					stored := loadableSteps(t, fsys)
 					require.EqualValues(t, steps, stored[len(stored)-1])
@@ -129,7 +109,6 @@ func TestLoopsAreBackInStepAfterOneRanksOutage(t *testing.T) {
 }
 
 func TestLoopCatchesUpWithASaveThatItNeverHeardOf(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket := memfs.NewBucket()
 		var hasMissed atomic.Bool
@@ -140,23 +119,14 @@ func TestLoopCatchesUpWithASaveThatItNeverHeardOf(t *testing.T) {
 			decision, _ := fs.ReadFile(t.Context(), bucket, call.Name)
 			return strings.Contains(string(decision), `"Save":true`) && !hasMissed.Swap(true)
 		})
-		j, allReduce := startRanks(t, checkpoint.Options{}, bucket, deaf), newRendezvous()
-		require.NoError(t, errors.Join(eachRank(2, func(rank int) error {
-			loop := j[rank].mustResume(t, checkpoint.LoopOptions{Every: 10 * time.Second, MaxFailedSaves: 5})
-			for step := range loop.Steps(40) {
-				allReduce(rank)
-				time.Sleep(time.Second)
-				j[rank].value = step + 1
-			}
-			return loop.Err()
-		})...))
+		j, schedule := startRanks(t, checkpoint.Options{}, bucket, deaf), checkpoint.LoopOptions{Every: 10 * time.Second, MaxFailedSaves: 5}
+		require.NoError(t, errors.Join(trainTogether(t, j, schedule, 40, time.Second, func(*checkpoint.Loop, int, int64) bool { return true })...))
 		require.True(t, hasMissed.Load())
 		require.EqualValues(t, 40, loadStep(t, bucket))
 	})
 }
 
 func TestLoopWithACacheTrainsThroughAnOutage(t *testing.T) {
-	startSignalHandling()
 	for _, async := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
 			bucket := memfs.NewBucket()

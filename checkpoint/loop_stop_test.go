@@ -21,7 +21,6 @@ import (
 )
 
 func TestSignalToOneRankStopsAllWithinTheGrace(t *testing.T) {
-	startSignalHandling()
 	for name, test := range map[string]struct {
 		stepTime, saveTime time.Duration
 		everySteps, at     int64
@@ -59,7 +58,6 @@ func TestSignalToOneRankStopsAllWithinTheGrace(t *testing.T) {
 }
 
 func TestLongStepLeavesTheRestOfTheGraceToTheSave(t *testing.T) {
-	startSignalHandling()
 	// The signal comes just after the other ranks have looked for a flag and gone on.
 	const signalAfter = 10 * time.Millisecond
 	for name, test := range map[string]struct{ stepTime, lag time.Duration }{
@@ -78,9 +76,7 @@ func TestLongStepLeavesTheRestOfTheGraceToTheSave(t *testing.T) {
 						}
 						return true
 					})
-					for _, err := range errs {
-						require.ErrorIs(t, err, checkpoint.ErrStopped)
-					}
+					requireAllFail(t, errs, checkpoint.ErrStopped)
 					require.EqualValues(t, 4, loadStep(t, bucket))
 				})
 			})
@@ -90,7 +86,6 @@ func TestLongStepLeavesTheRestOfTheGraceToTheSave(t *testing.T) {
 
 // The rule for choosing a Grace in docs/reference/library.md follows from this limit.
 func TestRanksStopWithinTheDocumentedTime(t *testing.T) {
-	startSignalHandling()
 	const grace = 25 * time.Second
 	for seed := range testenv.Cases(100) {
 		synctest.Test(t, func(t *testing.T) {
@@ -126,7 +121,6 @@ func TestRanksStopWithinTheDocumentedTime(t *testing.T) {
 }
 
 func TestRanksStopInTimeWhenStepsSlowDown(t *testing.T) {
-	startSignalHandling()
 	for name, test := range map[string]struct {
 		slowerBy     time.Duration
 		cannotRemeet bool
@@ -168,7 +162,6 @@ func TestRanksStopInTimeWhenStepsSlowDown(t *testing.T) {
 }
 
 func TestRankFarBehindCallsNoSecondMeeting(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket := memfs.NewBucket()
 		var decisions atomic.Int64
@@ -194,15 +187,12 @@ func TestRankFarBehindCallsNoSecondMeeting(t *testing.T) {
 			}
 			return loop.Err()
 		})
-		for _, err := range errs {
-			require.ErrorIs(t, err, checkpoint.ErrStopped)
-		}
+		requireAllFail(t, errs, checkpoint.ErrStopped)
 		require.EqualValues(t, 1, decisions.Load())
 	})
 }
 
 func TestShortOutageDoesNotCostTheLastSave(t *testing.T) {
-	startSignalHandling()
 	// The second step runs from 15 to 30 seconds, and the signal comes in its fourth.
 	for name, outageAt := range map[string]time.Duration{"before the signal": 15 * time.Second, "at the signal": 18 * time.Second} {
 		t.Run(name, func(t *testing.T) {
@@ -217,9 +207,7 @@ func TestShortOutageDoesNotCostTheLastSave(t *testing.T) {
 					}
 					return true
 				})
-				for _, err := range errs {
-					require.ErrorIs(t, err, checkpoint.ErrStopped)
-				}
+				requireAllFail(t, errs, checkpoint.ErrStopped)
 				require.EqualValues(t, 2, loadStep(t, bucket))
 			})
 		})
@@ -227,7 +215,6 @@ func TestShortOutageDoesNotCostTheLastSave(t *testing.T) {
 }
 
 func TestStopThatCannotBeAgreedIsCalledForAtAModestRate(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		var reports atomic.Int64
 		view := failWhen(memfs.NewBucket(), errUnplugged, func(call fstest.Call) bool {
@@ -254,7 +241,6 @@ func TestStopThatCannotBeAgreedIsCalledForAtAModestRate(t *testing.T) {
 }
 
 func TestSignalStopsRanksThatTrainInShortRuns(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket, allReduce := memfs.NewBucket(), newBarrier(2)
 		j := startRanks(t, checkpoint.Options{}, bucket, bucket)
@@ -281,7 +267,6 @@ func TestSignalStopsRanksThatTrainInShortRuns(t *testing.T) {
 }
 
 func TestRollbackAfterASignalStartsNoOtherStep(t *testing.T) {
-	startSignalHandling()
 	for _, ranks := range []int{1, 2} {
 		synctest.Test(t, func(t *testing.T) {
 			bucket := memfs.NewBucket()
@@ -295,9 +280,7 @@ func TestRollbackAfterASignalStartsNoOtherStep(t *testing.T) {
 				}
 				return true
 			})
-			for _, err := range errs {
-				require.ErrorIs(t, err, checkpoint.ErrStopped)
-			}
+			requireAllFail(t, errs, checkpoint.ErrStopped)
 			require.EqualValues(t, 1, loadStep(t, bucket))
 		})
 	}
@@ -308,7 +291,6 @@ type panicsWhenEncoded struct{}
 func (panicsWhenEncoded) MarshalJSON() ([]byte, error) { panic("the trainer's own fault") }
 
 func TestPanicInTheLastSaveReachesTheTrainer(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket := memfs.NewBucket()
 		j, panics := startRanks(t, checkpoint.Options{}, bucket, bucket), make([]any, 2)

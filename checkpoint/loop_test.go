@@ -1,6 +1,7 @@
 package checkpoint_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -77,11 +78,8 @@ func TestSIGTERMStopsAllRanksAtOneStep(t *testing.T) {
 	disk := memfs.NewDisk()
 	j := launch(t, disk, "id", 2, checkpoint.Options{})
 	allReduce := make(chan struct{})
-	for _, err := range eachRank(2, func(rank int) error {
-		loop, err := j[rank].Resume(t.Context(), checkpoint.LoopOptions{}, j[rank].part())
-		if err != nil {
-			return err
-		}
+	for _, err := range eachRank(2, func(rank int) (err error) {
+		loop := j[rank].mustResume(t, checkpoint.LoopOptions{})
 		for step := range loop.Steps(1 << 40) {
 			j[rank].value = step + 1
 			if rank == 1 {
@@ -107,4 +105,20 @@ func TestGraceBoundsTheLastSave(t *testing.T) {
 	}
 	require.Error(t, loop.Err())
 	require.NotErrorIs(t, loop.Err(), checkpoint.ErrStopped, "it did not save")
+}
+
+func TestEndOfGraceAbortsABackgroundSave(t *testing.T) {
+	stalled, gate := holdAt(memfs.NewDisk(), writesData)
+	tr := mustOpen(t, stalled, checkpoint.Options{})
+	loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: true, Grace: 20 * time.Millisecond})
+	for step := range loop.Steps(2) {
+		if step == 1 {
+			<-gate.reached
+			require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))
+		}
+	}
+	require.ErrorContains(t, loop.Err(), "grace period")
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	defer cancel()
+	require.ErrorIs(t, tr.Flush(ctx), context.Canceled, "the stalled save must end without the store's help")
 }

@@ -167,3 +167,20 @@ func TestSaverDoesNotLoadIntoTheRootsOwnNames(t *testing.T) {
 	}
 	require.NoDirExists(t, target.Path)
 }
+
+func TestFoldersOfASharedRootAreWritableByItsGroup(t *testing.T) {
+	defer syscall.Umask(syscall.Umask(0o022))
+	root := t.TempDir()
+	require.NoError(t, os.Chmod(root, os.ModeSetgid|0o775))
+	info, err := os.Stat(root)
+	require.NoError(t, err)
+	if info.Mode()&os.ModeSetgid == 0 {
+		t.Skip("the temporary folder cannot be made setgid")
+	}
+	mustOpen(t, fs.Local(root), checkpoint.Options{}).mustSave(t, 1, 2)
+	for _, dir := range []string{".ckpt", ".ckpt/claims", ".ckpt/claims/00000002"} {
+		info, err := os.Stat(filepath.Join(root, dir))
+		require.NoError(t, err)
+		require.EqualValues(t, 0o775, info.Mode().Perm(), dir)
+	}
+}

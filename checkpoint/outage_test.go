@@ -212,11 +212,11 @@ func TestRanksAreBackInStepAfterOneRanksOutage(t *testing.T) {
 					views[cutOff], unplugged = pluggable(fsys)
 					j := startRanks(t, options, views...)
 					j.mustStore(t, 1)
-					allReduce := newRendezvous()
+					allReduce := newBarrier(2)
 					eachRank(2, func(rank int) error {
 						for step := int64(2); step <= 6; step++ {
 							if inLockstep {
-								allReduce(rank)
+								allReduce.wait()
 							}
 							time.Sleep(time.Second)
 							if rank == cutOff {
@@ -232,18 +232,6 @@ func TestRanksAreBackInStepAfterOneRanksOutage(t *testing.T) {
 					j.mustLoad(t, 7, 0)
 				})
 			})
-		}
-	}
-}
-
-// newRendezvous returns a function that returns once both of two ranks have called it.
-func newRendezvous() func(rank int) {
-	meeting := make(chan struct{})
-	return func(rank int) {
-		if rank == 0 {
-			meeting <- struct{}{}
-		} else {
-			<-meeting
 		}
 	}
 }
@@ -270,5 +258,39 @@ func TestRankWhoseSaveNeverGotItsTurnStaysInStep(t *testing.T) {
 		_ = j.save(t.Context(), 3)
 		j.mustStore(t, 4)
 		j.mustLoad(t, 4, 0)
+	})
+}
+
+func TestNothingBuildsOnASaveThatAnotherRankMayLack(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		view, unplugged := pluggable(fsys)
+		j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir(), Deltas: true}, fsys, view)
+		j.mustStore(t, 1)
+		unplugged.Store(true)
+		_, err := j[1].SaveCheckpoint(t.Context(), trainstatus.Status{Step: 2}, scripted{err: errInjected}.part())
+		require.ErrorIs(t, err, errInjected)
+		j[0].mustSave(t, 2) // it cannot hear of that failure
+		unplugged.Store(false)
+		j.mustStore(t, 3)
+		require.Equal(t, []int64{1, 3}, loadableSteps(t, fsys))
+	})
+}
+
+// The manifest of an earlier try may yet appear, and must then find its files.
+func TestRetriedUploadLeavesFinishedFilesAlone(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		var isRetry atomic.Bool
+		view := failWhen(fsys, errUnplugged, func(call fstest.Call) bool {
+			if isRetry.Load() {
+				return writesData(call)
+			}
+			return publishes(1, fstest.Before)(call)
+		})
+		j := startRanks(t, checkpoint.Options{CacheDir: t.TempDir()}, view)
+		j.mustSave(t, 1)
+		require.ErrorIs(t, j.flush(t.Context()), checkpoint.ErrUnknownOutcome)
+		isRetry.Store(true)
+		require.NoError(t, j.flush(t.Context()))
+		require.EqualValues(t, 1, loadStep(t, fsys))
 	})
 }

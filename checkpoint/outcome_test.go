@@ -65,8 +65,7 @@ func TestBaseOfASaveThatMayYetLandIsKept(t *testing.T) {
 		tr.mustSave(t, 3) // whose prune has no room to seal 2
 		require.Equal(t, []int64{1, 3}, loadableSteps(t, fsys))
 
-		_, err = checkpoint.Store{FS: fsys}.Prune(t.Context(), options.Keep, checkpoint.PruneOptions{})
-		require.NoError(t, err)
+		mustPrune(t, fsys, options.Keep)
 		require.Equal(t, []int64{3}, loadableSteps(t, fsys))
 	})
 }

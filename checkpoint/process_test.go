@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"os/signal"
 	"strings"
 	"syscall"
 	"testing"
@@ -33,6 +34,10 @@ const workerVariable = "CKPT_TEST_WORKER"
 func TestMain(m *testing.M) {
 	spec := os.Getenv(workerVariable)
 	if spec == "" {
+		// A Loop catches signals. The first Notify starts goroutines that never end, so it must not be in a bubble.
+		signals := make(chan os.Signal, 1)
+		signal.Notify(signals, syscall.SIGTERM)
+		signal.Stop(signals)
 		os.Exit(m.Run())
 	}
 	var w workerSpec

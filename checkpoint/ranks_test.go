@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -34,6 +35,13 @@ func eachRank(count int, work func(rank int) error) []error {
 	return errs
 }
 
+func requireAllFail(t *testing.T, errs []error, want error) {
+	t.Helper()
+	for rank, err := range errs {
+		require.ErrorIs(t, err, want, "rank %d", rank)
+	}
+}
+
 func rankOptions(options checkpoint.Options, launch string, rank, worldSize int) checkpoint.Options {
 	options.Ranks = checkpoint.Ranks{Rank: rank, WorldSize: worldSize, Launch: launch, Timeout: time.Minute}
 	return options
@@ -41,9 +49,14 @@ func rankOptions(options checkpoint.Options, launch string, rank, worldSize int)
 
 func launch(t *testing.T, fsys fs.FS, id string, worldSize int, options checkpoint.Options) job {
 	t.Helper()
-	j := make(job, worldSize)
-	require.NoError(t, errors.Join(eachRank(worldSize, func(rank int) (err error) {
-		j[rank], err = openTrainer(t.Context(), fsys, rankOptions(options, id, rank, worldSize))
+	return launchOn(t, id, options, slices.Repeat([]fs.FS{fsys}, worldSize))
+}
+
+func launchOn(t *testing.T, id string, options checkpoint.Options, views []fs.FS) job {
+	t.Helper()
+	j := make(job, len(views))
+	require.NoError(t, errors.Join(eachRank(len(j), func(rank int) (err error) {
+		j[rank], err = openTrainer(t.Context(), views[rank], rankOptions(options, id, rank, len(j)))
 		return err
 	})...))
 	return j
@@ -127,9 +140,7 @@ func TestRanksMustAgree(t *testing.T) {
 		require.ErrorContains(t, err, "needs a new launch ID")
 
 		launch(t, disk, "newer", 2, checkpoint.Options{}).mustSave(t, 5)
-		for _, err := range j.save(t.Context(), 6) {
-			require.ErrorIs(t, err, checkpoint.ErrFenced)
-		}
+		requireAllFail(t, j.save(t.Context(), 6), checkpoint.ErrFenced)
 		require.Equal(t, []int64{5}, loadableSteps(t, disk))
 	})
 }

@@ -91,8 +91,7 @@ func TestRemovingARollbacksTargetDoesNotReviveWhatItAbandoned(t *testing.T) {
 func dieUnawareOfCommit(t *testing.T, fsys fs.FS, options checkpoint.Options, ranks int) {
 	var unplugged atomic.Bool
 	view := failWhen(fsys, errUnplugged, func(call fstest.Call) bool {
-		isCommit := call.Op == "Rename" && call.Name == "ckpt-00000002" || call.Op == "Create" && call.Name == "ckpt-00000002/manifest.json"
-		if isCommit && call.Phase == fstest.After {
+		if publishes(2, fstest.After)(call) {
 			unplugged.Store(true)
 		}
 		return unplugged.Load()

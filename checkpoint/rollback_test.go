@@ -253,16 +253,12 @@ func TestRunningJobUploadsBeforeItRollsBack(t *testing.T) {
 }
 
 func TestLoopGoesOnFromItsRollback(t *testing.T) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		disk := memfs.NewDisk()
 		j := startRanks(t, checkpoint.Options{Deltas: true}, disk, disk)
 		require.NoError(t, errors.Join(eachRank(len(j), func(rank int) error {
 			tr := j[rank]
-			loop, err := tr.Resume(t.Context(), checkpoint.LoopOptions{EverySteps: 2, Async: true}, tr.part())
-			if err != nil {
-				return err
-			}
+			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 2, Async: true})
 			var seen []string
 			for step := range loop.Steps(7) {
 				seen = append(seen, fmt.Sprint(step))
@@ -286,8 +282,7 @@ func TestLoopRollsBackOutsideAWholeIteration(t *testing.T) {
 		disk := memfs.NewDisk()
 		tr := mustOpen(t, disk, checkpoint.Options{})
 		tr.mustSave(t, 1, 2, 3)
-		loop, err := tr.Resume(t.Context(), checkpoint.LoopOptions{}, tr.part())
-		require.NoError(t, err)
+		loop := tr.mustResume(t, checkpoint.LoopOptions{})
 		return disk, loop
 	}
 	t.Run("before a break", func(t *testing.T) {

@@ -237,3 +237,14 @@ func TestSaveNeedsNoTemporaryFolder(t *testing.T) {
 	mustOpen(t, root, packedChain).mustSave(t, 1, 2)
 	require.Equal(t, []int64{1, 2}, loadableSteps(t, root))
 }
+
+func TestUnseenFailuresAreCapped(t *testing.T) {
+	tr := mustOpen(t, failWhen(memfs.NewBucket(), errInjected, writesData), checkpoint.Options{CacheDir: t.TempDir()})
+	for step := range int64(40) {
+		tr.mustSave(t, step)
+	}
+	err := tr.Close()
+	require.ErrorContains(t, err, "save checkpoint 1:")
+	require.ErrorContains(t, err, "save checkpoint 40:")
+	require.Less(t, strings.Count(err.Error(), "save checkpoint"), 20)
+}

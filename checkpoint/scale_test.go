@@ -101,7 +101,6 @@ func (j *tinyJob) stop(loops []*checkpoint.Loop) cost {
 type costs struct{ load, save, stop cost }
 
 func measureCosts(t *testing.T, ranks int, hasLimits bool) (c costs) {
-	startSignalHandling()
 	synctest.Test(t, func(t *testing.T) {
 		bucket := newDistantBucket(hasLimits)
 		// All ranks share this process's memory, which would not hold a large manifest for

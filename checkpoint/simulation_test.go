@@ -6,15 +6,12 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"os/signal"
 	"path"
 	"runtime"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -99,10 +96,6 @@ type waitingCall struct {
 
 // simulate runs scenario under a new scheduler, and returns the schedule.
 func simulate(t *testing.T, seed uint64, scenario func(t *testing.T, s *scheduler)) (trace []string) {
-	// A Loop catches signals, and the runtime must not start watching them in virtual time.
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, syscall.SIGUSR2)
-	signal.Stop(signals)
 	synctest.Test(t, func(t *testing.T) {
 		s := &scheduler{t: t, rng: rand.New(rand.NewPCG(seed, 0)), arrived: make(chan struct{}, 1), aliases: aliases{}}
 		defer func() {

@@ -70,15 +70,6 @@ func (m model) load(saver *checkpoint.Saver, inPlace bool) time.Duration {
 	})
 }
 
-// A speedup sums the times of a baseline and of what is compared with it.
-type speedup struct{ baseline, ours time.Duration }
-
-func (s *speedup) add(baseline, ours time.Duration) { s.baseline += baseline; s.ours += ours }
-
-func (s speedup) report(b *testing.B, unit string) {
-	b.ReportMetric(s.baseline.Seconds()/s.ours.Seconds(), unit)
-}
-
 // A baseline moves memory with a bare client, and returns the time of each of several
 // ways. The last way to put sends parts, and get reads what that stored.
 type baseline interface {
@@ -125,21 +116,21 @@ func BenchmarkS3Scope(b *testing.B) {
 func BenchmarkS3Latency(b *testing.B) {
 	r, _ := newRoot(b).viaTCP(b, faultproxy.Link{RoundTrip: 20 * time.Millisecond})
 	m, bare := newModel(b, stateSize), r.bare(b)
-	var save, load, oneGet speedup
+	var save, load, oneGet testenv.Race
 	for b.Loop() {
 		saver := openSaver(b, r.openRetrying(b), checkpoint.Options{})
 		put, get, whole := bare.putParts(m.bytes, 1), bare.getRanges(m.bytes, 8*mib, 1), bare.getRanges(m.bytes, stateSize, 1)
 		require.NoError(b, r.open(b).Remove(b.Context(), "whole"))
 		_, took := m.save(saver)
-		save.add(put, took)
+		save.Add(took, put)
 		took = m.load(saver, true)
-		load.add(get, took)
-		oneGet.add(whole, took)
+		load.Add(took, get)
+		oneGet.Add(took, whole)
 		require.NoError(b, r.open(b).Remove(b.Context(), "."))
 	}
-	save.report(b, "save/stream")
-	load.report(b, "load/stream")
-	oneGet.report(b, "load/one-GET")
+	b.ReportMetric(save.Ratio(), "save/stream")
+	b.ReportMetric(load.Ratio(), "load/stream")
+	b.ReportMetric(oneGet.Ratio(), "load/one-GET")
 }
 
 // BenchmarkMemory reports how far a save and a load in place raise resident memory.
@@ -185,7 +176,7 @@ func extraMiB(b *testing.B, work func()) float64 {
 // BenchmarkS3Incremental changes 2% of 1 GiB, in ten separate stretches.
 func BenchmarkS3Incremental(b *testing.B) {
 	m := newModel(b, stateSize)
-	var save speedup
+	var save testenv.Race
 	var stored float64
 	for b.Loop() {
 		r := newRoot(b)
@@ -197,7 +188,7 @@ func BenchmarkS3Incremental(b *testing.B) {
 			}
 		}
 		info, took := m.save(saver)
-		save.add(full, took)
+		save.Add(took, full)
 
 		// What the server holds, the manifest included.
 		var size int64
@@ -207,20 +198,20 @@ func BenchmarkS3Incremental(b *testing.B) {
 		}))
 		stored = max(stored, 100*float64(size)/stateSize)
 	}
-	save.report(b, "incremental/full")
+	b.ReportMetric(save.Ratio(), "incremental/full")
 	b.ReportMetric(stored, "%stored")
 }
 
 // BenchmarkS3Compress saves 512 MiB of bf16 weights over a link of 100 MB/s.
 func BenchmarkS3Compress(b *testing.B) {
 	m := newModel(b, stateSize/2)
-	var save speedup
+	var save testenv.Race
 	for b.Loop() {
 		r, _ := newRoot(b).viaTCP(b, faultproxy.Link{BytesPerSecond: 100e6})
 		_, plain := m.save(openSaver(b, r.openRetrying(b), checkpoint.Options{}))
 		info, took := m.save(openSaver(b, r.openRetrying(b), checkpoint.Options{Compress: true}))
-		save.add(plain, took)
+		save.Add(took, plain)
 		b.ReportMetric(100*float64(info.StoredBytes)/float64(info.Bytes), "%stored")
 	}
-	save.report(b, "compressed/plain")
+	b.ReportMetric(save.Ratio(), "compressed/plain")
 }

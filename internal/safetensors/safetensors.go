@@ -169,13 +169,7 @@ func HeaderSize(start []byte, fileSize int64) (int64, error) {
 	return int64(n) + 8, nil
 }
 
-// ReadHeader leaves r at the first tensor, and returns the entries in file order.
-func ReadHeader(r io.Reader, fileSize int64) ([]Entry, error) {
-	h, err := Read(r, fileSize)
-	return h.Entries, err
-}
-
-// Read is ReadHeader with the metadata.
+// Read leaves r at the first tensor, and returns the entries in file order.
 func Read(r io.Reader, fileSize int64) (Header, error) {
 	header := make([]byte, min(8, fileSize))
 	if _, err := io.ReadFull(r, header); err != nil {

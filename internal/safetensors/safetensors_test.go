@@ -15,7 +15,10 @@ func fileOf(header string) []byte {
 	return append(append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...), make([]byte, 12)...)
 }
 
-func read(file []byte) ([]Entry, error) { return ReadHeader(bytes.NewReader(file), int64(len(file))) }
+func read(file []byte) ([]Entry, error) {
+	header, err := Read(bytes.NewReader(file), int64(len(file)))
+	return header.Entries, err
+}
 
 func TestMalformedHeadersAreRefused(t *testing.T) {
 	entries, err := read(fileOf(valid))

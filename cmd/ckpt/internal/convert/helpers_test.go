@@ -57,10 +57,10 @@ func (ts tensors) file(t *testing.T) string {
 
 func decodeFile(t *testing.T, file []byte) tensors {
 	t.Helper()
-	entries, err := safetensors.ReadHeader(bytes.NewReader(file), int64(len(file)))
+	header, err := safetensors.Read(bytes.NewReader(file), int64(len(file)))
 	require.NoError(t, err)
 	decoded := tensors{}
-	for _, e := range entries {
+	for _, e := range header.Entries {
 		decoded[e.Name] = tensor.New(tensor.DType(e.DType), e.Shape...)
 		copy(decoded[e.Name].Bytes(), file[e.Offset:])
 	}
