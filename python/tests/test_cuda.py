@@ -20,19 +20,25 @@ class StandIn:
     def __init__(self) -> None:
         self.calls: list[str] = []
         self.pinned: set[int] = set()
-        self.register_status = 0
+        self.register_status = self.unregister_status = 0
+        self.thread = threading.local()
+        self.streams = 0
         self.active: Stream | None = None
 
     def cudaHostRegister(self, address: int, size: int, flags: int) -> int:
-        assert threading.current_thread() is not threading.main_thread() and not self.pinned
+        assert threading.current_thread() is not threading.main_thread() and address not in self.pinned
+        assert self.thread.device == "cuda:3"
         self.calls.append("register")
         if self.register_status == 0:
             self.pinned.add(address)
         return self.register_status
 
-    def cudaHostUnregister(self, address: int) -> None:
+    def cudaHostUnregister(self, address: int) -> int:
+        assert self.thread.device == "cuda:3"
         self.calls.append("unregister")
-        self.pinned.remove(address)
+        if self.unregister_status == 0:
+            self.pinned.remove(address)
+        return self.unregister_status
 
     @contextlib.contextmanager
     def stream(self, stream: "Stream") -> Iterator[None]:
@@ -50,13 +56,13 @@ class Stream:
         self.waited_for = other
 
     def synchronize(self) -> None:
-        for target, source in self.queue:
-            torch.ops.aten.copy_(target, source)
+        while self.queue:
+            torch.ops.aten.copy_(*self.queue.pop(0))
 
 
 class OnGPU(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    is_cpu, is_cuda = False, True
+    is_cpu, is_cuda, device = False, True, "cuda:3"
 
 
 @pytest.fixture
@@ -67,10 +73,13 @@ def gpu(monkeypatch: pytest.MonkeyPatch) -> StandIn:
         assert gpu.active and gpu.active.waited_for == "current" and non_blocking
         gpu.active.queue.append((target, source))
 
-    calls = {"cudart": lambda: gpu, "Stream": Stream, "stream": gpu.stream}
-    for name, value in (
-        calls | {"current_stream": lambda _: "current", "set_device": lambda _: None}
-    ).items():
+    def new_stream(device):
+        gpu.streams += 1
+        return Stream(device)
+
+    calls = {"cudart": lambda: gpu, "Stream": new_stream, "stream": gpu.stream}
+    calls |= {"current_stream": lambda _: "current", "set_device": lambda d: setattr(gpu.thread, "device", d)}
+    for name, value in calls.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch.Tensor, "copy_", copy)
     return gpu
@@ -93,7 +102,49 @@ def test_memory_is_pinned_once_and_again_when_it_grows(root: Path, gpu: StandIn)
         for number in (2, 1):
             saver.load(state, number=number)
             assert state["w"].tolist() == [number] * 4
-    assert gpu.calls == ["register", "unregister"] * 2
+    assert gpu.calls == ["register", "unregister"] * 2 and gpu.streams == 1
+
+
+def test_a_range_that_stays_pinned_is_never_mapped_again(root, gpu):
+    gpu.unregister_status = 2
+    with ckpt.Saver(root) as saver:
+        for step in range(1, 4):
+            saver.save({"w": on_gpu(1.0, step << 20)}, step=step)
+    maps = [line.split()[0].partition("-")[0] for line in Path("/proc/self/maps").read_text().splitlines()]
+    assert len(gpu.pinned) == 3 and gpu.pinned <= {int(start, 16) for start in maps}
+
+
+def test_a_resume_does_not_grow_the_memory_for_padding(root, gpu):
+    for total in (1, 3):
+        gpu.calls.clear()
+        with ckpt.Saver(root) as saver:
+            list(saver.steps({"w": [on_gpu(0.0, 1 << 14) for _ in range(600)]}, total))
+    assert gpu.calls == ["register", "unregister"]
+
+
+def test_memory_is_pinned_only_while_the_trainer_waits(root, gpu):
+    """Another thread's call to CUDA would break a graph that a step captures."""
+    with ckpt.Saver(root) as saver:
+        for _ in saver.steps({"w": on_gpu(0.0)}, 3):
+            before = list(gpu.calls)
+            for thread in threading.enumerate():
+                if thread.name == "ckpt-reserve":
+                    thread.join()
+            assert gpu.calls == before
+        assert before == ["register"]
+
+
+def test_the_generators_of_all_gpus_come_back(root, monkeypatch):
+    states = [torch.tensor([i], dtype=torch.uint8) for i in range(3)]
+    calls = {"is_initialized": lambda: True, "is_available": lambda: True, "device_count": lambda: 3}
+    calls |= {"get_rng_state": lambda: states[0], "get_rng_state_all": lambda: states}
+    for name, value in (calls | {"set_rng_state": lambda new, i=0: states[i].copy_(new)}).items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    with ckpt.Saver(root) as saver:
+        saver.save({}, step=1)
+        states[2] += 5
+        saver.load({}, generators=True)
+    assert torch.cat(states).tolist() == [0, 1, 2]
 
 
 def test_memory_that_cannot_be_pinned_still_works(
@@ -111,5 +162,5 @@ def test_memory_that_cannot_be_pinned_still_works(
 def test_a_failed_copy_leaves_none_running(gpu: StandIn) -> None:
     first, broken = torch.zeros(4), SimpleNamespace(is_cuda=True, device="cuda:1")
     with pytest.raises(AttributeError):
-        cuda.copy([(first, on_gpu(1.0)), (broken, first)])
+        cuda.copy([(first, on_gpu(1.0)), (broken, first)], {})
     assert first.tolist() == [1] * 4

@@ -59,7 +59,7 @@ class Words(ObjectKind):
 
 
 arrays.KINDS.append(ByteArrays())
-objects.KINDS.append(Words())
+objects.KINDS.insert(0, Words())
 
 
 def test_a_toy_library_and_a_toy_object_resume(root):

@@ -302,7 +302,6 @@ def test_a_failed_load_names_every_misfit_and_changes_nothing(root: Path) -> Non
         "model.2.weight is F32 [2, 5] here",
         "model.3.weight is not in the checkpoint",
         "optimizer is SGD here, and Adam in",
-        "optimizer has [5, 3] as parameter 0",
         "t is I32 [2] here",
         "d.y is in the checkpoint, and not in the state",
         "new is not in the checkpoint",

@@ -51,7 +51,7 @@ class Reader:
     def load(self, state: State, *, number: Number | None = None, generators: bool = False) -> Checkpoint:
         """Like Saver.load, but raises NoCheckpointError on an empty store."""
         with reading(self) as session:
-            found = session.load(Restore(state, Ranks(), self._allow_pickle, generators).stage, number)
+            found = session.load(Restore(state, Ranks(), generators).stage, number)
         if found is None:
             raise NoCheckpointError(f"no checkpoint in {self.root}")
         return found

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import SupportsFloat, SupportsIndex
 
+from . import _peers
 from ._engine.command import Command
 from ._engine.connection import encode_path
 from ._engine.launcher import find_ranks
@@ -15,10 +16,13 @@ from ._engine.status import Status
 from ._errors import Error, UsageError, log
 from ._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from ._state.encode import encode
+from ._state.history import History
 from ._state.pretrained import pretrained_files
 from ._state.restore import Restore, load_state
 from ._steps import Steps
 from ._types import Checkpoint, Event, Keep, Lag, Message, Number, Progress, Ranks, State, check_positive
+
+_DEFAULT_TIMEOUT = 600  # seconds, as in the host
 
 
 class Saver:
@@ -86,6 +90,7 @@ class Saver:
             progress=progress,
             events=events,
         )
+        self._history = History(_comparer(self.ranks, timeout or _DEFAULT_TIMEOUT))
         self._closed = False
         self.metrics_address = self._session.metrics_address
 
@@ -117,7 +122,7 @@ class Saver:
         raised by wait or close, or by the next such save after that one has started.
         """
         return self._session.save(
-            lambda: encode(state, self.ranks, allow_pickle=self._session.allow_pickle),
+            lambda: encode(state, self.ranks, allow_pickle=self._session.allow_pickle, history=self._history),
             Status(step, epoch, metrics, labels),
             background=background,
         ).result()
@@ -131,7 +136,7 @@ class Saver:
         that the state has are read. After a failure the state is as it was. A number never
         falls back, and raises NoCheckpointError if it is not there.
         """
-        restore = Restore(state, self.ranks, self._session.allow_pickle, generators)
+        restore = Restore(state, self.ranks, generators, self._history)
         return load_state(self._session, restore, number)
 
     def rollback(self, state: State, number: Number, *, generators: bool = False) -> Checkpoint:
@@ -143,7 +148,7 @@ class Saver:
         """
         if number is None:
             raise UsageError("a rollback needs a number or a selector")
-        restore = Restore(state, self.ranks, self._session.allow_pickle, generators)
+        restore = Restore(state, self.ranks, generators, self._history, goes_back=True)
         return self._session.roll_back(restore.stage, number, state)
 
     def steps(
@@ -173,7 +178,7 @@ class Saver:
             grace=grace,
             max_failed_saves=max_failed_saves,
         )
-        return Steps(self._session, state, total, options, generators)
+        return Steps(self._session, self._history, state, total, options, generators)
 
     def wait(self) -> Checkpoint | None:
         """Waits until every save is in the store, and raises the failures not yet seen.
@@ -199,7 +204,14 @@ class Saver:
 
     def _release(self) -> None:
         self._closed = True
+        self._history.close()
         self._session.close()
+
+
+def _comparer(ranks: Ranks, timeout: float) -> Callable[[int], bool] | None:
+    if ranks.world_size == 1 or _peers.world_size() != ranks.world_size:
+        return None
+    return lambda number: _peers.is_equal(number, timeout)
 
 
 def session_of(saver: Saver) -> Session:

@@ -3,7 +3,6 @@
 import enum
 import operator
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from . import _peers
 from ._engine.session import Outcome, Session
 from ._errors import Error, FencedError, UsageError, log
 from ._types import check_positive
@@ -46,15 +46,12 @@ class Decision(enum.Enum):
 
 
 class Schedule:
-    """Decides alike on all ranks, as long as all make the same calls.
+    """Decides alike on all ranks, as long as all make the same calls."""
 
-    device is where the ranks' votes go if the process group cannot use main memory.
-    """
-
-    def __init__(self, session: Session, options: ScheduleOptions, device: object = None) -> None:
+    def __init__(self, session: Session, options: ScheduleOptions) -> None:
         self.sigterm = Sigterm()
         self._session, self._options = session, options
-        self._meetings = _Meetings(session.ranks.world_size, options, device)
+        self._meetings = _Meetings(session.ranks.world_size, options)
         self.start_from(0)
 
     def start_from(self, step: int) -> None:
@@ -171,12 +168,8 @@ class _Meetings:
     enough to cost nothing.
     """
 
-    def __init__(self, world_size: int, options: ScheduleOptions, device: object) -> None:
-        self._alone, self._device = world_size == 1, device
-        dist = sys.modules.get("torch.distributed")
-        self._has_group = bool(
-            dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() == world_size
-        )
+    def __init__(self, world_size: int, options: ScheduleOptions) -> None:
+        self._alone, self._has_group = world_size == 1, _peers.world_size() == world_size
         if not self._alone and not self._has_group:
             if options.every_seconds is not None:
                 raise UsageError("on several ranks, every_seconds needs torch.distributed to be initialized")
@@ -199,15 +192,6 @@ class _Meetings:
         # Grow with care: the first steps may not be typical.
         elapsed = max(time.monotonic() - self._last_time, 1e-9)
         stride = max(1, min(4 * self._stride, int(steps * self._interval / elapsed)))
-        any_stop, any_overdue, shortest = self._largest([stop, is_overdue, -stride])
+        any_stop, any_overdue, shortest = _peers.largest([stop, is_overdue, -stride])
         self.start_from(step, -shortest)
         return bool(any_stop), bool(any_overdue)
-
-    def _largest(self, votes: list[int]) -> list[int]:
-        torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
-        device = "cpu" if "gloo" in dist.get_backend_config() else self._device
-        tensor = torch.tensor(
-            votes, dtype=torch.int64, device=device or torch.accelerator.current_accelerator()
-        )
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return list(tensor.tolist())

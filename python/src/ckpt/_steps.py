@@ -7,9 +7,14 @@ from ._engine.session import Outcome, Session
 from ._engine.status import Status
 from ._errors import Stopped, UsageError, log
 from ._schedule import Decision, Schedule, ScheduleOptions
+from ._state import training
 from ._state.encode import encode
 from ._state.estimate import reserve_memory
+from ._state.families import parameters_of
+from ._state.history import History
 from ._state.restore import Restore, load_state
+from ._state.survey import Survey
+from ._state.trial import try_state
 from ._state.values import Value, child_path
 from ._types import Checkpoint, State
 
@@ -24,19 +29,27 @@ class Steps:
     """
 
     def __init__(
-        self, session: Session, state: State, total: int, options: ScheduleOptions, generators: bool
+        self,
+        session: Session,
+        history: History,
+        state: State,
+        total: int,
+        options: ScheduleOptions,
+        generators: bool,
     ) -> None:
         _refuse_optimizer_copies(state, "", set())
-        self._session, self._state, self._total = session, state, total
+        self._session, self._history, self._state, self._total = session, history, state, total
         self._schedule = Schedule(session, options)
         self._generators = generators
         self._rollback_seen = session.last_rollback
         self._restore: Restore | None = None
-        self._load()
+        if isinstance(state, dict):
+            history.note_loop(state)
+        self._load(goes_back=False)
 
-    def _load(self) -> None:
+    def _load(self, *, goes_back: bool) -> None:
         session = self._session
-        self._restore = Restore(self._state, session.ranks, session.allow_pickle, self._generators)
+        self._restore = Restore(self._state, session.ranks, self._generators, self._history, goes_back)
         self._go_on_from(load_state(session, self._restore, None))
         if self._restore.keys_left_out:
             log.warning("the state lacks %s, so the next checkpoints will too", self._restore.keys_left_out)
@@ -59,7 +72,7 @@ class Steps:
         if rollback.filled is self._state:
             self._go_on_from(rollback.to)
         else:
-            self._load()  # or the next save would hold parts of the abandoned state
+            self._load(goes_back=True)  # or the next save would hold parts of the abandoned state
         self._restore = None
         return True
 
@@ -74,20 +87,48 @@ class Steps:
             yield from self._remaining_steps()
             self._schedule.finish(self.step, self._save)
         finally:
+            self._history.gradients.end_loop()
             self._schedule.sigterm.release()
 
     def _remaining_steps(self) -> Iterator[int]:
-        first = self.step
+        if self.step >= self._total:
+            return
+        gradients, is_first = self._history.gradients, True
+        self._try_state(is_trained=False)
+        untried = self._watch_gradients()
         while self.step < self._total:
+            gradients.begin_step()
             yield self.step
+            gradients.end_step()
             if self._follow_rollback():
                 self._after_step(wants_save=True)  # the store has that step, so this only lets ranks stop
                 continue
             self.step += 1
+            # An optimizer has its state only after its own first step.
+            if is_first or any(map(gradients.has_stepped, untried)):
+                is_first, untried = False, [p for p in untried if not gradients.has_stepped(p)]
+                self._try_state(is_trained=True)
+                reserve_memory(self._session, self._state)
+            self._session.pin_if_reserved()
             if self.step < self._total:
                 self._after_step()
-            if self.step == first + 1:
-                reserve_memory(self._session, self._state)  # the optimizer has its state now
+
+    def _try_state(self, *, is_trained: bool) -> None:
+        session = self._session
+        try_state(
+            self._state,
+            session.ranks,
+            self._history,
+            allow_pickle=session.allow_pickle,
+            is_trained=is_trained,
+        )
+
+    def _watch_gradients(self) -> list[Value]:
+        """Returns one parameter of each optimizer."""
+        survey = Survey(self._state)
+        optimizers = list(training.optimizers_of(survey).values())
+        self._history.gradients.begin_loop(list(training.parameters_of(survey).values()), optimizers)
+        return [first for optimizer in optimizers for first in parameters_of(optimizer)[:1]]
 
     def _after_step(self, *, wants_save: bool = False) -> None:
         decision = self._schedule.decide(self.step, wants_save=wants_save)
@@ -101,7 +142,9 @@ class Steps:
     def _save(self, background: bool) -> Outcome:
         session = self._session
         return session.save(
-            lambda: encode(self._state, session.ranks, allow_pickle=session.allow_pickle),
+            lambda: encode(
+                self._state, session.ranks, allow_pickle=session.allow_pickle, history=self._history
+            ),
             Status(self.step, self.epoch, self.metrics, self.labels),
             background=background,
         )

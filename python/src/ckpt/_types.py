@@ -10,6 +10,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
+from . import _peers
 from ._errors import Error, UsageError
 
 State = dict[Any, Any]
@@ -57,7 +58,7 @@ class Ranks:
         """
         dist = importlib.import_module("torch.distributed")
         launch = [uuid.uuid4().hex]
-        dist.broadcast_object_list(launch, src=0)
+        dist.broadcast_object_list(launch, src=0, group=_peers.connect())
         return cls(dist.get_rank(), dist.get_world_size(), launch[0])
 
 

@@ -38,8 +38,18 @@ class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every a
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Hears of the arrays that a load has overwritten."""
 
-    def clone(self, array: Array) -> Array:
-        return copy.deepcopy(array)
+    def set_aside(self, array: Array) -> Callable[[], Array]:
+        """Copies the array to main memory, and returns what gives that copy on the array's device."""
+        aside = copy.deepcopy(array)
+        return lambda: aside
+
+    def outline(self, array: Array) -> object:
+        """Returns what differs between arrays of another shape or type."""
+        return getattr(array, "shape", None), getattr(array, "dtype", None)
+
+    def replace(self, old: Array, new: Array) -> Array:
+        """Returns what is to stand in the place of an array that could not be filled."""
+        return new
 
     def footprint(self, array: Array) -> tuple[int, object | None]:
         """Returns this process's bytes, and the CUDA device that holds them, if any."""

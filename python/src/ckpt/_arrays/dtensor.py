@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .array_kind import DistributedKind
 from .lookup import derives_from
-from .torch import TorchKind, dtype_named
+from .torch import TorchKind, dtype_named, is_wrapper_class
 from .view import Array, Shape, Unsupported, View
 
 
@@ -38,15 +38,10 @@ class DTensorKind(TorchKind, DistributedKind):
         """The result is replicated if like has another shape, and a plain tensor without like."""
         if like is None:
             return super().empty(dtype, shape, None)
-        torch, module = sys.modules["torch"], sys.modules["torch.distributed.tensor"]
-        placements, local_shape = like.placements, _local(like).shape
-        if shape != tuple(like.shape):
-            placements, local_shape = [module.Replicate() for _ in placements], shape
-        local = torch.empty(local_shape, dtype=dtype_named(dtype), device=like.device)
-        stride = torch.empty(shape, device="meta").stride()
-        return module.DTensor.from_local(
-            local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride
-        )
+        # from_local would move the part to the mesh's device, which FSDP's CPU offload has no room on.
+        if shape == tuple(like.shape):
+            return sys.modules["torch"].empty_like(like, dtype=dtype_named(dtype))
+        return like.new_empty(shape, dtype=dtype_named(dtype))
 
     def footprint(self, array: Array) -> tuple[int, object | None]:
         return super().footprint(_local(array))
@@ -65,8 +60,18 @@ class DTensorKind(TorchKind, DistributedKind):
         return True
 
 
+def is_dtensor(value: object) -> bool:
+    return KIND.owns(type(value))
+
+
 def _local(tensor: Array) -> Array:
-    return tensor._local_tensor  # private: to_local would go through autograd
+    """A weight that FSDP gathers in float8 is a wrapper around the plain one."""
+    local = tensor._local_tensor  # private: to_local would go through autograd
+    if is_wrapper_class(type(local)):
+        inner = [getattr(local, name) for name in local.__tensor_flatten__()[0]]
+        whole = [part for part in inner if (part.shape, part.dtype) == (local.shape, local.dtype)]
+        return whole[0] if len(whole) == 1 else local
+    return local
 
 
 def _check_is_one_box(placements: Sequence[Array]) -> None:

@@ -7,6 +7,7 @@ import os
 import sys
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 from . import cuda
 
@@ -43,11 +44,12 @@ class _Mapping:
     address: int = 0
     size: int = 0
     pinned: bool | None = None  # None until it has been tried
+    device: object = None  # that pinned it
 
     def unmap(self) -> None:
-        if self.pinned:
-            cuda.unpin(self.address)
-        if self.reserved:
+        # A driver that still knows the range would copy to the old pages of whatever is mapped there next.
+        is_free = not self.pinned or cuda.unpin(self.address, self.device)
+        if self.reserved and is_free:
             _libc().munmap(self.reserved, self.size + _HUGE_PAGE)
         self.reserved, self.address, self.size, self.pinned = 0, 0, 0, None
 
@@ -59,6 +61,7 @@ class _Mapping:
 class Memory:
     def __init__(self, descriptor: int) -> None:
         self._mapping = _Mapping(descriptor)
+        self.streams: dict[object, Any] = {}  # CUDA's, for the copies
         self.close = weakref.finalize(self, self._mapping.close)
         # At exit, other threads may still be copying.
         self.close.atexit = False  # type: ignore[misc]
@@ -91,11 +94,14 @@ class Memory:
             _libc().madvise(address, size, _MADV_DONTFORK)  # or loader workers would keep it alive
             _libc().madvise(address, size, _MADV_POPULATE_WRITE)
 
+    def unmap(self) -> None:
+        self._mapping.unmap()
+
     def pin(self, device: object | None) -> None:
         """Lets CUDA copy straight to and from the memory, if there is a device."""
         mapping = self._mapping
         if device is not None and mapping.size and mapping.pinned is None:
-            mapping.pinned = cuda.pin(mapping.address, mapping.size, device)
+            mapping.pinned, mapping.device = cuda.pin(mapping.address, mapping.size, device), device
 
     def bytes_at(self, position: int, size: int) -> "ctypes.Array[ctypes.c_char]":
         """Returns a buffer that is valid until the next map."""

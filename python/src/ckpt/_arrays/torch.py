@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from . import cuda
@@ -51,7 +51,7 @@ class TorchKind(ArrayKind):
     }
 
     def owns(self, cls: type) -> bool:
-        return derives_from(cls, "torch", "Tensor")
+        return derives_from(cls, "torch", "Tensor") and not is_wrapper_class(cls)
 
     def view(self, array: Array) -> View:
         torch, is_cpu = sys.modules["torch"], array.is_cpu
@@ -90,7 +90,7 @@ class TorchKind(ArrayKind):
                     on_gpu.append((target, source))
                 else:
                     target.copy_(source)
-            cuda.copy(on_gpu)
+            cuda.copy(on_gpu, memory.streams)
 
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
@@ -102,8 +102,18 @@ class TorchKind(ArrayKind):
                 if not tensor.is_inference():
                     increment(tensor)
 
-    def clone(self, array: Array) -> Array:
-        return array.detach().clone()  # deepcopy refuses tensors that are not leaves of the graph
+    def set_aside(self, array: Array) -> Callable[[], Array]:
+        aside, device = array.detach().to("cpu", copy=True), array.device
+        return lambda: aside.to(device)
+
+    def outline(self, array: Array) -> object:
+        return outline(array)
+
+    def replace(self, old: Array, new: Array) -> Array:
+        if not old.requires_grad:
+            return new
+        old.grad, old.data = None, new  # an optimizer refers to it
+        return old
 
     def footprint(self, array: Array) -> tuple[int, object | None]:
         return array.nbytes, array.device if array.is_cuda else None
@@ -116,6 +126,39 @@ class TorchKind(ArrayKind):
         if derives_from(type(value), "torch", "Size"):
             return {"$torch_size": list(value)}
         return None
+
+
+def is_wrapper_class(cls: type) -> bool:
+    """Its tensors hold no data themselves, and name the tensors that do."""
+    return hasattr(cls, "__tensor_flatten__")
+
+
+def is_lazy(value: object) -> bool:
+    return derives_from(type(value), "torch.nn.parameter", "UninitializedTensorMixin")
+
+
+def outline(tensor: Array) -> object:
+    try:
+        return tensor.shape, tensor.dtype
+    except RuntimeError:  # a lazy or nested one has no shape
+        return "no shape"
+
+
+def checksums(tensors: Sequence[Array]) -> list[int]:
+    """Returns a sum of each tensor's bits, made on its own device."""
+    torch, sums = sys.modules["torch"], []
+    for tensor in tensors:
+        data = (
+            (tensor._values() if tensor.is_sparse else tensor)
+            .detach()
+            .reshape(-1)
+            .contiguous()
+            .view(torch.uint8)
+        )  # private: values() wants it coalesced
+        whole_words = len(data) - len(data) % 8
+        data = data.clone() if data.storage_offset() % 8 else data
+        sums.append(data[:whole_words].view(torch.int64).sum() + data[whole_words:].sum())
+    return [int(total) for total in sums]
 
 
 def _check_subclass(tensor: Array) -> None:

@@ -78,6 +78,10 @@ class View:
         self.layout = layout
         self.is_writable = is_writable
 
-    def is_same(self, other: "View") -> bool:
-        """Reports whether both are the same elements of the same memory, as tied weights are."""
-        return (self.address, self.layout, vars(self.form)) == (other.address, other.layout, vars(other.form))
+    def is_tied_to(self, other: "View") -> bool:
+        """Reports whether both are the same elements of the same memory. XLA's tensors all have address 0."""
+        mine, theirs = (
+            (self.address, self.layout, vars(self.form)),
+            (other.address, other.layout, vars(other.form)),
+        )
+        return self.address != 0 and self.form.size > 0 and mine == theirs

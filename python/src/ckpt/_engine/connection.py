@@ -46,6 +46,7 @@ class Connection:
         self._lock = threading.RLock()
         self._in_turn = False
         self._reserving: threading.Thread | None = None
+        self._device_to_pin: object | None = None
         self._unusable: Error | None = None
         self._socket, self.agent = _start_agent(binary) if binary else (_reach_supervisor(), None)
         self._end = weakref.finalize(self, _end, self._socket, self.agent)
@@ -74,6 +75,8 @@ class Connection:
             self._in_turn = True
             try:
                 self._wait_for_reserve()
+                device, self._device_to_pin = self._device_to_pin, None
+                self.memory.pin(device)
                 yield
             finally:
                 self._in_turn = False
@@ -159,17 +162,25 @@ class Connection:
         self.memory.map(self.call("borrow", size=size)["size"])
         return self.memory
 
-    def reserve_memory(self, size: int, device: object | None) -> None:
-        """Gets memory ready on another thread, so that the next save need only copy."""
+    def reserve_memory(self, size: int, padded_size: int, device: object | None) -> None:
+        """Gets memory ready on another thread, so that the next save need only copy.
+
+        That thread makes no call to CUDA. The memory is pinned at the start of the next turn.
+        """
 
         def reserve() -> None:
             with contextlib.suppress(Error, OSError):  # the save will meet the same trouble
-                self.memory.map(self.call("reserve", size=size)["size"])
-                self.memory.pin(device)
+                self.memory.map(self.call("reserve", size=padded_size)["size"])
 
-        if size > self.memory.size or device is not None:
+        self._device_to_pin = device
+        if size > self.memory.size:  # padding alone is only a guess, and no reason to grow
+            self.memory.unmap()
             self._reserving = threading.Thread(target=reserve, name="ckpt-reserve", daemon=True)
             self._reserving.start()
+
+    @property
+    def is_ready_to_pin(self) -> bool:
+        return self._device_to_pin is not None and not (self._reserving and self._reserving.is_alive())
 
     def _wait_for_reserve(self) -> None:
         if self._reserving:

@@ -1,9 +1,9 @@
 """This process's place among those that save together, and the `ckpt run` above it."""
 
 import contextlib
-import sys
 from dataclasses import dataclass
 
+from .. import _peers
 from .._errors import Error, UsageError, from_failure
 from .._types import Message, Ranks
 from .command import Command
@@ -33,8 +33,7 @@ def ask_supervisor() -> Supervisor:
 
 def find_ranks(command: Command, root: str) -> Ranks:
     """Goes by torch.distributed if that is initialized, and else by `ckpt run` or the launcher."""
-    dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
+    if _peers.world_size():
         return Ranks.from_torch()
     if is_supervised(root):
         supervisors = ask_supervisor().ranks

@@ -11,6 +11,7 @@ from .._arrays.view import Shape
 from .._errors import to_failure
 from .._types import Message
 from . import collector as _collector
+from . import interrupts
 from .connection import Connection
 
 
@@ -71,13 +72,23 @@ class Staged(Protocol):
 Stage = Callable[[Candidate], Staged]
 
 
-def load(host: Connection, op: str, args: Message, stage: Stage, *, allow_pickle: bool) -> Message:
+def load(
+    host: Connection,
+    op: str,
+    args: Message,
+    stage: Stage,
+    *,
+    allow_pickle: bool,
+    applied: Callable[[Message], None] = lambda _: None,
+) -> Message:
     """Loads one checkpoint on all ranks or on none, and returns its record.
 
     A load of the newest falls back past damage, so stage may be called again. Call it within a turn.
+    After Ctrl-C the state is all old, or all new and applied has been called.
     """
     staged: Staged | None = None
     own_error: Exception | None = None
+    is_settled = False
     try:
         reply = host.receive(host.send(op, **args))
         while not reply.failure and "phase" in reply.result:
@@ -86,21 +97,26 @@ def load(host: Connection, op: str, args: Message, stage: Stage, *, allow_pickle
                     staged = own_error = None
                     staged = stage(Candidate(host, reply.result["world_size"], allow_pickle))
                 elif staged:
-                    staged.overwrite()
+                    with interrupts.deferred():
+                        staged.overwrite()
             except Exception as error:  # noqa: BLE001 (raised below, once the ranks know)
                 own_error = error
             reply = host.receive(host.send("next", failure=own_error and to_failure(own_error)))
+        with interrupts.deferred():
+            is_settled = True
+            if reply.failure:
+                if staged:
+                    staged.undo()
+                raise reply.failure from own_error
+            assert staged
+            staged.apply()
+            record: Message = reply.result["checkpoint"]
+            applied(record)
     except BaseException:
-        host.abandon("a load was interrupted")
-        if staged:
-            staged.undo()
+        if not is_settled:
+            with interrupts.deferred():
+                host.abandon("a load was interrupted")
+                if staged:
+                    staged.undo()
         raise
-
-    if reply.failure:
-        if staged:
-            staged.undo()
-        raise reply.failure from own_error
-    assert staged
-    staged.apply()
-    record: Message = reply.result["checkpoint"]
     return record

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 
 from .._arrays.blocks import Blocks
 from .._errors import Error, NoCheckpointError, from_failure, to_failure
-from .._types import Checkpoint, Lag, Message, Number, Ranks, check_number, to_checkpoint, to_lag
+from .._types import (
+    Checkpoint,
+    Lag,
+    Message,
+    Number,
+    Ranks,
+    check_number,
+    checkpoint_fields,
+    to_checkpoint,
+    to_lag,
+)
 from .connection import Connection, check, encode_path
 from .load import Stage, load
 from .status import Status
@@ -76,8 +86,8 @@ class Session:
         host, began = self.host, time.monotonic()
         with host.turn():
             with self._failing_on_all_ranks():
+                encoded = encode()  # first, since it may be collective
                 args: Message = {"status": status.message(), "background": background}
-                encoded = encode()
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
                 memory = host.borrow_memory(encoded.blocks.size)
                 if background:
@@ -139,10 +149,16 @@ class Session:
         with self.host.turn():
             self.host.call("deadline", grace=0 if seconds is None else max(seconds, 1e-3))
 
-    def reserve(self, size: int, device: object | None) -> None:
-        """Gets so much shared memory ready on another thread, pinned if there is a device."""
+    def reserve(self, size: int, padded_size: int, device: object | None) -> None:
+        """Gets so much shared memory ready on another thread, to be pinned if there is a device."""
         with self.host.turn():
-            self.host.reserve_memory(size, device)
+            self.host.reserve_memory(size, padded_size, device)
+
+    def pin_if_reserved(self) -> None:
+        """Call it between steps. It spares the first save that wait."""
+        if self.host.is_ready_to_pin:
+            with self.host.turn():
+                pass
 
     def lag(self) -> Lag | None:
         with self.host.turn():
@@ -156,11 +172,14 @@ class Session:
 
     def roll_back(self, stage: Stage, number: Number, filled: object) -> Checkpoint:
         """Like load, and makes every restart resume from that checkpoint. filled is what stage fills."""
+
+        def note(record: Message) -> None:
+            self.last_rollback = Rollback(filled, Checkpoint(**checkpoint_fields(record)))
+
         with self._loading(number) as args:
-            found = to_checkpoint(load(self.host, "rollback", args, stage, allow_pickle=self.allow_pickle))
-        assert found
-        self.last_rollback = Rollback(filled, found)
-        return found
+            load(self.host, "rollback", args, stage, allow_pickle=self.allow_pickle, applied=note)
+        assert self.last_rollback
+        return self.last_rollback.to
 
     def load_folder(
         self, folder: str | os.PathLike[str], number: Number | None, *, merge: bool

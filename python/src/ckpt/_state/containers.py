@@ -1,11 +1,16 @@
 """Python's own dicts, lists, tuples, sets and deques."""
 
+import collections
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from .._arrays.view import LacksData
 from . import values
-from .object_kind import Filling, ObjectKind, Replacement, Saving, Writer
+from .object_kind import Filling, ObjectKind, Replacement, Saving, Surveying, Writer
+from .references import name_of_code
 from .values import Node, Value, child_path
+
+_MUTABLE = (dict, list, set, collections.deque)
 
 
 class ContainerKind(ObjectKind):
@@ -14,65 +19,126 @@ class ContainerKind(ObjectKind):
     def owns(self, cls: type) -> bool:
         return cls in values.CONTAINERS
 
+    def survey(self, walk: Surveying, value: Value, path: str) -> None:
+        walk.facts("keys")[path] = frozenset(value) if isinstance(value, dict) else len(value)
+        for key, item in values.items_of(value) or ():
+            if type(item) not in values.SCALARS:
+                walk.visit(item, child_path(path, key))
+
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         items = values.items_of(value)
         if items is None:
             raise values.unsupported(value)
+        if _is_unordered(value) and next(walk.live_parts(value), None) is not None:
+            raise LacksData(_UNORDERED)
         nodes = {key: walk.encode(item, child_path(path, key), writer) for key, item in items}
         return values.encode_container(value, nodes)
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
-        if next(walk.live_parts(value), None) is None:
-            return replace(walk, value, node, path)  # its keys need not match
-        stored = values.children_of(node)
-        if stored is None or values.is_mapping(node) != isinstance(value, dict):
-            walk.plan.misfit(path, f"is a {type(value).__name__} here, and not in the checkpoint")
+        stored, items = values.children_of(node), dict(values.items_of(value) or ())
+        is_live = next(walk.live_parts(value), None) is not None
+        if (
+            stored is None
+            or values.class_of(node) is None
+            or values.is_mapping(node) != isinstance(value, dict)
+        ):
+            if is_live and not walk.has_changed("keys", path):
+                walk.plan.misfit(path, f"is a {type(value).__name__} here, and not in the checkpoint")
+                return None
+            return replace(walk, value, node, path)
+        if is_live and _is_unordered(value):
+            raise LacksData(_UNORDERED)
+        if not is_live:
+            if values.class_of(node) is not type(value) or values.SCALARS.issuperset(
+                map(type, items.values())
+            ):
+                return replace(walk, value, node, path)
+            if not walk.plan.claim(value, node):
+                return _new(walk, node, path)
+        if is_live and not walk.has_changed("keys", path):
+            walk.plan.check_keys(items, stored, path)
+            stored = {key: stored[key] for key in items if key in stored}
+
+        new_items = fill_items(walk, items, stored, path)
+        if isinstance(value, _MUTABLE):
+            walk.plan.last.append(lambda: _refill(value, new_items()))
             return None
-        items = dict(values.items_of(value) or ())
-        if not isinstance(value, tuple | set | frozenset):
-            fill_in_place(walk, value, items, stored, path)
-            return None
-        replacements = _fill_items(walk, items, stored, path)
-        if not replacements:
-            return None
-        return lambda: type(value)(replacements[i]() if i in replacements else items[i] for i in items)
+        return lambda: _unless_same(value, type(value)(new_items().values()))
 
     def contents(self, value: Value) -> Iterable[Value]:
         return (item for _, item in values.items_of(value) or ())
 
 
-def fill_in_place(
-    walk: Filling, container: Value, items: dict[Value, Value], stored: dict[Value, Node], path: str
-) -> None:
-    for key, replacement in _fill_items(walk, items, stored, path).items():
-        walk.plan.last.append(functools.partial(_set_item, container, key, replacement))
+_UNORDERED = "a set of tensors or objects, whose order changes from run to run; use a list or a dict"
 
 
-def _set_item(container: Value, key: Value, replacement: Replacement) -> None:
-    container[key] = replacement()
+def _is_unordered(value: Value) -> bool:
+    return isinstance(value, set | frozenset) and len(value) > 1
 
 
-def _fill_items(
+def fill_items(
     walk: Filling, items: dict[Value, Value], stored: dict[Value, Node], path: str
-) -> dict[Value, Replacement]:
-    walk.plan.check_keys(items, stored, path)
-    replacements = {}
-    for key, item in items.items():
-        if key in stored and (replacement := walk.fill(item, stored[key], child_path(path, key))):
-            replacements[key] = replacement
-    return replacements
+) -> Callable[[], dict[Value, Value]]:
+    """Returns what gives the items for the stored keys, once the arrays are read."""
+    replacements = {
+        key: walk.fill(items[key], node, child_path(path, key))
+        if key in items
+        else _new(walk, node, child_path(path, key))
+        for key, node in stored.items()
+    }
+    return lambda: {
+        key: replacement() if replacement else items[key] for key, replacement in replacements.items()
+    }
+
+
+def _new(walk: Filling, node: Node, path: str) -> Replacement:
+    new = walk.make(node, path)
+    return lambda: new
+
+
+def _unless_same(old: Value, new: Value) -> Value:
+    return old if list(map(id, old)) == list(map(id, new)) else new
+
+
+def _refill(container: Value, items: dict[Value, Value]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():  # a Counter's update would add
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items.values())
 
 
 def replace(walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
-    """Loads a plain value. A list, dict or set stays the same object, since others may refer to it."""
+    """Loads a plain value. One that can change stays the same object, since others may refer to it."""
     new = walk.make(node, path, value)
-    if type(new) is type(value) and isinstance(value, list | dict | set):
-        walk.plan.last += [
-            value.clear,
-            functools.partial(value.extend if isinstance(value, list) else value.update, new),
-        ]
+    if new is value:
         return None
-    return None if new is value else lambda: new
+    refill = _refiller(value) if type(new) is type(value) else None
+    if refill is None or not walk.plan.claim(value, node):
+        return lambda: new
+    walk.plan.last.append(functools.partial(refill, value, new))
+    return None
+
+
+def _refiller(value: Value) -> Callable[[Value, Value], None] | None:
+    if isinstance(value, (*_MUTABLE, bytearray)):
+        return _take_contents
+    # A pickled object is all in its attributes, unless its class pickles it in a way of its own.
+    cls: Value = type(value)
+    is_ordinary = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    is_data = hasattr(value, "__dict__") and name_of_code(value) is None
+    return _take_attributes if is_ordinary and is_data else None
+
+
+def _take_contents(old: Value, new: Value) -> None:
+    _refill(old, dict(new.items() if isinstance(new, dict) else enumerate(new)))
+    if hasattr(old, "__dict__"):
+        _take_attributes(old, new)
+
+
+def _take_attributes(old: Value, new: Value) -> None:
+    _refill(vars(old), vars(new))
 
 
 KIND = ContainerKind()

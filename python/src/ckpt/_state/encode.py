@@ -3,60 +3,96 @@
 import hashlib
 import heapq
 import json
-import pickle
+from collections.abc import Callable, Iterator
+from typing import Literal
 
-from .._arrays.array_kind import DistributedKind
+from .._arrays.array_kind import ArrayKind, DistributedKind
 from .._arrays.blocks import Blocks
 from .._arrays.registry import array_kind
+from .._arrays.torch import is_lazy
 from .._arrays.view import Array, LacksData, Unsupported, View
 from .._engine import collector
 from .._engine.session import Encoded
 from .._errors import UsageError
 from .._types import Ranks
-from . import containers, global_generators, values
+from . import composites, containers, global_generators, optimizers, references, training, values
+from .history import History
 from .object_kind import ObjectKind, Writer
 from .registry import live_parts, object_kind
+from .survey import Survey
 from .values import Node, Value
 
 FORMAT = 1
+# Of a document that a release which knows only the first would load wrongly, and without a word.
+FORMAT_WITH_TRAINING = 2
 
 
 @collector.paused()
-def encode(state: Value, ranks: Ranks, *, allow_pickle: bool) -> Encoded:
-    """Raises UsageError, with every path, for the values that cannot be stored."""
+def encode(
+    state: Value,
+    ranks: Ranks,
+    *,
+    allow_pickle: bool,
+    history: History | None = None,
+    trial: Literal["untrained", "trained"] | None = None,
+) -> Encoded:
+    """Raises UsageError, with every path, for the values that cannot be stored.
+
+    With a history it also stores what training has done beside the state_dicts. It is then
+    collective, unless it is only a trial.
+    """
     if not isinstance(state, dict):
         raise UsageError(f"a state is a dict, not a {type(state).__qualname__}")
-    encoder = _Encoder(state, ranks, allow_pickle)
+    survey = Survey(state)
+    encoder = _Encoder(survey, ranks, allow_pickle, is_untrained=trial == "untrained")
+    if history and history.is_equal_on_all_ranks and encoder.writers and not trial:
+        encoder.writers |= optimizers.find_shared(survey, encoder.writers, history.is_equal_on_all_ranks)
     document = encoder.document
     document["state"] = containers.KIND.encode(encoder, dict(state), "", Writer.EACH_RANK)
+    encoder.end()
+    if history:
+        _encode_training(encoder, state, survey, history)
     document["generators"] = global_generators.capture()
-    if encoder.refusals:
-        hint = "" if allow_pickle else "\nConvert these to plain values, or pass allow_pickle=True."
-        raise UsageError("the state cannot be saved:\n  " + "\n  ".join(encoder.refusals) + hint)
+    encoder.raise_refusals()
+    if document["optimizers"] or document["extras"] or document.get("changed"):
+        document["format"] = FORMAT_WITH_TRAINING
     shared = encoder.deal_replicated()
     text = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False)
     return Encoded(encoder.blocks, text.encode(), shared)
 
 
+def _encode_training(encoder: "_Encoder", state: Value, survey: Survey, history: History) -> None:
+    history.note_start(state, survey, is_certain=False)
+    encoder.document["changed"] = history.changes(state, survey)
+    if not history.is_certain(state):
+        encoder.document["start_unknown"] = True
+    encoder.as_in_object(lambda: training.encode_gradients(encoder, history.gradients))
+
+
 class _Encoder:
     """The Saving that kinds are handed."""
 
-    def __init__(self, state: Value, ranks: Ranks, allow_pickle: bool) -> None:
+    def __init__(self, survey: Survey, ranks: Ranks, allow_pickle: bool, *, is_untrained: bool) -> None:
         self.blocks = Blocks()
-        self.refusals: list[str] = []
-        self.document: Node = {"format": FORMAT, "state": None, "replicated": [], "optimizers": {}}
+        self.document: Node = {"format": FORMAT, "state": None, "replicated": []}
+        self.document |= {"objects": {}, "optimizers": {}, "extras": {}}
         self.writers: dict[int, Writer] = {}
+        self.ranks, self.survey = ranks, survey
 
-        self.ranks = ranks
         self._alone = ranks.world_size == 1
-        self._allow_pickle = allow_pickle
+        self._allow_pickle, self._is_untrained = allow_pickle, is_untrained
+        self._refusals: list[str] = []
+        self._could_pickle = False
         self._names = {"__metadata__"}  # which safetensors keeps for itself
         self._by_address: dict[int, tuple[View, Writer, str]] = {}
+        self._others: list[View] = []  # the stored arrays that are not in _by_address
+        self._held: set[object] = set()
         self._replicated: list[tuple[str, View, Writer]] = []
         self._within: set[int] = set()
-        self._within_object = False
-        for part in () if self._alone else live_parts(state):
-            if kind := object_kind(type(part)):
+        self._objects_within = 0
+        self._at_end: list[Callable[[], None]] = []
+        for part in () if self._alone else survey.objects.values():
+            if survey.is_saved_by_itself(part) and (kind := object_kind(type(part))):
                 self.writers |= kind.shared_arrays(part, ranks.world_size)
 
     def encode(self, value: Value, path: str, writer: Writer) -> Node:
@@ -67,7 +103,7 @@ class _Encoder:
             if library := array_kind(cls):
                 if isinstance(library, DistributedKind):
                     return self._encode_distributed(library, value, path)
-                return self._encode_array(library.tag, library.view(value), path, writer)
+                return self._encode_array(library, library.view(value), path, writer)
             kind = object_kind(cls)
             if kind is None:
                 return values.encode_scalar(value)
@@ -75,7 +111,62 @@ class _Encoder:
                 return self._encode_container(kind, value, path, writer)
             return self._encode_object(kind, value, path, writer)
         except Unsupported as what:
-            return self._pickle_or_refuse(value, path, what)
+            return self._encode_unusual(value, path, writer, what)
+
+    def encode_extra(self, value: Value, path: str, writer: Writer) -> None:
+        self.document["extras"][path] = self.encode(value, path, writer)
+
+    def try_encode(self, value: Value, path: str, writer: Writer) -> Node:
+        count, could_pickle = len(self._refusals), self._could_pickle
+        node = self.encode(value, path, writer)
+        if len(self._refusals) == count:
+            return node
+        del self._refusals[count:]
+        self._could_pickle = could_pickle
+        return None
+
+    def live_parts(self, value: Value) -> Iterator[Value]:
+        return live_parts(value)
+
+    def holds(self, array: Array) -> bool:
+        library = array_kind(type(array))
+        if library is None:
+            return all(map(self.holds, live_parts(array)))
+        if is_lazy(array):
+            return True
+        view = library.view(array)
+        first = self._by_address.get(view.address)
+        self._held.update(_place(self._others.pop()) for _ in range(len(self._others)))
+        return bool(first and _place(first[0]) == _place(view)) or _place(view) in self._held
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        self._at_end.append(action)
+
+    def end(self) -> None:
+        for action in self._at_end:
+            action()
+
+    def as_in_object(self, action: Callable[[], Node]) -> Node:
+        """Within an object's state a load makes every value anew, and so more can be stored."""
+        self._objects_within += 1
+        try:
+            return action()
+        finally:
+            self._objects_within -= 1
+
+    def raise_refusals(self) -> None:
+        if self._refusals:
+            hint = "\nConvert these to plain values, or pass allow_pickle=True." if self._could_pickle else ""
+            raise UsageError("the state cannot be saved:\n  " + "\n  ".join(self._refusals) + hint)
+
+    def _encode_unusual(self, value: Value, path: str, writer: Writer, what: Unsupported) -> Node:
+        if is_lazy(value):
+            return {"$lazy": None}
+        if self._objects_within and composites.is_sparse(value):
+            return composites.encode_sparse(self, value, path, writer)
+        if self._objects_within and (name := references.name_of_code(value)):
+            return {"$code": name}
+        return self._pickle_or_refuse(value, path, what)
 
     def _pickle_or_refuse(self, value: Value, path: str, what: Unsupported) -> Node:
         refusal = f"{path} is {what}"
@@ -83,10 +174,11 @@ class _Encoder:
         is_partial = isinstance(what, LacksData) or isinstance(array_kind(type(value)), DistributedKind)
         if self._allow_pickle and not is_partial:
             try:
-                return {"$pickle": values.encode_bytes(pickle.dumps(value))}
+                return references.encode_pickle(value, self.survey)
             except Exception as error:  # noqa: BLE001 (pickle raises anything)
                 refusal += f", which cannot be pickled: {error}"
-        self.refusals.append(refusal)
+        self._refusals.append(refusal)
+        self._could_pickle |= not (self._allow_pickle or is_partial)
         return None
 
     def _encode_container(self, kind: ObjectKind, value: Value, path: str, writer: Writer) -> Node:
@@ -99,27 +191,32 @@ class _Encoder:
             self._within.remove(id(value))
 
     def _encode_object(self, kind: ObjectKind, value: Value, path: str, writer: Writer) -> Node:
-        if self._within_object:
-            raise Unsupported(f"a {type(value).__qualname__} inside another object's state_dict")
-        self._within_object = True
+        if id(value) in self._within or (self._objects_within and self.survey.is_saved_by_itself(value)):
+            return {"$elsewhere": type(value).__qualname__}
+        if self._is_untrained and not kind.may_be_tried_before_training:
+            return None
+        self.document["objects"].setdefault(path, type(value).__qualname__)
+        self._within.add(id(value))
         try:
-            return kind.encode(self, value, path, writer)
+            return self.as_in_object(lambda: kind.encode(self, value, path, writer))
         finally:
-            self._within_object = False
+            self._within.remove(id(value))
 
-    def _encode_array(self, tag: str, array: View, path: str, writer: Writer) -> Node:
+    def _encode_array(self, kind: ArrayKind, array: View, path: str, writer: Writer) -> Node:
         tied = self._by_address.get(array.address)
-        if tied and tied[1] is writer and array.form.size and array.is_same(tied[0]):
-            return _reference(tag, tied[2], array)
+        if tied and tied[1] is writer and array.is_tied_to(tied[0]):
+            return _reference(kind, tied[2], array)
         if self._alone or writer is Writer.EACH_RANK:
             name = self._new_name(path if self._alone else _owned_by(self.ranks.rank, path))
             self.blocks.add(name, array)
         else:
             name = self._new_name(path)
             self._replicated.append((name, array, writer))
-        if not tied:
+        if tied:
+            self._others.append(array)
+        else:
             self._by_address[array.address] = array, writer, name
-        return _reference(tag, name, array)
+        return _reference(kind, name, array)
 
     def _encode_distributed(self, kind: DistributedKind, array: Array, path: str) -> Node:
         local, mesh = kind.view(array), kind.ranks(array)
@@ -131,11 +228,13 @@ class _Encoder:
         name = self._new_name(path if len(mesh) == self.ranks.world_size else _owned_by(min(mesh), path))
         if kind.is_writer(array, name):
             self.blocks.add(name, local)
-        return _reference(kind.tag, name, local)
+        self._others.append(local)
+        return _reference(kind, name, local)
 
     def _new_name(self, wanted: str) -> str:
         """Paths can be spelled alike, as those of {"a.b": x} and {"a": {"b": x}} are."""
-        name, count = wanted, 1
+        name = wanted = values.valid_text(wanted)
+        count = 1
         while name in self._names:
             count += 1
             name = f"{wanted}#{count}"
@@ -167,5 +266,12 @@ def _owned_by(rank: int, path: str) -> str:
     return f"rank-{rank:05d}/{path}"
 
 
-def _reference(tag: str, name: str, array: View) -> Node:
-    return {tag: name, "dtype": array.form.packed} if array.form.packed else {tag: name}
+def _place(array: View) -> object:
+    return array.address, array.form.dtype, array.form.whole or array.form.shape
+
+
+def _reference(kind: ArrayKind, name: str, array: View) -> Node:
+    node = {kind.tag: name, "dtype": array.form.packed} if array.form.packed else {kind.tag: name}
+    if array.layout is not None and (device := kind.footprint(array.array)[1]) is not None:
+        node["device"] = str(device)
+    return node

@@ -17,7 +17,8 @@ def reserve_memory(session: Session, state: Value) -> None:
     except (RuntimeError, ValueError):  # a save will say what is wrong with the state
         return
     devices = (device for _, device in footprints if device is not None)
-    session.reserve(sum(space_for(size) for size, _ in footprints), next(devices, None))
+    sizes = [size for size, _ in footprints]
+    session.reserve(sum(sizes), sum(map(space_for, sizes)), next(devices, None))
 
 
 def _collect(value: Value, held: dict[int, Array], to_come: list[Array]) -> None:

@@ -10,6 +10,8 @@ import sys
 from .._errors import log
 from .values import Node, encode_bytes
 
+_NUMBERED_DEVICES = ("cuda", "xpu")
+
 
 def capture() -> Node:
     """Returns the state of the generators whose libraries are in use."""
@@ -20,8 +22,14 @@ def capture() -> Node:
     torch = sys.modules.get("torch")
     if torch:
         state["torch"] = _encode_tensor(torch.get_rng_state())
-    if torch and torch.cuda.is_initialized():
-        state["cuda"] = _encode_tensor(torch.cuda.get_rng_state())
+        # The model may be on another GPU than the current one, or on several.
+        for name in _NUMBERED_DEVICES:
+            library = getattr(torch, name, None)
+            if library and library.is_initialized():
+                state[name] = _encode_tensor(library.get_rng_state())
+                state[f"{name}_all"] = list(map(_encode_tensor, library.get_rng_state_all()))
+        if torch.backends.mps.is_available():
+            state["mps"] = _encode_tensor(torch.mps.get_rng_state())
     return state
 
 
@@ -35,10 +43,22 @@ def restore(state: Node) -> None:
     if "torch" in state and importlib.util.find_spec("torch"):
         torch = importlib.import_module("torch")
         torch.set_rng_state(_decode_tensor(state["torch"]))
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(_decode_tensor(state["cuda"]))
-        elif "cuda" in state:
-            log.warning("the checkpoint holds a CUDA generator, and there is no GPU to restore it to")
+        for name in (*_NUMBERED_DEVICES, "mps"):
+            if name in state:
+                _restore_device(torch, name, state)
+
+
+def _restore_device(torch: Node, name: str, state: Node) -> None:
+    library = getattr(torch, name)
+    if not (torch.backends.mps if name == "mps" else library).is_available():
+        log.warning(
+            "the checkpoint holds a generator of %s, and there is no such device to restore it to", name
+        )
+        return
+    for index, text in enumerate(state.get(f"{name}_all", [])[: library.device_count()]):
+        library.set_rng_state(_decode_tensor(text), index)
+    # Last, since this rank's own GPU may have another number now.
+    library.set_rng_state(_decode_tensor(state[name]))
 
 
 def _without_arrays(value: Node) -> Node:

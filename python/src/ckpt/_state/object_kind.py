@@ -7,6 +7,7 @@ from typing import Protocol
 
 from .._arrays.view import Array
 from .._types import Ranks
+from .changes import Aspect, Changes
 from .plan import Plan
 from .values import Node, Value
 
@@ -22,12 +23,52 @@ class Writer(enum.Enum):
     RANK_0 = enum.auto()
 
 
+class Surveyed(Protocol):
+    """What a state holds, by path, as far as that shows without asking any object for its state."""
+
+    arrays: dict[str, Array]
+    objects: dict[str, Value]
+
+    def path_of(self, value: Value) -> str | None:
+        """Returns the first path of an array or an object."""
+
+    def is_saved_by_itself(self, value: Value) -> bool:
+        """Is False for what was found only through another object's attributes, or not at all."""
+
+
+class Surveying(Protocol):
+    arrays: dict[str, Array]
+
+    def visit(self, value: Value, path: str) -> None: ...
+
+    def visit_attributes(self, value: Value, path: str) -> None:
+        """Visits the stateful objects that value refers to."""
+
+    def facts(self, aspect: Aspect) -> dict[str, object]:
+        """Returns where to note, by path, what training may change and a restarted script would lack."""
+
+
 class Saving(Protocol):
     ranks: Ranks
+    survey: Surveyed
     document: Node  # a kind may add what its fill will need
     writers: dict[int, Writer]  # what the kinds' shared_arrays have returned
 
     def encode(self, value: Value, path: str, writer: Writer) -> Node: ...
+
+    def encode_extra(self, value: Value, path: str, writer: Writer) -> None:
+        """Stores a value that no state_dict has a place for."""
+
+    def try_encode(self, value: Value, path: str, writer: Writer) -> Node:
+        """Returns None where encode would refuse."""
+
+    def live_parts(self, value: Value) -> Iterator[Value]: ...
+
+    def holds(self, array: Array) -> bool:
+        """Reports whether the walk has stored these very bytes so far."""
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        """Runs action once the whole state has been walked."""
 
 
 class Filling(Protocol):
@@ -35,6 +76,10 @@ class Filling(Protocol):
     plan: Plan
     ranks: Ranks
     saved_world_size: int
+    survey: Surveyed
+    # What training had changed when the checkpoint was saved and, if the load goes back, by now.
+    stored_changes: Changes
+    live_changes: Changes
 
     def document_of(self, rank: int) -> Node:
         """Returns what a rank saved. On another number of ranks, document is rank 0's."""
@@ -42,11 +87,25 @@ class Filling(Protocol):
     def fill(self, value: Value, node: Node, path: str) -> Replacement | None:
         """Returns None if value is filled in place."""
 
-    def make(self, node: Node, path: str, like: Value = None, parameter: Array = None) -> Value:
+    def make(
+        self, node: Node, path: str, like: Value = None, parameter: Array = None, *, reuse: bool = False
+    ) -> Value:
         """Returns a new value, whose arrays are still empty.
 
-        They are placed as those at the same paths in like are, or as parameter is.
+        They are placed as those at the same paths in like are, or as parameter is. With reuse, like's
+        own arrays are filled where they fit. Stateful objects are never made: like's are filled.
         """
+
+    def extra(self, path: str) -> Node:
+        """Returns what encode_extra stored, or None."""
+
+    def fits(self, array: Array, node: Node, *, any_type: bool = False) -> bool:
+        """Reports whether node is an array of that shape and type."""
+
+    def held_object(self, path: str) -> bool:
+        """Reports whether a stateful object was saved there."""
+
+    def has_changed(self, aspect: Aspect, path: str) -> bool: ...
 
     def live_parts(self, value: Value) -> Iterator[Value]:
         """Yields the arrays and stateful objects in value, looking through containers."""
@@ -55,8 +114,12 @@ class Filling(Protocol):
 class ObjectKind(ABC):
     """Each is the KIND of a module that registry.py lists. encode and fill may raise Unsupported."""
 
-    # A container has no state but its contents. It may hold objects, and be in an object's state_dict.
+    # A container has no state but its contents, and a load can make one.
     is_container = False
+    # False if asking for the state has side effects.
+    may_be_tried_before_training = True
+    # Marks the nodes that this kind's make takes.
+    tag: str | None = None
 
     @abstractmethod
     def owns(self, cls: type) -> bool: ...
@@ -67,6 +130,13 @@ class ObjectKind(ABC):
     @abstractmethod
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
         """Like Filling.fill. It only adds to walk.plan, and changes nothing yet."""
+
+    def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:
+        """Like Filling.make, for a node with this kind's tag."""
+        raise NotImplementedError
+
+    def survey(self, walk: Surveying, value: Value, path: str) -> None:  # noqa: B027 (most have nothing to tell)
+        """Tells of value's parts, without asking for its state."""
 
     def contents(self, value: Value) -> Iterable[Value]:
         """Returns what is known to be in value without asking for its state. That sizes the shared memory."""

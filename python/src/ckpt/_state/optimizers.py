@@ -1,87 +1,140 @@
-"""PyTorch's optimizers."""
+"""PyTorch's optimizers, and those that wrap them."""
 
 import functools
-from collections.abc import Iterable
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 
 from .._arrays.lookup import derives_from
 from .._arrays.registry import can_be_weight
+from .._arrays.torch import checksums
 from .._arrays.view import Array
-from .object_kind import Filling, ObjectKind, Saving, Writer
+from . import families, values
+from .arrangement import Arrangement
+from .families import Names, parameters_of
+from .object_kind import Filling, ObjectKind, Saving, Surveyed, Surveying, Writer
+from .optimizer_state import StateLoad, by_name
 from .plan import Call
-from .values import Node, Value, child_path, children_of
+from .stateful import set_aside
+from .values import Node, Value
 
 
 class OptimizerKind(ObjectKind):
     def owns(self, cls: type) -> bool:
         return derives_from(cls, "torch.optim", "Optimizer")
 
+    def survey(self, walk: Surveying, value: Value, path: str) -> None:
+        walk.visit_attributes(value, path)
+        if families.has_groups(value):
+            walk.facts("groups")[path] = [frozenset(map(id, group["params"])) for group in value.param_groups]
+
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
-        parameters = _parameters_of(value)
-        shapes = [list(parameter.shape) for parameter in parameters]
-        walk.document["optimizers"][path] = {"class": type(value).__name__, "shapes": shapes}
-        # Equal gradients give equal state, unless the optimizer itself talks to other ranks.
-        is_local = type(value).__module__.startswith("torch.optim.")
-        if is_local and all(walk.writers.get(id(parameter)) is Writer.ANY_RANK for parameter in parameters):
-            writer = Writer.ANY_RANK
-        return walk.encode(value.state_dict(), path, writer)
+        names = self._describe(walk, value, path)
+        writer = walk.writers.get(id(value), writer)
+        unmatched = dict(names.members)
+        node = walk.encode(by_name(value.state_dict(), unmatched, names), path, writer)
+        # A wrapper's state_dict often leaves out the optimizer within it.
+        for where, member in unmatched.items():
+            arrays = list(_arrays_in(list(vars(member).get("state", {}).values())))
+            if where and not (arrays and all(map(walk.holds, arrays))):
+                walk.encode_extra(
+                    by_name(member.state_dict(), {"": member}, names), f"{path}.{where}", writer
+                )
+        return node
+
+    def _describe(self, walk: Saving, value: Value, path: str) -> Names:
+        names = Names(walk.survey, value, path)
+        walk.document["optimizers"][path] = {"class": type(value).__name__, **names.describe()}
+        walk.at_end(functools.partial(_encode_own_parameters, walk, names))
+        return names
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> None:
-        stored = children_of(node) or {}
-        if "state" not in stored or "param_groups" not in stored:
+        if not values.is_mapping(node) and type(value).state_dict is _base().state_dict:
             walk.plan.misfit(path, "is an optimizer here, and not in the checkpoint")
             return
-        for problem in _misfits(value, stored["param_groups"], walk.document["optimizers"].get(path)):
-            walk.plan.misfit(path, problem)
-        state = {
-            key: walk.make(item, child_path(path, key)) for key, item in stored.items() if key != "state"
-        }
-        state["state"], parameters = {}, _parameters_of(value)
-        for index, entry in (children_of(stored["state"]) or {}).items():
-            parameter = parameters[index] if type(index) is int and index < len(parameters) else None
-            state["state"][index] = walk.make(entry, f"{path}.state.{index}", parameter=parameter)
-        walk.plan.calls.append(Call(path, functools.partial(_load, value), state, value.state_dict))
+        arrangement = self._arrange(walk, value, path)
+        _plan_load(walk, value, node, path, arrangement)
+        for where, member in arrangement.members.items():
+            if where and (extra := walk.extra(f"{path}.{where}")):
+                _plan_load(walk, member, extra, f"{path}.{where}", arrangement)
+
+    def _arrange(self, walk: Filling, value: Value, path: str) -> Arrangement:
+        facts = walk.document["optimizers"].get(path, {})
+        if facts.get("class", type(value).__name__) != type(value).__name__:
+            walk.plan.misfit(path, f"is {type(value).__name__} here, and {facts['class']} in the checkpoint")
+        arrangement = Arrangement(walk, value, path)
+        for name, parameter in arrangement.parameters.items():
+            if node := walk.extra(name):
+                walk.fill(parameter, node, name)
+        return arrangement
 
     def contents(self, value: Value) -> Iterable[Value]:
-        return list(value.state.values())
+        members = families.members_of(value).values()
+        return [entry for member in members for entry in vars(member).get("state", {}).values()]
 
     def arrays_to_come(self, value: Value) -> Iterable[Array]:
-        if any(value.state.values()):
+        if not families.has_groups(value) or any(self.contents(value)):
             return
         for group in value.param_groups:
             moments = 2 if "betas" in group else 1 if group.get("momentum") else 0
             yield from moments * [parameter for parameter in group["params"] if parameter.requires_grad]
 
 
-def _parameters_of(optimizer: Value) -> list[Array]:
-    """Returns the parameters in the order that numbers them in the optimizer's state_dict."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _base() -> Value:
+    return sys.modules["torch.optim"].Optimizer
 
 
-def _misfits(optimizer: Value, groups: Node, facts: Node) -> Iterable[str]:
-    """An optimizer would take another's state without a word, and fail at its next step."""
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    stored_sizes = [len((children_of(group) or {})["params"]) for group in groups]
-    if sizes != stored_sizes:
-        yield f"has groups of {sizes} parameters here, and of {stored_sizes} in the checkpoint"
-        return
-    if facts is None:  # saved as a plain state_dict
-        return
-    if facts["class"] != type(optimizer).__name__:
-        yield f"is {type(optimizer).__name__} here, and {facts['class']} in the checkpoint"
-    for i, (parameter, shape) in enumerate(zip(_parameters_of(optimizer), facts["shapes"], strict=True)):
-        if list(parameter.shape) != shape:
-            yield f"has {list(parameter.shape)} as parameter {i} here, and {shape} in the checkpoint"
+def _encode_own_parameters(walk: Saving, names: Names) -> None:
+    """Stores those that nothing else in the state holds, such as a learned temperature."""
+    for name, parameter in names.parameters.items():
+        if not walk.survey.is_saved_by_itself(parameter) and not walk.holds(parameter):
+            walk.encode_extra(parameter, name, walk.writers.get(id(parameter), Writer.EACH_RANK))
 
 
-def _load(optimizer: Value, state: Value) -> None:
-    optimizer.load_state_dict(state)
-    # That call casts the state to each parameter's type, which would round float32
-    # moments of bfloat16 weights.
-    for index, parameter in enumerate(_parameters_of(optimizer)):
-        loaded = optimizer.state.get(parameter, {})
-        for key, stored in state["state"].get(index, {}).items():
-            if can_be_weight(stored) and can_be_weight(loaded.get(key)) and loaded[key].dtype != stored.dtype:
-                loaded[key] = stored.to(loaded[key].device)
+def _plan_load(walk: Filling, optimizer: Value, node: Node, path: str, arrangement: Arrangement) -> None:
+    is_pytorchs = type(optimizer).load_state_dict is _base().load_state_dict
+    # PyTorch's call replaces the state and copies into none of it, so the arrangement alone can undo it.
+    current = None if is_pytorchs else optimizer.state_dict()
+    load = StateLoad(walk, optimizer, node, path, arrangement, current)
+
+    def undo(bring_back: Callable[[], Value]) -> None:
+        arrangement.undo(lambda: is_pytorchs or optimizer.load_state_dict(bring_back()))
+
+    walk.plan.calls.append(
+        Call(path, load.run, load.state, functools.partial(set_aside, walk, current), undo)
+    )
+
+
+def find_shared(
+    survey: Surveyed, writers: dict[int, Writer], is_equal_on_all_ranks: Callable[[int], bool]
+) -> dict[int, Writer]:
+    """Returns, by ID, the optimizers whose state is the same on all ranks. It is collective.
+
+    Equal parameters are no proof: ranks may average their weights and not their gradients,
+    or each update only a part of them.
+    """
+    shared, tensors = {}, {}
+    for path, optimizer in survey.objects.items():
+        is_plain = families.has_groups(optimizer) and type(optimizer).state_dict is _base().state_dict
+        if is_plain and all(writers.get(id(p)) is Writer.ANY_RANK for p in parameters_of(optimizer)):
+            shared[id(optimizer)] = Writer.ANY_RANK
+            for key, entry in optimizer.state.items():
+                name = survey.path_of(key) if can_be_weight(key) else key
+                tensors |= {ascii((path, name, i)): tensor for i, tensor in enumerate(_arrays_in(entry))}
+            settings = [
+                value for group in optimizer.param_groups for key, value in group.items() if key != "params"
+            ]
+            tensors |= {ascii((path, i)): tensor for i, tensor in enumerate(_arrays_in(settings))}
+    names = sorted(tensors)
+    summary = ascii((names, checksums([tensors[name] for name in names]))).encode()
+    return shared if is_equal_on_all_ranks(zlib.crc32(summary)) else {}
+
+
+def _arrays_in(value: Value) -> Iterator[Array]:
+    if derives_from(type(value), "torch", "Tensor"):
+        yield value
+    for _, item in values.items_of(value) or ():
+        yield from _arrays_in(item)
 
 
 KIND = OptimizerKind()

@@ -16,6 +16,8 @@ class Call:
     load: Callable[[Value], object]
     state: Value
     remember: Callable[[], Value]
+    # Takes what remember has returned. Without it, load does.
+    undo: Callable[[Value], object] | None = None
 
 
 @dataclass
@@ -32,6 +34,12 @@ class Plan:
     last: list[Callable[[], object]] = field(default_factory=list)
     replicated_paths: list[str] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)
+    _claims: dict[int, tuple[Value, Node]] = field(default_factory=dict)
+
+    def claim(self, container: Value, node: Node) -> bool:
+        """Is False if the state holds container in another place too, where it is to get other contents."""
+        first = self._claims.setdefault(id(container), (container, node))[1]
+        return first is node or bool(first == node)
 
     def read(self, name: str, view: View, path: str, group: list[int]) -> None:
         """group is live or new."""

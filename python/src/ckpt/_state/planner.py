@@ -1,40 +1,72 @@
 """The walk of a load: it matches a state with a stored document, and plans the changes."""
 
-import base64
-import pickle
+import functools
 from collections.abc import Iterator
 
 from .._arrays import registry as arrays
 from .._arrays.array_kind import ArrayKind, DistributedKind
 from .._arrays.registry import array_kind, kind_of_tag
+from .._arrays.torch import is_lazy
 from .._arrays.view import LIBRARY_NAMES, Array, Unsupported, View
 from .._engine import collector
-from .._engine.load import Candidate
+from .._engine.load import Candidate, Stored
 from .._types import Ranks
-from . import containers, values
+from . import composites, containers, references, registry, values
+from .changes import Aspect, Changes
 from .object_kind import Replacement
 from .plan import Plan
 from .registry import live_parts, object_kind
+from .survey import Survey
 from .values import Node, Value, child_path, children_of, tag_of
 
 
 class Planner:
-    """The Filling that kinds are handed. It changes nothing itself, and reads no tensor."""
+    """The Filling that kinds are handed. It changes nothing itself, and reads no tensor.
 
-    def __init__(self, candidate: Candidate, document: Node, ranks: Ranks, *, allow_pickle: bool) -> None:
+    Unless it is for a trainer, it gives an object's state as plain values where there is no object to fill.
+    """
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        document: Node,
+        ranks: Ranks,
+        survey: Survey,
+        *,
+        live_changes: Changes | None = None,
+        is_for_trainer: bool = False,
+    ) -> None:
         self.plan = Plan()
         self.ranks, self.saved_world_size = ranks, candidate.world_size
-        self.document = document
-        self._candidate = candidate
-        self._allow_pickle = allow_pickle
+        self.document, self.survey = document, survey
+        self.stored_changes: Changes = document.get("changed", {})
+        self.live_changes = live_changes or {}
+        self.extras_read: list[str] = []
+        self._candidate, self._is_for_trainer = candidate, is_for_trainer
+        self._objects: dict[str, str] = document.get("objects", {})
+        self._reformed = self.stored_changes.get("form", {}) | self.live_changes.get("form", {})
+        self._object_path: str | None = None  # of the one that is being filled
         self._by_address: dict[int, int] = {}
         self._made: dict[tuple[str, str], Array] = {}
 
     @collector.paused()
     def fill_state(self, state: Value, stored: dict[Value, Node]) -> None:
-        """Plans for the keys that the state has. The checkpoint may have more."""
-        wanted = {key: stored[key] for key in state if key in stored}
-        containers.fill_in_place(self, state, dict(state), wanted, "")
+        """Plans for the keys that stored has. Of the others, the state loses those that training has added."""
+        added = self.live_changes.get("late_key", {})
+        dropped = [key for key in state if key not in stored and str(key) in added]
+        for key in state:
+            if key not in stored and key not in dropped:
+                self.plan.misfit(str(key), "is not in the checkpoint")
+        new_items = containers.fill_items(self, dict(state), stored, "")
+
+        def change() -> None:
+            for key in dropped:
+                del state[key]
+            for key, item in new_items().items():
+                if key not in state or state[key] is not item:
+                    state[key] = item
+
+        self.plan.last.append(change)
 
     def document_of(self, rank: int) -> Node:
         return self._candidate.values(rank)
@@ -42,20 +74,68 @@ class Planner:
     def live_parts(self, value: Value) -> Iterator[Value]:
         return live_parts(value)
 
+    def extra(self, path: str) -> Node:
+        node = self.document.get("extras", {}).get(path)
+        if node is not None:
+            self.extras_read.append(path)
+        return node
+
+    def has_changed(self, aspect: Aspect, path: str) -> bool:
+        return path in self.stored_changes.get(aspect, ()) or path in self.live_changes.get(aspect, ())
+
+    def held_object(self, path: str) -> bool:
+        return path in self._objects
+
+    def fits(self, array: Array, node: Node, *, any_type: bool = False) -> bool:
+        kind = kind_of_tag(tag_of(node))
+        if kind is None or not arrays.is_array(array) or is_lazy(array):
+            return False
+        stored, form = self._stored(node[kind.tag]), arrays.view(array).form
+        is_same_type = any_type or (stored.dtype, node.get("dtype")) == (form.dtype, form.packed)
+        return is_same_type and stored.shape == (form.shape if form.whole is None else form.whole)
+
     def fill(self, value: Value, node: Node, path: str) -> Replacement | None:
         try:
+            if path in self._reformed and not self._can_fill(value, node, path):
+                return self._replace(value, node, path)
             library = array_kind(type(value))
             if library and type(node) is dict and library.tag in node:  # by far the most common
-                self._fill_view(library.view(value), node[library.tag], node, path)
+                view = library.view(value)
+                if not view.is_writable and self.fits(value, node):
+                    return self._replace(value, node, path)
+                self._fill_view(view, node[library.tag], node, path)
             elif library and tag_of(node) != "$pickle":
                 self._fill_from_other_kind(library, value, node, path)
             elif kind := object_kind(type(value)):
-                return kind.fill(self, value, node, path)
+                outer = self._object_path
+                self._object_path = outer if kind.is_container else path
+                try:
+                    return kind.fill(self, value, node, path)
+                finally:
+                    self._object_path = outer
             else:
                 return containers.replace(self, value, node, path)
         except Unsupported as what:
             self.plan.misfit(path, f"is {what}")
         return None
+
+    def _can_fill(self, value: Value, node: Node, path: str) -> bool:
+        """Is for a place where training has put another sort of value."""
+        if arrays.is_array(value):
+            # An array that training has put into a container may be a view of its data.
+            is_new = self.live_changes.get("form", {}).get(path) and not getattr(
+                value, "requires_grad", False
+            )
+            return not is_new and self.fits(value, node)
+        kind = object_kind(type(value))
+        return kind is None or kind.is_container or self.held_object(path)
+
+    def _replace(self, value: Value, node: Node, path: str) -> Replacement:
+        library = array_kind(type(value))
+        new = self.make(node, path, value if library else None)
+        if library and array_kind(type(new)) is library:
+            return functools.partial(library.replace, value, new)
+        return lambda: new
 
     def _fill_from_other_kind(self, kind: ArrayKind, array: Array, node: Node, path: str) -> None:
         stored = kind_of_tag(tag_of(node))
@@ -74,51 +154,96 @@ class Planner:
             return
         index = len(blocks.names)
         tied = self._by_address.setdefault(view.address, index)
-        if tied != index and view.form.size and view.is_same(blocks.views[tied]):
+        if tied != index and view.is_tied_to(blocks.views[tied]):
             if blocks.names[tied] == name:
                 return
             plan.must_match.append((tied, index))
         plan.read(name, view, path, plan.live)
 
-    def make(self, node: Node, path: str, like: Value = None, parameter: Array = None) -> Value:
+    def make(
+        self, node: Node, path: str, like: Value = None, parameter: Array = None, *, reuse: bool = False
+    ) -> Value:
         try:
+            if path in self._objects and self._fill_object(node, path, like):
+                return like
             tag = tag_of(node)
-            if tag and (kind := kind_of_tag(tag)):
-                return self._make_array(kind, node, path, like, parameter)
-            if tag == "$pickle":
-                return self._unpickle(node[tag])
-            stored = children_of(node)
-            if stored is None:
-                return values.decode_scalar(node)
+            if tag and (library := kind_of_tag(tag)):
+                if reuse and self.fits(like, node):
+                    self.fill(like, node, path)
+                    return like
+                return self._make_array(library, node, path, like, parameter)
+            if values.class_of(node) is None:
+                return self._make_other(tag, node, path, like, parameter) if tag else node
             likes = dict(values.items_of(like) or ())
             items = {
-                key: self.make(child, child_path(path, key), likes.get(key), parameter)
-                for key, child in stored.items()
+                key: self.make(child, child_path(path, key), likes.get(key), parameter, reuse=reuse)
+                for key, child in (children_of(node) or {}).items()
             }
             return values.decode_container(node, items)
         except Unsupported as what:
             self.plan.misfit(path, f"is {what}")
             return None
 
-    def _unpickle(self, text: str) -> Value:
-        if not self._allow_pickle:
-            raise Unsupported("pickled; pass allow_pickle=True if you trust the checkpoint")
-        return pickle.loads(base64.b64decode(text))
+    def _fill_object(self, node: Node, path: str, like: Value) -> bool:
+        """Reports whether like is the object that was saved there, and will be filled."""
+        kind = object_kind(type(like))
+        if kind and not kind.is_container:
+            self.fill(like, node, path)
+            return True
+        if self._is_for_trainer and path != self._object_path:
+            raise Unsupported(
+                f"a {self._objects[path]} in the checkpoint, and a load cannot make one; "
+                "make it before the load, also if training needs it only later"
+            )
+        return False
+
+    def _make_other(self, tag: str, node: Node, path: str, like: Value, parameter: Array) -> Value:
+        if kind := registry.kind_of_tag(tag):
+            return kind.make(self, node, path, like, parameter)
+        if tag == composites.SPARSE:
+            return composites.make_sparse(self, node, path)
+        if tag == "$pickle":
+            if not self._candidate.allow_pickle:
+                raise Unsupported("pickled; pass allow_pickle=True if you trust the checkpoint")
+            return references.decode_pickle(node[tag], self.survey)
+        if tag in ("$code", "$elsewhere", "$lazy"):
+            here = references.name_of_code(like) if tag == "$code" else type(like).__qualname__
+            if self._is_for_trainer and tag != "$lazy" and here != node[tag]:
+                raise Unsupported(f"{node[tag]} in the checkpoint, and not here; set it before the load")
+            return like
+        return values.decode_scalar(node)
+
+    def _stored(self, name: str) -> Stored:
+        stored = self._candidate.catalog().get(values.valid_text(name))
+        if stored is None:
+            raise Unsupported(f"stored as {name!r}, which no rank has written")
+        return stored
 
     def _make_array(self, kind: ArrayKind, node: Node, path: str, like: Value, parameter: Array) -> Array:
         name = node[kind.tag]
         if (kind.tag, name) in self._made:
             return self._made[kind.tag, name]  # tied, as it was
-        stored = self._candidate.catalog().get(name)
-        if stored is None:
-            raise Unsupported(f"stored as {name!r}, which no rank has written")
+        stored = self._stored(name)
         dtype = node.get("dtype") or LIBRARY_NAMES[stored.dtype]
         shape = stored.shape[:-1] if "dtype" in node else stored.shape
         # An optimizer's moments lie as their parameter does. Its counters do not.
-        if parameter is not None and (
-            (shape and shape == tuple(parameter.shape)) or isinstance(kind, DistributedKind)
-        ):
+        has_shape = parameter is not None and not is_lazy(parameter)
+        if has_shape and ((shape and shape == tuple(parameter.shape)) or isinstance(kind, DistributedKind)):
             like = parameter
+        if not arrays.is_array(like) and "device" in node:
+            like = self._on_device.get(node["device"], next(iter(self._on_device.values()), None))
         array = self._made[kind.tag, name] = arrays.empty(kind, dtype, shape, like)
         self.plan.read(name, arrays.view(array), path, self.plan.new)
         return array
+
+    @functools.cached_property
+    def _on_device(self) -> dict[str, Array]:
+        """One of the state's arrays for each GPU that it uses."""
+        found: dict[str, Array] = {}
+        for array in self.survey.arrays.values():
+            kind = array_kind(type(array))
+            if kind is None or isinstance(kind, DistributedKind) or is_lazy(array):
+                continue
+            if (device := kind.footprint(array)[1]) is not None:
+                found.setdefault(str(device), array)
+        return found

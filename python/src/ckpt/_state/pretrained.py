@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import UsageError
-from . import modules
+from . import modules, wrappers
 from .values import Value, encode_bytes
 
 # With it, an export can tell that it has the whole model.
@@ -22,7 +22,7 @@ def pretrained_files(sources: Sequence[Value]) -> dict[str, str]:
         return {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for source in map(modules.unwrap, sources):
+        for source in map(wrappers.unwrap, sources):
             if not hasattr(source, "save_pretrained") or hasattr(source, "peft_config"):
                 raise UsageError(
                     f"pretrained takes a Transformers model without adapters, a configuration, "
@@ -46,5 +46,5 @@ def _describe_model(model: Value, folder: Path) -> None:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-    names = [name for name in model.state_dict() if not name.endswith("_extra_state")]
+    names = [wrappers.plain_name(name) for name in model.state_dict() if not name.endswith("_extra_state")]
     (folder / _TENSOR_NAMES_FILE).write_text(json.dumps(names))

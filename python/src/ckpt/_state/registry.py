@@ -12,13 +12,16 @@ from .values import Value
 _MODULES = (
     "containers",
     "replicated",
+    "composites",
     "modules",
+    "zero",
     "optimizers",
     "batches",
     "loaders",
     "loader_holders",
     "stateful",
     "generators",
+    "records",
 )
 KINDS: list[ObjectKind] = [importlib.import_module(f".{name}", __package__).KIND for name in _MODULES]
 object_kind = first_owner(KINDS)  # of a class, or None for that of an array or a plain value
@@ -32,3 +35,7 @@ def live_parts(value: Value) -> Iterator[Value]:
             yield from live_parts(item)
     elif kind or is_array(value):
         yield value
+
+
+def kind_of_tag(tag: str) -> ObjectKind | None:
+    return next((kind for kind in KINDS if kind.tag == tag), None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .object_kind import Filling, ObjectKind, Saving, Writer
+from .object_kind import Filling, ObjectKind, Saving, Surveying, Writer
 from .values import Node, Value
 
 T = TypeVar("T")
@@ -26,6 +26,9 @@ class ReplicatedKind(ObjectKind):
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, Replicated)
+
+    def survey(self, walk: Surveying, value: Value, path: str) -> None:
+        walk.visit(value.value, path)
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         walk.document["replicated"].append(path)

@@ -4,7 +4,7 @@ What each rank saved for itself has no right place then, unless it turns out tha
 saved the same.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from .._arrays.registry import kind_of_tag
 from .._engine.load import Candidate
@@ -16,9 +16,14 @@ _Suspect = tuple[str, tuple[str, str] | None]
 
 
 def differing_paths(
-    candidate: Candidate, ranks: Ranks, first: Node, keys: Iterable[Value], replicated: Sequence[str]
+    candidate: Candidate,
+    ranks: Ranks,
+    first: Node,
+    keys: Sequence[Value],
+    extras: Sequence[str],
+    replicated: Sequence[str],
 ) -> list[str]:
-    """Returns where, under those keys, a rank saved something else than rank 0 did.
+    """Returns where, under those keys or among those extras, a rank saved something else than rank 0 did.
 
     Each loading rank checks some of the saving ranks, so that together they check all once.
     """
@@ -26,7 +31,11 @@ def differing_paths(
     exempt = {*first["replicated"], *replicated}
     suspects: list[_Suspect] = []
     for rank in range(ranks.rank or ranks.world_size, candidate.world_size, ranks.world_size):
-        theirs = children_of(candidate.values(rank)["state"]) or {}
+        document = candidate.values(rank)
+        theirs = children_of(document["state"]) or {}
+        for path in extras:
+            if not any(path.startswith(f"{prefix}.") for prefix in exempt):
+                suspects += _compare(first["extras"][path], document["extras"].get(path), path, exempt)
         for key in keys:
             suspects += _compare(ours.get(key), theirs.get(key), str(key), exempt)
     different = candidate.different([names for _, names in suspects if names])

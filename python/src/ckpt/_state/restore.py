@@ -1,6 +1,6 @@
 """Loads a checkpoint into a state, all of it or none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from .._arrays.memory import Memory
@@ -9,24 +9,32 @@ from .._engine.load import Candidate
 from .._engine.session import Session
 from .._errors import IncompatibleError, UsageError, log
 from .._types import Checkpoint, Number, Ranks
-from . import global_generators, resize
-from .encode import FORMAT
+from . import global_generators, resize, training
+from .encode import FORMAT, FORMAT_WITH_TRAINING
 from .estimate import reserve_memory
+from .history import History
 from .plan import Call, Plan
 from .planner import Planner
-from .values import Node, Value, children_of
+from .survey import Survey
+from .values import Node, Value, children_of, valid_text
 
 
 @dataclass
 class Restore:
-    """One load into a state."""
+    """One load into a state. A trainer's has a history.
+
+    goes_back says that the state is to lose what training has changed since the checkpoint.
+    """
 
     state: Value
     ranks: Ranks
-    allow_pickle: bool
     generators: bool = False
+    history: History | None = None
+    goes_back: bool = False
 
     def __post_init__(self) -> None:
+        if self.history and isinstance(self.state, dict) and not self.goes_back:
+            self.history.note_start(self.state, Survey(self.state), is_certain=True)
         # The checkpoint's keys that the state does not ask for.
         self.keys_left_out: list[Value] = []
         self._generators: Node = None
@@ -51,18 +59,39 @@ class Restore:
         is_resized = candidate.world_size != self.ranks.world_size
         document = _read_document(candidate, 0 if is_resized else self.ranks.rank)
         stored = children_of(document["state"]) or {}
-        self.keys_left_out = [key for key in stored if key not in self.state]
-
-        planner = Planner(candidate, document, self.ranks, allow_pickle=self.allow_pickle)
-        plan = planner.plan
-        planner.fill_state(self.state, stored)
+        survey, history = Survey(self.state), self.history
+        live_changes = (
+            history.changes(self.state, survey, going_back=True) if history and self.goes_back else {}
+        )
+        planner = Planner(
+            candidate,
+            document,
+            self.ranks,
+            survey,
+            live_changes=live_changes,
+            is_for_trainer=history is not None,
+        )
+        plan, wanted = planner.plan, self._choose_keys(stored, planner.stored_changes.get("late_key", {}))
+        planner.fill_state(self.state, {key: stored[key] for key in wanted})
+        # Weights alone are for an evaluation, or for another stage of training.
+        if training.optimizers_of(survey) or (history and not self.keys_left_out):
+            training.fill(planner)
         if is_resized:
-            paths = resize.differing_paths(candidate, self.ranks, document, self.state, plan.replicated_paths)
+            paths = resize.differing_paths(
+                candidate, self.ranks, document, wanted, planner.extras_read, plan.replicated_paths
+            )
             plan.misfits += _describe_differing(paths, candidate.world_size, self.ranks.world_size)
         if self.generators:
             self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)
         self._memory = _read_tensors(candidate, plan)
         self._plan = plan
+
+    def _choose_keys(self, stored: dict[Value, Node], late: Container[str]) -> list[Value]:
+        """A trainer that asks for all other keys also gets those that training has added."""
+        absent = [key for key in stored if key not in self.state]
+        takes_late = self.history is not None and all(str(key) in late for key in absent)
+        self.keys_left_out = [] if takes_late else absent
+        return [key for key in self.state if key in stored] + (absent if takes_late else [])
 
     def overwrite(self) -> None:
         assert self._memory
@@ -83,7 +112,7 @@ class Restore:
         while self._undo:
             call, before = self._undo.pop()
             try:
-                call.load(before)
+                (call.undo or call.load)(before)
             except Exception:  # noqa: BLE001 (the others must still be put back)
                 log.exception("after a failed load, %s could not be put back as it was", call.path)
         global_generators.restore(self._generators_before)
@@ -108,7 +137,7 @@ def load_state(session: Session, restore: Restore, number: Number | None) -> Che
 
 def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
     """Returns the wanted keys of an encoded state, as new values with their tensors on the CPU."""
-    planner = Planner(candidate, document, Ranks(), allow_pickle=candidate.allow_pickle)
+    planner = Planner(candidate, document, Ranks(), Survey({}))
     stored = children_of(document["state"]) or {}
     values = {key: planner.make(node, key) for key, node in stored.items() if wanted(key)}
     plan = planner.plan
@@ -131,7 +160,7 @@ class NothingToApply:
 
 def _read_document(candidate: Candidate, rank: int) -> Node:
     document = candidate.values(rank)
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    if not isinstance(document, dict) or document.get("format") not in (FORMAT, FORMAT_WITH_TRAINING):
         raise IncompatibleError("it was not saved by ckpt.Saver.save, or needs a newer release of ckpt")
     return document
 
@@ -149,9 +178,10 @@ def _describe_differing(paths: list[str], saved: int, loading: int) -> list[str]
     if not paths:
         return []
     hint = "leave these out, or wrap them in ckpt.Replicated to take rank 0's"
-    return [f"{path} differs among the {saved} ranks that saved it" for path in paths] + [
-        f"To load on {loading} rank(s), {hint}."
-    ]
+    lines = [f"{path} differs among the {saved} ranks that saved it" for path in paths]
+    if any(path.endswith(".grad") for path in paths):
+        hint = f"first go on with {saved} until the optimizer has stepped, and save there"
+    return [*lines, f"To load on {loading} rank(s), {hint}."]
 
 
 def _read_tensors(candidate: Candidate, plan: Plan) -> Memory:
@@ -174,7 +204,7 @@ def _read_tensors(candidate: Candidate, plan: Plan) -> Memory:
 def _wrong_shapes(candidate: Candidate, plan: Plan) -> list[str]:
     misfits = []
     for path, name, view in zip(plan.paths, plan.blocks.names, plan.blocks.views, strict=True):
-        stored, form = candidate.catalog().get(name), view.form
+        stored, form = candidate.catalog().get(valid_text(name)), view.form
         shape = form.shape if form.whole is None else form.whole
         if stored is None:
             misfits.append(f"{path} is stored as {name!r}, which no rank has written")

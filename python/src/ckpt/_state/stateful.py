@@ -2,9 +2,12 @@
 
 import copy
 import functools
+from collections.abc import Callable
 
 from .._arrays.registry import is_array, kind_of
-from .object_kind import Filling, ObjectKind, Saving, Writer
+from . import attributes, families
+from .arrangement import Arrangement
+from .object_kind import Filling, ObjectKind, Saving, Surveying, Writer
 from .plan import Call
 from .values import Node, Value
 
@@ -13,7 +16,7 @@ class StatefulKind(ObjectKind):
     """A kind that only gets or sets its state in another way overrides get_state and set_state."""
 
     def owns(self, cls: type) -> bool:
-        return hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+        return attributes.is_stateful(cls)
 
     def get_state(self, value: Value) -> Value:
         return value.state_dict()
@@ -21,19 +24,45 @@ class StatefulKind(ObjectKind):
     def set_state(self, value: Value, state: Value) -> None:
         value.load_state_dict(state)
 
+    def survey(self, walk: Surveying, value: Value, path: str) -> None:
+        walk.visit_attributes(value, path)
+
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
+        names = families.Names(walk.survey, value, path)
+        if names.members:
+            walk.document["optimizers"][path] = names.describe()
         return walk.encode(self.get_state(value), path, writer)
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> None:
-        current, load = self.get_state(value), functools.partial(self.set_state, value)
-        remember = functools.partial(copy_state, walk, current)
-        walk.plan.calls.append(Call(path, load, walk.make(node, path, current), remember))
+        # The state of an optimizer within it goes by position.
+        arrangement = Arrangement(walk, value, path)
+        set_state = functools.partial(self.set_state, value)
+        try:
+            current = self.get_state(value)
+        except (AttributeError, RuntimeError):  # it may have no state before its first step
+            current = None
+        load = functools.partial(arrangement.load, set_state)
+
+        def undo(bring_back: Callable[[], Value]) -> None:
+            arrangement.undo(lambda: current is None or set_state(bring_back()))
+
+        state = walk.make(node, path, current)
+        walk.plan.calls.append(Call(path, load, state, functools.partial(set_aside, walk, current), undo))
+
+
+def set_aside(walk: Filling, state: Value) -> Callable[[], Value]:
+    """Copies a state to main memory, and returns what brings the copy back to its devices.
+
+    The stateful objects within it are not copied, since each is loaded, and put back, by itself.
+    """
+    parts = {id(part): part for part in walk.live_parts(state)}
+    arrays = {key: kind_of(part).set_aside(part) for key, part in parts.items() if is_array(part)}
+    outline = copy.deepcopy(state, dict(parts))
+    return lambda: copy.deepcopy(outline, parts | {key: bring_back() for key, bring_back in arrays.items()})
 
 
 def copy_state(walk: Filling, state: Value) -> Value:
-    """Like deepcopy, but each array is copied by its kind."""
-    clones = {id(part): kind_of(part).clone(part) for part in walk.live_parts(state) if is_array(part)}
-    return copy.deepcopy(state, clones)
+    return set_aside(walk, state)()
 
 
 KIND = StatefulKind()

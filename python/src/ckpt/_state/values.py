@@ -10,6 +10,7 @@ import collections
 import datetime
 import math
 import pathlib
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ Node = Any  # decoded JSON
 Value = Any
 
 AS_THEY_ARE = (str, int, bool, type(None))
+SCALARS = {*AS_THEY_ARE, float}  # the most common
 
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
 _MAPPINGS: dict[type, str] = {
@@ -30,6 +32,14 @@ _MAPPINGS: dict[type, str] = {
 _FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}
 _SEQUENCE_TAGS = {tag: kind for kind, tag in _SEQUENCES.items()}
 _MAPPING_TAGS = {tag: kind for kind, tag in _MAPPINGS.items()}
+_CLASSES: dict[str | None, type] = {
+    None: dict,
+    "$deque": collections.deque,
+    "$defaultdict": collections.defaultdict,
+}
+_CLASSES |= _SEQUENCE_TAGS | _MAPPING_TAGS
+# These hold pairs of a name and a node too, and stand for no plain container.
+_WITH_FIELDS = ("$record", "$wrapper", "$sparse")
 CONTAINERS = {list, collections.deque, collections.defaultdict, *_SEQUENCES, *_MAPPINGS}
 
 
@@ -94,9 +104,19 @@ def children_of(node: Node) -> dict[Value, Node] | None:
         return node
     if tag in _SEQUENCE_TAGS or tag == "$deque":
         return dict(enumerate(node[tag]))
-    if tag in _MAPPING_TAGS or tag == "$defaultdict":
+    if tag in _MAPPING_TAGS or tag == "$defaultdict" or tag in _WITH_FIELDS:
         return {_decode_key(key): child for key, child in node[tag]}
     return None
+
+
+def class_of(node: Node) -> type | None:
+    """Returns that of the container which node stands for, and None for any other node."""
+    return list if type(node) is list else _CLASSES.get(tag_of(node)) if type(node) is dict else None
+
+
+def valid_text(name: str) -> str:
+    """Returns a tensor's name as it is stored. A key that came from a file name may be no valid text."""
+    return name if name.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", name)
 
 
 def is_mapping(node: Node) -> bool:

@@ -32,7 +32,7 @@ class Fit:
         self, trainer: pl.Trainer, saver: Saver, when: ScheduleOptions, after_validation: bool
     ) -> None:
         self._trainer, self._saver, self._session = trainer, saver, session_of(saver)
-        self._schedule = Schedule(self._session, when, trainer.strategy.root_device)
+        self._schedule = Schedule(self._session, when)
         self._after_epoch = when.every is None and when.every_seconds is None
         self._after_validation = after_validation
         # Lightning has no public way to take or to hand over a checkpoint without a path.

@@ -167,7 +167,7 @@ class Client:
             if state is None:
                 record = self._host.call(op, **args)["checkpoint"]
             else:
-                restore = Restore(state, Ranks(), self._allow_pickle, generators)
+                restore = Restore(state, Ranks(), generators, self._link.history)
                 record = load(self._host, op, args, restore.stage, allow_pickle=self._allow_pickle)
         status = record["status"]
         labels = status.get("labels", {})

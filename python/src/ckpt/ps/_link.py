@@ -10,12 +10,14 @@ import torch
 from .._engine.connection import Connection
 from .._errors import to_failure
 from .._state.encode import encode
+from .._state.history import History
 from .._types import Message, Ranks, State
 
 
 class Link:
     def __init__(self, host: Connection) -> None:
         self.host = host
+        self.history = History()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -39,7 +41,7 @@ class Link:
         if not (isinstance(reply, dict) and "phase" in reply):
             return reply
         try:
-            encoded = encode(state, Ranks(), allow_pickle=allow_pickle)
+            encoded = encode(state, Ranks(), allow_pickle=allow_pickle, history=self.history)
             encoded.blocks.copy_out(host.borrow_memory(encoded.blocks.size))
         except Exception as error:
             host.receive(host.send("next", failure=to_failure(error)))

@@ -31,7 +31,7 @@ class Callback(TrainerCallback):
         self, session: Session, when: ScheduleOptions, args: TrainingArguments, resumed: Checkpoint | None
     ) -> None:
         self._session, self._args, self._resumed = session, args, resumed
-        self._schedule = Schedule(session, when, args.device)
+        self._schedule = Schedule(session, when)
         self._stored_step = resumed.step if resumed else 0
         self._evaluated_step = -1
         self._metrics: dict[str, float] = {}

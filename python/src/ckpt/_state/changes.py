@@ -1,0 +1,48 @@
+"""What training has changed about a state, beside its values.
+
+A restarted script builds the state as it first did. Where a checkpoint differs from that, either
+training made the difference, and a load repeats it, or the script has been edited. Only a record
+of the first kind can tell the two apart.
+"""
+
+from typing import Literal
+
+Aspect = Literal[
+    "form",  # the shape and type of an array, or the class of an object, in a container
+    "keys",  # of a container
+    "late_key",  # a top-level key that the state lacked
+    "parameter",  # the shape and type of one in a module
+    "buffer",
+    "trainable",  # requires_grad
+    "training",  # a module's mode
+    "groups",  # which parameters an optimizer has
+]
+Facts = dict[Aspect, dict[str, object]]  # by path
+# The paths that have changed. A flag comes with its value, and all else with whether the path is new.
+Changes = dict[Aspect, dict[str, bool]]
+
+FLAGS: tuple[Aspect, ...] = ("trainable", "training")
+_MISSING = object()
+
+
+def compare(start: Facts, now: Facts, *, going_back: bool) -> Changes:
+    """going_back gives the flags their values at the start, and counts the new items of containers too."""
+    changes: Changes = {}
+    for aspect in start.keys() | now.keys():
+        before, after = start.get(aspect, {}), now.get(aspect, {})
+        if before == after:
+            continue
+        if aspect in FLAGS:
+            values = before if going_back else after
+            changes[aspect] = {
+                path: bool(values[path]) for path in after if before.get(path, after[path]) != after[path]
+            }
+        else:
+            counts_new = going_back or aspect in ("parameter", "buffer")
+            paths = before | after if counts_new else before
+            changes[aspect] = {
+                path: path not in before
+                for path in paths
+                if before.get(path, _MISSING) != after.get(path, _MISSING)
+            }
+    return {aspect: changes[aspect] for aspect in sorted(changes) if changes[aspect]}

@@ -1,0 +1,79 @@
+"""A light walk of a state, which asks no object for its state and so has no side effects."""
+
+import collections
+import functools
+import itertools
+
+from .._arrays.registry import array_kind
+from .._arrays.view import Array
+from . import attributes
+from .changes import Aspect, Facts
+from .registry import object_kind
+from .values import Value
+
+
+class Survey:
+    """The Surveying and the Surveyed that kinds are handed."""
+
+    def __init__(self, state: dict[Value, Value]) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.objects: dict[str, Value] = {}
+        # For each top-level key.
+        self.facts_by_key: dict[Value, Facts] = {key: {} for key in state}
+        self._within: set[int] = set()
+        self._referring: collections.deque[tuple[Facts, Value, str]] = collections.deque()
+        for key, value in state.items():
+            self._facts = self.facts_by_key[key]
+            self.visit(value, str(key))
+        self._own_objects, self._own_array_count = list(self.objects.values()), len(self.arrays)
+        self._visit_what_is_referred_to()
+
+    def visit(self, value: Value, path: str) -> None:
+        cls = type(value)
+        if library := array_kind(cls):
+            self.arrays[path] = value
+            self.facts("form")[path] = library.outline(value)
+            if library.holds_weights and value.is_leaf:
+                self.facts("trainable")[path] = value.requires_grad
+        elif (kind := object_kind(cls)) and id(value) not in self._within:
+            if not kind.is_container:
+                self.objects[path] = value
+                self.facts("form")[path] = "object"
+            self._within.add(id(value))
+            kind.survey(self, value, path)
+            self._within.remove(id(value))
+
+    def visit_attributes(self, value: Value, path: str) -> None:
+        # They wait, so that an object which is also in the state itself gets that path.
+        self._referring.append((self._facts, value, path))
+
+    def _visit_what_is_referred_to(self) -> None:
+        seen = set(map(id, self._own_objects))
+        while self._referring:
+            self._facts, value, path = self._referring.popleft()
+            for name, part in attributes.stateful_attributes(value):
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    self.visit(part, f"{path}.{name}")
+
+    def facts(self, aspect: Aspect) -> dict[str, object]:
+        return self._facts.setdefault(aspect, {})
+
+    def path_of(self, value: Value) -> str | None:
+        return self._paths.get(id(value))
+
+    def is_saved_by_itself(self, value: Value) -> bool:
+        return id(value) in self._saved_by_themselves
+
+    @functools.cached_property
+    def _saved_by_themselves(self) -> set[int]:
+        arrays = itertools.islice(self.arrays.values(), self._own_array_count)
+        return set(map(id, (*self._own_objects, *arrays)))
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        return {
+            id(value): path
+            for found in (self.arrays, self.objects)
+            for path, value in reversed(found.items())
+        }

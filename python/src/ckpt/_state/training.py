@@ -1,0 +1,112 @@
+"""What a run needs in order to go on, and no state_dict holds: pending gradients, and what is frozen."""
+
+import functools
+import sys
+from collections.abc import Iterator
+
+from .._arrays.dtensor import is_dtensor
+from .._arrays.lookup import derives_from
+from .._arrays.torch import is_lazy
+from .._arrays.view import Array
+from . import families
+from .composites import SPARSE
+from .gradient_watch import GradientWatch, is_zero
+from .modules import submodules
+from .object_kind import Filling, Saving, Surveyed, Writer
+from .values import Value, tag_of
+
+
+def parameters_of(survey: Surveyed) -> dict[str, Array]:
+    """Returns every tensor that autograd may give a gradient, once each, by its name."""
+    found = {id(array): (path, array) for path, array in reversed(survey.arrays.items())}
+    for path, optimizer in optimizers_of(survey).items():
+        for name, parameter in families.Names(survey, optimizer, path).parameters.items():
+            found.setdefault(id(parameter), (name, parameter))
+    return {
+        name: array
+        for name, array in found.values()
+        if derives_from(type(array), "torch", "Tensor") and array.is_leaf
+    }
+
+
+def optimizers_of(survey: Surveyed) -> dict[str, Value]:
+    return {path: value for path, value in survey.objects.items() if families.has_groups(value)}
+
+
+def _gradient_path(name: str) -> str:
+    return f"gradients.{name}.grad"
+
+
+def encode_gradients(walk: Saving, watch: GradientWatch) -> None:
+    """Of a gradient that the next step will clear, it records only that there is one."""
+    optimized = {
+        id(p) for optimizer in optimizers_of(walk.survey).values() for p in families.parameters_of(optimizer)
+    }
+    cleared = []
+    for name, parameter in parameters_of(walk.survey).items():
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        # All ranks must agree on a DTensor, so its values cannot decide.
+        if not (
+            watch.is_spent(parameter, has_optimizer=id(parameter) in optimized)
+            or (not is_dtensor(gradient) and is_zero(gradient))
+        ):
+            walk.encode_extra(gradient, _gradient_path(name), Writer.EACH_RANK)
+        elif not gradient.is_sparse:
+            cleared.append(name)
+    if cleared:
+        walk.document["cleared_gradients"] = cleared
+
+
+def fill(walk: Filling) -> None:
+    parameters = parameters_of(walk.survey)
+    _fill_flags(walk, parameters)
+    cleared = set(walk.document.get("cleared_gradients", ()))
+    for name, parameter in parameters.items():
+        path = _gradient_path(name)
+        if node := walk.extra(path):
+            may_grow = is_lazy(parameter) or walk.has_changed("parameter", name) or walk.has_changed("form", name)
+            if not (may_grow or tag_of(node) == SPARSE or walk.fits(parameter, node, any_type=True)):
+                walk.plan.misfit(path, "has another shape in the checkpoint")
+            gradient = walk.make(node, path, parameter=parameter)
+            walk.plan.last.append(functools.partial(_set_gradient, parameter, gradient))
+        elif name in cleared:
+            walk.plan.last.append(functools.partial(_zero_gradient, parameter))
+        elif parameter.grad is not None:
+            walk.plan.last.append(functools.partial(setattr, parameter, "grad", None))
+
+
+def _set_gradient(parameter: Array, gradient: Array) -> None:
+    old = parameter.grad
+    if old is None or old.is_sparse or gradient.is_sparse or old.dtype != gradient.dtype:
+        parameter.grad = gradient
+    else:
+        old.detach().copy_(gradient)  # a CUDA graph or DDP's bucket may have its address
+
+
+def _zero_gradient(parameter: Array) -> None:
+    """An optimizer passes over a parameter with no gradient, and not over one whose gradient is zero."""
+    if parameter.grad is not None:
+        parameter.grad.detach().zero_()
+    elif getattr(parameter, "grad_dtype", parameter.dtype) in (None, parameter.dtype):
+        parameter.grad = sys.modules["torch"].zeros_like(parameter)
+
+
+def _fill_flags(walk: Filling, parameters: dict[str, Array]) -> None:
+    """Repeats what training did to them. The others stay as the script has set them."""
+    live, stored = walk.live_changes, walk.stored_changes
+    for path, is_trainable in (live.get("trainable", {}) | stored.get("trainable", {})).items():
+        parameter = walk.survey.arrays.get(path, parameters.get(path))
+        if parameter is not None and parameter.is_leaf:
+            walk.plan.last.append(functools.partial(setattr, parameter, "requires_grad", is_trainable))
+    modes = live.get("training", {}) | stored.get("training", {})
+    for path, module in _modules_of(walk.survey) if modes else ():
+        if path in modes:
+            walk.plan.last.append(functools.partial(setattr, module, "training", modes[path]))
+
+
+def _modules_of(survey: Surveyed) -> Iterator[tuple[str, Value]]:
+    for path, value in survey.objects.items():
+        if derives_from(type(value), "torch.nn", "Module"):
+            yield from submodules(value, path)
