@@ -1,16 +1,22 @@
 """One rank of test_distributed.py: RENDEZVOUS RANK SIZE CASE..."""
 
+import contextlib
+import functools
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import pytest
+import runs
 import torch
 import torch.distributed as dist
+from rig import stored_names
+from runs import assert_resumes, assert_same, mlp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import ckpt
@@ -32,10 +38,6 @@ def whole(state: State) -> State:
     for index, entry in state["optimizer"].state_dict()["state"].items():
         tensors |= {f"{index}.{key}": value for key, value in entry.items()}
     return {name: (t.full_tensor() if isinstance(t, DTensor) else t).clone() for name, t in tensors.items()}
-
-
-def assert_same(got: object, want: object) -> None:
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def new_fsdp(seed: int, sharded: bool = True) -> State:
@@ -91,6 +93,86 @@ def ddp() -> None:
     assert_same(whole(resumed), whole(original))
     assert_same(resumed["local"].weight, original["local"].weight)
     ckpt.Reader("ddp").load({"model": nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))})
+
+
+def resumes(name, make_optimizer, make_step, wrap=nn.parallel.DistributedDataParallel):
+    def trainer():
+        model = wrap(mlp())
+        optimizer = make_optimizer(list(model.parameters()))
+        torch.manual_seed(RANK)
+
+        def result():
+            return [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+        return {"model": model, "optimizer": optimizer}, functools.partial(make_step, model, optimizer), result
+
+    assert_resumes(Path(name), trainer, stops=(1, 5))
+
+
+def plain_step(model, optimizer, _):
+    runs.train(model, optimizer)
+
+
+def accumulating_step(model, optimizer, number):
+    with model.no_sync() if number % 3 != 2 and hasattr(model, "no_sync") else contextlib.nullcontext():
+        runs.backward(model)
+    if number % 3 == 2:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def averaging_step(model, optimizer, _):
+    """The weights are the same on all ranks, and the moments are not."""
+    runs.train(model.module, optimizer)
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.data.div_(SIZE))
+
+
+def new_zero(parameters):
+    return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=0.05)
+
+
+def new_sharded(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (SIZE,)))
+
+
+def optimizers():
+    resumes("reversed", lambda parameters: torch.optim.Adam(parameters[:: 1 - 2 * RANK]), plain_step)
+    assert not any(name.startswith("rank-") for name in stored_names(Path("reversed/broken"), 1))
+    resumes("averaging", torch.optim.Adam, averaging_step)
+    resumes("accumulating", torch.optim.Adam, accumulating_step)
+    resumes("accumulating shards", torch.optim.Adam, accumulating_step, new_sharded)
+    resumes("shards", torch.optim.Adam, plain_step, new_sharded)
+    assert not any(".grad" in name for name in stored_names(Path("shards/unbroken"), 8))
+    resumes("zero", new_zero, plain_step)
+
+
+def zero_from_other_ranks():
+    model = nn.parallel.DistributedDataParallel(mlp())
+    optimizer = new_zero(list(model.parameters()))
+    with ckpt.Saver("zero/unbroken") as saver:
+        saver.load({"model": model, "optimizer": optimizer})
+    own = optimizer.optim.param_groups[0]["params"]
+    assert own and all(optimizer.optim.state[parameter]["step"] == 8 for parameter in own)
+
+
+def buckets():
+    """On three ranks, a sum depends on where in its bucket a gradient lies."""
+    small = functools.partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=1e-4)
+    resumes("buckets", torch.optim.Adam, plain_step, small)
+    resumes("accumulated buckets", torch.optim.Adam, accumulating_step, functools.partial(small, gradient_as_bucket_view=True))
+
+
+def hidden_state():
+    model = new_sharded(mlp())
+    model.set_requires_gradient_sync(False)
+    with ckpt.Saver("hidden") as saver:
+        with pytest.raises(ckpt.UsageError, match="only FSDP can see"):
+            for step in saver.steps({"model": model}, 9):
+                assert step == 0
+                runs.backward(model)
+        with pytest.raises(ckpt.UsageError, match="FSDP1.*ckpt.dcp"):
+            saver.save({"model": FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))}, step=1)
 
 
 def placements() -> None:

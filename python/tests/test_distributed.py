@@ -15,10 +15,11 @@ def test_fsdp_saved_on_two_ranks_loads_on_one_and_three(processes: Processes) ->
         processes.run_file(size, RANKS, "fsdp_load")
 
 
-def test_ddp_placements_and_sigterm(tmp_path: Path, processes: Processes) -> None:
-    processes.run_file(2, RANKS, "ddp", "placements", "sigterm")
+def test_ddp_optimizers_placements_and_sigterm(tmp_path: Path, processes: Processes) -> None:
+    processes.run_file(2, RANKS, "ddp", "placements", "sigterm", "optimizers", "hidden_state")
+    processes.run_file(3, RANKS, "zero_from_other_ranks", "buckets")
     names = stored_names(tmp_path / "ddp", 1)
-    assert {"model.0.weight", "model.1.running_mean", "optimizer.state.0.exp_avg"} < set(names)
+    assert {"model.0.weight", "model.1.running_mean", "optimizer.state.model.0.weight.exp_avg"} < set(names)
     assert [name for name in names if "rank-" in name] == [f"rank-0000{rank}/local.weight" for rank in (0, 1)]
     assert len(names) == len(set(names))
 

@@ -17,6 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 from rig import command, stored_names
+from runs import assert_same
 from torch import nn
 
 import ckpt
@@ -78,10 +79,6 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, steps: int = 2) ->
 
     for _ in range(steps):
         optimizer.step(closure)
-
-
-def assert_same(got: object, want: object) -> None:
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

@@ -29,13 +29,14 @@ class History:
     def __init__(self, is_equal_on_all_ranks: Callable[[int], bool] | None = None) -> None:
         self.is_equal_on_all_ranks = is_equal_on_all_ranks
         self.gradients = GradientWatch()
+        self.gradients.start()
         self._starts: dict[Value, _Start] = {}
         self._loop_state: Value = None
         self._loop_keys: set[Value] = set()
 
     def note_start(self, state: Value, survey: Survey, *, is_certain: bool) -> None:
         """Remembers the keys that it has not met before."""
-        self.gradients.start()
+        self.gradients.start()  # PyTorch may have been imported since
         for key, facts in survey.facts_by_key.items():
             if key not in self._starts and not self._is_late(state, key):
                 self._starts[key] = _Start(state, _unless_replaceable(state[key]), facts, is_certain)

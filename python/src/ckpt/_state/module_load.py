@@ -53,7 +53,9 @@ class _Before:
     def __init__(self, slot: _Slot) -> None:
         self._slot, self._was_registered, self._tensor = slot, slot.is_registered, slot.get()
         self._class = type(self._tensor)
-        self._data = None if self._tensor is None else self._tensor.data.clone()
+        self._data = None if self._tensor is None else self._tensor.data
+        if self._data is not None and not is_lazy(self._tensor):
+            self._data = self._data.clone()
 
     def keep_parameter(self) -> None:
         """Takes the values of a parameter that a hook has put in the place of the optimizer's."""

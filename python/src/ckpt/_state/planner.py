@@ -51,7 +51,7 @@ class Planner:
 
     @collector.paused()
     def fill_state(self, state: Value, stored: dict[Value, Node]) -> None:
-        """Plans for the keys that stored has. Of the others, the state loses those that training has added."""
+        """Plans for the keys that stored has. The state loses those others that training has added."""
         added = self.live_changes.get("late_key", {})
         dropped = [key for key in state if key not in stored and str(key) in added]
         for key in state:

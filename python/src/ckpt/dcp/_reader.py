@@ -139,7 +139,7 @@ class _StagedItems(NothingToApply):
             item for item in plan.items if item.type is LoadItemType.TENSOR and all(item.lengths)
         ]
         names = {item.storage_index.fqn for item in self._value_items}
-        self._values = _read_as_bytes(candidate, documents, names)
+        self._serialized = _read_as_bytes(candidate, documents, names)
 
         tensors = {name: tensor for document in documents for name, tensor in document["tensors"].items()}
         self._blocks = Blocks()
@@ -156,7 +156,7 @@ class _StagedItems(NothingToApply):
 
     def apply(self) -> None:
         for item in self._value_items:
-            self._planner.load_bytes(item, io.BytesIO(self._values[item.storage_index.fqn]))
+            self._planner.load_bytes(item, io.BytesIO(self._serialized[item.storage_index.fqn]))
         blocks = zip(self._tensor_items, self._blocks.positions, self._blocks.views, strict=True)
         for item, position, block in blocks:
             target = self._planner.resolve_tensor(item).detach()

@@ -1,0 +1,374 @@
+"""Modules, objects and containers resume exactly, also where training changes their form."""
+
+import collections
+import dataclasses
+import os
+import signal
+import types
+import typing
+
+import numpy as np
+import pytest
+import torch
+from rig import stored_names
+from runs import assert_resumes, assert_same, backward, mlp, run, train
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.optim import Adam, lr_scheduler
+
+import ckpt
+
+
+def trainer_of(make_model, before_step=lambda model, number: None):
+    def trainer():
+        model = make_model()
+        optimizer = Adam(model.parameters(), lr=0.05)
+
+        def step(number):
+            before_step(model, number)
+            train(model, optimizer)
+
+        return {"model": model, "optimizer": optimizer}, step, model.state_dict
+
+    return trainer
+
+
+def observed():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 4), nn.Linear(4, 1))
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    return quantization.prepare_qat(model)
+
+
+class Remembering(nn.Linear):
+    """Its buffers grow, come late, or repeat one element."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.register_buffer("seen", torch.zeros(0))
+        self.register_buffer("last", None)
+        self.register_buffer("ones", torch.ones(1).expand(4))
+
+    def forward(self, inputs):
+        self.seen = torch.cat([self.seen, inputs[0]])
+        shift = 0 if self.last is None else self.last
+        self.last = inputs[1] if len(self.seen) > 4 else None
+        return super().forward(inputs + shift + self.seen.mean() * self.ones)
+
+
+def lazy():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.Linear(3, 1))
+    model[2].unused = nn.LazyLinear(1)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("make", [observed, Remembering, lazy])
+def test_tensors_that_grow_or_get_their_shape_late(tmp_path, make):
+    def trainer():
+        state, step, weights = trainer_of(make)()
+        return state, step, lambda: {name: value for name, value in weights().items() if "unused" not in name}
+
+    assert_resumes(tmp_path, trainer)
+
+
+def test_a_parameter_that_training_replaces_by_a_larger_one(tmp_path):
+    def trainer():
+        points = {"xy": nn.Parameter(torch.randn(2, 4))}
+        optimizer = Adam(points.values(), lr=0.05)
+
+        def step(number):
+            if number % 3 == 1:
+                points["xy"] = optimizer.param_groups[0]["params"][0] = nn.Parameter(points["xy"].detach().repeat(2, 1))
+                optimizer.state.clear()
+            train(lambda inputs: inputs @ points["xy"].t(), optimizer)
+
+        return {"points": points, "optimizer": optimizer}, step, lambda: points
+
+    assert_resumes(tmp_path, trainer)
+
+
+class Packed(nn.Linear):
+    """Like a quantized layer, it saves keys that it does not take back: one live, and one a copy."""
+
+    def __init__(self, bits=4):
+        super().__init__(4, 1)
+        self.scales, self.bits = torch.rand(1), bits
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight.scales"] = self.scales
+        destination[f"{prefix}weight.settings"] = torch.tensor([self.bits])
+
+
+def test_keys_that_a_module_does_not_take_back(root):
+    saved, loaded, other = Packed(), Packed(), Packed(bits=8)
+    before = other.weight.clone()
+    with ckpt.Saver(root) as saver:
+        saver.save({"model": saved}, step=1)
+        saver.load({"model": loaded})
+        with pytest.raises(ckpt.IncompatibleError, match="weight.settings differs"):
+            saver.load({"model": other})
+    assert_same((loaded.state_dict(), other.weight), (saved.state_dict(), before))
+
+
+def test_a_failed_load_leaves_a_lazy_module_lazy(root):
+    saved, loaded = (nn.Sequential(nn.LazyLinear(4), Packed(bits)) for bits in (4, 8))
+    saved(torch.ones(1, 3))
+    with ckpt.Saver(root) as saver:
+        saver.save({"model": saved}, step=1)
+        with pytest.raises(ckpt.IncompatibleError):
+            saver.load({"model": loaded})
+    assert loaded(torch.ones(1, 7)).shape == (1, 1)
+
+
+def test_what_training_freezes_stays_frozen(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        model[0].requires_grad_(False)
+        return model
+
+    def before_step(model, number):
+        if number == 1:
+            model[0].requires_grad_(True)
+            model[1].eval().requires_grad_(False)
+
+    assert_resumes(tmp_path, trainer_of(make, before_step))
+
+    model = make()
+    model[2].bias.requires_grad_(False)  # the restarted script's own choice
+    run(tmp_path / "broken", trainer_of(lambda: model))
+    assert [parameter.requires_grad for parameter in model.parameters()] == [True, True, False, False, True, False]
+    weights_only = make()
+    ckpt.Reader(tmp_path / "broken").load({"model": weights_only})
+    assert weights_only[1].training and weights_only[1].weight.requires_grad
+
+
+def test_inner_wrappers_leave_no_trace_in_names(tmp_path):
+    def wrapped():
+        model = mlp()
+        model[0] = torch.compile(checkpoint_wrapper(model[0]), backend="eager")
+        model[2] = checkpoint_wrapper(model[2])
+        return model
+
+    run(tmp_path, trainer_of(mlp), stop_at=2)
+    state, _, _ = trainer_of(wrapped)()
+    with ckpt.Saver(tmp_path) as saver:
+        saver.load(state)
+        saver.save(state, step=2)
+    assert stored_names(tmp_path, 3) == stored_names(tmp_path, 2)
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    """Its state_dict holds another scheduler, a method, and an optimizer under a second name."""
+
+    def __init__(self, optimizer):
+        self.then, self.target = lr_scheduler.ExponentialLR(optimizer, 0.7), optimizer
+        self.advance = self._advance
+        super().__init__(optimizer)
+
+    def _advance(self):
+        self.last_epoch += 1
+
+    def step(self):
+        self.advance()
+        if self.last_epoch > 2:
+            self.then.step()
+
+
+@pytest.mark.parametrize("allow_pickle", [False, True])
+def test_objects_within_objects_are_filled_in_place(tmp_path, allow_pickle):
+    def trainer():
+        state, step, result = trainer_of(mlp)()
+        state["scheduler"] = scheduler = WarmUp(state["optimizer"])
+        return state, lambda number: (step(number), scheduler.step()), result
+
+    assert_resumes(tmp_path, trainer, allow_pickle=allow_pickle)
+
+
+def test_an_object_that_holds_the_whole_trainer_keeps_its_gradients(tmp_path):
+    class Whole:
+        def __init__(self):
+            self.model = mlp()
+            self.optimizer = Adam(self.model.parameters(), lr=0.05)
+
+        def step(self, number):
+            backward(self.model)
+            if number % 3 == 2:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+
+        def state_dict(self):
+            return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+        def load_state_dict(self, state):
+            self.model.load_state_dict(state["model"])
+            self.optimizer.load_state_dict(state["optimizer"])
+
+    assert_resumes(tmp_path, lambda: ({"all": (whole := Whole())}, whole.step, whole.model.state_dict))
+
+
+class Transition(typing.NamedTuple):
+    seen: torch.Tensor
+    reward: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    model: nn.Module
+    counts: dict = dataclasses.field(default_factory=lambda: {"deep": [[]]})
+
+
+class Tally:
+    total = 0
+
+
+def test_containers_and_records_are_filled_in_place_at_any_depth(tmp_path):
+    def trainer():
+        data = torch.arange(16.0).reshape(8, 2)
+        progress, tally, space = Progress(mlp()), Tally(), types.SimpleNamespace(count=0)
+        innermost, replay = progress.counts["deep"][0], collections.deque(maxlen=3)
+        optimizer = Adam(progress.model.parameters())
+        state = {"all": (progress, optimizer), "replay": replay, "tally": tally, "space": space}
+        state |= {"grown": np.zeros(0), "best": None}
+
+        def step(number):
+            train(progress.model, optimizer)
+            innermost.append(number)
+            replay.append(Transition(data[number], 0.5))
+            tally.total, space.count = tally.total + number, space.count + 1
+            state["grown"] = np.append(state["grown"], number)
+            if number > 0:
+                state["best"] = progress.model[0].bias.detach().clone()
+                state["late"] = state.get("late", 0) + 1
+
+        def result():
+            assert all(type(item) is Transition for item in replay)
+            plain = [innermost, tally.total, space.count, state["grown"], state["best"], state["late"]]
+            return progress.model.state_dict(), list(replay), data, plain
+
+        return state, step, result
+
+    assert_resumes(tmp_path, trainer, allow_pickle=True)
+
+
+def test_a_container_that_is_shared_here_and_was_not_gets_both_contents(root):
+    row = []
+    state = {"rows": [row, row]}
+    with ckpt.Saver(root) as saver:
+        saver.save({"rows": [[1], [2]]}, step=1)
+        saver.load(state)
+    assert state == {"rows": [[1], [2]]} and state["rows"][0] is row
+
+
+@pytest.mark.parametrize("placeholder", [{"average": None}, {}])
+def test_an_object_that_training_makes_is_refused_by_its_path(root, placeholder):
+    def trainer(extra):
+        state, step, result = trainer_of(mlp)()
+        state |= extra
+        return state, lambda number: state.update(average=nn.Linear(1, 1)), result
+
+    run(root, lambda: trainer(placeholder), stop_at=2)
+    with pytest.raises(ckpt.IncompatibleError, match="average is a Linear .* make it before the load"):
+        run(root, lambda: trainer(placeholder))
+    run(root, lambda: trainer({"average": nn.Linear(1, 1)}))
+
+
+class Scaled(torch.Tensor):
+    """A wrapper subclass, like those of torchao."""
+
+    def __new__(cls, codes, scale, signed):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape)
+
+    def __init__(self, codes, scale, signed):
+        self.codes, self.scale, self.signed = codes, scale, signed
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], {"signed": self.signed}
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, context, size, stride):
+        return cls(parts["codes"], parts["scale"], context["signed"])
+
+    @classmethod
+    def __torch_dispatch__(cls, function, classes, args=(), kwargs=None):
+        return NotImplemented
+
+
+def test_wrapper_subclasses_are_filled_or_made(root):
+    saved = Scaled(torch.ones(3, dtype=torch.int8), torch.tensor(0.5), True)
+    filled = Scaled(torch.zeros(3, dtype=torch.int8), torch.tensor(0.0), True)
+    state = {"filled": filled, "made": None}
+    with ckpt.Saver(root) as saver:
+        saver.save({"filled": saved, "made": saved}, step=1)
+        saver.load(state)
+    for loaded in (filled, state["made"]):
+        assert type(loaded) is Scaled
+        assert_same(vars(loaded), vars(saved))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array")
+def test_what_saves_also_loads(root):
+    def make(value):
+        fixed = np.full(2, value)
+        fixed.flags.writeable = False
+        return {"fixed": fixed, "expanded": torch.tensor([value]).expand(3)}
+
+    name = os.fsdecode(b"caf\xe9")
+    state = make(0) | {"by_file": {}}
+    with ckpt.Saver(root) as saver:
+        saver.save(make(1) | {"by_file": {name: np.ones(1), "caf\ufffd": np.zeros(1)}}, step=1)
+        saver.load(state)
+    assert_same(state, make(1) | {"by_file": {name: np.ones(1), "caf\ufffd": np.zeros(1)}})
+
+
+def test_tensors_without_an_address_are_never_tied(root):
+    class Remote(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+        is_cpu = False
+
+        def data_ptr(self):
+            return 0
+
+    with ckpt.Saver(root) as saver:
+        saver.save({key: torch.ones(2).as_subclass(Remote) for key in "qkv"}, step=1)
+    assert stored_names(root, 1) == ["k", "q", "v"]
+
+
+def partitioned():
+    model = nn.Linear(1, 1)
+    model.weight.ds_tensor = torch.ones(1)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(partitioned, "partitioned by DeepSpeed"), (lambda: {torch.ones(1), torch.ones(1)}, "a set of tensors")],
+)
+def test_what_would_resume_wrongly_is_refused_before_the_first_step(root, make, message):
+    with ckpt.Saver(root, allow_pickle=True) as saver, pytest.raises(ckpt.UsageError, match=f"it is {message}"):
+        for _ in saver.steps({"it": make()}, 9):
+            pytest.fail("it has trained")
+
+
+def test_an_optimizers_state_is_tried_after_its_first_step(root):
+    model, done = mlp(), 0
+    optimizer = Adam(model.parameters())
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.UsageError, match=r"optimizer.state.model.0.bias.odd is"):
+        for done in saver.steps({"model": model, "optimizer": optimizer}, 99):
+            if done == 3:
+                train(model, optimizer)
+                optimizer.state[model[0].bias]["odd"] = object()
+    assert done == 3
+
+
+def test_ctrl_c_never_leaves_half_a_load(root):
+    first, second = mlp(), mlp()
+    first.register_load_state_dict_post_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    state = {"first": first, "count": 1, "second": second}
+    with ckpt.Saver(root) as saver:
+        saver.save(state, step=1)
+        state["count"] = 2
+        with pytest.raises(KeyboardInterrupt):
+            saver.load(state)
+    assert state["count"] == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
