@@ -104,7 +104,11 @@ def resumes(name, make_optimizer, make_step, wrap=nn.parallel.DistributedDataPar
         def result():
             return [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
 
-        return {"model": model, "optimizer": optimizer}, functools.partial(make_step, model, optimizer), result
+        return (
+            {"model": model, "optimizer": optimizer},
+            functools.partial(make_step, model, optimizer),
+            result,
+        )
 
     assert_resumes(Path(name), trainer, stops=(1, 5))
 
@@ -160,7 +164,12 @@ def buckets():
     """On three ranks, a sum depends on where in its bucket a gradient lies."""
     small = functools.partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=1e-4)
     resumes("buckets", torch.optim.Adam, plain_step, small)
-    resumes("accumulated buckets", torch.optim.Adam, accumulating_step, functools.partial(small, gradient_as_bucket_view=True))
+    resumes(
+        "accumulated buckets",
+        torch.optim.Adam,
+        accumulating_step,
+        functools.partial(small, gradient_as_bucket_view=True),
+    )
 
 
 def hidden_state():

@@ -20,6 +20,7 @@ TOP_LEVEL = [
         "_arrays",
         "_engine",
         "_state",
+        "_rehearsal",
         "_schedule",
         "_steps",
         "_saver",

@@ -79,7 +79,9 @@ def test_a_parameter_that_training_replaces_by_a_larger_one(tmp_path):
 
         def step(number):
             if number % 3 == 1:
-                points["xy"] = optimizer.param_groups[0]["params"][0] = nn.Parameter(points["xy"].detach().repeat(2, 1))
+                points["xy"] = optimizer.param_groups[0]["params"][0] = nn.Parameter(
+                    points["xy"].detach().repeat(2, 1)
+                )
                 optimizer.state.clear()
             train(lambda inputs: inputs @ points["xy"].t(), optimizer)
 
@@ -138,7 +140,14 @@ def test_what_training_freezes_stays_frozen(tmp_path):
     model = make()
     model[2].bias.requires_grad_(False)  # the restarted script's own choice
     run(tmp_path / "broken", trainer_of(lambda: model))
-    assert [parameter.requires_grad for parameter in model.parameters()] == [True, True, False, False, True, False]
+    assert [parameter.requires_grad for parameter in model.parameters()] == [
+        True,
+        True,
+        False,
+        False,
+        True,
+        False,
+    ]
     weights_only = make()
     ckpt.Reader(tmp_path / "broken").load({"model": weights_only})
     assert weights_only[1].training and weights_only[1].weight.requires_grad
@@ -346,7 +355,10 @@ def partitioned():
     [(partitioned, "partitioned by DeepSpeed"), (lambda: {torch.ones(1), torch.ones(1)}, "a set of tensors")],
 )
 def test_what_would_resume_wrongly_is_refused_before_the_first_step(root, make, message):
-    with ckpt.Saver(root, allow_pickle=True) as saver, pytest.raises(ckpt.UsageError, match=f"it is {message}"):
+    with (
+        ckpt.Saver(root, allow_pickle=True) as saver,
+        pytest.raises(ckpt.UsageError, match=f"it is {message}"),
+    ):
         for _ in saver.steps({"it": make()}, 9):
             pytest.fail("it has trained")
 
@@ -354,7 +366,10 @@ def test_what_would_resume_wrongly_is_refused_before_the_first_step(root, make, 
 def test_an_optimizers_state_is_tried_after_its_first_step(root):
     model, done = mlp(), 0
     optimizer = Adam(model.parameters())
-    with ckpt.Saver(root) as saver, pytest.raises(ckpt.UsageError, match=r"optimizer.state.model.0.bias.odd is"):
+    with (
+        ckpt.Saver(root) as saver,
+        pytest.raises(ckpt.UsageError, match=r"optimizer.state.model.0.bias.odd is"),
+    ):
         for done in saver.steps({"model": model, "optimizer": optimizer}, 99):
             if done == 3:
                 train(model, optimizer)

@@ -77,7 +77,9 @@ def test_the_order_of_groups_does_not_matter(tmp_path):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
 
         def step(_):
-            assert [group["params"][0] for group in optimizer.param_groups] == [model[i].weight for i in order]
+            assert [group["params"][0] for group in optimizer.param_groups] == [
+                model[i].weight for i in order
+            ]
             train(model, optimizer)
             scheduler.step()
 
@@ -151,7 +153,13 @@ def accumulate_by_hand(model, _, number):
 
 @pytest.mark.parametrize(
     "step",
-    [accumulate_and_clear_after, accumulate_and_clear_before, never_clear, leave_a_layer_out_at_times, accumulate_by_hand],
+    [
+        accumulate_and_clear_after,
+        accumulate_and_clear_before,
+        never_clear,
+        leave_a_layer_out_at_times,
+        accumulate_by_hand,
+    ],
 )
 def test_gradients_that_a_later_step_uses_are_kept(tmp_path, step):
     def trainer():

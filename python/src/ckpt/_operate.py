@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from ._engine.command import Command, flags
-from ._engine.roots import absolute_root
+from ._engine.rehearsal import place
 from ._errors import NoCheckpointError
 from ._types import Checkpoint, Number, check_number, checkpoint_fields, parse_metrics, parse_time
 
@@ -46,7 +46,7 @@ def rollback(
     """Makes every restart resume from that checkpoint, and fences the root's writer."""
     check_number(number)
     options = flags(dry_run=dry_run, no_verify=not verify)
-    record = Command(binary).run("rollback", options, absolute_root(root), str(number))
+    record = Command(binary).run("rollback", options, place(root, writes=True), str(number))
     return RolledBack(**checkpoint_fields(record), abandons=tuple(_checkpoints(record["abandons"])))
 
 
@@ -57,7 +57,7 @@ def remove(
     for number in numbers:
         check_number(number)
     return _checkpoints(
-        Command(binary).run("rm", flags(dry_run=dry_run), absolute_root(root), *map(str, numbers))
+        Command(binary).run("rm", flags(dry_run=dry_run), place(root, writes=True), *map(str, numbers))
     )
 
 
@@ -69,7 +69,7 @@ def copy(
     Returns the checkpoints as destination has them.
     """
     check_number(number)
-    roots = absolute_root(source), absolute_root(destination)
+    roots = place(source, writes=False), place(destination, writes=True)
     return _checkpoints(Command(binary).run("cp", flags(number=number), *roots))
 
 
@@ -77,7 +77,7 @@ def status(path: _Path, *, max_age: timedelta | None = None, binary: _Path | Non
     """Returns the runs at or below a path or URL. One with no sound checkpoint within max_age is stale."""
     options = flags(max_age=None if max_age is None else f"{max_age.total_seconds():f}s")
     try:
-        records = Command(binary).run("status", options, absolute_root(path), also_accept=_EXIT_STALE)
+        records = Command(binary).run("status", options, place(path, writes=False), also_accept=_EXIT_STALE)
     except NoCheckpointError:
         return []
     return [_run(record) for record in records]

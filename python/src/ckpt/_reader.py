@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import SupportsFloat
 
+from ._engine import rehearsal
 from ._engine.command import Command, annotation_flags, flags, list_checkpoints, repeated
 from ._engine.opening import open_reader
-from ._engine.roots import absolute_root
 from ._engine.session import Session
 from ._errors import NoCheckpointError
 from ._state.restore import Restore
@@ -39,7 +39,7 @@ class Reader:
         progress: Progress | None = None,
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.root = absolute_root(root)
+        self.root = rehearsal.place(root, writes=False)
         self._command = Command(binary)
         self._allow_pickle = allow_pickle
         self._progress = progress
@@ -91,7 +91,8 @@ class Reader:
     ) -> Checkpoint:
         """Adds to a checkpoint's metrics and labels. Raises NoCheckpointError if a prune has taken it."""
         check_number(number)
-        record = self._command.run("annotate", annotation_flags(metrics, labels), self.root, str(number))
+        root = rehearsal.place(self.root, writes=True)
+        record = self._command.run("annotate", annotation_flags(metrics, labels), root, str(number))
         return Checkpoint(**checkpoint_fields(record))
 
     def export(

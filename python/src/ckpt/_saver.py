@@ -6,14 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import SupportsFloat, SupportsIndex
 
 from . import _peers
+from ._engine import rehearsal
 from ._engine.command import Command
 from ._engine.connection import encode_path
 from ._engine.launcher import find_ranks
 from ._engine.opening import keep_rules, new_launch, open_writer
-from ._engine.roots import absolute_cache, absolute_root
+from ._engine.roots import absolute_cache
 from ._engine.session import Session
 from ._engine.status import Status
 from ._errors import Error, UsageError, log
+from ._rehearsal.observer import observe
 from ._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from ._state.encode import encode
 from ._state.history import History
@@ -59,10 +61,12 @@ class Saver:
         metrics_listen: int | str | None = None,
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.root = absolute_root(root)
+        self.root = rehearsal.place(root, writes=True)
         check_positive(max_chain=max_chain, cache_size=cache_size, timeout=timeout)
         if not (events is None or callable(events)):
             raise UsageError(f"events must be a function, not {events!r}")
+        if rehearsal.is_on():  # a real job may be using these, and every step is saved
+            cache_dir, cache_size, metrics_listen, keep = None, None, None, keep or Keep(last=2)
         command = Command(binary)
         self.ranks = ranks or find_ranks(command, self.root)
         files = pretrained_files(pretrained)  # on every rank, since state_dict may be collective
@@ -90,6 +94,7 @@ class Saver:
             progress=progress,
             events=events,
         )
+        observe(self._session)
         self._history = History(_comparer(self.ranks, timeout or _DEFAULT_TIMEOUT))
         self._closed = False
         self.metrics_address = self._session.metrics_address

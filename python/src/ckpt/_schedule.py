@@ -61,10 +61,13 @@ class Schedule:
         self._tried_at = time.monotonic()
         self._failures = 0
         self._meetings.start_from(step)
+        if self._session.observer:
+            self._session.observer.starts(step)
 
     def decide(self, step: int, *, wants_save: bool = False) -> Decision:
         """Call it between steps. wants_save is the loop's own reason to save, the same on all ranks."""
         every, seconds = self._options.every, self._options.every_seconds
+        every = 1 if self._session.observer else every
         is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
         is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
         is_signalled = self.sigterm.received_at is not None

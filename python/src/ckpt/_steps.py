@@ -7,7 +7,7 @@ from ._engine.session import Outcome, Session
 from ._engine.status import Status
 from ._errors import Stopped, UsageError, log
 from ._schedule import Decision, Schedule, ScheduleOptions
-from ._state import training
+from ._state import buckets, training
 from ._state.encode import encode
 from ._state.estimate import reserve_memory
 from ._state.families import parameters_of
@@ -82,6 +82,8 @@ class Steps:
             # The code since the load has drawn what a first run drew before its first step.
             self._restore.restore_generators()
             self._restore = None
+        if self._session.observer:
+            self._session.observer.starts(self.step)
         self._schedule.sigterm.catch()
         try:
             yield from self._remaining_steps()
@@ -107,6 +109,7 @@ class Steps:
             # An optimizer has its state only after its own first step.
             if is_first or any(map(gradients.has_stepped, untried)):
                 is_first, untried = False, [p for p in untried if not gradients.has_stepped(p)]
+                buckets.settle(Survey(self._state))
                 self._try_state(is_trained=True)
                 reserve_memory(self._session, self._state)
             self._session.pin_if_reserved()

@@ -8,14 +8,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import SupportsFloat, SupportsIndex
 
+from ._engine import rehearsal
 from ._engine.command import Command, flags, list_checkpoints, repeated
 from ._engine.launcher import Supervisor, ask_supervisor, check_supervised, detect
 from ._engine.opening import attach, check_keep, keep_rules, new_launch, open_writer
-from ._engine.roots import absolute_root, is_supervised
+from ._engine.roots import is_supervised
 from ._engine.scratch import Scratch
 from ._engine.session import Session
 from ._engine.status import Status
 from ._errors import Error, NoCheckpointError, UsageError, log
+from ._rehearsal.observer import observe
 from ._types import Checkpoint, Keep, Number, Ranks, Restored, check_positive, checkpoint_fields
 
 
@@ -48,7 +50,7 @@ class Store:
     ) -> None:
         if root is None and "CKPT_ROOT" not in os.environ:
             raise UsageError("Store needs a root, unless the process runs under ckpt run")
-        self.root = absolute_root(os.environ["CKPT_ROOT"] if root is None else root)
+        self.root = rehearsal.place(os.environ["CKPT_ROOT"] if root is None else root, writes=True)
         check_positive(timeout=timeout)
         self._command = Command(binary)
         self._timeout = timeout
@@ -213,7 +215,9 @@ class Store:
         if self._run:
             return attach(self.root, self.ranks)
         options = self._options | {"launch": launch}
-        return open_writer(self._command, self.root, self.ranks, options, owner="Store")
+        session = open_writer(self._command, self.root, self.ranks, options, owner="Store")
+        observe(session)
+        return session
 
     def _resumed(self, run: Supervisor, merge: bool) -> Restored | None:
         """Returns what `ckpt run` restored, which all ranks have agreed on."""

@@ -5,8 +5,10 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from .._arrays.blocks import Blocks
+from .._arrays.memory import Memory
 from .._errors import Error, NoCheckpointError, from_failure, to_failure
 from .._types import (
     Checkpoint,
@@ -60,6 +62,17 @@ class Rollback:
     to: Checkpoint
 
 
+class Observer(Protocol):
+    """Hears where training starts, and of each save once it is durable."""
+
+    def starts(self, step: int) -> None:
+        """It may be called again, closer to the first step."""
+
+    def has_saved(self, step: int, encoded: Encoded, memory: Memory) -> None: ...
+
+    def has_saved_folder(self, step: int, folder: str | os.PathLike[str]) -> None: ...
+
+
 class Session:
     """Knows blocks, JSON and folders, and nothing of states. The functions in opening.py make one.
 
@@ -73,6 +86,8 @@ class Session:
         self.allow_pickle = allow_pickle
         self.metrics_address: str | None = None
         self.last_rollback: Rollback | None = None
+        # With one, loops save at every step, and no save is in the background.
+        self.observer: Observer | None = None
         # These run once the host has finished.
         self.after_close: list[Callable[[], None]] = []
 
@@ -84,6 +99,7 @@ class Session:
     def save(self, encode: Callable[[], Encoded], status: Status, *, background: bool) -> Outcome:
         """Raises this save's failure. If this rank cannot encode its state, the others are told."""
         host, began = self.host, time.monotonic()
+        background = background and not self.observer
         with host.turn():
             with self._failing_on_all_ranks():
                 encoded = encode()  # first, since it may be collective
@@ -105,7 +121,10 @@ class Session:
                 if host.usable:
                     host.send("filled", failure=to_failure(error))
                 raise
-            return _started(check(host.receive(request)))
+            outcome = _started(check(host.receive(request)))
+            if self.observer:
+                self.observer.has_saved(args["status"]["step"], encoded, memory)
+            return outcome
 
     def save_folder(
         self, folder: str | os.PathLike[str], status: Status, *, background: bool, lock: int | None = None
@@ -116,8 +135,12 @@ class Session:
         """
         with self.host.turn():
             with self._failing_on_all_ranks():
-                args = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
-            return _started(self.host.call("save_folder", b"", lock, background=background, **args))
+                args: Message = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
+            background = background and not self.observer
+            outcome = _started(self.host.call("save_folder", b"", lock, background=background, **args))
+            if self.observer:
+                self.observer.has_saved_folder(args["status"]["step"], folder)
+            return outcome
 
     def skip_save(self, error: BaseException) -> None:
         """Fails the save that the other ranks are making, and does not wait for them."""
@@ -167,7 +190,10 @@ class Session:
     def load(self, stage: Stage, number: Number | None) -> Checkpoint | None:
         """Loads on all ranks or on none. Without a number it returns None if the store is empty."""
         with self._loading(number) as args:
-            return to_checkpoint(load(self.host, "load", args, stage, allow_pickle=self.allow_pickle))
+            record = load(self.host, "load", args, stage, allow_pickle=self.allow_pickle)
+            if self.observer and number is None:
+                self.observer.starts(record["step"])
+            return to_checkpoint(record)
         return None
 
     def roll_back(self, stage: Stage, number: Number, filled: object) -> Checkpoint:

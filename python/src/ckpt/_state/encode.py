@@ -15,7 +15,7 @@ from .._engine import collector
 from .._engine.session import Encoded
 from .._errors import UsageError
 from .._types import Ranks
-from . import composites, containers, global_generators, optimizers, references, training, values
+from . import buckets, composites, containers, global_generators, optimizers, references, training, values
 from .history import History
 from .object_kind import ObjectKind, Writer
 from .registry import live_parts, object_kind
@@ -66,6 +66,7 @@ def _encode_training(encoder: "_Encoder", state: Value, survey: Survey, history:
     encoder.document["changed"] = history.changes(state, survey)
     if not history.is_certain(state):
         encoder.document["start_unknown"] = True
+    buckets.encode(encoder)
     encoder.as_in_object(lambda: training.encode_gradients(encoder, history.gradients))
 
 

@@ -14,6 +14,10 @@ def is_optimizer(value: Value) -> bool:
     return derives_from(type(value), "torch.optim", "Optimizer")
 
 
+def is_zero_redundancy(cls: type) -> bool:
+    return derives_from(cls, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
 def has_groups(value: Value) -> bool:
     """Is False for a wrapper that only shows the groups of others."""
     return is_optimizer(value) and isinstance(vars(value).get("param_groups"), list)
@@ -34,6 +38,8 @@ def members_of(value: Value, survey: Surveyed | None = None) -> dict[str, Value]
     def search(holder: Value, path: str) -> Iterator[tuple[str, Value]]:
         if has_groups(holder):
             yield path, holder
+        if is_zero_redundancy(type(holder)):  # what it wraps depends on the rank, and has a kind to itself
+            return
         for name, part in stateful_attributes(holder):
             if (
                 is_optimizer(part)

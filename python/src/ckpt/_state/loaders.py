@@ -69,7 +69,10 @@ def _with_notes(call: Call, value: Value, notes: Node) -> Call:
     def remember() -> tuple[Value, Node]:
         return call.remember(), watching.notes_of(value)
 
-    return dataclasses.replace(call, load=load, state=(call.state, notes), remember=remember)
+    def undo(saved: tuple[Value, Node]) -> None:
+        watching.load_with(value, saved[1], functools.partial(call.undo or call.load, saved[0]))
+
+    return dataclasses.replace(call, load=load, state=(call.state, notes), remember=remember, undo=undo)
 
 
 def _on_other_ranks(walk: Filling, value: Value, path: str, notes: Node) -> Node:

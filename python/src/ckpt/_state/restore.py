@@ -9,7 +9,7 @@ from .._engine.load import Candidate
 from .._engine.session import Session
 from .._errors import IncompatibleError, UsageError, log
 from .._types import Checkpoint, Number, Ranks
-from . import global_generators, resize, training
+from . import buckets, global_generators, resize, training
 from .encode import FORMAT, FORMAT_WITH_TRAINING
 from .estimate import reserve_memory
 from .history import History
@@ -75,6 +75,8 @@ class Restore:
         planner.fill_state(self.state, {key: stored[key] for key in wanted})
         # Weights alone are for an evaluation, or for another stage of training.
         if training.optimizers_of(survey) or (history and not self.keys_left_out):
+            if history and not is_resized:
+                buckets.fill(planner)
             training.fill(planner)
         if is_resized:
             paths = resize.differing_paths(
@@ -124,6 +126,9 @@ class Restore:
         note_filled([plan.blocks.views[i].array for i in plan.live])
         for change in plan.last:
             change()
+        # They refer to the planner, and so to themselves. A dropped loader should not wait for the collector.
+        plan.calls.clear()
+        plan.last.clear()
         global_generators.restore(self._generators or self._generators_before)
 
 

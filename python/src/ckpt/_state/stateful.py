@@ -61,8 +61,4 @@ def set_aside(walk: Filling, state: Value) -> Callable[[], Value]:
     return lambda: copy.deepcopy(outline, parts | {key: bring_back() for key, bring_back in arrays.items()})
 
 
-def copy_state(walk: Filling, state: Value) -> Value:
-    return set_aside(walk, state)()
-
-
 KIND = StatefulKind()

@@ -66,7 +66,9 @@ def fill(walk: Filling) -> None:
     for name, parameter in parameters.items():
         path = _gradient_path(name)
         if node := walk.extra(path):
-            may_grow = is_lazy(parameter) or walk.has_changed("parameter", name) or walk.has_changed("form", name)
+            may_grow = (
+                is_lazy(parameter) or walk.has_changed("parameter", name) or walk.has_changed("form", name)
+            )
             if not (may_grow or tag_of(node) == SPARSE or walk.fits(parameter, node, any_type=True)):
                 walk.plan.misfit(path, "has another shape in the checkpoint")
             gradient = walk.make(node, path, parameter=parameter)

@@ -4,19 +4,21 @@ import functools
 import sys
 from collections.abc import Iterable
 
-from .._arrays.lookup import derives_from
 from .._arrays.view import Array, LacksData
-from .families import parameters_of
+from .families import is_zero_redundancy, parameters_of
 from .object_kind import Filling, Saving, Writer
 from .optimizer_state import by_name
 from .optimizers import OptimizerKind
 from .plan import Call
 from .values import Node, Value, children_of
 
+# Each group with its settings, and the state of this rank's parameters.
+_State = tuple[list[tuple[Value, Value]], dict[Array, Value]]
+
 
 class ZeroKind(OptimizerKind):
     def owns(self, cls: type) -> bool:
-        return derives_from(cls, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+        return is_zero_redundancy(cls)
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         if value._overlap_with_ddp:  # private: there is no public way to ask
@@ -33,10 +35,9 @@ class ZeroKind(OptimizerKind):
         if arrangement.is_regrouped:
             walk.plan.misfit(path, "gained or lost parameters during training; do the same before the load")
         stored_groups = (children_of(node) or {}).get("param_groups")
-        if walk.plan.misfits or stored_groups is None:
-            walk.plan.misfits += (
-                [] if stored_groups else [f"{path} is an optimizer here, and not in the checkpoint"]
-            )
+        if stored_groups is None:
+            walk.plan.misfit(path, "is an optimizer here, and not in the checkpoint")
+        if stored_groups is None or walk.plan.misfits:
             return
         groups = []
         for i, group_node in enumerate(stored_groups):
@@ -59,10 +60,14 @@ class ZeroKind(OptimizerKind):
             for name, parameter in wanted.items()
             if nodes.get(name) is not None
         }
-        load = functools.partial(_load, value, groups)
-        walk.plan.calls.append(
-            Call(path, load, entries, lambda: None, lambda _: arrangement.undo(lambda: None))
-        )
+
+        def remember() -> _State:
+            return [(group, dict(group)) for group in value.param_groups], dict(value.optim.state)
+
+        walk.plan.calls.append(Call(path, functools.partial(_load, value), (groups, entries), remember))
+
+    def contents(self, value: Value) -> Iterable[Value]:
+        return super().contents(value.optim) if hasattr(value, "optim") else ()
 
     def arrays_to_come(self, value: Value) -> Iterable[Array]:
         return super().arrays_to_come(value.optim) if hasattr(value, "optim") else ()
@@ -78,7 +83,8 @@ def _find_entries(walk: Filling, path: str, names: Iterable[str]) -> dict[str, N
     return nodes
 
 
-def _load(optimizer: Value, groups: list[tuple[Value, Value]], entries: dict[Array, Value]) -> None:
+def _load(optimizer: Value, state: _State) -> None:
+    groups, entries = state
     for group, settings in groups:
         group.update(settings)  # each step hands them on to the optimizer within
     optimizer.optim.state.clear()

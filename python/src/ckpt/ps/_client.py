@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat, SupportsIndex
 
+from .._engine import rehearsal
 from .._engine.command import Command
 from .._engine.connection import Connection
 from .._engine.load import load
 from .._engine.status import Status
+from .._errors import UsageError
 from .._state.restore import Restore
 from .._types import Message, Ranks, State, check_number, check_positive, parse_metrics
 from ._link import Link
@@ -53,6 +55,10 @@ class Client:
         binary: Path | None = None,
     ) -> None:
         check_positive(timeout=timeout)
+        if rehearsal.is_on():
+            raise UsageError(
+                "a client of parameter servers cannot be rehearsed: it would train the real tables"
+            )
         files = {"token_file": token_file, "ca": tls_ca, "cert": tls_cert, "key": tls_key}
         job: Message = {name: os.fspath(path) for name, path in files.items() if path is not None}
         job |= {"servers": servers.split(",") if isinstance(servers, str) else list(servers), "tls": tls}

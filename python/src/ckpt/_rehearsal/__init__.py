@@ -1,0 +1,1 @@
+"""What a trainer tells `ckpt rehearse` about itself."""
