@@ -109,7 +109,7 @@ linters:
           list-mode: lax
           files:
             - "${config-path}/internal/**"
-            - "!${config-path}/internal/{testing,host,tableformat}/**"
+            - "!${config-path}/internal/{testing,host,rehearse,tableformat}/**"
           allow:
             - github.com/ckpt/ckpt/internal/
           deny:
@@ -145,7 +145,7 @@ linters:
           files:
             - "${config-path}/{fs,ps}/*.go"
             - "${config-path}/{trainstatus,role,checkpoint,tensor,internal,dataset,ps/internal/tiered}/**"
-            - "!${config-path}/{internal/testing,internal/host,checkpoint/prom}/**"
+            - "!${config-path}/{internal/testing,internal/host,internal/rehearse,checkpoint/prom}/**"
             - "!$test"
           deny:
             - {pkg: gocloud.dev, desc: local users must not link it}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -43,6 +44,10 @@ func (o Options) tierKinds() []tier.Kind {
 }
 
 func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
+	// Whatever `ckpt rehearse` starts is killed on purpose, and must fence no real job.
+	if scratch := os.Getenv("CKPT_REHEARSAL"); scratch != "" && !strings.HasPrefix(fsys.String(), scratch+"/") {
+		return nil, errors.New("CKPT_REHEARSAL is set, and a rehearsal writes to no real root; only the Python package can be rehearsed")
+	}
 	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
 	group := options.Ranks.group(store)
 	if err := cmp.Or(group.Validate(), options.validate()); err != nil {

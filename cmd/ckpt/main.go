@@ -22,6 +22,7 @@ const (
 	exitDamage       = 4
 	exitFenced       = 5
 	exitStale        = 6
+	exitNotExact     = 7
 )
 
 // A usageError is a mistake in the command line.

@@ -36,7 +36,7 @@ Wherever a command takes a checkpoint's number, it also takes latest, step=STEP
 and best=METRIC:min (or :max).
 
 Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
-5 fenced by a newer writer, 6 a run is stale or stuck.`,
+5 fenced by a newer writer, 6 a run is stale or stuck, 7 a rehearsal is not exact.`,
 		Example: `  ckpt commit runs/exp1 out/ --step 1000 --keep-last 3
   ckpt ls runs/exp1
   ckpt restore runs/exp1 resumed/`,
@@ -68,6 +68,7 @@ Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
 		a.lookupCommand(),
 		a.runCommand(),
 		a.doneCommand(),
+		a.rehearseCommand(),
 		a.roleCommand(),
 		a.serveCommand(),
 		a.psCommand(),

@@ -60,6 +60,15 @@ func (t processTree) withDescendants(roots []process) []process {
 	return all
 }
 
+// Family returns a process and all that descend from it, if this system tells.
+func Family(pid int) (pids []int, known bool) {
+	tree := readProcessTree()
+	for _, p := range tree.withDescendants([]process{{processID: processID{pid: pid}}}) {
+		pids = append(pids, p.pid)
+	}
+	return pids, tree != nil
+}
+
 func procPath(pid int, name string) string { return filepath.Join("/proc", strconv.Itoa(pid), name) }
 
 func readProcFile(pid int, name string) string {
