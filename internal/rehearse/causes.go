@@ -35,14 +35,17 @@ func describeLeftOut(k key, want, got item) string {
 	if want.isShown() && got.isShown() && want.Sort != object && want.Type != "list" {
 		values = fmt.Sprintf(": it is %s, and %s in an unbroken run", got.Digest, want.Digest)
 	}
-	what := map[sort]string{counter: "the counter ", generator: "the random generator "}[want.Sort]
+	what := map[sort]string{counter: "a counter", generator: "a random generator"}[want.Sort]
 	switch {
 	case strings.Contains(want.Type, "LR") || strings.Contains(want.Type, "Sched"):
-		what = "the scheduler "
+		what = "a scheduler"
 	case strings.Contains(want.Type, "Averaged"):
-		what = "the average "
+		what = "an average of the weights"
 	}
-	return fmt.Sprintf("%s%s (%s) is not restored%s. Put it in the state", what, k, want.Type, values)
+	if what != "" {
+		what += ": "
+	}
+	return fmt.Sprintf("%s (%s%s) is not restored%s. Put it in the state", k, what, want.Type, values)
 }
 
 // otherCauses looks at what is made anew in each step.

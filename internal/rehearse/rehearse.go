@@ -58,7 +58,7 @@ func Run(ctx context.Context, options Options) (Result, error) {
 	defer s.close()
 
 	first, err := s.runUnbroken(ctx, "unbroken run 1 of 2")
-	if err == nil && s.roots.wasReadTooEarly() {
+	if ctx.Err() == nil && s.roots.wasReadTooEarly() {
 		first, err = s.runUnbroken(ctx, "unbroken run 1 of 2 again, since it read its root before it opened it")
 	}
 	if err != nil {

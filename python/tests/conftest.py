@@ -25,3 +25,12 @@ def processes(tmp_path: Path) -> Iterator[Processes]:
     started = Processes(tmp_path)
     yield started
     started.kill_all()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only if CKPT_TEST_LONG is set")
+
+
+def pytest_collection_modifyitems(items):
+    if not os.environ.get("CKPT_TEST_LONG"):
+        items[:] = [item for item in items if not item.get_closest_marker("long")]

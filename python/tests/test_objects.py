@@ -273,7 +273,7 @@ def test_a_container_that_is_shared_here_and_was_not_gets_both_contents(root):
 @pytest.mark.parametrize("placeholder", [{"average": None}, {}])
 def test_an_object_that_training_makes_is_refused_by_its_path(root, placeholder):
     def trainer(extra):
-        state, step, result = trainer_of(mlp)()
+        state, _, result = trainer_of(mlp)()
         state |= extra
         return state, lambda number: state.update(average=nn.Linear(1, 1)), result
 

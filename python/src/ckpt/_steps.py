@@ -10,7 +10,8 @@ from ._schedule import Decision, Schedule, ScheduleOptions
 from ._state import buckets, training
 from ._state.encode import encode
 from ._state.estimate import reserve_memory
-from ._state.families import parameters_of
+from ._state.families import optimizers_of, parameters_of
+from ._state.gradient_watch import LoopWatch
 from ._state.history import History
 from ._state.restore import Restore, load_state
 from ._state.survey import Survey
@@ -89,32 +90,41 @@ class Steps:
             yield from self._remaining_steps()
             self._schedule.finish(self.step, self._save)
         finally:
-            self._history.gradients.end_loop()
+            self._history.loop = None
             self._schedule.sigterm.release()
 
     def _remaining_steps(self) -> Iterator[int]:
         if self.step >= self._total:
             return
-        gradients, is_first = self._history.gradients, True
         self._try_state(is_trained=False)
-        untried = self._watch_gradients()
+        survey = Survey(self._state)
+        optimizers = list(optimizers_of(survey).values())
+        gradients = self._history.loop = LoopWatch(list(training.parameters_of(survey).values()), optimizers)
+        # An optimizer has its state only after its own first step. One parameter stands for each.
+        untried = {id(first) for optimizer in optimizers for first in parameters_of(optimizer)[:1]}
+        is_first = True
+        del survey  # it would keep alive all that the trainer replaces
         while self.step < self._total:
             gradients.begin_step()
-            yield self.step
-            gradients.end_step()
+            try:
+                yield self.step
+            finally:
+                gradients.end_step()
             if self._follow_rollback():
                 self._after_step(wants_save=True)  # the store has that step, so this only lets ranks stop
                 continue
             self.step += 1
-            # An optimizer has its state only after its own first step.
-            if is_first or any(map(gradients.has_stepped, untried)):
-                is_first, untried = False, [p for p in untried if not gradients.has_stepped(p)]
-                buckets.settle(Survey(self._state))
-                self._try_state(is_trained=True)
-                reserve_memory(self._session, self._state)
+            if is_first or untried & gradients.stepped:
+                is_first, untried = False, untried - gradients.stepped
+                self._prepare_for_saves()
             self._session.pin_if_reserved()
             if self.step < self._total:
                 self._after_step()
+
+    def _prepare_for_saves(self) -> None:
+        buckets.settle(Survey(self._state))
+        self._try_state(is_trained=True)
+        reserve_memory(self._session, self._state)
 
     def _try_state(self, *, is_trained: bool) -> None:
         session = self._session
@@ -125,13 +135,6 @@ class Steps:
             allow_pickle=session.allow_pickle,
             is_trained=is_trained,
         )
-
-    def _watch_gradients(self) -> list[Value]:
-        """Returns one parameter of each optimizer."""
-        survey = Survey(self._state)
-        optimizers = list(training.optimizers_of(survey).values())
-        self._history.gradients.begin_loop(list(training.parameters_of(survey).values()), optimizers)
-        return [first for optimizer in optimizers for first in parameters_of(optimizer)[:1]]
 
     def _after_step(self, *, wants_save: bool = False) -> None:
         decision = self._schedule.decide(self.step, wants_save=wants_save)

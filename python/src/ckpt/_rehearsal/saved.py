@@ -20,6 +20,7 @@ _BOOKKEEPING = re.compile(
     r"^(rank-\d+/)?(gradients|loops|ckpt_position)\.|^training_args\.bin|(_runtime|_per_second|time_elapsed\.\w+)$"
 )
 _GENERATORS = re.compile(r"^generators\.|^rng_state")
+_PLACE_IN_DATA = re.compile(r"\.(epoch|batches|fingerprint)$")  # of a Batches
 
 
 def of_state(encoded: Encoded, memory: Memory) -> Items:
@@ -29,12 +30,7 @@ def of_state(encoded: Encoded, memory: Memory) -> Items:
     digests |= {f"generators.{name}": items.of_value(state) for name, state in document["generators"].items()}
     for name, position, view in zip(blocks.names, blocks.positions, blocks.views, strict=True):
         digests[re.sub(r"^rank-\d+/", "", name)] = items.of_bytes(memory.bytes_at(position, view.form.size))
-    loaders = tuple(
-        f"{path}."
-        for path, cls in document["objects"].items()
-        if cls != "Batches" and path in document.get("loaders", ())
-    )
-    return _sorted(digests, loaders)
+    return _sorted(digests, tuple(f"{path}." for path in document.get("loaders", ())))
 
 
 def of_folder(folder: str | os.PathLike[str]) -> Items:
@@ -49,7 +45,8 @@ def _sorted(digests: dict[str, str], loaders: tuple[str, ...]) -> Items:
     def sort_of(path: str) -> str:
         if _GENERATORS.search(path):
             return "generator"
-        return "bookkeeping" if _BOOKKEEPING.search(path) or path.startswith(loaders) else "state"
+        is_inside_loader = path.startswith(loaders) and not _PLACE_IN_DATA.search(path)
+        return "bookkeeping" if is_inside_loader or _BOOKKEEPING.search(path) else "state"
 
     return {path: Item(sort=sort_of(path), digest=digest, type="") for path, digest in digests.items()}
 

@@ -17,7 +17,7 @@ from .._errors import UsageError
 from .._types import Ranks
 from . import buckets, composites, containers, global_generators, optimizers, references, training, values
 from .history import History
-from .object_kind import ObjectKind, Writer
+from .object_kind import ObjectKind, Surveyed, Writer
 from .registry import live_parts, object_kind
 from .survey import Survey
 from .values import Node, Value
@@ -67,7 +67,7 @@ def _encode_training(encoder: "_Encoder", state: Value, survey: Survey, history:
     if not history.is_certain(state):
         encoder.document["start_unknown"] = True
     buckets.encode(encoder)
-    encoder.as_in_object(lambda: training.encode_gradients(encoder, history.gradients))
+    encoder.as_in_object(lambda: training.encode_gradients(encoder, history.loop))
 
 
 class _Encoder:
@@ -78,7 +78,8 @@ class _Encoder:
         self.document: Node = {"format": FORMAT, "state": None, "replicated": []}
         self.document |= {"objects": {}, "optimizers": {}, "extras": {}}
         self.writers: dict[int, Writer] = {}
-        self.ranks, self.survey = ranks, survey
+        self.ranks = ranks
+        self.survey: Surveyed = survey
 
         self._alone = ranks.world_size == 1
         self._allow_pickle, self._is_untrained = allow_pickle, is_untrained

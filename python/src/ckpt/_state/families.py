@@ -52,6 +52,10 @@ def members_of(value: Value, survey: Surveyed | None = None) -> dict[str, Value]
     return dict(search(value, ""))
 
 
+def optimizers_of(survey: Surveyed) -> dict[str, Value]:
+    return {path: value for path, value in survey.objects.items() if has_groups(value)}
+
+
 def shape_of(parameter: Array) -> list[int] | None:
     return None if is_lazy(parameter) else list(parameter.shape)
 

@@ -1,7 +1,7 @@
 """Tells the gradients that a later step will use from those that it will clear.
 
-A gradient is stored unless there is evidence that it is spent. So whatever escapes
-this watch makes a checkpoint larger, and never makes a resume wrong.
+A gradient is stored unless there is evidence that it is spent. So what escapes this watch
+makes a checkpoint larger, and does not make a resume wrong.
 """
 
 import functools
@@ -20,72 +20,48 @@ _APPLIED = "_ckpt_applied"  # its version when an optimizer stepped
 _PROBED = "_ckpt_probed"
 _PROBES = 2  # how many steps' ends are followed into the next step
 
-
-class GradientWatch:
-    """Sees every optimizer's steps. In a loop it also sees what the next step does with a gradient."""
-
-    def __init__(self) -> None:
-        self._stop: Callable[[], object] | None = None
-        self._loop: _LoopWatch | None = None
-
-    def start(self) -> None:
-        if self._stop is None and "torch" in sys.modules:
-            after_step = weakref.WeakMethod(self._after_optimizer_step)
-
-            def hook(optimizer: Value, *_: object) -> None:
-                if not sys.modules["torch"].compiler.is_compiling() and (method := after_step()):
-                    method(optimizer)
-
-            handle = importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(hook)
-            self._stop = weakref.finalize(self, handle.remove)
-
-    def stop(self) -> None:
-        self.end_loop()
-        if self._stop:
-            self._stop()
-        self._stop = None
-
-    def _after_optimizer_step(self, optimizer: Value) -> None:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                gradient = parameter.grad
-                if gradient is not None:
-                    setattr(gradient, _APPLIED, _version(gradient))
-            if self._loop:
-                self._loop.stepped.update(map(id, group["params"]))
-
-    def begin_loop(self, parameters: list[Array], optimizers: list[Value]) -> None:
-        self.end_loop()
-        self._loop = _LoopWatch(parameters, optimizers)
-
-    def end_step(self) -> None:
-        """Call it before the step is saved."""
-        if self._loop:
-            self._loop.end_step()
-
-    def begin_step(self) -> None:
-        if self._loop:
-            self._loop.begin_step()
-
-    def end_loop(self) -> None:
-        if self._loop:
-            self._loop.end_step()
-        self._loop = None
-
-    def has_stepped(self, parameter: Array) -> bool:
-        """Reports whether its optimizer has stepped in this step of the loop."""
-        return self._loop is not None and id(parameter) in self._loop.stepped
-
-    def is_spent(self, parameter: Array, *, has_optimizer: bool) -> bool:
-        gradient, loop = parameter.grad, self._loop
-        is_applied = getattr(gradient, _APPLIED, None) == _version(gradient)
-        if loop is None or not loop.knows(parameter):
-            return is_applied
-        is_settled = is_applied or id(parameter) in loop.stepped or (not has_optimizer and loop.is_settled)
-        return is_settled and loop.clears(parameter, is_applied)
+# These outlive a Saver, since a trainer may make one for each save.
+_watched: "weakref.WeakSet[Value]" = weakref.WeakSet()  # optimizers
+_loops: "weakref.WeakSet[LoopWatch]" = weakref.WeakSet()
 
 
-class _LoopWatch:
+def watch(optimizers: list[Value]) -> None:
+    """From now on the steps of all optimizers are seen. Those given have no gradient that an unseen step used."""
+    if "torch" in sys.modules:
+        _install_hook()
+    _watched.update(optimizers)
+
+
+@functools.cache
+def _install_hook() -> None:
+    importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: Value, *_: object) -> None:
+    if sys.modules["torch"].compiler.is_compiling():
+        return
+    _watched.add(optimizer)
+    parameters = parameters_of(optimizer)
+    for gradient in (parameter.grad for parameter in parameters):
+        if gradient is not None:
+            setattr(gradient, _APPLIED, _version(gradient))
+    for loop in list(_loops):
+        loop.stepped.update(map(id, parameters))
+
+
+def is_spent(parameter: Array, optimizer: Value | None, loop: "LoopWatch | None") -> bool:
+    gradient = parameter.grad
+    if optimizer is not None and optimizer not in _watched:
+        # It was trained before ckpt was first used, so this is a save after training.
+        return any(getattr(optimizer, "state", {}).values())
+    is_applied = getattr(gradient, _APPLIED, None) == _version(gradient)
+    if loop is None or not loop.knows(parameter):
+        return is_applied
+    is_settled = is_applied or id(parameter) in loop.stepped or (optimizer is None and loop.is_settled)
+    return is_settled and loop.clears(parameter, is_applied)
+
+
+class LoopWatch:
     """Finds out, in a loop's first steps, whose gradients are cleared once the weights are updated."""
 
     def __init__(self, parameters: list[Array], optimizers: list[Value]) -> None:
@@ -98,6 +74,7 @@ class _LoopWatch:
         self._probed: dict[int, Any] = {}  # the hooks' handles
         self._is_first_step = True
         self._shadowed: list[Value] = []
+        _loops.add(self)
 
     @property
     def is_settled(self) -> bool:
@@ -121,6 +98,7 @@ class _LoopWatch:
         self.stepped.clear()
 
     def end_step(self) -> None:
+        """Call it before the step is saved, and also if the step fails."""
         while self._shadowed:
             del self._shadowed.pop().zero_grad
         for key, handle in self._probed.items():
@@ -142,13 +120,12 @@ class _LoopWatch:
             self._zeroed.update(map(id, parameters_of(optimizer)))
 
     def _probe(self) -> None:
-        optimized = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
+        optimized = {
+            id(parameter) for optimizer in self._optimizers for parameter in parameters_of(optimizer)
+        }
         for key, parameter in self._by_id.items():
-            if (
-                parameter.grad is not None
-                and parameter.requires_grad
-                and (key in self.stepped or key not in optimized)
-            ):
+            is_due = key in self.stepped or key not in optimized
+            if is_due and parameter.requires_grad and parameter.grad is not None:
                 setattr(parameter.grad, _PROBED, True)
                 self._probed[key] = parameter.register_hook(self._first_backward_hook(parameter))
 
@@ -157,9 +134,8 @@ class _LoopWatch:
 
         def hook(_: Array) -> None:
             nonlocal has_run
-            gradient = parameter.grad
             if not has_run and not (parameter.is_cuda and torch.cuda.is_current_stream_capturing()):
-                is_cleared = gradient is None or is_zero(gradient)
+                is_cleared = parameter.grad is None or is_zero(parameter.grad)
                 self._is_cleared[id(parameter)] = is_cleared and self._is_cleared.get(id(parameter), True)
             has_run = True
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import changes
+from . import changes, gradient_watch
 from .changes import Changes, Facts
-from .gradient_watch import GradientWatch
+from .families import optimizers_of
+from .gradient_watch import LoopWatch
 from .registry import object_kind
 from .survey import Survey
 from .values import Value
@@ -28,15 +29,15 @@ class History:
 
     def __init__(self, is_equal_on_all_ranks: Callable[[int], bool] | None = None) -> None:
         self.is_equal_on_all_ranks = is_equal_on_all_ranks
-        self.gradients = GradientWatch()
-        self.gradients.start()
+        self.loop: LoopWatch | None = None  # while one runs
         self._starts: dict[Value, _Start] = {}
         self._loop_state: Value = None
         self._loop_keys: set[Value] = set()
+        gradient_watch.watch([])
 
     def note_start(self, state: Value, survey: Survey, *, is_certain: bool) -> None:
         """Remembers the keys that it has not met before."""
-        self.gradients.start()  # PyTorch may have been imported since
+        gradient_watch.watch(list(optimizers_of(survey).values()) if is_certain else [])
         for key, facts in survey.facts_by_key.items():
             if key not in self._starts and not self._is_late(state, key):
                 self._starts[key] = _Start(state, _unless_replaceable(state[key]), facts, is_certain)
@@ -72,7 +73,6 @@ class History:
         return found
 
     def close(self) -> None:
-        self.gradients.stop()
         self._starts, self._loop_state = {}, None
 
     def _start_of(self, state: Value, key: Value) -> _Start | None:

@@ -234,8 +234,8 @@ def _loads_in_its_own_way(module: Value) -> bool:
     # private: the hooks of a load have no public list
     base, cls = sys.modules["torch.nn"].Module, type(module)
     return bool(
-        cls._load_from_state_dict is not base._load_from_state_dict  # type: ignore[attr-defined]
-        or cls.load_state_dict is not base.load_state_dict  # type: ignore[attr-defined]
+        cls._load_from_state_dict is not base._load_from_state_dict
+        or cls.load_state_dict is not base.load_state_dict
         or module._load_state_dict_pre_hooks
     )
 

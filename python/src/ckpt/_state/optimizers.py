@@ -113,7 +113,8 @@ def find_shared(
     Equal parameters are no proof: ranks may average their weights and not their gradients,
     or each update only a part of them.
     """
-    shared, tensors = {}, {}
+    shared = {}
+    tensors: dict[str, Array] = {}
     for path, optimizer in survey.objects.items():
         is_plain = families.has_groups(optimizer) and type(optimizer).state_dict is _base().state_dict
         if is_plain and all(writers.get(id(p)) is Writer.ANY_RANK for p in parameters_of(optimizer)):

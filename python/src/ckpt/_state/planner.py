@@ -13,10 +13,9 @@ from .._engine.load import Candidate, Stored
 from .._types import Ranks
 from . import composites, containers, references, registry, values
 from .changes import Aspect, Changes
-from .object_kind import Replacement
+from .object_kind import Replacement, Surveyed
 from .plan import Plan
 from .registry import live_parts, object_kind
-from .survey import Survey
 from .values import Node, Value, child_path, children_of, tag_of
 
 
@@ -31,7 +30,7 @@ class Planner:
         candidate: Candidate,
         document: Node,
         ranks: Ranks,
-        survey: Survey,
+        survey: Surveyed,
         *,
         live_changes: Changes | None = None,
         is_for_trainer: bool = False,

@@ -12,6 +12,7 @@ from .._types import Checkpoint, Number, Ranks
 from . import buckets, global_generators, resize, training
 from .encode import FORMAT, FORMAT_WITH_TRAINING
 from .estimate import reserve_memory
+from .families import optimizers_of
 from .history import History
 from .plan import Call, Plan
 from .planner import Planner
@@ -74,7 +75,7 @@ class Restore:
         plan, wanted = planner.plan, self._choose_keys(stored, planner.stored_changes.get("late_key", {}))
         planner.fill_state(self.state, {key: stored[key] for key in wanted})
         # Weights alone are for an evaluation, or for another stage of training.
-        if training.optimizers_of(survey) or (history and not self.keys_left_out):
+        if optimizers_of(survey) or (history and not self.keys_left_out):
             if history and not is_resized:
                 buckets.fill(planner)
             training.fill(planner)

@@ -10,7 +10,8 @@ from .._arrays.torch import is_lazy
 from .._arrays.view import Array
 from . import families
 from .composites import SPARSE
-from .gradient_watch import GradientWatch, is_zero
+from .families import optimizers_of
+from .gradient_watch import LoopWatch, is_spent, is_zero
 from .modules import submodules
 from .object_kind import Filling, Saving, Surveyed, Writer
 from .values import Value, tag_of
@@ -29,19 +30,14 @@ def parameters_of(survey: Surveyed) -> dict[str, Array]:
     }
 
 
-def optimizers_of(survey: Surveyed) -> dict[str, Value]:
-    return {path: value for path, value in survey.objects.items() if families.has_groups(value)}
-
-
 def _gradient_path(name: str) -> str:
     return f"gradients.{name}.grad"
 
 
-def encode_gradients(walk: Saving, watch: GradientWatch) -> None:
+def encode_gradients(walk: Saving, loop: LoopWatch | None) -> None:
     """Of a gradient that the next step will clear, it records only that there is one."""
-    optimized = {
-        id(p) for optimizer in optimizers_of(walk.survey).values() for p in families.parameters_of(optimizer)
-    }
+    optimizers = optimizers_of(walk.survey).values()
+    optimizer_of = {id(p): optimizer for optimizer in optimizers for p in families.parameters_of(optimizer)}
     cleared = []
     for name, parameter in parameters_of(walk.survey).items():
         gradient = parameter.grad
@@ -49,7 +45,7 @@ def encode_gradients(walk: Saving, watch: GradientWatch) -> None:
             continue
         # All ranks must agree on a DTensor, so its values cannot decide.
         if not (
-            watch.is_spent(parameter, has_optimizer=id(parameter) in optimized)
+            is_spent(parameter, optimizer_of.get(id(parameter)), loop)
             or (not is_dtensor(gradient) and is_zero(gradient))
         ):
             walk.encode_extra(gradient, _gradient_path(name), Writer.EACH_RANK)
