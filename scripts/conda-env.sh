@@ -1,20 +1,24 @@
 #!/usr/bin/env bash
 # Prints the folder of a conda-forge environment, installing it first if need be.
 #
-#   conda-env.sh lint|torch|orbax|cuda
+#   conda-env.sh lint|torch|oldest|orbax|cuda
 set -euo pipefail
 
 case ${1:-} in
 lint) packages=(golangci-lint=2.12.2 ruff=0.16.9 mypy=2.3.0) ;;
 torch)
 	packages=(python=3.12 pytorch-cpu=2.13 safetensors=0.8.0 numpy ml_dtypes torchdata=0.11
-		lightning=2.6.6 pytorch-lightning=2.6.6 transformers=5.17.0 accelerate=1.13.0 peft
+		lightning=2.6.6 pytorch-lightning=2.6.6 transformers=5.17.0 accelerate=1.13.0 peft=0.18.1
 		pytest pip setuptools hatchling python-build)
+	;;
+oldest) # the first builds that python/src/ckpt/_engine/versions.py admits
+	packages=(python=3.10 pytorch-cpu=2.6.0 lightning=2.5.0.post0 pytorch-lightning=2.5.0.post0
+		transformers=4.57.1 accelerate=1.10.0 peft torchdata safetensors numpy ml_dtypes pytest)
 	;;
 orbax) packages=(python=3.11 orbax-checkpoint=0.11.39 jax 'jaxlib=*=cpu*' numpy) ;;
 cuda) packages=(cuda-nvrtc=12.0.76 cuda-nvcc-tools=12.0.76 cuda-cudart-dev_linux-64=12.0 cuda-driver-dev_linux-64=12.0) ;;
 *)
-	echo "usage: conda-env.sh lint|torch|orbax|cuda" >&2
+	echo "usage: conda-env.sh lint|torch|oldest|orbax|cuda" >&2
 	exit 2
 	;;
 esac

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 from .._errors import UsageError
 from .._types import Event, Keep, Message, Progress, Ranks
+from . import versions
 from .command import Command
 from .connection import Connection, encode_path
 from .events import EventPipe
@@ -56,6 +57,8 @@ def open_writer(
     events: Callable[[Event], object] | None = None,
 ) -> Session:
     """Fences every earlier writer. options are further arguments of the request open_writer."""
+    if owner == "Saver":  # a Store saves files, whatever has written them
+        versions.check("torch")
     supervised = is_supervised(root)
     host = Connection(None if supervised else command.binary, progress, owner=owner)
     session = Session(host, root, ranks, allow_pickle=allow_pickle)
