@@ -1,6 +1,7 @@
 """ckpt.dcp."""
 
 import argparse
+import copy
 import io
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +14,9 @@ import rig
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
 import ckpt.dcp
@@ -94,8 +97,106 @@ def test_keys_that_are_not_loaded_are_named(saver: ckpt.Saver, caplog: pytest.Lo
     dcp.save(state_at(1), storage_writer=StorageWriter(saver, step=1))
     dcp.load({"model": state_at(0)["model"]}, storage_reader=StorageReader(saver))
     assert "not loaded" not in caplog.text
-    dcp.load({"plain": {"lr": 0.0}}, storage_reader=StorageReader(saver))
-    assert "plain.betas" in caplog.text
+    part = {"plain": {"lr": 0.0}}
+    dcp.load(part, storage_reader=StorageReader(ckpt.Reader(saver.root)))
+    assert part == {"plain": {"lr": 1 / 8}} and "plain.betas, so they are not loaded" in caplog.text
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+ONES = torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("fresh", "trained"),
+    [
+        ({}, {"data": {"place": 3, "seen": ONES}}),
+        ({"best": None}, {"best": ONES}),
+        ({"best": 0.5}, {"best": {"loss": ONES, "step": 3}}),
+        ({"best": {"loss": torch.zeros(2)}}, {"best": None}),
+        ({"queue": []}, {"queue": [ONES, 2 * ONES]}),
+        ({"queue": [torch.zeros(2)] * 3}, {"queue": [ONES]}),
+        ({"queue": [torch.zeros(2)]}, {"queue": []}),
+        ({"seen": torch.zeros(1)}, {"seen": torch.arange(5.0)}),
+        ({"counts": {3: 0}}, {"counts": {3: 1, 4: 2, "5": 3}}),
+        ({"counts": {}}, {"counts": {7: {8: ONES}}}),
+    ],
+    ids=str,
+)
+def test_state_that_training_has_reshaped_loads_and_saves_again(saver, root, fresh, trained):
+    dcp.async_save({"app": Holder(trained)}, storage_writer=StorageWriter(saver, step=1)).result()
+    for step in (2, 3):
+        holder = Holder(copy.deepcopy(fresh))
+        dcp.load({"app": holder}, storage_reader=StorageReader(saver))
+        assert repr(holder.state) == repr(trained)
+        dcp.save({"app": holder}, storage_writer=StorageWriter(saver, step=step))
+
+
+def test_state_is_not_reshaped_by_a_load_that_fails(saver, root):
+    dcp.save({"app": {"queue": [ONES], "best": ONES}}, storage_writer=StorageWriter(saver, step=1))
+    load = partial(dcp.load, storage_reader=StorageReader(saver))
+    assert "app.new" in str(failure_of(partial(load, {"app": {"new": ONES}})))
+    assert "Size mismatch" in str(failure_of(partial(load, {"app": {"best": torch.zeros(3)}})))
+    rig.flip_last_byte(root, 1)
+    state = {"app": {"queue": [], "best": None}}
+    assert isinstance(failure_of(partial(load, state)), ckpt.CorruptError)
+    assert state == {"app": {"queue": [], "best": None}}
+
+
+def train_with_a_late_layer(root, total, layout):
+    """The second layer gets its first gradient at step 4."""
+    torch.manual_seed(0)
+    model = torch.nn.ModuleList([torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)])
+    for layer in model if dist.is_initialized() else ():
+        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    options = StateDictOptions(flatten_optimizer_state_dict=layout == "flat")
+
+    def get_state():
+        weights, moments = (
+            (model, optimizer) if layout == "plain" else get_state_dict(model, optimizer, options=options)
+        )
+        return {"model": weights, "optimizer": moments, "scheduler": scheduler}
+
+    with ckpt.Saver(root) as saver:
+        reader = StorageReader(saver)
+        if reader.has_checkpoint():
+            dcp.load(state := get_state(), storage_reader=reader)
+            if layout != "plain":
+                loaded = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+                set_state_dict(model, optimizer, **loaded, options=options)
+        for step in range(reader.loaded.step if reader.loaded else 0, total):
+            model[step >= 4](torch.full((1, 4), step + 1.0)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        dcp.save(get_state(), storage_writer=StorageWriter(saver, step=total))
+    return model.state_dict()
+
+
+def resume_with_a_late_layer(folder, layout):
+    resumed = [train_with_a_late_layer(folder / "resumed", total, layout) for total in (2, 3, 6)]
+    for name, want in train_with_a_late_layer(folder / "unbroken", 6, layout).items():
+        assert torch.equal(resumed[-1][name], want)
+
+
+@pytest.mark.parametrize("layout", ["by name", "flat", "plain"])
+def test_optimizer_resumes_with_just_the_moments_that_it_had(tmp_path, layout):
+    resume_with_a_late_layer(tmp_path, layout)
+
+
+def test_fresh_optimizer_gets_sharded_moments(tmp_path):
+    jobs.succeed(partial(resume_with_a_late_layer, tmp_path, "plain"), 2)
 
 
 class PicklingPlanner(dcp.DefaultSavePlanner):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
     STORAGE_TYPES,
     BytesStorageMetadata,
@@ -25,13 +26,15 @@ from .._arrays.blocks import Blocks
 from .._arrays.registry import view
 from .._arrays.torch import dtype_named, tensor_at
 from .._engine.load import Candidate, Staged
-from .._errors import IncompatibleError, NoCheckpointError, UsageError, log
+from .._errors import IncompatibleError, NoCheckpointError, UsageError
 from .._reader import Reader, reading
 from .._saver import Saver, session_of
 from .._state.restore import NothingToApply, read_values
 from .._state.values import Node, children_of
 from .._types import Checkpoint, Number, check_number
+from ._fitting import Fitting, Stored, deal_unread
 from ._together import load_together
+from ._trees import caller_variable
 from ._writer import FORMAT, check_same_ranks
 
 
@@ -59,6 +62,8 @@ class StorageReader(storage.StorageReader):
         self._source, self._number, self._group = source, number, process_group
         self._description = Metadata({})
         self._failure: Exception | None = None
+        self._stored = Stored([])
+        self._fitting: Fitting | None = None
 
     def has_checkpoint(self) -> bool:
         """Returns False on a first run, when dcp.load would fail. With a Saver it is collective."""
@@ -76,7 +81,8 @@ class StorageReader(storage.StorageReader):
 
     def read_metadata(self) -> Metadata:
         def stage(candidate: Candidate) -> Staged:
-            self._description = _describe(_read_documents(candidate))
+            documents = _read_documents(candidate)
+            self._description, self._stored = _describe(documents), Stored(documents)
             return NothingToApply()
 
         self.loaded, self._description, self._failure = None, Metadata({}, planner_data={}), None
@@ -91,27 +97,40 @@ class StorageReader(storage.StorageReader):
     ) -> None:
         if self._failure:
             raise self._failure
+        planner, state = (
+            caller_variable(*where) for where in (("_load_state_dict", "planner"), ("load", "state_dict"))
+        )
+        self._fitting = None
+        if isinstance(planner, DefaultLoadPlanner) and planner.flatten_state_dict and state is not None:
+            # Whoever loads through a Reader, or asks for a partial load, may want only some keys.
+            is_resume = isinstance(self._source, Saver) and not planner.allow_partial_load
+            self._fitting = Fitting(planner, state, self._description, self._stored, is_resume=is_resume)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
+        return dataclasses.replace(plan, storage_data=self._fitting.claims() if self._fitting else {})
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if isinstance(self._source, Saver):
             check_same_ranks(self._source, len(plans))
-        _warn_of_unread_keys(self._description, plans)
-        return [dataclasses.replace(plan, storage_data=len(plans)) for plan in plans]
+        dealt = deal_unread(self._description, plans)
+        return [
+            dataclasses.replace(plan, storage_data=(len(plans), names))
+            for plan, names in zip(plans, dealt, strict=True)
+        ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         def stage(candidate: Candidate) -> Staged:
             documents = _read_documents(candidate)
-            _check_plan_fits(plan, self._description, _describe(documents))
-            return _StagedItems(candidate, documents, plan, planner)
+            whole = self._fitting.extend(plan, unread) if self._fitting else plan
+            _check_plan_fits(whole, self._description, _describe(documents))
+            return _StagedItems(candidate, documents, whole, planner, self._fitting)
 
-        world_size = plan.storage_data
+        world_size, unread = plan.storage_data
         if isinstance(self._source, Reader) and world_size > 1:
             self.loaded = load_together(self._source, stage, self._number, self._group, world_size)
         else:
             self.loaded = self._load(stage)
+        self._fitting = None
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -131,9 +150,14 @@ class _StagedItems(NothingToApply):
     """Reads and verifies all that the plan asks for. Only apply hands it to the planner."""
 
     def __init__(
-        self, candidate: Candidate, documents: list[Node], plan: LoadPlan, planner: LoadPlanner
+        self,
+        candidate: Candidate,
+        documents: list[Node],
+        plan: LoadPlan,
+        planner: LoadPlanner,
+        fitting: Fitting | None,
     ) -> None:
-        self._planner = planner
+        self._planner, self._fitting = planner, fitting
         self._value_items = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
         self._tensor_items = [
             item for item in plan.items if item.type is LoadItemType.TENSOR and all(item.lengths)
@@ -155,8 +179,11 @@ class _StagedItems(NothingToApply):
         self._memory = candidate.read(self._blocks)
 
     def apply(self) -> None:
+        if self._fitting:
+            self._fitting.reshape_state()
         for item in self._value_items:
-            self._planner.load_bytes(item, io.BytesIO(self._values[item.storage_index.fqn]))
+            load = self._fitting.load_bytes if self._fitting else self._planner.load_bytes
+            load(item, io.BytesIO(self._values[item.storage_index.fqn]))
         blocks = zip(self._tensor_items, self._blocks.positions, self._blocks.views, strict=True)
         for item, position, block in blocks:
             target = self._planner.resolve_tensor(item).detach()
@@ -213,23 +240,4 @@ def _check_plan_fits(plan: LoadPlan, planned_for: Metadata, found: Metadata) -> 
         raise IncompatibleError(
             f"DCP planned for another checkpoint, which differs from this one in {', '.join(different)}; "
             "pass this one's number to StorageReader"
-        )
-
-
-def _warn_of_unread_keys(metadata: Metadata, plans: list[LoadPlan]) -> None:
-    """DCP loads only the keys that the state has, and a fresh optimizer has hardly any."""
-    paths = metadata.planner_data
-    read = {item.storage_index.fqn for plan in plans for item in plan.items}
-    begun = {paths[name][0] for name in read if name in paths}
-    unread = [
-        name
-        for name, entry in metadata.state_dict_metadata.items()
-        if name not in read and name in paths and paths[name][0] in begun and all(getattr(entry, "size", ()))
-    ]
-    if unread:
-        log.warning(
-            "the state lacks %d of the checkpoint's keys, such as %s, so they are not loaded; "
-            "for an optimizer, use torch.distributed.checkpoint.state_dict.get_state_dict",
-            len(unread),
-            unread[0],
         )

@@ -1,5 +1,6 @@
 """Saves what DCP has planned. docs/reference/format.md describes the result."""
 
+import copy
 import io
 import json
 import os
@@ -7,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any, NoReturn, SupportsFloat, SupportsIndex
 
 import torch
-from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint import staging, storage
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.futures import Future
+from torch.utils._pytree import tree_map  # private: it has no public form
 
 from .._arrays.torch import KIND, name_of
 from .._arrays.view import Unsupported, View
@@ -22,6 +24,7 @@ from .._saver import Saver, session_of
 from .._state.encode import encode
 from .._state.values import Node, Value, encode_bytes
 from .._types import Checkpoint
+from ._trees import caller_variable, integer_keys
 
 FORMAT = 1
 
@@ -46,11 +49,25 @@ class StorageWriter(storage.StorageWriter):
             raise UsageError(f"a StorageWriter needs a ckpt.Saver, not a {type(saver).__qualname__}")
         self.saved: Checkpoint | None = None
         self._saver = saver
+        self._integer_keys: dict[str, list[int]] = {}
         # Copied, since the trainer goes on while async_save runs.
         self._status = Status(step, epoch, dict(metrics or {}), dict(labels or {}))
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("a StorageWriter cannot move to another process: let async_save use its thread")
+
+    if not hasattr(staging, "DefaultStager"):
+        # Before it, async_save might save tensors in main memory while training went on changing them.
+        should_synchronize_after_execute = _synchronize_after_execute = False
+
+        def stage(self, state: Value) -> Value:
+            return tree_map(_copy_to_cpu, state)
+
+        def synchronize_staging(self) -> None:
+            pass
+
+        def close(self) -> None:
+            pass
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -61,7 +78,7 @@ class StorageWriter(storage.StorageWriter):
         return False
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: object, **kwargs: object) -> None:
-        pass
+        self._integer_keys = integer_keys(caller_variable("_save_state_dict", "state_dict") or {})
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -75,7 +92,11 @@ class StorageWriter(storage.StorageWriter):
         try:
             self.saved = (
                 session_of(self._saver)
-                .save(lambda: _encode_plan(plan, planner, self._saver), self._status, background=False)
+                .save(
+                    lambda: _encode_plan(plan, planner, self._saver, self._integer_keys),
+                    self._status,
+                    background=False,
+                )
                 .result()
             )
         except Exception as error:
@@ -90,6 +111,12 @@ class StorageWriter(storage.StorageWriter):
         pass
 
 
+def _copy_to_cpu(value: Value) -> Value:
+    if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+        return value.to("cpu")
+    return value.detach().clone() if type(value) is torch.Tensor else copy.deepcopy(value)
+
+
 def check_same_ranks(saver: Saver, planned: int) -> None:
     """A Saver with fewer ranks would commit part of the model as if it were whole."""
     if planned != saver.ranks.world_size:
@@ -99,7 +126,9 @@ def check_same_ranks(saver: Saver, planned: int) -> None:
         )
 
 
-def _encode_plan(plan: SavePlan, planner: SavePlanner, saver: Saver) -> Encoded:
+def _encode_plan(
+    plan: SavePlan, planner: SavePlanner, saver: Saver, integers: dict[str, list[int]]
+) -> Encoded:
     values: dict[str, Value] = {}
     opaque: dict[str, str] = {}
     tensors: list[tuple[WriteItem, torch.Tensor]] = []
@@ -126,13 +155,17 @@ def _encode_plan(plan: SavePlan, planner: SavePlanner, saver: Saver) -> Encoded:
         if tensor.numel() > 0:
             encoded.blocks.add(item.index.fqn, _view_chunk(item, tensor))
     paths = plan.planner_data if isinstance(planner, DefaultSavePlanner) and plan.planner_data else {}
+    written = {*described, *values, *opaque}
     document: dict[str, Any] = {
         "dcp": FORMAT,
         "tensors": described,
         "values": json.loads(encoded.values),
         "bytes": opaque,
-        "paths": {name: paths[name] for name in (*described, *values, *opaque) if name in paths},
+        # Rank 0 lists all that it has, which keeps the order of the keys.
+        "paths": {name: path for name, path in paths.items() if name in written or saver.ranks.rank == 0},
     }
+    if own := {name: integers[name] for name in document["paths"] if name in integers}:
+        document["integer_keys"] = own
     return Encoded(encoded.blocks, json.dumps(document).encode())
 
 
