@@ -23,11 +23,6 @@ import ckpt.transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-# On several ranks without GPUs, the Trainer loads its optimizer onto "cpu:0", which torch.load refuses.
-torch.serialization.register_package(
-    11, lambda _: None, lambda data, place: data if place == "cpu:0" else None
-)
-
 
 def make_trainer(output: Path, **settings: object) -> Trainer:
     """An epoch has 5 steps. The score is best at step 4, and ties with that at step 6."""

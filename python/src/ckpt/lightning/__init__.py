@@ -7,17 +7,28 @@ trainer.fit(model, loader)  # resumes from the newest checkpoint, if there is on
 import os
 from typing import Any
 
+import lightning
 import lightning.pytorch as pl
 from lightning.pytorch import strategies
 
+from .._engine import versions
 from .._engine.roots import absolute_root
 from .._errors import Error, UsageError, log
 from .._saver import Saver
 from .._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from .._state.trainers.wrappers import require
 from .._types import Keep, Ranks
 from ._fit import Fit
 
 __all__ = ["Checkpoint"]
+
+_PRIVATE_MEMBERS = (
+    *(f"_checkpoint_connector.{name}" for name in ("dump_checkpoint", "resume_start", "restore_optimizers")),
+    *(f"_logger_connector.{name}" for name in ("_callback_metrics", "_current_fx", "_first_loop_iter")),
+    *(f"fit_loop.{name}" for name in ("_combined_loader", "_data_fetcher", "_last_train_dl_reload_epoch")),
+    *(f"fit_loop.{name}" for name in ("_load_combined_loader_states", "_restart_stage", "on_iteration_done")),
+    *(f"fit_loop.epoch_loop.{name}" for name in ("_num_ready_batches_reached", "_results")),
+)
 
 
 class Checkpoint(pl.callbacks.Checkpoint):
@@ -47,6 +58,10 @@ class Checkpoint(pl.callbacks.Checkpoint):
         self.root = absolute_root(root)
         self._keep, self._options = keep or Keep(), options
         self._fit: Fit | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy, such as a spawned worker gets with the Trainer, has no part in the fit."""
+        return vars(self) | {"_fit": None, "_options": {} if self._fit else self._options}
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -92,6 +107,8 @@ def _check_trainer(trainer: pl.Trainer) -> None:
     """Refuses what would lose state, before the root is opened."""
     if not isinstance(trainer, pl.Trainer):
         raise UsageError("ckpt.lightning needs the Trainer of the lightning package, not pytorch_lightning's")
+    versions.check("lightning")
+    require(trainer, _PRIVATE_MEMBERS, f"Lightning {lightning.__version__}")
     # Rank 0's checkpoint must hold the whole model. A strategy for which it does not saves in its own way.
     strategy = type(trainer.strategy)
     if (

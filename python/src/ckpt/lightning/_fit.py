@@ -1,6 +1,5 @@
 """One call of Trainer.fit: what it loads, and when and what it saves."""
 
-import collections
 import signal
 from typing import Any
 
@@ -14,15 +13,19 @@ from .._engine.status import Status
 from .._errors import Error, IncompatibleError, Stopped, log
 from .._saver import Saver, session_of
 from .._schedule import Decision, Schedule, ScheduleOptions
+from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
 from .._state.restore import NothingToApply, read_values
+from .._state.trainers.model import restore_gradients
+from .._state.trainers.wrappers import Wrappers
 from .._types import Checkpoint, Ranks
-from ._loop import Loop, Position
+from . import _gradients, _metrics
+from ._data import Position
+from ._loop import Loop
+from ._state import State
 
-# Keys that are stored beside those of Lightning's own checkpoint.
 _POSITION = "ckpt_position"
-_MODULE_VERSIONS = "ckpt_module_versions"
 
 
 class Fit:
@@ -35,34 +38,32 @@ class Fit:
         self._schedule = Schedule(self._session, when, trainer.strategy.root_device)
         self._after_epoch = when.every is None and when.every_seconds is None
         self._after_validation = after_validation
-        # Lightning has no public way to take or to hand over a checkpoint without a path.
-        self._connector = trainer._checkpoint_connector
-        self._loop = Loop(trainer, self._at_rest, self._at_end)
+        self._wrappers = Wrappers()
+        self._loop = Loop(trainer, self, self._wrappers)
+        self._state = State(trainer, self._wrappers)
         self._users_handler = signal.getsignal(signal.SIGTERM)
 
         self._resumed: Checkpoint | None = None
         self._loaded: dict[str, Any] = {}
         self._position: Position | None = None
+        self._untried_until = 0  # the step up to which the state may hold what cannot be stored
         self._validated_step: int | None = None
         self._older_metrics: dict[str, object] = {}
 
     def load(self) -> None:
         """Leaves the newest checkpoint where Lightning restores from."""
-        self._loop.attach()
         self._resumed = self._session.load(self._stage, None)
+        loaded, self._loaded = self._loaded, {}
         if self._resumed:
-            self._connector._loaded_checkpoint = self._loaded
+            self._state.resume(loaded)
+            self._loop.resume(loaded["loops"]["fit_loop"], self._position)
 
     def _stage(self, candidate: Candidate) -> Staged:
         ranks = self._saver.ranks
         first = candidate.values(0)
         if not isinstance(first, dict) or first.get("format") != FORMAT or _POSITION not in first["state"]:
             raise IncompatibleError("it was not saved by ckpt.lightning, or needs a newer release of ckpt")
-        loaded = read_values(candidate, first, lambda key: key != _POSITION)
-        loaded["state_dict"] = collections.OrderedDict(loaded["state_dict"])
-        loaded["state_dict"]._metadata = loaded.pop(_MODULE_VERSIONS)  # where PyTorch reads them
-
-        self._loaded, self._position = loaded, None
+        self._loaded, self._position = read_values(candidate, first, lambda key: key != _POSITION), None
         if candidate.world_size == ranks.world_size:
             own = candidate.values(ranks.rank) if ranks.rank else first
             found = read_values(candidate, own, lambda key: key == _POSITION)
@@ -71,11 +72,10 @@ class Fit:
 
     def prepare(self) -> None:
         """Runs once Lightning has restored the model, and before it restores the rest."""
-        # A value that cannot be stored is better refused now than after hours of training.
-        self._encode_alone({"hyper_parameters": dict(self._trainer.lightning_module.hparams)})
-        if not self._resumed:
-            return
-        if self._trainer.ckpt_path is not None:
+        owners = {"": self._trainer.lightning_module, "datamodule_": self._trainer.datamodule}  # type: ignore[attr-defined]
+        self._encode_alone({f"{name}hyper_parameters": dict(x.hparams) for name, x in owners.items() if x})
+        _gradients.watch(self._trainer, self._wrappers)
+        if self._resumed and self._trainer.ckpt_path is not None:
             # Otherwise a job that names its starting point would go back there at every restart.
             log.warning(
                 "resuming from step %d in %s, and not from %s",
@@ -83,23 +83,18 @@ class Fit:
                 self._saver.root,
                 self._trainer.ckpt_path,
             )
-            self._connector._loaded_checkpoint = self._loaded
-            self._connector.restore_model()
-            self._connector.restore_datamodule()
-            self._connector.restore_callbacks()
-        self._loop.resume(self._loaded["loops"]["fit_loop"], self._position)
-        if self._position is None:
+        if self._resumed and self._position is None:
             log.warning(
                 "%d rank(s) saved and %d resume, so the epoch starts over, with new random numbers",
                 self._resumed.world_size,
                 self._saver.ranks.world_size,
             )
-        self._loaded = {}
 
     def start(self) -> None:
         """Runs before the first epoch."""
         if self._resumed and self._resumed.step != self._trainer.global_step:
             raise Error(f"Lightning {lightning.__version__} has not resumed from step {self._resumed.step}")
+        self._untried_until = self._trainer.global_step
         self._schedule.start_from(self._trainer.global_step)
         self._loop.start()
         # Lightning's own handler stops the ranks at different steps, and saves nothing.
@@ -108,7 +103,24 @@ class Fit:
     def note_validation(self) -> None:
         self._validated_step = self._trainer.global_step
 
-    def _at_rest(self, ends_epoch: bool) -> None:
+    def before_start_hooks(self) -> None:
+        self._state.before_start_hooks()
+
+    def after_start_hooks(self) -> None:
+        self._state.after_start_hooks()
+
+    def before_epoch_hooks(self, is_repeat: bool) -> None:
+        self._state.before_epoch_hooks(is_repeat)
+
+    def complete_resume(self, *, has_finished: bool = False) -> None:
+        self._state.complete_resume(has_finished=has_finished)
+        position, self._position = self._position, None
+        if position and "metrics" in position:
+            _metrics.restore(self._trainer, position["metrics"])
+            restore_gradients(self._trainer.lightning_module, position["gradients"])
+            self._older_metrics = dict(self._trainer._logger_connector._callback_metrics)
+
+    def at_rest(self, ends_epoch: bool) -> None:
         step = self._trainer.global_step
         is_validated = self._after_validation and self._validated_step == step
         decision = self._schedule.decide(step, wants_save=is_validated or (ends_epoch and self._after_epoch))
@@ -117,10 +129,27 @@ class Fit:
             raise Stopped(step)
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(step, self._save)
+        elif self._untried_until >= 0:
+            self._try_state()
+        if step > self._untried_until:
+            self._untried_until = -1
         self._older_metrics = dict(self._trainer.callback_metrics)
 
-    def _at_end(self) -> None:
+    def at_end(self) -> None:
         self._schedule.save_last(self._trainer.global_step, self._save)
+
+    def _try_state(self) -> None:
+        """A value that cannot be stored is better refused now, on all ranks, than after hours of training."""
+        generators = global_generators.capture()
+        try:
+            checkpoint, own = self._capture()
+        except Error:
+            raise
+        except Exception:  # noqa: BLE001 (a hook may need what only a validation sets)
+            log.debug("Lightning has no checkpoint yet", exc_info=True)
+        else:
+            self._encode_alone(checkpoint | own)
+        global_generators.restore(generators)
 
     def _save(self, background: bool) -> Outcome:
         trainer = self._trainer
@@ -133,14 +162,20 @@ class Fit:
         status = Status(trainer.global_step, self._loop.completed_epochs(), metrics)
         return self._session.save(self._encode, status, background=background)
 
+    def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns what rank 0 stores for all, and what this rank stores for itself."""
+        checkpoint = self._state.capture(is_preempted=self._schedule.sigterm.received_at is not None)
+        position = self._loop.position(checkpoint["loops"]["fit_loop"]) | {
+            "metrics": _metrics.capture(self._trainer),
+            "gradients": _gradients.pending(self._trainer.lightning_module),
+        }
+        return checkpoint, {_POSITION: position}
+
     def _encode(self) -> Encoded:
-        # Every rank takes the checkpoint, since hooks and sharded optimizers may be collective.
-        checkpoint = self._connector.dump_checkpoint(weights_only=False)
-        own = {_POSITION: self._loop.position(checkpoint["loops"]["fit_loop"])}
+        checkpoint, own = self._capture()
         if self._saver.ranks.rank > 0:
             encoded = encode(own, self._saver.ranks, allow_pickle=self._session.allow_pickle)
             return Encoded(encoded.blocks, encoded.values)
-        checkpoint[_MODULE_VERSIONS] = getattr(checkpoint["state_dict"], "_metadata", None)
         return self._encode_alone({key: Replicated(value) for key, value in checkpoint.items()} | own)
 
     def _encode_alone(self, state: dict[str, Any]) -> Encoded:
@@ -148,6 +183,6 @@ class Fit:
 
     def close(self) -> None:
         """Returns once every save is in the store."""
-        self._loop.detach()
+        self._wrappers.remove()
         self._schedule.sigterm.release()
         self._saver.close()

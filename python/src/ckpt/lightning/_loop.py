@@ -1,79 +1,61 @@
 """Finds the points of Lightning's loop from which training can go on exactly, and returns to them.
 
 Lightning's own hooks are not such points. After on_train_batch_end come the module's hook,
-validation and plateau schedulers, and after on_train_epoch_end more of those. Nor does
-Lightning save random generators, or the place in a plain DataLoader. So this file wraps
-private methods of the loop, and is the only one that does.
+validation and plateau schedulers, and after on_train_epoch_end more of those. So this file
+wraps private methods of the loop.
 """
 
-import copy
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-import lightning
 import lightning.pytorch as pl
-import torch
+from lightning.pytorch.trainer import call
 
-from .._errors import Error
-from .._state import global_generators
+from .._state.trainers.wrappers import Wrappers
 from .._state.values import Node
+from ._data import Data, Position
 
-# One rank's random generators and place in its data.
-Position = dict[str, Any]
+
+class Listener(Protocol):
+    """Hears of the loop's points, in this order."""
+
+    def before_start_hooks(self) -> None: ...
+
+    def after_start_hooks(self) -> None: ...
+
+    def before_epoch_hooks(self, is_repeat: bool) -> None:
+        """After a resume in mid-epoch they run again, for what they set that no checkpoint holds."""
+
+    def complete_resume(self, *, has_finished: bool = False) -> None:
+        """Puts back whatever the hooks have changed since Lightning restored it."""
+
+    def at_rest(self, ends_epoch: bool) -> None:
+        """Is called before each epoch, and between its optimizer steps."""
+
+    def at_end(self) -> None: ...
 
 
 class Loop:
-    """Calls at_rest(ends_epoch) between epochs and between optimizer steps, and at_end after training."""
-
-    def __init__(
-        self, trainer: pl.Trainer, at_rest: Callable[[bool], None], at_end: Callable[[], None]
-    ) -> None:
-        self._trainer, self._at_rest, self._at_end = trainer, at_rest, at_end
+    def __init__(self, trainer: pl.Trainer, listener: Listener, wrappers: Wrappers) -> None:
+        self._trainer, self._listener = trainer, listener
         self._epochs: Any = trainer.fit_loop
         self._batches: Any = trainer.fit_loop.epoch_loop
-        self._wrapped: list[tuple[object, str]] = []
+        self._data = Data(trainer, wrappers)
         self._step_at_rest = 0
         self._has_ended = False
-        # The generators when this epoch's iterator was made and first used, which fix its order.
-        self._at_iter: Node = None
-        self._at_first_batch: Node = None
-        self._loaders_before_prefetch: list[Any] | None = None
+        self._counts_at_epoch_start: Node = None
         # What a resume has still to put back.
         self._progress: Node = None
         self._position: Position | None = None
 
-    def attach(self) -> None:
+        wrappers.add(self._epochs, "run", before=listener.before_start_hooks, after=self._after_run)
+        wrappers.around(self._epochs, "setup_data", lambda make: self._data.set_up(make, self._position))
+        wrappers.add(self._epochs, "on_run_start", after=listener.after_start_hooks)
         # The first epoch's iterator is made right after this call, and the later ones in on_run_start.
-        self._wrap(self._epochs, "_load_combined_loader_states", after=self._note_iter)
-        self._wrap(self._batches, "on_run_start", before=self._before_later_iter)
-        self._wrap(self._epochs, "on_advance_start", before=self._before_epoch)
-        self._wrap(self._batches, "advance", before=self._before_batch)
-        self._wrap(self._epochs, "on_run_end", after=self._after_training)
-
-    def _wrap(
-        self,
-        loop: object,
-        name: str,
-        before: Callable[[], None] = lambda: None,
-        after: Callable[[], None] = lambda: None,
-    ) -> None:
-        method = getattr(loop, name, None)
-        if method is None:
-            raise Error(
-                f"ckpt.lightning does not work with Lightning {lightning.__version__}, which lacks {name}"
-            )
-
-        def wrapper(*args: object, **kwargs: object) -> None:
-            before()
-            method(*args, **kwargs)
-            after()
-
-        setattr(loop, name, wrapper)
-        self._wrapped.append((loop, name))
-
-    def detach(self) -> None:
-        while self._wrapped:
-            delattr(*self._wrapped.pop())
+        wrappers.add(self._epochs, "_load_combined_loader_states", after=self._data.before_iter)
+        wrappers.add(self._batches, "on_run_start", before=self._before_later_iter)
+        wrappers.add(self._epochs, "on_advance_start", before=self._before_epoch)
+        wrappers.add(self._batches, "advance", before=self._before_batch)
+        wrappers.add(self._epochs, "on_run_end", after=self._after_training)
 
     def completed_epochs(self) -> int:
         return int(self._epochs.epoch_progress.total.completed - self._has_cut_epoch_short())
@@ -92,16 +74,8 @@ class Loop:
         if self._has_cut_epoch_short():
             for counts in progress["epoch_progress"].values():
                 counts["processed"] = counts["completed"] = counts["started"] - 1
-        is_mid_epoch = self._is_within_epoch() or self._has_cut_epoch_short()
-        if is_mid_epoch and self._loaders_before_prefetch is not None:
-            loaders = self._loaders_before_prefetch
-        return {
-            "generators": self._capture_generators(),
-            "at_iter": self._at_iter,
-            "at_first_batch": self._at_first_batch,
-            "loaders": loaders,
-            "reloaded_at": self._epochs._last_train_dl_reload_epoch,
-        }
+        position = self._data.position(loaders, self._is_within_epoch() or self._has_cut_epoch_short())
+        return position | {"counts": self._counts_at_epoch_start}
 
     def resume(self, progress: Node, position: Position | None) -> None:
         """Takes what position gave. Without a position, an interrupted epoch starts over."""
@@ -115,96 +89,75 @@ class Loop:
         stage = self._epochs._restart_stage
         self._end_restart()
         if self._is_within_epoch():
-            self._epochs._restart_stage = stage  # the hooks of the epoch's start have run
+            self._epochs._restart_stage = stage  # so that the epoch is not counted again
+        if self._position:
+            self._data.resume(self._position)
 
     def _end_restart(self) -> None:
         for loop in (self._epochs, self._batches, self._batches.val_loop):
             loop.on_iteration_done()
 
-    def _note_iter(self) -> None:
-        self._at_iter = self._capture_generators()
-
     def _before_later_iter(self) -> None:
         if self._trainer.current_epoch > 0:
-            self._note_iter()
+            self._data.before_iter()
 
     def _before_epoch(self) -> None:
-        if self._position is None:
+        if self._progress is None:
             self._step_at_rest = self._trainer.global_step
-            self._at_rest(True)
+            self._listener.at_rest(True)
+        elif self._is_within_epoch():
             return
-        # Lightning counts reload_dataloaders_every_n_epochs from the restart.
-        self._epochs._last_train_dl_reload_epoch = self._position["reloaded_at"]
-        if not self._is_within_epoch():
-            self._return_to_epoch_start(self._position)
-            self._position = None
+        else:
+            self._listener.complete_resume()
+            if self._position:
+                self._data.return_to_epoch_start(self._position)
+            self._progress = self._position = None
+        self._data.note("at_epoch_start")
+        self._counts_at_epoch_start = self._batches.state_dict()
+        self._listener.before_epoch_hooks(False)
 
     def _before_batch(self) -> None:
-        fetcher = self._epochs._data_fetcher
         if self._position is not None:
             self._return_to_batch(self._position)
-            self._position = None
-        elif self._batches.batch_progress.current.completed == 0 or self._at_first_batch is None:
-            self._at_first_batch = self._capture_generators()
-        elif self._trainer.global_step != self._step_at_rest:  # otherwise gradients are accumulating
-            self._step_at_rest = self._trainer.global_step
-            self._at_rest(False)
-        if fetcher.length is None:
-            # Lightning reads such a loader one batch ahead. Its state is now that after the coming batch.
-            self._loaders_before_prefetch = copy.deepcopy(self._epochs._combined_loader._state_dicts())
+        elif self._progress is not None:
+            self._repeat_epoch_hooks()
+            self._listener.complete_resume()
+        elif (
+            self._batches.batch_progress.current.completed and self._trainer.global_step != self._step_at_rest
+        ):
+            self._step_at_rest = self._trainer.global_step  # until it moves, gradients are accumulating
+            self._listener.at_rest(False)
+        self._progress = self._position = None
+        self._data.before_batch(self._batches.batch_progress.current.completed)
+
+    def _return_to_batch(self, position: Position) -> None:
+        """Takes the steps with which the epoch began, in their order."""
+        is_first_epoch = self._trainer.current_epoch == 0
+        if is_first_epoch:
+            self._data.return_to_iter(position)
+        self._counts_at_epoch_start = position.get("counts")
+        if self._counts_at_epoch_start:
+            self._batches.load_state_dict(self._counts_at_epoch_start)
+            self._data.restore_generators(position["at_epoch_start"])
+        self._repeat_epoch_hooks()
+        self._epochs.load_state_dict(self._progress)
+        self._end_restart()
+        self._listener.complete_resume()
+        if not is_first_epoch:
+            self._data.return_to_iter(position)
+        self._data.return_to_batch(position, self._batches.batch_progress.current.completed)
+        self._data.restore_generators(position["generators"])
+
+    def _repeat_epoch_hooks(self) -> None:
+        self._listener.before_epoch_hooks(True)
+        call._call_callback_hooks(self._trainer, "on_train_epoch_start")
+        call._call_lightning_module_hook(self._trainer, "on_train_epoch_start")
 
     def _after_training(self) -> None:
         self._has_ended = True
-        self._at_end()
+        self._listener.at_end()
 
-    def _return_to_epoch_start(self, position: Position) -> None:
-        loaders = self._epochs._combined_loader
-        loaders._load_state_dicts(position["loaders"])
-        stateful = [loader for loader in loaders.flattened if hasattr(loader, "load_state_dict")]
-        for loader, state in zip(stateful, position["loaders"], strict=False):
-            if isinstance(state, dict) and "_iterator_finished" in state:
-                # A StatefulDataLoader's next iterator is that of the old epoch, so it is used up
-                # here. One that is marked as finished would also start the new epoch, too early.
-                loader.load_state_dict(state | {"_iterator_finished": False})
-                iter(loader)
-        self._restore_generators(position["generators"])
-
-    def _return_to_batch(self, position: Position) -> None:
-        self._epochs.load_state_dict(self._progress)
-        self._end_restart()
-        fetcher, loaders = self._epochs._data_fetcher, self._epochs._combined_loader
-        done = self._batches.batch_progress.current.completed
-        self._at_iter, self._at_first_batch = position["at_iter"], position["at_first_batch"]
-
-        if self._trainer.current_epoch == 0:
-            loaders.reset()  # starting persistent workers draws a number, as it did the first time
-        loaders._load_state_dicts(position["loaders"])
-        self._restore_generators(self._at_iter)
-        iter(fetcher)
-        if position["loaders"]:
-            fetcher.fetched += done
-        else:
-            self._restore_generators(self._at_first_batch)
-            for _ in range(done):
-                if next(fetcher, None) is None:
-                    raise Error(f"the checkpoint is {done} batches into an epoch, and the loader has fewer")
-        self._restore_generators(position["generators"])
-
-    def _loader_generators(self) -> list[torch.Generator]:
-        """Returns those that plain loaders shuffle with. A loader with state saves its own."""
-        found = []
-        for loader in self._epochs._combined_loader.flattened:
-            if not hasattr(loader, "load_state_dict"):
-                batched = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-                for owner in (loader, getattr(loader, "sampler", None), batched):
-                    found.append(getattr(owner, "generator", None))
-        return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-    def _capture_generators(self) -> Node:
-        own = [generator.get_state() for generator in self._loader_generators()]
-        return {"global": global_generators.capture(), "loaders": own}
-
-    def _restore_generators(self, state: Node) -> None:
-        global_generators.restore(state["global"])
-        for generator, saved in zip(self._loader_generators(), state["loaders"], strict=False):
-            generator.set_state(saved)
+    def _after_run(self) -> None:
+        if self._progress is not None:  # the run had finished, and Lightning has skipped the loop
+            self._listener.after_start_hooks()
+            self._listener.complete_resume(has_finished=True)

@@ -8,16 +8,20 @@ import dataclasses
 import os
 from typing import Any
 
+import transformers
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
+from .._engine import versions
 from .._errors import UsageError, log
 from .._reader import Reader
 from .._saver import Saver, session_of
 from .._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from .._state.trainers.wrappers import require
 from .._types import Keep, Ranks
 from ._callback import AlreadyFinished, Callback, ranking_metric
 from ._resume import restore
+from ._state import PRIVATE_MEMBERS
 
 __all__ = ["train"]
 
@@ -40,6 +44,8 @@ def train(
     Stopped; with enable_jit_checkpoint it saves and returns, as the Trainer does.
     grace and max_failed_saves are as for Saver.steps.
     """
+    versions.check("transformers")
+    require(trainer, PRIVATE_MEMBERS, f"Transformers {transformers.__version__}")
     args = trainer.args
     if args.save_only_model:
         raise UsageError("with save_only_model, a restart would lose the optimizer's state")
@@ -56,7 +62,7 @@ def train(
             log.warning(
                 "resuming from step %d in %s, whatever resume_from_checkpoint says", resumed.step, root
             )
-        callback = Callback(session_of(saver), when, args, resumed)
+        callback = Callback(trainer, session_of(saver), when, resumed)
         stack.callback(callback.close)
         trainer.add_callback(callback)
         stack.callback(trainer.remove_callback, callback)
@@ -66,7 +72,7 @@ def train(
                 ignore_keys_for_eval=ignore_keys_for_eval,
             )
         except AlreadyFinished:
-            return _finish_without_training(trainer)
+            return _finish_without_training(trainer, callback.mean_loss())
         return output
 
 
@@ -83,9 +89,9 @@ def _keep_the_best(keep: Keep, args: TrainingArguments) -> Keep:
     return keep
 
 
-def _finish_without_training(trainer: Trainer) -> TrainOutput:
+def _finish_without_training(trainer: Trainer, loss: float) -> TrainOutput:
     if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
         trainer._load_best_model()  # it has no public form
     trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
     trainer.is_in_train = False
-    return TrainOutput(trainer.state.global_step, 0.0, {"train_loss": 0.0})
+    return TrainOutput(trainer.state.global_step, loss, {"train_loss": loss})

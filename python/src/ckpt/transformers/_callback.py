@@ -1,20 +1,23 @@
-"""Stores the folders that a Trainer writes, through its public hooks."""
+"""One call of Trainer.train: when it saves and stops."""
 
-import os
-import shutil
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+import torch
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .._engine.scratch import Scratch
-from .._engine.session import Outcome, Session
+from .._engine.session import Session
 from .._engine.status import Status
-from .._errors import Error, Stopped
+from .._errors import Error, Stopped, UsageError
 from .._schedule import Decision, Save, Schedule, ScheduleOptions
+from .._state.trainers.wrappers import Wrappers
+from .._state.values import Value
 from .._types import Checkpoint
+from ._folders import Folders
 from ._ranks import on_every_rank
-from ._resume import STATE_FILE, new_scratch, output_dir, step_of
+from ._resume import new_scratch, output_dir, step_of
+from ._state import State
 
 
 class AlreadyFinished(Exception):
@@ -27,17 +30,39 @@ def ranking_metric(args: TrainingArguments) -> str | None:
 
 
 class Callback(TrainerCallback):
+    """It is the Trainer's last callback.
+
+    A folder is stored once the Trainer has logged, evaluated and saved. After an epoch's last
+    step that waits for the end of the epoch, which a resume would skip.
+    """
+
     def __init__(
-        self, session: Session, when: ScheduleOptions, args: TrainingArguments, resumed: Checkpoint | None
+        self, trainer: Trainer, session: Session, when: ScheduleOptions, resumed: Checkpoint | None
     ) -> None:
-        self._session, self._args, self._resumed = session, args, resumed
-        self._schedule = Schedule(session, when, args.device)
+        self._trainer: Value = trainer
+        self._args, self._resumed = trainer.args, resumed
+        self._schedule = Schedule(session, when, trainer.args.device)
+        self._folders = Folders(session, trainer.args)
+        self._wrappers = Wrappers()
+        self._state = State(trainer, self._wrappers, session.allow_pickle)
         self._stored_step = resumed.step if resumed else 0
         self._evaluated_step = -1
         self._metrics: dict[str, float] = {}
-        self._uploading: list[Scratch] = []
         self._latest_save: Save | None = None
+        self._evaluates_on_start = trainer.args.eval_on_start
+        self._is_tried = self._is_due = self._is_written = self._is_epoch_end = False
         self._is_stopping = self._has_stopped = False
+
+        self._wrappers.add(trainer.callback_handler, "on_train_begin", before=self._state.before_start_hooks)
+        self._wrappers.add(trainer.callback_handler, "on_epoch_begin", before=self._state.before_epoch_hooks)
+        self._wrappers.add(
+            trainer, "_save_checkpoint", before=lambda: self._folders.before_writing(self._folder())
+        )
+        self._wrappers.around(trainer, "_maybe_log_save_evaluate", self._come_to_rest)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy, such as a spawned worker may get with the Trainer, does nothing."""
+        return TrainerCallback, ()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -46,33 +71,41 @@ class Callback(TrainerCallback):
             raise Error(f"the Trainer has not resumed from step {self._resumed.step}")
         if self._stored_step > state.global_step:  # as auto_find_batch_size does
             raise Error(f"the Trainer has started over after step {self._stored_step} was stored")
-        if self._resumed and state.global_step >= state.max_steps:
+        self._state.after_start_hooks()
+        if self._resumed and self._state.has_finished:
             raise AlreadyFinished
+        on_every_rank(args, self._state.check)
+        if self._resumed:
+            args.eval_on_start = False  # an unbroken run would not evaluate here
         self._schedule.start_from(state.global_step)
         # The handler of enable_jit_checkpoint fires no on_save. It may also save in
         # mid-step, and at another step on each rank. So this one takes its place.
         self._schedule.sigterm.release()
-        self._schedule.sigterm.catch(
-            also_call=None if args.enable_jit_checkpoint else signal.getsignal(signal.SIGTERM)
-        )
+        self._schedule.sigterm.catch(also_call=None if _is_jit(args) else signal.getsignal(signal.SIGTERM))
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        args.eval_on_start, self._is_epoch_end = self._evaluates_on_start, False
+        self._state.after_epoch_hooks()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        if self._schedule.decide(state.global_step, wants_save=control.should_save) is Decision.STOP:
-            self._is_stopping = True
-        # A resume would skip what ends an epoch, so there the save waits for that.
-        if self._is_stopping and not float(state.epoch or 0).is_integer():
-            control.should_save = True
+        if control.should_save and self._ends_epoch(control):
+            self._is_due, control.should_save = True, False
+
+    def _ends_epoch(self, control: TrainerControl) -> bool:
+        return control.should_training_stop or control.should_epoch_stop or self._state.data.is_used_up()
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        is_last = self._is_stopping or control.should_training_stop
+        self._is_epoch_end = True
+        is_whole = control.should_epoch_stop or self._state.data.is_used_up()
+        self._state.data.end_epoch(is_cut_short=control.should_training_stop and not is_whole)
         if self._has_stopped:
-            control.should_save = control.should_evaluate = False
-        elif is_last and state.global_step != self._stored_step:
-            control.should_save = True
+            control.should_save = control.should_evaluate = control.should_log = False
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
@@ -86,16 +119,7 @@ class Callback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        self._latest_save, self._stored_step = self._prepare_save(state), state.global_step
-        if self._is_stopping or control.should_training_stop:
-            self._schedule.save_last(state.global_step, self._latest_save)
-        else:
-            self._schedule.save_and_go_on(state.global_step, self._latest_save)
-        if not self._is_stopping or state.global_step >= state.max_steps:
-            return
-        if not args.enable_jit_checkpoint:
-            raise Stopped(state.global_step)
-        control.should_training_stop = self._has_stopped = True
+        self._is_written = True
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -105,38 +129,79 @@ class Callback(TrainerCallback):
         if args.load_best_model_at_end and state.best_global_step and not state.best_model_checkpoint:
             raise Error(f"the best model, of step {state.best_global_step}, was not saved or has been lost")
 
+    def mean_loss(self) -> float:
+        return self._state.mean_loss()
+
     def close(self) -> None:
-        """Call it after the Saver is closed, since that reads the scratch folders."""
+        """Call it after the Saver is closed."""
+        self._args.eval_on_start = self._evaluates_on_start
+        self._wrappers.remove()
         self._schedule.sigterm.release()
-        while self._uploading:
-            self._uploading.pop().remove()
+        self._folders.close()
 
-    def _prepare_save(self, state: TrainerState) -> Save:
-        folder = output_dir(self._args) / f"checkpoint-{state.global_step}"
-        names = self._deal_files(folder)
+    def _come_to_rest(
+        self, log_save_evaluate: Callable[..., None], loss: torch.Tensor, /, *args: object, **kwargs: object
+    ) -> None:
+        self._is_written = False
+        log_save_evaluate(loss, *args, **kwargs)
+        state, control = self._trainer.state, self._trainer.control
+        if self._has_stopped or state.global_step == 0:
+            return
+        self._is_due |= self._is_written
+        if self._is_epoch_end:
+            is_last = control.should_training_stop or self._state.data.epoch >= state.num_train_epochs
+            if self._is_due or is_last:
+                self._store(loss, is_last)
+            return
+        decision = self._schedule.decide(state.global_step, wants_save=self._is_due)
+        self._is_stopping |= decision is Decision.STOP
+        self._is_due |= decision is not Decision.GO_ON
+        if not self._is_tried and not self._is_stopping:
+            self._is_tried = True
+            on_every_rank(self._args, self._try_saving)
+        if self._is_due and not self._ends_epoch(control):
+            self._store(loss, is_last=False)
+
+    def _try_saving(self) -> None:
+        """What cannot be saved is better refused now than after hours of training."""
+        self._state.check()
+        if self._resumed or self._is_due or not self._state.is_whole:
+            return
         scratch = new_scratch(self._args)
-        self._uploading.append(scratch)
-        on_every_rank(self._args, lambda: _link(folder, names, scratch.files))
-        status = Status(state.global_step, int(state.epoch or 0), self._metrics_of(state))
+        try:
+            self._trainer.save_model(str(scratch.files), _internal_call=True)
+        except Exception as error:
+            raise UsageError(f"the Trainer cannot save its model: {error}") from error
+        finally:
+            scratch.remove()
 
-        def save(background: bool) -> Outcome:
-            outcome = self._session.save_folder(scratch.files, status, background=background)
-            while len(self._uploading) > 1:  # a save starts only once the one before is written
-                self._uploading.pop(0).remove()
-            return outcome
+    def _folder(self) -> Path:
+        return output_dir(self._args) / f"checkpoint-{self._trainer.state.global_step}"
 
-        return save
-
-    def _deal_files(self, folder: Path) -> list[Path]:
-        """Returns the files that this rank stores: those that no lower rank can see."""
-        on_every_rank(self._args, lambda: None)  # until all have written theirs
-        seen = on_every_rank(
-            self._args, lambda: {file.relative_to(folder) for file in folder.rglob("*") if file.is_file()}
-        )
-        if Path(STATE_FILE) not in seen[0]:
-            raise Error(f"the Trainer has not written {folder / STATE_FILE}")
-        rank = self._args.process_index
-        return sorted(seen[rank].difference(*seen[:rank]))
+    def _store(self, loss: torch.Tensor, is_last: bool) -> None:
+        trainer, args, state = self._trainer, self._args, self._trainer.state
+        step, folder = state.global_step, self._folder()
+        if not self._is_written:
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            trainer.control = trainer.callback_handler.on_save(args, state, trainer.control)
+        if trainer.control.should_training_stop and not self._is_epoch_end:  # an on_save has stopped it
+            return
+        # A callback may stop the run because of SIGTERM, and then a restart is to go on.
+        is_early = step < state.max_steps and self._schedule.sigterm.received_at is None
+        has_stopped_early = trainer.control.should_training_stop and is_early
+        on_every_rank(args, lambda: self._state.write(folder, loss, has_stopped_early=has_stopped_early))
+        status = Status(step, int(state.epoch or 0), self._metrics_of(state))
+        self._latest_save = self._folders.prepare_save(folder, status)
+        self._stored_step, self._is_due = step, False
+        if self._is_stopping or is_last:
+            self._schedule.save_last(step, self._latest_save)
+        else:
+            self._schedule.save_and_go_on(step, self._latest_save)
+        if not self._is_stopping or step >= state.max_steps:
+            return
+        if not _is_jit(args):
+            raise Stopped(step)
+        trainer.control.should_training_stop = self._has_stopped = True
 
     def _metrics_of(self, state: TrainerState) -> dict[str, float]:
         """Returns this step's, such that the store ranks first the checkpoint that the Trainer does."""
@@ -151,11 +216,5 @@ class Callback(TrainerCallback):
         return metrics
 
 
-def _link(folder: Path, names: list[Path], into: Path) -> None:
-    """Keeps the files from save_total_limit, which may delete the folder while it is being stored."""
-    for name in names:
-        (into / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(folder / name, into / name)
-        except OSError:  # not every file system has hard links
-            shutil.copy(folder / name, into / name)
+def _is_jit(args: TrainingArguments) -> bool:
+    return getattr(args, "enable_jit_checkpoint", False)  # Transformers 4 lacks it
