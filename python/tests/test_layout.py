@@ -65,7 +65,7 @@ def private_members(tree):
 
 def test_no_module_uses_the_private_members_of_anothers_classes():
     members = {module: private_members(tree) for module, tree in TREES.items()}
-    ours = set().union(*(own for own, _ in members.values()))
+    ours = set().union(*(own for own, _ in members.values())) - {"_indices"}  # also a tensor's
     assert [
         (module, name) for module, (own, foreign) in members.items() for name in foreign & ours - own
     ] == []

@@ -111,7 +111,7 @@ func readTensorPaths(ctx context.Context, values *checkpoint.Share) (tensorPaths
 			return nil, err
 		}
 	}
-	if document.Format != 1 && document.DCP != 1 {
+	if document.Format != 1 && document.Format != 2 && document.DCP != 1 {
 		return nil, errNotPythonState
 	}
 	paths := tensorPaths{}
@@ -137,11 +137,11 @@ func (p tensorPaths) collect(path string, node any) {
 			if fields["dtype"] != nil {
 				p[path] = ""
 			}
-		case "$pickle":
+		case "$pickle", "$wrapper", "$sparse", "$lazy":
 			p[path] = ""
 		case "$tuple", "$deque":
 			p.collect(path, value)
-		case "$dict", "$ordered_dict", "$defaultdict":
+		case "$dict", "$ordered_dict", "$defaultdict", "$record":
 			pairs, _ := value.([]any)
 			for _, item := range pairs {
 				if pair, _ := item.([]any); len(pair) == 2 {

@@ -26,7 +26,7 @@ _loops: "weakref.WeakSet[LoopWatch]" = weakref.WeakSet()
 
 
 def watch(optimizers: list[Value]) -> None:
-    """From now on the steps of all optimizers are seen. Those given have no gradient that an unseen step used."""
+    """From now on all optimizers are seen to step. No step so far has used the gradients of those given."""
     if "torch" in sys.modules:
         _install_hook()
     _watched.update(optimizers)
