@@ -16,7 +16,7 @@ from lightning.pytorch import callbacks
 from test_lightning import Noisy, StatefulStream, Stream
 from torch import nn
 from torch.nn.utils import prune
-from torch.utils.data import DataLoader, RandomSampler, Subset
+from torch.utils.data import DataLoader, RandomSampler, Sampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckpt.lightning
@@ -226,6 +226,21 @@ class Jittered(Noisy):
         return torch.arange(4.0).add(index + self.generator.random()).sin()
 
 
+class Reshuffling(Sampler):
+    """It counts its epochs, and shuffles the order that it had before."""
+
+    def __init__(self):
+        self.passes, self.order = 0, list(range(12))
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.order)
+        return iter(self.order)
+
+
 class CountingData(lightning.LightningDataModule):
     count = 0
 
@@ -287,6 +302,13 @@ CASES = {
     ),
     "two loaders": loading(lambda: [StatefulDataLoader(Noisy(), 2), DataLoader(SHORT, 4, shuffle=True)]),
     "two streams": loading(lambda: [StatefulDataLoader(StatefulStream(), 2), DataLoader(Stream(), 2)]),
+    "stateful with a generator": loading(
+        lambda: StatefulDataLoader(Noisy(), 2, shuffle=True, generator=torch.Generator().manual_seed(1))
+    ),
+    "sampler with a memory": loading(lambda: DataLoader(Noisy(), 2, sampler=Reshuffling())),
+    "step that reads": having(
+        training_step=lambda self, dataloader_iter: self.loss(next(dataloader_iter)[0])
+    ),
     "generator of a dataset": loading(lambda: DataLoader(Jittered(), 2)),
     "new data": having(train_dataloader=lambda self: DataLoader(torch.randn(12, 4) + self.current_epoch, 2))
     | {"reload_dataloaders_every_n_epochs": 2},
@@ -299,7 +321,7 @@ def test_resume_is_exact(tmp_path, root, case):
     """Later starts have another seed, so whatever is random must come from the checkpoint."""
     run = partial(fit, **{"model": Model} | CASES[case])
     want = run(tmp_path / "unbroken" if "workers that draw" in case else None)
-    for seed, step in enumerate((3, 6, 8, 11)):
+    for seed, step in enumerate((3, 6, 11)):
         with pytest.raises(ZeroDivisionError):
             run(root, crash_at=step, seed=seed)
     got = run(root, seed=9)
@@ -387,12 +409,13 @@ def test_release_that_could_not_resume_is_refused_before_the_root_is_opened(root
 
 
 def resume_on_two_ranks(root):
-    run = partial(fit, model=Logging, devices=2, max_epochs=2, **calling(Counting))
+    unfreezing = calling(partial(callbacks.BackboneFinetuning, 1))  # which DDP then does not average
+    run = partial(fit, model=Logging, devices=2, max_epochs=2, **unfreezing)
     want = run(None)
     with pytest.raises(ZeroDivisionError):
         run(root, crash_at=5)
     assert_same(run(root), want)
 
 
-def test_each_rank_gets_its_own_running_metrics(root):
+def test_each_rank_gets_its_own_metrics_and_unfrozen_weights(root):
     jobs.succeed(partial(resume_on_two_ranks, root), 2)

@@ -14,6 +14,7 @@ from .._errors import Error
 from .._state import global_generators
 from .._state.trainers import randomness
 from .._state.trainers.compare import is_same
+from .._state.trainers.samplers import Samplers
 from .._state.trainers.wrappers import Wrappers
 from .._state.values import Node, Value
 
@@ -27,6 +28,7 @@ _NOTES = (
     "at_iter",
     "at_first_batch",
     "datamodule_at_iter",
+    "samplers_at_iter",
     "loaders_at_first_batch",
 )
 
@@ -37,7 +39,7 @@ class Data:
     def __init__(self, trainer: pl.Trainer, wrappers: Wrappers) -> None:
         self._trainer = trainer
         self._epochs: Any = trainer.fit_loop
-        self._workers = randomness.Workers(wrappers)
+        self._workers, self._samplers = randomness.Workers(wrappers), Samplers()
         self._notes: Position = {"cycles": {}} | dict.fromkeys(_NOTES)
         self._loaders_before_prefetch: list[Any] | None = None
 
@@ -50,7 +52,7 @@ class Data:
         return [loader for loader in self._loaders if not hasattr(loader, "load_state_dict")]
 
     def note(self, moment: str) -> None:
-        self._notes[moment] = randomness.capture(self._plain_loaders)
+        self._notes[moment] = randomness.capture(self._loaders)
 
     def set_up(self, make_loaders: Any, position: Position | None) -> None:  # noqa: ANN401
         """Calls train_dataloader, if that is due. After a resume it sees what it saw the last time."""
@@ -75,6 +77,7 @@ class Data:
         for loader in self._loaders:
             self._workers.before_iter(loader, self._trainer.current_epoch)
         self.note("at_iter")
+        self._notes["samplers_at_iter"] = self._samplers.changes(self._plain_loaders)
         self._notes |= {"datamodule_at_iter": self._datamodule_state(), "cycles": {}}
 
     def before_batch(self, done: int) -> None:
@@ -90,7 +93,7 @@ class Data:
             # A shorter loader starts over now, in a new order. Only its last start matters.
             for index, loader in enumerate(self._loaders):
                 if done % max(len(loader), 1) == 0:
-                    self._notes["cycles"][index] = done, randomness.capture(self._plain_loaders)
+                    self._notes["cycles"][index] = done, randomness.capture(self._loaders)
         if not is_sized:
             # Lightning reads such a loader one batch ahead. Its state is now that after the coming batch.
             self._loaders_before_prefetch = copy.deepcopy(combined._state_dicts())
@@ -101,9 +104,12 @@ class Data:
             loaders = self._loaders_before_prefetch
         validation = self._epochs.epoch_loop.val_loop._combined_loader
         return self._notes | {
-            "generators": randomness.capture(self._plain_loaders),
+            "generators": randomness.capture(self._loaders),
             "loaders": loaders,
             "reloaded_at": self._epochs._last_train_dl_reload_epoch,
+            "samplers": None if is_mid_epoch else self._samplers.changes(self._plain_loaders),
+            # A training_step that takes dataloader_iter reads as many batches as it likes.
+            "fetched": self._epochs._data_fetcher.fetched,
             "datamodule": self._datamodule_state(),
             "workers_have_drawn": self._workers.have_drawn,
             "validating": None
@@ -134,6 +140,7 @@ class Data:
                 loader.load_state_dict(state | {"_iterator_finished": False})
                 iter(loader)
         self._restore_datamodule(position.get("datamodule"))
+        self._samplers.restore(self._plain_loaders, position.get("samplers"))
         self.restore_generators(position["generators"])
 
     def return_to_iter(self, position: Position) -> None:
@@ -146,11 +153,15 @@ class Data:
             self._epochs._combined_loader.reset()
         self._epochs._combined_loader._load_state_dicts(self._states_to_start_from(position)[0])
         self._restore_datamodule(position.get("datamodule_at_iter"))
+        self._samplers.restore(self._plain_loaders, position.get("samplers_at_iter"))
         self.restore_generators(position["at_iter"])
         iter(self._epochs._data_fetcher)
 
     def return_to_batch(self, position: Position, done: int) -> None:
         fetcher, combined = self._epochs._data_fetcher, self._epochs._combined_loader
+        batches = getattr(fetcher, "iterator_wrapper", fetcher)
+        if batches is not fetcher:
+            done = position.get("fetched", done)
         states, must_read = self._states_to_start_from(position)
         if not must_read:
             fetcher.fetched += done
@@ -164,7 +175,7 @@ class Data:
         for batch in range(done):
             if batch in generators:
                 self.restore_generators(generators[batch])
-            if next(fetcher, None) is None:
+            if next(batches, None) is None:
                 raise Error(f"the checkpoint is {done} batches into an epoch, and the loader has fewer")
         self._restore_datamodule(position.get("datamodule"))
 
@@ -179,7 +190,7 @@ class Data:
         return position["loaders"], not position["loaders"]
 
     def restore_generators(self, state: Node) -> None:
-        randomness.restore(self._plain_loaders, state)
+        randomness.restore(self._loaders, state)
         if "loaders" in state:  # an older checkpoint lists only the generators that shuffle
             owners = [
                 owner

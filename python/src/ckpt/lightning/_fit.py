@@ -17,6 +17,7 @@ from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
 from .._state.restore import NothingToApply, read_values
+from .._state.trainers.groups import Unaveraged
 from .._state.trainers.model import restore_gradients
 from .._state.trainers.wrappers import Wrappers
 from .._types import Checkpoint, Ranks
@@ -47,6 +48,7 @@ class Fit:
         self._loaded: dict[str, Any] = {}
         self._position: Position | None = None
         self._untried_until = 0  # the step up to which the state may hold what cannot be stored
+        self._unaveraged: Unaveraged | None = None
         self._validated_step: int | None = None
         self._older_metrics: dict[str, object] = {}
 
@@ -74,6 +76,8 @@ class Fit:
         """Runs once Lightning has restored the model, and before it restores the rest."""
         owners = {"": self._trainer.lightning_module, "datamodule_": self._trainer.datamodule}  # type: ignore[attr-defined]
         self._encode_alone({f"{name}hyper_parameters": dict(x.hparams) for name, x in owners.items() if x})
+        if self._saver.ranks.rank > 0:
+            self._unaveraged = Unaveraged(self._trainer.lightning_module)
         _gradients.watch(self._trainer, self._wrappers)
         if self._resumed and self._trainer.ckpt_path is not None:
             # Otherwise a job that names its starting point would go back there at every restart.
@@ -118,6 +122,8 @@ class Fit:
         if position and "metrics" in position:
             _metrics.restore(self._trainer, position["metrics"])
             restore_gradients(self._trainer.lightning_module, position["gradients"])
+            if self._unaveraged:
+                self._unaveraged.restore(self._trainer.optimizers, position.get("unaveraged", {}))
             self._older_metrics = dict(self._trainer._logger_connector._callback_metrics)
 
     def at_rest(self, ends_epoch: bool) -> None:
@@ -169,6 +175,8 @@ class Fit:
             "metrics": _metrics.capture(self._trainer),
             "gradients": _gradients.pending(self._trainer.lightning_module),
         }
+        if self._unaveraged:
+            position["unaveraged"] = self._unaveraged.capture(self._trainer.optimizers)
         return checkpoint, {_POSITION: position}
 
     def _encode(self) -> Encoded:

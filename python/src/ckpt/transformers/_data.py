@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
 from .._state.trainers import randomness
+from .._state.trainers.samplers import Samplers
 from .._state.trainers.wrappers import Wrappers
 from .._state.values import Node, Value
 
@@ -25,10 +26,11 @@ Position = dict[str, Any]
 class Data:
     def __init__(self, trainer: Trainer, wrappers: Wrappers) -> None:
         self._trainer: Value = trainer
-        self._workers = randomness.Workers(wrappers)
+        self._workers, self._samplers = randomness.Workers(wrappers), Samplers()
         self._position: Position = start_of(0)
         # After a resume in mid-epoch, it takes the place of the Trainer's iterator.
         self._resumed: Iterator[object] | None = None
+        self._to_return_to: Position | None = None
         wrappers.around(trainer, "get_batch_samples", self._fetch_step)
 
     @property
@@ -57,13 +59,16 @@ class Data:
 
     def before_iter(self) -> None:
         self._workers.before_iter(_base(self._loader), self.epoch)
+        self._position["samplers"] = self._samplers.changes([_base(self._loader)])
         self._position["at_iter"], self._resumed = self.generators(), None
 
     def end_epoch(self, is_cut_short: bool) -> None:
         if is_cut_short:  # a longer run would go on from here, without what ends the epoch
             self._position["generators"] = self.generators()
         else:
-            self._position = start_of(self.epoch + 1)
+            self._position = start_of(self.epoch + 1) | {
+                "samplers": self._samplers.changes([_base(self._loader)])
+            }
 
     def _fetch_step(self, fetch: Callable[..., Any], batches: Iterator[object], *args: object) -> object:
         def counted() -> Iterator[object]:
@@ -71,7 +76,9 @@ class Data:
                 position["batches"] += 1
                 yield batch
 
-        position = self._position
+        if self._to_return_to:
+            self._return_to_batch(self._to_return_to)
+        position, self._to_return_to = self._position, None
         if self.is_used_up() and position["batches"]:  # for a stream, the Trainer asks up to max_steps times
             return fetch(counted(), *args)
         position["before_step"] = position["batches"], self.generators()
@@ -94,19 +101,26 @@ class Data:
         for key in position["evaluating"]:
             if key == "eval" or key in self._trainer.eval_dataset:
                 randomness.start(_base(self._trainer.get_eval_dataloader(None if key == "eval" else key)))
+        self._samplers.changes([_base(self._loader)])  # to see them before an iterator changes them
         if not position["steps"]:
             self._start_workers_that_outlasted_an_epoch()
+            self._samplers.restore([_base(self._loader)], position.get("samplers"))
         self.restore_generators(position["at_epoch_start" if position["steps"] else "generators"])
 
     def _start_workers_that_outlasted_an_epoch(self) -> None:
         if self.epoch > 0 and not self._workers.have_drawn:
             randomness.start(_base(self._loader))
 
-    def return_to_batch(self, position: Position) -> None:
+    def go_on_from(self, position: Position) -> None:
+        """That waits for the first batch, since the Trainer's own iterator may yet draw numbers."""
+        self._to_return_to = position
+
+    def _return_to_batch(self, position: Position) -> None:
         """Loads the last step's batches again, since Accelerate has read one ahead with them."""
         loader, (before_step, generators) = self._loader, position["before_step"]
         with _skipping(_base(loader)) as sampler:
             self._start_workers_that_outlasted_an_epoch()
+            self._samplers.restore([_base(loader)], position.get("samplers"))
             for part in (loader, getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)):
                 if part is not None and hasattr(part, "set_epoch"):
                     part.set_epoch(self.epoch)
@@ -121,12 +135,12 @@ class Data:
             if before_step:
                 self.restore_generators(generators)
             _drop(self._resumed, position["batches"] - before_step)
-        self._position = {key: position[key] for key in start_of(0)}
+        self._position = {key: position.get(key) for key in start_of(0)}
         self.restore_generators(position["generators"])
 
 
 def start_of(epoch: int) -> Position:
-    moments = dict.fromkeys(("at_epoch_start", "at_iter", "before_step"))
+    moments = dict.fromkeys(("at_epoch_start", "at_iter", "before_step", "samplers"))
     return {"epoch": epoch, "steps": 0, "batches": 0} | moments
 
 

@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 
 from .._errors import UsageError, log
 from .._state.trainers import stopping
-from .._state.trainers.groups import Groups
+from .._state.trainers.groups import Groups, Unaveraged
 from .._state.trainers.model import Settings, gradients_of, restore_gradients
 from .._state.trainers.wrappers import Wrappers
 from .._state.values import Value
@@ -42,6 +42,7 @@ class State:
         self._weights, self._callbacks = Weights(trainer), CallbackStates(trainer)
         self.has_finished = False  # whether the resumed run had reached its end, or had stopped early
         self._settings: Settings | None = None
+        self._unaveraged: Unaveraged | None = None
         self._groups_at_epoch_start: int | None = None
         self._steps_per_epoch, self._has_length = 0, True
         # The loss since it was last logged. After a resume it waits here for the next batch's.
@@ -114,6 +115,7 @@ class State:
             "loss": (running_loss.detach(), trainer._total_loss_scalar, trainer._globalstep_last_logged),
             # A pass over a stream may end between two optimizer steps.
             "gradients": gradients_of(trainer.model) if self.is_whole else {},
+            "unaveraged": self._unaveraged.capture([trainer.optimizer]) if self._unaveraged else {},
         }
 
     def _capture_shared(self) -> dict[str, Value]:
@@ -234,6 +236,7 @@ class State:
 
     def before_start_hooks(self) -> None:
         if self.is_whole:
+            self._unaveraged = Unaveraged(self._trainer.model) if self._trainer.args.process_index else None
             self._weights.start()
             self._groups.rewind(self._trainer.optimizer)
         if self._own:
@@ -287,7 +290,7 @@ class State:
             self.data.before_iter()
         else:
             self._complete_resume()
-            self.data.return_to_batch(position)
+            self.data.go_on_from(position)
 
     def _restore_callbacks(self) -> None:
         self._callbacks.restore(self._own["callbacks"], self._shared.get("callbacks", {}))
@@ -301,6 +304,8 @@ class State:
                     load()
             self._settings.restore(self._shared.get("settings", {}))
             restore_gradients(trainer.model, self._own.get("gradients", {}))
+        if self._unaveraged:
+            self._unaveraged.restore([trainer.optimizer], self._own.get("unaveraged", {}))
         self._restore_callbacks()
         if "loss" in self._own:
             self._running_loss, trainer._total_loss_scalar, trainer._globalstep_last_logged = self._own[

@@ -116,3 +116,31 @@ def _types(value: Value) -> list[torch.dtype]:
 
 def _moved(value: Value, device: torch.device) -> Value:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
+
+
+class Unaveraged:
+    """The parameters that were frozen when DDP wrapped the model. Once unfrozen, they differ among ranks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._names = {name for name, p in parameters_by_name(model).items() if not p.requires_grad}
+
+    def capture(self, optimizers: list[Value]) -> dict[str, Value]:
+        return {
+            name: (parameter.detach(), [optimizer.state.get(parameter) for optimizer in optimizers])
+            for name, parameter in parameters_by_name(self._model).items()
+            if name in self._names
+            and (parameter.requires_grad or any(parameter in o.state for o in optimizers))
+        }
+
+    def restore(self, optimizers: list[Value], stored: dict[str, Value]) -> None:
+        """Call it once rank 0's state is loaded, which shows where each tensor belongs."""
+        for name, parameter in parameters_by_name(self._model).items():
+            if name not in stored:
+                continue
+            weights, states = stored[name]
+            parameter.detach().copy_(weights)
+            for optimizer, state in zip(optimizers, states, strict=False):
+                for key, value in (state or {}).items():
+                    live = optimizer.state[parameter]
+                    live[key] = _moved(value, getattr(live.get(key), "device", parameter.device))
