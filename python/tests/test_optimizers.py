@@ -1,5 +1,6 @@
 """Optimizers and gradients resume exactly, however the trainer has set them up."""
 
+import collections
 import functools
 
 import pytest
@@ -48,10 +49,38 @@ class Forgetful(Optimizer):
         self.inner.step()
 
 
+class Slow(Optimizer):
+    """It stores its own state by the addresses of the parameters, which no load can find again."""
+
+    def __init__(self, parameters):
+        self.fast = Adam(parameters, lr=0.05)
+        self.param_groups, self.state = self.fast.param_groups, collections.defaultdict(dict)
+        self.zero_grad = self.fast.zero_grad
+
+    def step(self):
+        self.fast.step()
+        for parameter in self.param_groups[0]["params"]:
+            slow = self.state[parameter].setdefault("slow", parameter.detach().clone())
+            parameter.data.copy_(slow.lerp_(parameter.data, 0.5))
+
+    def state_dict(self):
+        return {"fast": self.fast.state_dict(), "slow": {id(key): entry for key, entry in self.state.items()}}
+
+    def load_state_dict(self, state):
+        self.fast.load_state_dict(state["fast"])
+        self.state = collections.defaultdict(dict, state["slow"])
+
+
 class NoSubclass:
+    """It shares the groups, which the inner optimizer's load_state_dict replaces."""
+
     def __init__(self, parameters):
         self.inner = inner = Adam(parameters, lr=0.05)
-        self.zero_grad, self.step = inner.zero_grad, inner.step
+        self.zero_grad, self.param_groups = inner.zero_grad, inner.param_groups
+
+    def step(self):
+        self.param_groups[0]["lr"] *= 0.9
+        self.inner.step()
 
     def state_dict(self):
         return {"wrapped": self.inner.state_dict()}
@@ -60,7 +89,7 @@ class NoSubclass:
         self.inner.load_state_dict(state["wrapped"])
 
 
-@pytest.mark.parametrize("make", [functools.partial(Adam, lr=0.05), Pair, Forgetful, NoSubclass])
+@pytest.mark.parametrize("make", [functools.partial(Adam, lr=0.05), Pair, Forgetful, Slow, NoSubclass])
 def test_the_order_of_parameters_does_not_matter(tmp_path, make):
     def trainer(order=(0, 2, 4)):
         model = mlp()
@@ -86,6 +115,25 @@ def test_the_order_of_groups_does_not_matter(tmp_path):
         return {"model": model, "optimizer": optimizer, "scheduler": scheduler}, step, model.state_dict
 
     assert_resumes(tmp_path, trainer, lambda: trainer((4, 0, 2)))
+
+
+def test_a_scheduler_that_writes_wrong_settings_as_it_loads(tmp_path):
+    class Careless:
+        state_dict = dict
+
+        def __init__(self, optimizer):
+            self.optimizer = optimizer
+
+        def load_state_dict(self, _):
+            self.optimizer.param_groups[0]["lr"] = 9
+
+    def trainer():
+        model = mlp()
+        optimizer = Adam(model.parameters())
+        state = {"model": model, "optimizer": optimizer, "scheduler": Careless(optimizer)}
+        return state, lambda _: train(model, optimizer), model.state_dict
+
+    assert_resumes(tmp_path, trainer)
 
 
 def test_groups_that_training_adds_and_parameters_that_only_the_optimizer_holds(tmp_path):

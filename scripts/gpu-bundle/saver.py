@@ -3,6 +3,8 @@
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -39,9 +41,44 @@ def check_fresh_optimizer(saver: ckpt.Saver, device: torch.device) -> None:
     saved.step()
     saver.save({"w": weights[0], "optimizer": saved}, step=5)
     saver.load({"w": weights[1], "optimizer": loaded})
+    weights[1].grad = torch.ones(8, device=device)
     saved.step()
     loaded.step()
     assert torch.equal(*weights), "the optimizer differs"
+
+
+def check_accumulation_and_graph(saver: ckpt.Saver, device: torch.device) -> None:
+    """A rollback in mid-accumulation must reach the tensors whose addresses a captured step has."""
+    on_gpu = device.type == "cuda"
+    model = torch.nn.Linear(8, 8, device=device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=torch.tensor(0.1, device=device), capturable=on_gpu)
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer, "late": None}
+    model(torch.ones(8, device=device)).sum().backward()
+    optimizer.step()
+    step: Callable[[], object] = optimizer.step
+    if on_gpu:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        step = graph.replay
+    model(torch.ones(8, device=device)).square().sum().backward()
+    saver.save(state | {"late": torch.ones(2, device=device)}, step=5)
+    step()
+    want = model.weight.clone()
+    model.zero_grad(set_to_none=False)
+    saver.load(state)
+    step()
+    assert torch.equal(model.weight, want), "the captured step differs"
+    assert state["late"] is not None and state["late"].device == want.device, "a late tensor has moved"
+
+
+def check_other_gpus(saver: ckpt.Saver) -> None:
+    """The generator of a GPU that is not the current one must come back too."""
+    for index in range(1, torch.cuda.device_count()):
+        saver.save({}, step=5)
+        drawn = torch.rand(4, device=index)
+        saver.load({}, generators=True)
+        assert torch.equal(torch.rand(4, device=index), drawn), f"the generator of GPU {index} differs"
 
 
 def time_stall(saver: ckpt.Saver, device: torch.device, mib: int) -> None:
@@ -63,6 +100,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=".") as root, ckpt.Saver(root, keep=ckpt.Keep(last=1)) as saver:
         check_order_and_layouts(saver, args.device)
         check_fresh_optimizer(saver, args.device)
+        check_accumulation_and_graph(saver, args.device)
+        check_other_gpus(saver)
         time_stall(saver, args.device, args.mib)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from .memory import Memory
@@ -43,9 +43,9 @@ class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every a
         aside = copy.deepcopy(array)
         return lambda: aside
 
-    def outline(self, array: Array) -> object:
-        """Returns what differs between arrays of another shape or type."""
-        return getattr(array, "shape", None), getattr(array, "dtype", None)
+    def outlines(self, arrays: Collection[Array]) -> list[object]:
+        """Returns for each what differs between arrays of another shape or type."""
+        return [(getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
 
     def replace(self, old: Array, new: Array) -> Array:
         """Returns what is to stand in the place of an array that could not be filled."""

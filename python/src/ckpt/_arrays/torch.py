@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 from . import cuda
@@ -106,8 +106,8 @@ class TorchKind(ArrayKind):
         aside, device = array.detach().to("cpu", copy=True), array.device
         return lambda: aside.to(device)
 
-    def outline(self, array: Array) -> object:
-        return outline(array)
+    def outlines(self, arrays: Collection[Array]) -> list[object]:
+        return list(map(outline, arrays))
 
     def replace(self, old: Array, new: Array) -> Array:
         if not old.requires_grad:

@@ -21,9 +21,8 @@ class ContainerKind(ObjectKind):
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
         walk.facts("keys")[path] = frozenset(value) if isinstance(value, dict) else len(value)
-        for key, item in values.items_of(value) or ():
-            if type(item) not in values.SCALARS:
-                walk.visit(item, child_path(path, key))
+        for key, item in walk.visit_arrays(dict(values.items_of(value) or ()), path).items():
+            walk.visit(item, child_path(path, key))
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         items = values.items_of(value)

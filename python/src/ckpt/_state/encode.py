@@ -64,7 +64,7 @@ def encode(
 def _encode_training(encoder: "_Encoder", state: Value, survey: Survey, history: History) -> None:
     history.note_start(state, survey, is_certain=False)
     encoder.document["changed"] = history.changes(state, survey)
-    if not history.is_certain(state):
+    if not history.is_certain(state, survey):
         encoder.document["start_unknown"] = True
     buckets.encode(encoder)
     encoder.as_in_object(lambda: training.encode_gradients(encoder, history.loop))

@@ -7,8 +7,7 @@ from . import changes, gradient_watch
 from .changes import Changes, Facts
 from .families import optimizers_of
 from .gradient_watch import LoopWatch
-from .registry import object_kind
-from .survey import Survey
+from .survey import BARE, Survey
 from .values import Value
 
 
@@ -38,37 +37,41 @@ class History:
     def note_start(self, state: Value, survey: Survey, *, is_certain: bool) -> None:
         """Remembers the keys that it has not met before."""
         gradient_watch.watch(list(optimizers_of(survey).values()) if is_certain else [])
+        if self._start_of(state, BARE):  # what is new in it, training has put there
+            return
         for key, facts in survey.facts_by_key.items():
-            if key not in self._starts and not self._is_late(state, key):
-                self._starts[key] = _Start(state, _unless_replaceable(state[key]), facts, is_certain)
+            if key not in self._starts:
+                self._starts[key] = _Start(state, state.get(key), facts, is_certain)
 
     def note_loop(self, state: Value) -> None:
         """From now on the state is saved only between steps, and a restart goes on from just there."""
         if state is not self._loop_state:
             self._loop_state, self._loop_keys = state, set(state)
-        self._starts = {key: start for key in state if (start := self._start_of(state, key))}
+            self._starts = {
+                key: start
+                for key, start in self._starts.items()
+                if start.value is not None and start.value is state.get(key)
+            }
 
-    def is_certain(self, state: Value) -> bool:
-        """Reports whether all of the state was seen before it was trained."""
-        return all((start := self._start_of(state, key)) and start.is_certain for key in state)
+    def is_certain(self, state: Value, survey: Survey) -> bool:
+        """Reports whether the state's objects were seen before they were trained."""
+        starts = (self._start_of(state, key) for key in survey.facts_by_key if key is not BARE)
+        return all(start and start.is_certain for start in starts)
 
     def changes(self, state: Value, survey: Survey, *, going_back: bool = False) -> Changes:
-        found: Changes = {}
+        late = state.keys() - self._loop_keys if state is self._loop_state else set()
+        found: Changes = {"late_key": {str(key): True for key in state if key in late}} if late else {}
         for key, facts in survey.facts_by_key.items():
-            start, is_late = self._start_of(state, key), self._is_late(state, key)
-            if is_late:
-                found.setdefault("late_key", {})[str(key)] = True
-            if start or (is_late and going_back):
-                for aspect, paths in changes.compare(
-                    start.facts if start else {}, facts, going_back=going_back
-                ).items():
+            start = self._start_of(state, key)
+            # Such a key was not there, or held no container or object.
+            is_new = start is None and self._start_of(state, BARE) is not None
+            if start or (is_new and going_back):
+                before = start.facts if start else {}
+                for aspect, paths in changes.compare(before, facts, going_back=going_back).items():
                     found.setdefault(aspect, {}).update(paths)
         # A loop of the user's own may save in the middle of an evaluation, where no restart goes on.
-        if (
-            not going_back
-            and state is not self._loop_state
-            and survey.objects.keys() & found.get("training", {}).keys()
-        ):
+        is_between_steps = going_back or state is self._loop_state
+        if not is_between_steps and survey.objects.keys() & found.get("training", {}).keys():
             del found["training"]
         return found
 
@@ -77,15 +80,7 @@ class History:
 
     def _start_of(self, state: Value, key: Value) -> _Start | None:
         start = self._starts.get(key)
-        return (
-            start
-            if start and (start.state is state or (start.value is not None and start.value is state[key]))
-            else None
+        is_known = start and (
+            start.state is state or (start.value is not None and start.value is state.get(key))
         )
-
-    def _is_late(self, state: Value, key: Value) -> bool:
-        return state is self._loop_state and key not in self._loop_keys
-
-
-def _unless_replaceable(value: Value) -> Value:
-    return value if object_kind(type(value)) else None
+        return start if is_known else None

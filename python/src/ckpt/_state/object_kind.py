@@ -2,7 +2,7 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from .._arrays.view import Array
@@ -40,6 +40,9 @@ class Surveying(Protocol):
     arrays: dict[str, Array]
 
     def visit(self, value: Value, path: str) -> None: ...
+
+    def visit_arrays(self, items: Mapping[Value, Value], path: str) -> dict[Value, Value]:
+        """Visits the arrays among a container's items at once, and returns the items that remain."""
 
     def visit_attributes(self, value: Value, path: str) -> None:
         """Visits the stateful objects that value refers to."""

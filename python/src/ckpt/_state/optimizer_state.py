@@ -138,8 +138,9 @@ class StateLoad:
     def run(self, state: Value) -> None:
         self._arrangement.load(self._optimizer.load_state_dict, state)
         states = {id(m.state): m.state for m in self._arrangement.members.values() if hasattr(m, "state")}
+        keys = [(state, set(map(id, state))) for state in states.values()]
         for parameter, stored in self._entries:
-            holders = [state for state in states.values() if parameter is not None and parameter in state]
+            holders = [state for state, ids in keys if parameter is not None and id(parameter) in ids]
             if len(holders) == 1:
                 holders[0][parameter] = _as_stored(holders[0][parameter], stored, self._fills_in_place)
         for live, stored in self._groups if self._fills_in_place else ():

@@ -16,7 +16,7 @@ from .object_kind import Filling, ObjectKind, Saving, Surveyed, Surveying, Write
 from .optimizer_state import StateLoad, by_name
 from .plan import Call
 from .stateful import set_aside
-from .values import Node, Value
+from .values import Node, Value, children_of
 
 
 class OptimizerKind(ObjectKind):
@@ -33,13 +33,18 @@ class OptimizerKind(ObjectKind):
         writer = walk.writers.get(id(value), writer)
         unmatched = dict(names.members)
         node = walk.encode(by_name(value.state_dict(), unmatched, names), path, writer)
-        # A wrapper's state_dict often leaves out the optimizer within it.
+        # A wrapper's state_dict often leaves out the optimizer within it, or keys its own state by addresses.
         for where, member in unmatched.items():
-            arrays = list(_arrays_in(list(vars(member).get("state", {}).values())))
+            entries = vars(member).get("state", {})
+            arrays = list(_arrays_in(list(entries.values())))
             if where and not (arrays and all(map(walk.holds, arrays))):
                 walk.encode_extra(
                     by_name(member.state_dict(), {"": member}, names), f"{path}.{where}", writer
                 )
+            elif not where and (
+                named := {names.of(p): entries[p] for p in parameters_of(member) if p in entries}
+            ):
+                walk.encode_extra(named, f"{path}.state", writer)
         return node
 
     def _describe(self, walk: Saving, value: Value, path: str) -> Names:
@@ -57,6 +62,14 @@ class OptimizerKind(ObjectKind):
         for where, member in arrangement.members.items():
             if where and (extra := walk.extra(f"{path}.{where}")):
                 _plan_load(walk, member, extra, f"{path}.{where}", arrangement)
+        stored = children_of(walk.extra(f"{path}.state")) or {}
+        entries = {
+            parameter: walk.make(stored[name], f"{path}.state.{name}", parameter=parameter)
+            for name, parameter in arrangement.parameters.items()
+            if name in stored
+        }
+        if entries:
+            walk.plan.last.append(functools.partial(_put_entries, value, entries))
 
     def _arrange(self, walk: Filling, value: Value, path: str) -> Arrangement:
         facts = walk.document["optimizers"].get(path, {})
@@ -100,9 +113,14 @@ def _plan_load(walk: Filling, optimizer: Value, node: Node, path: str, arrangeme
     def undo(bring_back: Callable[[], Value]) -> None:
         arrangement.undo(lambda: is_pytorchs or optimizer.load_state_dict(bring_back()))
 
-    walk.plan.calls.append(
-        Call(path, load.run, load.state, functools.partial(set_aside, walk, current), undo)
-    )
+    remember = functools.partial(set_aside, walk, current)
+    walk.plan.calls.append(Call(path, load.run, load.state, remember, undo, is_last=True))
+
+
+def _put_entries(optimizer: Value, entries: dict[Array, Value]) -> None:
+    for address in [key for key in optimizer.state if type(key) is int]:
+        del optimizer.state[address]
+    optimizer.state.update(entries)
 
 
 def find_shared(

@@ -18,6 +18,8 @@ class Call:
     remember: Callable[[], Value]
     # Takes what remember has returned. Without it, load does.
     undo: Callable[[Value], object] | None = None
+    # An optimizer's is, since a scheduler may write to its groups as it loads.
+    is_last: bool = False
 
 
 @dataclass

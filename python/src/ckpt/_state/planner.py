@@ -8,7 +8,6 @@ from .._arrays.array_kind import ArrayKind, DistributedKind
 from .._arrays.registry import array_kind, kind_of_tag
 from .._arrays.torch import is_lazy
 from .._arrays.view import LIBRARY_NAMES, Array, Unsupported, View
-from .._engine import collector
 from .._engine.load import Candidate, Stored
 from .._types import Ranks
 from . import composites, containers, references, registry, values
@@ -48,7 +47,6 @@ class Planner:
         self._by_address: dict[int, int] = {}
         self._made: dict[tuple[str, str], Array] = {}
 
-    @collector.paused()
     def fill_state(self, state: Value, stored: dict[Value, Node]) -> None:
         """Plans for the keys that stored has. The state loses those others that training has added."""
         added = self.live_changes.get("late_key", {})

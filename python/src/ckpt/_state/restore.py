@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .._arrays.memory import Memory
 from .._arrays.registry import note_filled
+from .._engine import collector
 from .._engine.load import Candidate
 from .._engine.session import Session
 from .._errors import IncompatibleError, UsageError, log
@@ -34,8 +35,11 @@ class Restore:
     goes_back: bool = False
 
     def __post_init__(self) -> None:
-        if self.history and isinstance(self.state, dict) and not self.goes_back:
-            self.history.note_start(self.state, Survey(self.state), is_certain=True)
+        if not isinstance(self.state, dict):
+            raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
+        self._survey = Survey(self.state)
+        if self.history and not self.goes_back:
+            self.history.note_start(self.state, self._survey, is_certain=True)
         # The checkpoint's keys that the state does not ask for.
         self.keys_left_out: list[Value] = []
         self._generators: Node = None
@@ -45,8 +49,6 @@ class Restore:
         self._undo: list[tuple[Call, Value]] = []
 
     def stage(self, candidate: Candidate) -> "Restore":
-        if not isinstance(self.state, dict):
-            raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
         # Asking a data loader for its state may draw from a generator.
         self._generators_before = self._generators_before or global_generators.capture()
         try:
@@ -56,11 +58,12 @@ class Restore:
             raise
         return self
 
+    @collector.paused()
     def _read(self, candidate: Candidate) -> None:
         is_resized = candidate.world_size != self.ranks.world_size
         document = _read_document(candidate, 0 if is_resized else self.ranks.rank)
         stored = children_of(document["state"]) or {}
-        survey, history = Survey(self.state), self.history
+        survey, history = self._survey, self.history
         live_changes = (
             history.changes(self.state, survey, going_back=True) if history and self.goes_back else {}
         )
@@ -99,7 +102,7 @@ class Restore:
     def overwrite(self) -> None:
         assert self._memory
         self._plan.blocks.copy_in(self._memory, self._plan.new)
-        for call in self._plan.calls:
+        for call in sorted(self._plan.calls, key=lambda call: call.is_last):
             self._undo.append((call, call.remember()))
             try:
                 call.load(call.state)

@@ -3,38 +3,60 @@
 import collections
 import functools
 import itertools
+from collections.abc import Mapping
 
+from .._arrays.array_kind import ArrayKind
 from .._arrays.registry import array_kind
 from .._arrays.view import Array
+from .._engine import collector
 from . import attributes
 from .changes import Aspect, Facts
 from .registry import object_kind
 from .values import Value
 
+BARE = object()
+
 
 class Survey:
     """The Surveying and the Surveyed that kinds are handed."""
 
+    @collector.paused()
     def __init__(self, state: dict[Value, Value]) -> None:
         self.arrays: dict[str, Array] = {}
         self.objects: dict[str, Value] = {}
-        # For each top-level key.
-        self.facts_by_key: dict[Value, Facts] = {key: {} for key in state}
+        # For each top-level key that holds a container or an object. The others are together, under BARE.
+        self.facts_by_key: dict[Value, Facts] = {BARE: {}}
         self._within: set[int] = set()
         self._referring: collections.deque[tuple[Facts, Value, str]] = collections.deque()
-        for key, value in state.items():
-            self._facts = self.facts_by_key[key]
+        self._facts = self.facts_by_key[BARE]
+        for key, value in self.visit_arrays(state, "").items():
+            self._facts = self.facts_by_key[key] = {}
             self.visit(value, str(key))
         self._own_objects, self._own_array_count = list(self.objects.values()), len(self.arrays)
         self._visit_what_is_referred_to()
 
+    def visit_arrays(self, items: Mapping[Value, Value], path: str) -> dict[Value, Value]:
+        prefix, classes = path and f"{path}.", set(map(type, items.values()))
+        for cls in sorted(classes, key=str):  # the same order on all ranks
+            if library := array_kind(cls):
+                self._add_arrays(
+                    library, {f"{prefix}{key}": item for key, item in items.items() if type(item) is cls}
+                )
+        with_parts = {cls for cls in classes if not array_kind(cls) and object_kind(cls)}
+        return {key: item for key, item in items.items() if type(item) in with_parts} if with_parts else {}
+
+    def _add_arrays(self, library: ArrayKind, arrays: dict[str, Array]) -> None:
+        self.arrays.update(arrays)
+        self.facts("form").update(zip(arrays, library.outlines(arrays.values()), strict=True))
+        if library.holds_weights:
+            self.facts("trainable").update(
+                {path: a.requires_grad and a.is_leaf for path, a in arrays.items()}
+            )
+
     def visit(self, value: Value, path: str) -> None:
         cls = type(value)
         if library := array_kind(cls):
-            self.arrays[path] = value
-            self.facts("form")[path] = library.outline(value)
-            if library.holds_weights and value.is_leaf:
-                self.facts("trainable")[path] = value.requires_grad
+            self._add_arrays(library, {path: value})
         elif (kind := object_kind(cls)) and id(value) not in self._within:
             if not kind.is_container:
                 self.objects[path] = value

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from .._arrays.dtensor import is_dtensor
 from .._arrays.lookup import derives_from
@@ -17,17 +17,20 @@ from .object_kind import Filling, Saving, Surveyed, Writer
 from .values import Value, tag_of
 
 
-def parameters_of(survey: Surveyed) -> dict[str, Array]:
-    """Returns every tensor that autograd may give a gradient, once each, by its name."""
-    found = {id(array): (path, array) for path, array in reversed(survey.arrays.items())}
+def parameters_of(survey: Surveyed, unfrozen: Container[str] = ()) -> dict[str, Array]:
+    """Returns every tensor that has a gradient or may get one, once each, by its name."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    found = {
+        id(array): (path, array)
+        for path, array in reversed(survey.arrays.items())
+        if isinstance(array, tensor)
+        and array.is_leaf
+        and (array.requires_grad or array.grad is not None or path in unfrozen)
+    }
     for path, optimizer in optimizers_of(survey).items():
         for name, parameter in families.Names(survey, optimizer, path).parameters.items():
             found.setdefault(id(parameter), (name, parameter))
-    return {
-        name: array
-        for name, array in found.values()
-        if derives_from(type(array), "torch", "Tensor") and array.is_leaf
-    }
+    return dict(found.values())
 
 
 def _gradient_path(name: str) -> str:
@@ -56,7 +59,7 @@ def encode_gradients(walk: Saving, loop: LoopWatch | None) -> None:
 
 
 def fill(walk: Filling) -> None:
-    parameters = parameters_of(walk.survey)
+    parameters = parameters_of(walk.survey, walk.stored_changes.get("trainable", {}))
     _fill_flags(walk, parameters)
     cleared = set(walk.document.get("cleared_gradients", ()))
     for name, parameter in parameters.items():

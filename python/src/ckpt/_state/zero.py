@@ -64,7 +64,9 @@ class ZeroKind(OptimizerKind):
         def remember() -> _State:
             return [(group, dict(group)) for group in value.param_groups], dict(value.optim.state)
 
-        walk.plan.calls.append(Call(path, functools.partial(_load, value), (groups, entries), remember))
+        walk.plan.calls.append(
+            Call(path, functools.partial(_load, value), (groups, entries), remember, is_last=True)
+        )
 
     def contents(self, value: Value) -> Iterable[Value]:
         return super().contents(value.optim) if hasattr(value, "optim") else ()
