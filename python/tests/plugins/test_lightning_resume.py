@@ -417,5 +417,6 @@ def resume_on_two_ranks(root):
     assert_same(run(root), want)
 
 
+@pytest.mark.long
 def test_each_rank_gets_its_own_metrics_and_unfrozen_weights(root):
     jobs.succeed(partial(resume_on_two_ranks, root), 2)

@@ -193,6 +193,7 @@ def test_resume_is_exact(tmp_path, root, case):
         assert_same(run(root), want)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", ["adapters", "renamed weights", "stream"])
 def test_folder_with_only_the_trainers_files_resumes(root, monkeypatch, case):
     """Earlier releases of ckpt stored such folders."""

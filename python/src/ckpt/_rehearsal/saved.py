@@ -17,7 +17,9 @@ from .items import Item, Items
 
 # These say how a run came to its state, so a resumed one may rightly differ in them. Their effects may not.
 _BOOKKEEPING = re.compile(
-    r"^(rank-\d+/)?(gradients|loops|ckpt_position)\.|^training_args\.bin|(_runtime|_per_second|time_elapsed\.\w+)$"
+    r"^(rank-\d+/)?(gradients|loops|ckpt_position)\.|(_runtime|_per_second|time_elapsed\.\w+)$"
+    r"|^training_args\.bin|^ckpt_rank_\d+\.pt\.position\."
+    r"|^trainer_state\.json\.(best_model_checkpoint|stateful_callbacks)"
 )
 _GENERATORS = re.compile(r"^generators\.|^rng_state")
 _PLACE_IN_DATA = re.compile(r"\.(epoch|batches|fingerprint)$")  # of a Batches

@@ -56,7 +56,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         if "ranks" in options:
             raise UsageError("the ranks are the Trainer's; leave out ranks=")
         self.root = absolute_root(root)
-        self._keep, self._options = keep or Keep(), options
+        self._keep, self._options = keep, options
         self._fit: Fit | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -69,7 +69,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         _check_trainer(trainer)
         ranks = Ranks.from_torch() if trainer.world_size > 1 else Ranks()
         saver = Saver(self.root, keep=self._keep, ranks=ranks, **self._options)
-        self._fit = Fit(trainer, saver, self._when, bool(self._keep.best))
+        self._fit = Fit(trainer, saver, self._when, bool(self._keep and self._keep.best))
         self._fit.load()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 import transformers
 from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
-from .._engine import versions
+from .._engine import rehearsal, versions
 from .._errors import UsageError, log
 from .._reader import Reader
 from .._saver import Saver, session_of
@@ -52,11 +52,15 @@ def train(
     if "ranks" in options:
         raise UsageError("the ranks are the Trainer's; leave out ranks=")
     when = ScheduleOptions(grace=grace, max_failed_saves=max_failed_saves)
-    keep = _keep_the_best(keep or Keep(), args)
+    keep = _keep_the_best(keep or (Keep(last=2) if rehearsal.is_on() else Keep()), args)
     ranks = Ranks.from_torch() if args.world_size > 1 else Ranks()
 
     # The Saver closes first, since it may still be reading a scratch folder.
     with contextlib.ExitStack() as stack, Saver(root, keep=keep, ranks=ranks, **options) as saver:
+        if rehearsal.is_on():
+            if resume_from_checkpoint is True:
+                resume_from_checkpoint = get_last_checkpoint(args.output_dir) or True  # type: ignore[no-untyped-call]
+            _confine(trainer, f"{saver.root}-output")
         resumed = restore(saver, Reader(saver.root, binary=options.get("binary")), args, stack)
         if resumed and resume_from_checkpoint:
             log.warning(
@@ -74,6 +78,15 @@ def train(
         except AlreadyFinished:
             return _finish_without_training(trainer, callback.mean_loss())
         return output
+
+
+def _confine(trainer: Trainer, folder: str) -> None:
+    """Keeps a rehearsal out of the real output_dir, the Hub and the trackers, also once train returns."""
+    args = trainer.args
+    args.output_dir, args.push_to_hub, args.save_total_limit = folder, False, args.save_total_limit or 2
+    for callback in list(trainer.callback_handler.callbacks):
+        if type(callback).__module__.startswith("transformers.integrations"):
+            trainer.remove_callback(callback)
 
 
 def _keep_the_best(keep: Keep, args: TrainingArguments) -> Keep:
