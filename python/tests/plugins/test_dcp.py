@@ -1,7 +1,7 @@
 """ckpt.dcp."""
 
-import argparse
 import copy
+import fractions
 import io
 from collections.abc import Iterator
 from functools import partial
@@ -69,7 +69,12 @@ def test_saves_prunes_and_falls_back(saver: ckpt.Saver, root: Path, caplog: pyte
     dcp.load(state, storage_reader=reader)
     assert_is_at(state, 3)
     assert reader.loaded.metrics == {"loss": 0.5}
-    assert_is_at(_load_state_dict_from_keys(storage_reader=StorageReader(ckpt.Reader(root), number=2)), 2)
+    assert_is_at(
+        _load_state_dict_from_keys(
+            {"model", "plain"}, storage_reader=StorageReader(ckpt.Reader(root), number=2)
+        ),
+        2,
+    )
 
     rig.flip_last_byte(root, 3)
     dcp.load(state, storage_reader=reader)
@@ -206,7 +211,7 @@ class PicklingPlanner(dcp.DefaultSavePlanner):
 
 @pytest.mark.parametrize("planner", [dcp.DefaultSavePlanner, PicklingPlanner])
 def test_pickle_needs_consent(root: Path, planner: type) -> None:
-    state = {"options": argparse.Namespace(lr=1)}
+    state = {"options": fractions.Fraction(1, 3)}
     with ckpt.Saver(root) as saver:
         save = partial(dcp.save, state, storage_writer=StorageWriter(saver, step=1), planner=planner())
         assert "allow_pickle" in str(failure_of(save))
