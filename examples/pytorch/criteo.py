@@ -20,8 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import ckpt.ps
 
@@ -96,7 +95,8 @@ def main() -> None:
     columns = read_criteo(args.data)
     split = len(columns[0]) * 4 // 5 // world_size * world_size
     mine = TensorDataset(*(column[rank:split:world_size] for column in columns))
-    loader = StatefulDataLoader(mine, batch_size=BATCH, drop_last=True)
+    loader = DataLoader(mine, batch_size=BATCH, drop_last=True)
+    data = ckpt.Batches(loader)
 
     with ckpt.ps.Client(args.servers, trainer=rank) as client:
         torch.manual_seed(rank)  # each rank drops different units, and DDP copies rank 0's weights
@@ -105,12 +105,10 @@ def main() -> None:
         parallel = DistributedDataParallel(model)
         optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
 
-        state = {"model": model, "optimizer": optimizer, "data": loader}
+        state = {"model": model, "optimizer": optimizer, "data": data}
         resumed = client.load(state)
-        with torch.random.fork_rng():  # starting the loader draws a number, which an unbroken run does once
-            batches = iter(loader)
         for step in range(resumed.step + 1, len(loader) + 1):
-            clicks, counts, keys = next(batches)
+            clicks, counts, keys = next(data)
             loss = nn.functional.binary_cross_entropy_with_logits(parallel(clicks, counts, keys), clicks)
             optimizer.zero_grad()
             torch.autograd.backward(loss)

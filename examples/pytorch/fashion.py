@@ -7,7 +7,7 @@ Under torchrun it shards the model and the optimizer with FSDP2:
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 fashion.py --root runs/fsdp
 
 However often it is interrupted, it ends with the same digest. SIGTERM makes all ranks save at the
-same step and exit with 75.
+same step and exit with 75. On another number of ranks it goes on with the rest of the epoch.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import gzip
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -24,8 +23,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.data import TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ckpt
 
@@ -38,11 +36,6 @@ def read_split(folder: Path, split: str) -> Batch:
         return torch.frombuffer(bytearray(data[header_size:]), dtype=torch.uint8)
 
     return read("images-idx3", 16).view(-1, 784), read("labels-idx1", 8).long()
-
-
-def endless(loader: Iterable[Batch]) -> Iterator[Batch]:
-    while True:
-        yield from loader
 
 
 def digest(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:
@@ -77,17 +70,16 @@ def main() -> None:
         fully_shard(model, mesh=init_device_mesh("cpu", (world_size,)))
         torch.manual_seed(1 + rank)  # each rank drops different units
 
-    mine = [tensor[rank : args.examples : world_size] for tensor in read_split(args.data, "train")]
-    loader = StatefulDataLoader(TensorDataset(*mine), batch_size=64, shuffle=True)
+    examples = TensorDataset(*(tensor[: args.examples] for tensor in read_split(args.data, "train")))
+    data = ckpt.Batches(DataLoader(examples, 64, sampler=DistributedSampler(examples, world_size, rank)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader}
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
     with ckpt.Saver(args.root, keep=ckpt.Keep(last=3)) as saver:
         steps = saver.steps(state, total=args.steps, every=args.save_every)
-        batches = endless(loader)
         for _ in steps:
-            images, labels = next(batches)
+            images, labels = next(data)
             loss = nn.functional.cross_entropy(model(images / 255), labels)
             optimizer.zero_grad()
             torch.autograd.backward(loss)

@@ -1,18 +1,11 @@
 """The datasets, samplers and jobs that the tests of Batches and of bare loaders share."""
 
-# ruff: noqa: ANN
-
 import random
-import threading
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
-
-import ckpt
 
 quiet = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
@@ -121,15 +114,3 @@ class InPlaceSampler:
 class ShuffledBatches:
     def __iter__(self):
         yield from random.sample([[0, 1, 2], [3], [4, 5], [6]], 4)
-
-
-def on_ranks(root, size, work):
-    """Returns what work(saver, rank) returns on each of so many ranks, which are threads."""
-    launch, turn = uuid.uuid4().hex, threading.Lock()
-
-    def run(rank):
-        with ckpt.Saver(root, ranks=ckpt.Ranks(rank, size, launch)) as saver:
-            return work(saver, rank, turn)
-
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(run, range(size)))

@@ -2,7 +2,11 @@
 
 import copy
 import itertools
+import json
+import multiprocessing
+import os
 import random
+import signal
 
 import pytest
 import torch
@@ -20,7 +24,15 @@ from data_rig import (
     quiet,
     seed_all,
 )
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -73,6 +85,32 @@ class Wrapping:
         self.place = state["place"]
 
 
+class Miscounting:
+    """After a resume it counts from 0 again."""
+
+    count = start = 0
+
+    def __iter__(self):
+        start, self.start, self.count = self.start, 0, 0
+        for item in range(start, 5):
+            self.count += 1
+            yield item
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.start = state["count"]
+
+
+class Placeless(list):
+    def state_dict(self):
+        return {"rows": len(self)}
+
+    def load_state_dict(self, state):
+        assert state == self.state_dict()
+
+
 class Hidden:
     """Keeps its generator in no attribute."""
 
@@ -118,6 +156,8 @@ LOADERS = {
     "placed shuffled stream": lambda: StatefulDataLoader(PlacedStream(shuffles=True), 2),
     "placed stream with both": lambda: StatefulDataLoader(PlacedStream(shuffles=True, is_noisy=True), 2),
     "wrapping": Wrapping,
+    "miscounting": Miscounting,
+    "placeless": lambda: Placeless([1, 2, 3]),
     "enclosed generator": Hidden,
     "wrapper": lambda: Doubling(DataLoader(Noisy(), 2, shuffle=True)),
     "list": lambda: [torch.ones(2), {"a": "text"}, None, 3],
@@ -181,3 +221,236 @@ def test_it_goes_back_and_saving_changes_nothing(name):
     for step in (6,) if name in WITH_WORKERS else (6, 4, 1, 8):
         data.load_state_dict(states[step])
         assert take(data, 10 - step) == want[step:]
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_the_order_is_the_loaders_own(own, options):
+    def make():
+        seed_all(0)
+        return DataLoader(SEVEN, 2, shuffle=True, generator=generator() if own else None, **options)
+
+    loader = make()
+    want = [(batch.tolist(), epoch) for epoch in range(3) for batch in loader]
+    assert take(ckpt.Batches(make()), 12) == want
+
+
+def test_epochs_ranks_and_the_trainer_get_different_noise():
+    class Draws:
+        def __iter__(self):
+            return (torch.rand(1).item() for _ in range(3))
+
+    seed_all(0)
+    sources = [
+        ckpt.Batches(Draws()),
+        ckpt.Batches(DataLoader([0, 1, 2], collate_fn=lambda _: torch.rand(1).item())),
+        ckpt.Batches(DataLoader(range(6), sampler=[3, 4, 5], collate_fn=lambda _: torch.rand(1).item())),
+    ]
+    drawn = [value for _ in range(9) for value in (*map(next, sources), torch.rand(1).item())]
+    assert len(set(drawn)) == len(drawn)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_every_part_hears_of_each_epoch(options):
+    class Told:
+        epoch = None
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield self.epoch
+
+        def __getitem__(self, index):
+            assert not options or get_worker_info().dataset.dataset is self
+            return 10 * self.epoch + index
+
+    class Loader(Told, DataLoader):
+        __iter__ = DataLoader.__iter__
+
+    loader = Loader(Subset(Told(), range(3)), batch_sampler=BatchSampler(Told(), 1, False), **options)
+    assert take(ckpt.Batches(loader), 3) == [([0], 0), ([11], 1), ([22], 2)]
+    assert loader.epoch == 2
+
+
+def test_what_is_passed_over_is_not_loaded():
+    want, data = take(fresh("shuffled"), 12), fresh("shuffled")
+    data.skip(6)
+    state, loader = data.state_dict(), LOADERS["shuffled"]()
+    data = ckpt.Batches(loader)
+    data.load_state_dict(state)
+    data.skip(4)
+    assert loader.dataset.loaded == []
+    assert take(data, 1) == want[10:11] and len(loader.dataset.loaded) == 2
+
+
+@pytest.mark.parametrize("name", ["placed stream", "placed noisy stream", "placed shuffled stream"])
+def test_a_stream_with_state_is_not_read_again(name):
+    data, loader = fresh(name), LOADERS[name]()
+    data.skip(2)
+    again = ckpt.Batches(loader)
+    again.load_state_dict(data.state_dict())
+    assert take(again, 1) == take(data, 1) and len(loader.dataset.loaded) == 2
+
+
+@pytest.mark.parametrize("name", ["persistent", "stream", "generator"])
+def test_skip_passes_over_the_same_batches(name):
+    want, data = take(fresh(name), 9), fresh(name)
+    next(data)
+    data.skip(5)
+    assert take(data, 3) == want[6:]
+
+
+def test_the_batch_size_and_the_workers_may_change():
+    def make(batch_size, **options):
+        return ckpt.Batches(DataLoader(Noisy(), batch_size, shuffle=True, **options))
+
+    data, in_workers, larger = make(2), make(2, num_workers=1), make(3)
+    next(data)
+    for other in (in_workers, larger):
+        other.load_state_dict(data.state_dict())
+    rest = take(data, 3)
+    assert take(in_workers, 3) == rest
+    indices = [[round(value / 100) for batch, _ in got for value in batch] for got in (rest, take(larger, 2))]
+    assert indices[0] == indices[1]
+
+
+def test_a_sampler_that_the_trainer_steers_goes_on_by_its_own_state():
+    class Steered:
+        def __init__(self):
+            self.weights = torch.ones(7)
+
+        def __iter__(self):
+            while True:
+                yield torch.multinomial(self.weights, 1).item()
+
+        def state_dict(self):
+            return {"weights": self.weights}
+
+        def load_state_dict(self, state):
+            self.weights = state["weights"]
+
+    def run(data, sampler):
+        for _ in range(6):
+            sampler.weights[batch := next(data)] /= 8
+            yield batch.tolist()
+
+    jobs = [(ckpt.Batches(DataLoader(SEVEN, 2, sampler=each)), each) for each in (Steered(), Steered())]
+    list(run(*jobs[0]))
+    jobs[1][0].load_state_dict(copy.deepcopy(jobs[0][0].state_dict()))
+    assert list(run(*jobs[1])) == list(run(*jobs[0]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: rows,
+        lambda rows: DataLoader(range(9), sampler=rows),
+        lambda rows: [{"x": torch.full((5000,), row)} for row in rows],
+        lambda rows: [torch.full((2, 3), row).t().numpy() for row in rows],
+    ],
+)
+def test_other_data_is_refused_unless_the_epoch_may_restart(saver, make):
+    data, rows = ckpt.Batches(make([0, 1, 2, 3])), [0, 8, 2, 3]
+    data.skip(7)
+    saver.save({"data": data}, step=7)
+    want, data = take(ckpt.Batches(make(rows)), 2), ckpt.Batches(make(rows))
+    next(data)
+    with pytest.raises(ckpt.IncompatibleError, match="data .*has changed.*may_restart_epoch=True"):
+        saver.load({"data": data})
+    assert repr(take(data, 1)) == repr(want[1:])
+    data = ckpt.Batches(make(rows), may_restart_epoch=True)
+    saver.load({"data": data})
+    assert repr(take(data, 1)) == repr([(want[0][0], 1)])
+
+
+def test_a_generator_cannot_go_back_and_goes_on(saver):
+    data = ckpt.Batches(number for number in range(4))
+    data.skip(1)
+    saver.save({"data": data}, step=1)
+    data.skip(2)
+    with pytest.raises(ckpt.IncompatibleError, match="cannot go back"):
+        saver.load({"data": data})
+    assert next(data) == 3
+    with pytest.raises(ckpt.UsageError, match="has ended"):
+        next(data)
+
+
+@pytest.mark.parametrize("name", ["own generator", "counting sampler", "placed stream", "torchdata"])
+def test_it_goes_back_to_before_its_first_batch(name):
+    data = fresh(name)
+    state, trainers = data.state_dict(), torch.get_rng_state()
+    want = take(data, 6)
+    data.load_state_dict(state)
+    seed_all(0)
+    torch.set_rng_state(trainers)
+    assert take(data, 6) == want
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: iter(loader)])
+def test_a_bad_example_costs_one_batch(wrap):
+    def make():
+        return ckpt.Batches(wrap(DataLoader(range(4), collate_fn=lambda rows: 1 / (rows[0] - 1))))
+
+    data, again = make(), make()
+    next(data)
+    with pytest.raises(ZeroDivisionError):
+        next(data)
+    again.load_state_dict(data.state_dict())
+    assert next(data) == next(again) == 1
+
+
+def test_a_stateful_loader_whose_data_is_not_repeatable_goes_by_its_state():
+    class Unrepeatable(Wrapping):
+        def __iter__(self):
+            return ((place, os.urandom(8)) for _, place in super().__iter__())
+
+    data = ckpt.Batches(Unrepeatable())
+    for place in range(3):
+        assert next(data)[0] == place
+        state, data = data.state_dict(), ckpt.Batches(Unrepeatable())
+        data.load_state_dict(state)
+
+
+def test_bad_input_is_refused(saver):
+    for empty in ([], DataLoader([]), DataLoader([1], 2, drop_last=True), iter(())):
+        with pytest.raises(ckpt.UsageError, match="no batches in epoch 0"):
+            next(ckpt.Batches(empty))
+    with pytest.raises(ckpt.UsageError, match="not a function"):
+        ckpt.Batches(noise)
+    with pytest.raises(ckpt.UsageError, match="backward"):
+        ckpt.Batches([1]).skip(-1)
+    loader = StatefulDataLoader(SEVEN)
+    saver.save({"bare": loader, "wrapped": ckpt.Batches(loader)}, step=1)
+    with pytest.raises(ckpt.IncompatibleError, match="not saved from a Batches"):
+        saver.load({"bare": ckpt.Batches(loader)})
+    with pytest.raises(ckpt.IncompatibleError, match="wrapped is a ckpt.Batches in the checkpoint"):
+        saver.load({"wrapped": loader})
+
+
+def test_the_state_does_not_grow_with_the_sampler():
+    def size(examples):
+        data = ckpt.Batches(DataLoader(range(examples), 2, shuffle=True))
+        next(data)
+        return len(json.dumps(data.state_dict()))
+
+    assert size(100_000) < size(10) + 1000
+
+
+def test_a_killed_trainer_ends_as_an_unbroken_one(tmp_path):
+    def train(root, die_at=None):
+        seed_all(0)
+        state = {"data": ckpt.Batches(DataLoader(Noisy(), 2, shuffle=True)), "sum": 0.0}
+        with ckpt.Saver(root) as saver:
+            for step in saver.steps(state, 12, every=2, background=False):
+                state["sum"] = state["sum"] / 2 + next(state["data"]).sum().item() + noise()
+                if step == die_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        return state["sum"]
+
+    for step in (3, 4, 7):
+        child = multiprocessing.get_context("fork").Process(target=train, args=(tmp_path / "broken", step))
+        child.start()
+        child.join()
+        assert child.exitcode == -signal.SIGKILL
+    assert train(tmp_path / "broken") == train(tmp_path / "unbroken")

@@ -41,11 +41,12 @@ class LoaderKind(StatefulKind):
         return node
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> None:
-        calls, first = walk.plan.calls, len(walk.plan.calls)
+        calls, first, notes = walk.plan.calls, len(walk.plan.calls), ranks.read_notes(walk.document, path)
+        if notes is None and parts.is_torchdata(value):
+            value.state_dict()  # it draws, as it did in the releases that took no notes
         super().fill(walk, value, node, path)
         if not self.is_loader(value):
             return
-        notes = ranks.read_notes(walk.document, path)
         if notes and "loaders" not in notes:
             walk.plan.misfit(path, "is a ckpt.Batches in the checkpoint")
             return

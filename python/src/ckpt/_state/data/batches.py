@@ -4,11 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, SupportsIndex, TypeVar
 
 from ..._errors import IncompatibleError, UsageError, log
-from ..values import Value
+from ..values import Node, Value
 from . import parts, watching
 from .dealing import PlaceLost, Progress, carry_over, deal_of, is_distributed
 from .draws import Generators
@@ -20,6 +21,7 @@ from .streamed import StreamedEpoch
 T = TypeVar("T")
 
 _FORMAT = {"batches_format": 1}
+_PYTHONS_OWN = ("builtins", "itertools")
 _TAKE, _SKIP = operator.methodcaller("take"), operator.methodcaller("skip")
 _OTHER_DATA = "its loader does not give the same batches again, so its data has changed or is not repeatable"
 
@@ -37,11 +39,9 @@ class Batches(Generic[T]):
             raise UsageError(f"Batches needs a loader or another iterable, not a {type(loader).__qualname__}")
         self._loader, self._may_restart_epoch = loader, may_restart_epoch
         self._is_indexed = is_indexed(loader)
+        self._sort: type[Epoch] = IndexedEpoch if self._is_indexed else StreamedEpoch
         # Python's own iterators cannot begin again. Other classes may, in their __iter__.
-        self._is_one_shot = isinstance(loader, Iterator) and type(loader).__module__ in (
-            "builtins",
-            "itertools",
-        )
+        self._is_one_shot = isinstance(loader, Iterator) and type(loader).__module__ in _PYTHONS_OWN
         self._leftovers: Leftovers | None = None
         self._beginning = Position()
         self._current: Epoch | None = None
@@ -88,10 +88,15 @@ class Batches(Generic[T]):
         loader = self._loader
         self._unused = self._unused or _Unused(loader)
         if self._leftovers is None:
+            if not self._is_indexed:
+                watching.watch(loader)  # while it is still as it was made
             self._leftovers = Leftovers(samplers_of(loader) if self._is_indexed else parts.chain_of(loader))
         self._leftovers.put_back(beginning.counters)
-        beginning = dataclasses.replace(beginning.beginning(), deal=deal_of(loader))
-        return (IndexedEpoch if self._is_indexed else StreamedEpoch)(loader, self._leftovers, beginning)
+        beginning = dataclasses.replace(beginning.beginning(), deal=self._deal())
+        return self._sort(loader, self._leftovers, beginning)
+
+    def _deal(self) -> Node:
+        return deal_of(self._loader) if self._is_indexed else None
 
     def state_dict(self) -> dict[str, Any]:
         if self._lost:
@@ -104,7 +109,7 @@ class Batches(Generic[T]):
             if not (isinstance(state, Mapping) and _FORMAT.items() <= state.items()):
                 raise PlaceLost("it was not saved from a Batches; keep in the state what this run had there")
             saved = position_in(state)
-            deal = deal_of(self._loader)
+            deal = self._deal()
             if saved.deal and deal and saved.deal["ranks"] != deal["ranks"]:
                 saved = Position(*carry_over([saved.progress()], deal), deal)
             self._lost = "it was interrupted"
@@ -131,19 +136,21 @@ class Batches(Generic[T]):
             raise PlaceLost(_OTHER_DATA)
 
     def _find_in_its_epoch(self, saved: Position) -> bool:
-        # Indices are quick to replay, and a replay is checked. Data is not quick to replay.
-        for way in ("replay", "jump") if self._is_indexed else ("jump", "replay"):
+        for way in self._sort.ways_to(saved):
             self._current = None  # which ends its workers
             current = self._current = self._open(saved)
-            if getattr(current, way)(saved):
-                has_earlier_epochs = saved.origin["epoch"] < saved.epoch
-                return not has_earlier_epochs or saved.orders.items() <= current.position.orders.items()
+            try:
+                if way(current, saved):
+                    has_earlier_epochs = saved.origin["epoch"] < saved.epoch
+                    return not has_earlier_epochs or saved.orders.items() <= current.position.orders.items()
+            except PlaceLost as error:
+                traceback.clear_frames(error.__traceback__)  # which may hold workers
         return False
 
     def _replay_from_origin(self, saved: Position) -> bool:
         """For a loader whose order depends on the epochs before, in a way that it does not show."""
         origin = saved.origin
-        if origin["epoch"] == saved.epoch:
+        if origin["epoch"] == saved.epoch or not (self._is_indexed or saved.own is None):
             return False
         log.warning(
             "the loader's order differs; Batches goes through its earlier epochs to see if they matter"
@@ -202,7 +209,7 @@ def position_in(state: Mapping[str, Any]) -> Position:
 
 def state_on_other_ranks(batches: Batches[Value], saved: Sequence[Progress]) -> dict[str, Any]:
     """Raises IncompatibleError if the ranks' places cannot be carried over."""
-    deal = deal_of(batches._loader)
+    deal = batches._deal()
     try:
         position = Position(*carry_over(saved, deal), deal)
     except PlaceLost as why:

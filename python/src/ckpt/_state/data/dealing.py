@@ -86,7 +86,9 @@ def carry_over(saved: Sequence[Progress], deal: Node) -> tuple[int, int]:
         if not any(each.taken or each.offset for each in saved):
             return first.epoch, 0
     if deal is None or first.deal is None:
-        raise PlaceLost("only a DistributedSampler tells which examples the other ranks have had")
+        raise PlaceLost(
+            "only a DataLoader with a DistributedSampler tells which examples the others have had"
+        )
     if deal["order"] != first.deal["order"]:
         raise PlaceLost(f"its order was that of {first.deal['order']}, and is now that of {deal['order']}")
     if any(each != first for each in saved):

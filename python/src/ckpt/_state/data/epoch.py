@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..values import Node, Value
@@ -46,6 +46,10 @@ class Position:
         return Progress(self.epoch, self.offset, self.taken, self.is_done, self.deal)
 
 
+# Takes an epoch to a saved place, and reports whether it got there.
+Way = Callable[[Value, Position], bool]
+
+
 class Epoch(ABC):
     """Touches the loader only once a batch is asked for. take and skip raise StopIteration at its end."""
 
@@ -64,9 +68,10 @@ class Epoch(ABC):
     def replay(self, saved: Position) -> bool:
         """Goes on to that place in this epoch, and reports whether all on the way was as it had been."""
 
+    @classmethod
     @abstractmethod
-    def jump(self, saved: Position) -> bool:
-        """Like replay, by the states of the loader's parts. Only an epoch that has not begun can."""
+    def ways_to(cls, saved: Position) -> list[Way]:
+        """Returns the methods that are to be tried in turn, each on an epoch that has not begun."""
 
     @abstractmethod
     def describe(self) -> Position:

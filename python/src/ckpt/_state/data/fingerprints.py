@@ -88,4 +88,4 @@ def are_equal(one: Value, other: Value) -> bool:
         return len(one) == len(other) and all(map(are_equal, one, other))
     if _is_tensor(one) or _is_ndarray(one):
         return type(one) is type(other) and one.shape == other.shape and bool((one == other).all())
-    return type(one) is type(other) and bool(one == other)
+    return type(one) is type(other) and (one == other) is True

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..values import Value
 from . import fingerprints, parts
 from .dealing import Order, is_distributed
-from .epoch import Epoch, Position
+from .epoch import Epoch, Position, Way
 from .leftovers import Leftovers
 from .workers import Fetcher, Job, WorkerInit, unchanged
 
@@ -174,6 +174,10 @@ class IndexedEpoch(Epoch):
         place = number - self.position.batches
         return self._job(place) if place < len(self._ahead) or self._draw() else None
 
+    @classmethod
+    def ways_to(cls, saved: Position) -> list[Way]:
+        return [cls.replay, cls._jump]  # indices are quick to replay, and a replay is checked
+
     def replay(self, saved: Position) -> bool:
         own, position = saved.own, self.position
         if self._indices is None:
@@ -206,7 +210,8 @@ class IndexedEpoch(Epoch):
                 self._load_samplers(own["samplers"])
         return True
 
-    def jump(self, saved: Position) -> bool:
+    def _jump(self, saved: Position) -> bool:
+        """Goes by the samplers' own states."""
         own = saved.own
         if own["samplers"] is None or fingerprints.are_equal(own["samplers"], own["at_start"]):
             return False  # their states do not hold a place

@@ -12,7 +12,7 @@ from ..values import Value, child_path
 from . import fingerprints
 from .parts import is_from_pytorch, is_stateful
 
-_MAX_COPIED = 1 << 24  # items of one list
+_MAX_COPIED, _MAX_SAVED = 1 << 24, 1 << 20  # items of one list
 
 
 class Leftovers:
@@ -72,22 +72,37 @@ class Leftovers:
         """Returns the counters that are not as they were at first, whoever changed them."""
         return {path: value for path, value in self.counters().items() if self._first.get(path) != value}
 
+    def shuffled(self) -> dict[str, list[int]]:
+        """Returns the lists of indices that are not as they were at first, if they are short enough to save."""
+        lists = {}
+        for path, value in self._attributes():
+            first = self._first.get(path)
+            if 0 < _size(value) == _size(first) <= _MAX_SAVED and type(_listed(value[:1])[0]) is int:
+                lists[path] = (_listed(value), _listed(first))
+        return {
+            path: now for path, (now, first) in lists.items() if now != first and {*map(type, now)} == {int}
+        }
+
     def only_changed(self, marks: Mapping[str, int]) -> dict[str, int]:
         return {path: mark for path, mark in marks.items() if path in self.changed}
 
-    def put_back(self, counters: Mapping[str, int]) -> None:
-        """Sets those counters, and all else that has changed to what it was at first."""
-        self.changed.update(counters)
-        for path in self.changed & (self._first.keys() | counters.keys()):
+    def put_back(self, values: Mapping[str, Value]) -> None:
+        """Sets those counters or lists, and all else that has changed to what it was at first."""
+        self.changed.update(values)
+        for path in self.changed & (self._first.keys() | values.keys()):
             parent, _, name = path.rpartition(".")
-            value, attributes = (
-                counters.get(path, self._first.get(path)),
-                vars(self._owners.get(parent, self)),
-            )
-            if isinstance(attributes.get(name), int):
+            if parent not in self._owners:
+                continue
+            value, attributes = values.get(path, self._first.get(path)), vars(self._owners[parent])
+            if isinstance(value, int):
                 attributes[name] = value
-            elif name in attributes and _size(attributes[name]) == _size(value):
-                attributes[name][:] = value  # in place, since another part may share it
+            elif _size(target := attributes.get(name)) == _size(value):
+                # In place, since another part may share it.
+                target[:] = target.new_tensor(_listed(value)) if hasattr(target, "new_tensor") else value
+
+
+def _listed(items: Value) -> list[Value]:
+    return list(items) if type(items) is list else list(items.tolist())
 
 
 def _size(value: Value) -> int:

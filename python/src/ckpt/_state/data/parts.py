@@ -27,7 +27,8 @@ def is_torchdata(value: Value) -> bool:
 
 
 def is_stateful(value: Value) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return has_methods and getattr(value, "use_stateful_dataloader", True) is not False  # Accelerate's flag
 
 
 def is_from_pytorch(value: Value) -> bool:
@@ -168,15 +169,25 @@ def set_epoch(root: Value, epoch: int) -> None:
             part.set_epoch(epoch)
 
 
-def epochs_of(root: Value) -> dict[str, int]:
-    """Returns what set_epoch was last given, for the parts that show it. Accelerate says iteration."""
+def epochs_of(root: Value, *, only_copied: bool = False) -> dict[str, int]:
+    """Returns what set_epoch was last given, for the parts that show it. Accelerate says iteration.
+
+    only_copied leaves out those that may keep it in memory which workers share.
+    """
     epochs: dict[str, int] = {}
     for path, part in chain_of(root).items():
         if callable(getattr(part, "set_epoch", None)):
-            shown = (getattr(part, name, None) for name in ("epoch", "_epoch", "iteration"))
+            names = "epoch", "_epoch", "iteration"
+            shown = [vars(part).get(name) if only_copied else getattr(part, name, None) for name in names]
             epoch = next((value for value in shown if isinstance(value, numbers.Integral)), None)
-            epochs |= {} if epoch is None else {path: int(epoch)}
+            epochs |= {} if epoch is None else {path: int(epoch) + _is_at_last_batch(part)}
     return epochs
+
+
+def _is_at_last_batch(part: Value) -> bool:
+    """Accelerate's state is then that of the next epoch, and its count is not."""
+    gradients = getattr(part, "gradient_state", None)
+    return bool(gradients and gradients.active_dataloader is part and part.end_of_dataloader)
 
 
 def set_epochs(root: Value, epochs: Mapping[str, int]) -> None:

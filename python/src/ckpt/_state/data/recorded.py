@@ -37,7 +37,7 @@ class Recorded(StandIn):
         before = generators.snapshot()
         notes = {
             "offset": self.offset,
-            "counters": self._leftovers.moved(),
+            "leftovers": self._leftovers.moved() | self._leftovers.shuffled(),
             "epochs": parts.epochs_of(self.dataset),
         }
         iterator = self._open_pass(self.offset)
@@ -56,7 +56,7 @@ class Recorded(StandIn):
     def notes(self) -> Node:
         if self._pass is None:
             return self._notes
-        return self._notes | self._pass.notes() | {"counters_now": self._leftovers.moved()}
+        return self._notes | self._pass.notes() | {"counters": self._leftovers.moved()}
 
     def list_the_rest(self, taken: int, rest: list[int]) -> None:
         """For a pass that began before anyone watched."""
@@ -69,8 +69,9 @@ class Recorded(StandIn):
             self.list_the_rest(saved["taken"], saved["rest"])
             self.resumed = itertools.chain(itertools.repeat(None, saved["taken"]), saved["rest"])
             return
+        self._leftovers.changed = {*self._leftovers.moved(), *self._leftovers.shuffled()}
+        self._leftovers.put_back(saved["leftovers"])
         parts.set_epochs(self.dataset, saved["epochs"])
-        self._set_counters(saved["counters"])
         with Generators():
             Generators(self.dataset).restore(saved["at_iter"])
             current = self._open(saved)
@@ -85,12 +86,9 @@ class Recorded(StandIn):
             count += 0 if self._is_stream else len(batch)
         if current.fingerprint != saved["fingerprint"]:
             raise PlaceLost("its sampler or stream does not give the same order again")
-        self._set_counters(saved["counters_now"])
-        self.resumed = itertools.chain(itertools.repeat(None, count - sum(map(len, last))), *last, current)
-
-    def _set_counters(self, counters: dict[str, int]) -> None:
         self._leftovers.changed = set(self._leftovers.moved())
-        self._leftovers.put_back(counters)
+        self._leftovers.put_back(saved["counters"])
+        self.resumed = itertools.chain(itertools.repeat(None, count - sum(map(len, last))), *last, current)
 
 
 class Replayed(StandIn):

@@ -2,14 +2,12 @@
 
 import copy
 import sys
-import traceback
 from collections.abc import Iterator
 
 from ..values import Value
 from . import fingerprints, parts, watching
-from .dealing import PlaceLost
 from .draws import Generators
-from .epoch import Epoch, Position
+from .epoch import Epoch, Position, Way
 from .leftovers import Leftovers
 from .workers import Reseeded, WorkerInit
 
@@ -22,10 +20,10 @@ class StreamedEpoch(Epoch):
         # What has been fetched and not taken: a batch, or the error that came in its place.
         self._ahead: list[tuple[Value, Exception | None]] = []
         self._before_ahead: Value = None  # what a save stores until that is taken
-        # What the first batch drew may have decided the order. Only the next batch can show that a
-        # state lacks it, and a replay then needs the state from before the first.
-        self._looks_ahead = False
-        self._opening: Value = None
+        self._opening: Value = None  # the loader's state before the first batch
+        # A loader's state may lack the order that its first batch drew, and many count wrongly after a
+        # resume. Only the next batch can show that, so a save then reads it ahead.
+        self._has_drawn = self._was_resumed = False
 
     def take(self) -> Value:
         if self._batches is None:
@@ -35,12 +33,13 @@ class StreamedEpoch(Epoch):
                 self._fetch()
         batch, error = self._ahead.pop()
         position, self._before_ahead = self.position, None
+        position.taken += type(error) is not StopIteration
         if error:
             try:
                 raise error
             finally:
                 del error  # or a circle through this frame would keep the workers alive
-        position.batches = position.taken = position.batches + 1
+        position.batches += 1
         # Reading from a GPU stalls the trainer, so that is done ever more rarely.
         is_rare = position.batches & (position.batches - 1) == 0
         position.fingerprint = fingerprints.of_value(batch, position.fingerprint, wait_for_device=is_rare)
@@ -85,9 +84,7 @@ class StreamedEpoch(Epoch):
         generators, origin = self._draws.generators, self.position.origin
         if self._read is None:
             with Generators(self._loader):
-                _restart_inner_workers(
-                    self._loader, were_running=origin and origin["epoch"] < self.position.epoch
-                )
+                _restart_inner(self._loader, were_running=origin and origin["epoch"] < self.position.epoch)
         with self._first_fetch():
             holder = self._prepare()
             if opening is not None:
@@ -97,34 +94,49 @@ class StreamedEpoch(Epoch):
                 before = generators.snapshot()
                 opening = copy.deepcopy(watching.save(holder)) if opening is None else opening
             self._fetch()
-            self._looks_ahead = holder is not None and generators.snapshot() != before
-            if self._looks_ahead or watching.loaders_in(holder):  # whose workers may have drawn
-                self._opening = opening
+            self._has_drawn = holder is not None and generators.snapshot() != before
+            self._opening = opening
+
+    @classmethod
+    def ways_to(cls, saved: Position) -> list[Way]:
+        if saved.own is None:
+            return [cls.replay]
+        # A loader whose data is not repeatable can only be taken at its word.
+        return [
+            cls._jump,
+            cls._replay_from_opening,
+            cls.replay,
+            *([] if saved.own["has_drawn"] else [cls._trust]),
+        ]
 
     def replay(self, saved: Position) -> bool:
-        if self._batches is None:
-            if saved.own is not None and saved.own["opening"] is None:
-                return False  # nothing takes the loader back to the start
-            self._begin_again(saved.own and saved.own["opening"])
-        try:
-            while self.position.batches < saved.batches and self.position.first in (None, saved.first):
+        position = self.position
+        while position.taken < saved.taken and position.first in (None, saved.first):
+            try:
                 self.take()
-        except StopIteration:
-            return False
-        return (self.position.batches, self.position.fingerprint) == (saved.batches, saved.fingerprint)
+            except StopIteration:
+                return False
+            except Exception:
+                if position.taken - position.batches > saved.taken - saved.batches:
+                    raise  # the trainer did not get this one
+        return (position.batches, position.fingerprint) == (saved.batches, saved.fingerprint)
 
-    def _begin_again(self, opening: Value) -> None:
-        self._begin(opening)
-        if opening is not None and type(self._ahead[0][1]) is StopIteration:
+    def _replay_from_opening(self, saved: Position) -> bool:
+        self._begin(saved.own["opening"])
+        if type(self._ahead[0][1]) is StopIteration:
             self._begin(None)  # the state was still that of the last epoch's end
+        return self.replay(saved)
 
-    def jump(self, saved: Position) -> bool:
-        own = saved.own
-        if own is None:
-            return False
-        self.position = copy.copy(saved)
+    def _jump(self, saved: Position) -> bool:
+        return self._trust(saved) and (
+            saved.own["next"] is None or saved.own["next"] == self._fingerprint_ahead()
+        )
+
+    def _trust(self, saved: Position) -> bool:
+        """Goes by the loader's own state, unless that has not changed since the epoch began."""
+        own, self.position = saved.own, copy.copy(saved)
         holder = self._prepare()
-        if holder is None:
+        if holder is None or fingerprints.are_equal(own["state"]["state"], own["opening"]["state"]):
             return False
 
         def reopen() -> None:
@@ -136,19 +148,15 @@ class StreamedEpoch(Epoch):
             if own["next"] is not None or saved.is_done:
                 self._fetch()
 
-        try:
-            self._draws.go_on_from(own["draws"], reopen, fetch)
-        except PlaceLost as error:
-            traceback.clear_frames(error.__traceback__)  # which hold the workers that raised it
-            return False
-        self._opening, self._looks_ahead = own["opening"], own["looks_ahead"]
+        self._draws.go_on_from(own["draws"], reopen, fetch)
+        self._opening, self._has_drawn, self._was_resumed = own["opening"], own["has_drawn"], True
         self._before_ahead = own if self._ahead else None
         if own["next"] is None and self._ahead and self._ahead[0][1] is None:
             # Its state after an epoch's last batch is that before the next epoch's first.
             with self._draws.generators:
                 watching.load(holder, copy.deepcopy(own["state"]))
             self._batches, self._ahead = iter(()), []
-        return own["next"] is None or own["next"] == self._fingerprint_ahead()
+        return True
 
     def _fingerprint_ahead(self) -> int | None:
         batch, error = self._ahead[0]
@@ -168,8 +176,8 @@ class StreamedEpoch(Epoch):
         state = watching.save(holder)
         if not watching.holds_place(holder, state):
             return None
-        own = {"state": state, "opening": self._opening, "looks_ahead": self._looks_ahead, "next": None}
-        if self._ahead or not self._looks_ahead:
+        own = {"state": state, "opening": self._opening, "has_drawn": self._has_drawn, "next": None}
+        if self._ahead or not (self._has_drawn or self._was_resumed):
             return own | {"draws": self._draws.describe()}
         own |= {"state": copy.deepcopy(state), "draws": self._draws.describe(self._fetch)}
         self._before_ahead = own = own | {"next": self._fingerprint_ahead()}
@@ -195,14 +203,13 @@ def _with_new_workers(loader: Value, epoch: int, seed: int) -> Value:
     return twin
 
 
-def _restart_inner_workers(wrapper: Value, *, were_running: bool) -> None:
+def _restart_inner(wrapper: Value, *, were_running: bool) -> None:
     """Starting persistent workers draws a number, which later epochs do not."""
+    for loader in watching.loaders_in(wrapper).values():
+        watching.drop_unread_iterator(loader)
     for path, part in parts.chain_of(wrapper).items():
-        if (
-            parts.is_torch(part, "DataLoader")
-            and part.persistent_workers
-            and (path or not parts.is_unchanged_loader(part))
-        ):
+        is_inner = parts.is_torch(part, "DataLoader") and (path or not parts.is_unchanged_loader(part))
+        if is_inner and part.persistent_workers:
             part._iterator = None  # private: nothing else ends them
             if were_running:
                 iter(part)

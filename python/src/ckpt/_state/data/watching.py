@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from ..values import Node, Value
 from . import parts
 from .dealing import Order, PlaceLost, Progress, deal_of, is_distributed
-from .draws import Generators
+from .draws import Generators, Snapshot
 from .recorded import Recorded, Replayed
-from .workers import Carrying, CarryingStream, StandIn, WorkerInit
+from .workers import Carrying, CarryingStream, StandIn, WorkerInit, at_start_in
 
 _RANDOM_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
 _MAX_LISTED = 1 << 20  # indices
@@ -38,6 +38,12 @@ def watch(holder: Value) -> dict[str, "Watch"]:
             found = loader._get_iterator = Watch(loader)
         watches[path] = found
     return watches
+
+
+def drop_unread_iterator(loader: Value) -> None:
+    """Asking for the state makes one, as Accelerate does at once. It has been shuffled unwatched."""
+    if loader._initial_iter_for_state_dict and not loader._iterator._num_yielded:
+        loader._iterator, loader._initial_iter_for_state_dict = None, False
 
 
 def state_of(holder: Value) -> Value:
@@ -86,11 +92,8 @@ def holds_place(holder: Value, saved: Value) -> bool:
     """Is False for torchdata's loader over a stream without state, which it would replay unchecked."""
     if not (parts.is_torchdata(holder) and parts.is_unchanged_loader(holder) and _is_over_stream(holder)):
         return True
-    return any(
-        found is not None
-        for key in ("dataset_state", "dataset_iter_state")
-        for found in _find(saved["state"], key)
-    )
+    states = (*_find(saved["state"], "dataset_state"), *_find(saved["state"], "dataset_iter_state"))
+    return any(state is not None and at_start_in(state) is None for state in states)
 
 
 def _find(state: Value, key: str) -> Iterator[Value]:
@@ -106,17 +109,31 @@ def _is_over_stream(loader: Value) -> bool:
     return parts.is_torch(dataset, "IterableDataset")
 
 
+def _stand_in_for_order(loader: Value) -> Recorded | None:
+    """Returns None if the order is in the loader's state, or is decided in its workers."""
+    order, dataset = Order(loader), loader.dataset
+    if parts.is_pipe(dataset):
+        return None
+    if not _is_over_stream(loader):
+        is_known = parts.is_stateful(order.sampler) and not is_distributed(order.sampler)
+        return None if is_known else Recorded(order.sampler, order.indices, order.batch_size)
+    is_known = loader.num_workers or parts.is_stateful(dataset)
+    return None if is_known else Recorded(dataset, lambda _: iter(dataset), order.batch_size)
+
+
 class Watch:
     """Makes one loader's iterators, with stand-ins for its sampler and its dataset."""
 
     def __init__(self, loader: Value) -> None:
+        drop_unread_iterator(loader)
         self._loader = weakref.ref(loader)  # or its workers would outlive it
-        self._recorded: Recorded | None = None
+        self._recorded = _stand_in_for_order(loader)
         self._is_recording = False  # the present iterator
         self._running = None if loader._iterator is None else weakref.ref(loader._iterator)
+        self._workers_epochs: dict[str, int] = {}
         self._saved: Node = None  # during a load
         if loader._iterator is not None and loader.persistent_workers:
-            with self._stand_ins():
+            with self._stand_ins({}):
                 loader._iterator._index_sampler = parts.index_sampler(loader)
 
     def __reduce__(self) -> tuple[Value, ...]:
@@ -134,7 +151,9 @@ class Watch:
         state = loader.next_iter_state
         if state and self._saved and is_distributed(Order(loader).sampler):
             state = loader.next_iter_state = _with_true_count(state)
-        with self._stand_ins():
+        state, at_start = _without_starts(state)
+        loader.next_iter_state = state
+        with self._epochs_of_workers(), self._stand_ins(at_start):
             if reused is None:
                 iterator = type(loader)._get_iterator(loader)
             else:
@@ -149,9 +168,20 @@ class Watch:
         return iterator
 
     @contextlib.contextmanager
-    def _stand_ins(self) -> Iterator[None]:
+    def _epochs_of_workers(self) -> Iterator[None]:
+        """set_epoch never reaches a persistent worker's copy of the dataset, so new ones get the old epoch."""
+        dataset = self.loader.dataset
+        is_left_behind = self.loader.persistent_workers and not isinstance(dataset, StandIn)
+        now = parts.epochs_of(dataset, only_copied=True) if is_left_behind else {}
+        self._workers_epochs = now | (self._saved or {}).get("workers_epochs", {})
+        parts.set_epochs(dataset, self._workers_epochs)
+        yield
+        parts.set_epochs(dataset, now)
+
+    @contextlib.contextmanager
+    def _stand_ins(self, at_start: dict[str, Snapshot]) -> Iterator[None]:
         attributes: dict[str, Value] = self.loader.__dict__
-        stand_ins = self._for_workers() | self._for_order()
+        stand_ins = self._for_workers(at_start) | self._for_order()
         own = {name: attributes[name] for name in stand_ins}
         attributes.update(stand_ins)
         try:
@@ -159,18 +189,18 @@ class Watch:
         finally:
             attributes.update(own)
 
-    def _for_workers(self) -> dict[str, Value]:
+    def _for_workers(self, at_start: dict[str, Snapshot]) -> dict[str, Value]:
         loader = self.loader
         if not loader.num_workers or parts.is_pipe(loader.dataset):
             return {}
-        carrying = CarryingStream if _is_over_stream(loader) else Carrying
-        return {
-            "dataset": carrying(loader.dataset, loader.collate_fn),
-            "worker_init_fn": WorkerInit(loader.worker_init_fn),
-        }
+        carrying = Carrying(loader.dataset, loader.collate_fn)
+        if _is_over_stream(loader):
+            carrying = CarryingStream(loader.dataset, loader.collate_fn)
+            carrying.at_start = at_start
+        return {"dataset": carrying, "worker_init_fn": WorkerInit(loader.worker_init_fn)}
 
     def _for_order(self) -> dict[str, Value]:
-        loader, recorded = self.loader, self._find_recorded()
+        loader, recorded = self.loader, self._recorded
         # A DistributedSampler's order needs no record, unless the epoch has been dealt anew.
         self._is_recording = recorded is not None and (
             not is_distributed(recorded.dataset) or bool(recorded.offset) or recorded.resumed is not None
@@ -184,18 +214,6 @@ class Watch:
             stand_in = copy.copy(parts.index_sampler(loader))
             stand_in.sampler = recorded
         return {"sampler" if loader.batch_sampler is None else "batch_sampler": stand_in}
-
-    def _find_recorded(self) -> Recorded | None:
-        loader = self.loader
-        if self._recorded is not None or parts.is_pipe(loader.dataset):
-            return self._recorded
-        order, dataset = Order(loader), loader.dataset
-        if not _is_over_stream(loader):
-            if is_distributed(order.sampler) or not parts.is_stateful(order.sampler):
-                self._recorded = Recorded(order.sampler, order.indices, order.batch_size)
-        elif not (loader.num_workers or parts.is_stateful(dataset)):
-            self._recorded = Recorded(dataset, lambda _: iter(dataset), order.batch_size)
-        return self._recorded
 
     def notes(self) -> Node:
         loader = self.loader
@@ -211,12 +229,13 @@ class Watch:
         return {
             "order": recorded if iterator is not None else None,
             "generators": Generators([loader.generator, order.sampler], with_global=False).snapshot(),
+            "workers_epochs": self._workers_epochs,
             "progress": vars(Progress(0, offset, taken, is_done, deal)),
         }
 
     def _list_the_rest(self, order: Order, taken: int) -> Node:
         """Saves what it can of a shuffled pass that began before the loader was in a state."""
-        loader, recorded = self.loader, self._find_recorded()
+        loader, recorded = self.loader, self._recorded
         if recorded is None or not any(parts.is_torch(order.sampler, name) for name in _RANDOM_SAMPLERS):
             return None
         cutter = loader._iterator._sampler_iter
@@ -229,7 +248,7 @@ class Watch:
 
     def prepare(self, saved: Node) -> None:
         """Comes before the loader gets its state."""
-        self._saved, recorded = saved, self._find_recorded()
+        self._saved, recorded = saved, self._recorded
         if hasattr(sampler := Order(self.loader).sampler, "next_yielded"):
             sampler.next_yielded = None
         if recorded is not None:
@@ -282,6 +301,16 @@ def _with_true_count(state: Value) -> Value:
         if count in state and "yielded" in (state.get(key) or ()):
             return state | {key: state[key] | {"yielded": state[count]}}
     return {key: item if key == "dataset_state" else _with_true_count(item) for key, item in state.items()}
+
+
+def _without_starts(state: Value) -> tuple[Value, dict[str, Snapshot]]:
+    """Takes out what would make torchdata believe that a stream has a state."""
+    workers = state["_snapshot"]["_worker_snapshots"] if state and "_snapshot" in state else {}
+    starts = {name: start for name, each in workers.items() if (start := at_start_in(each["dataset_state"]))}
+    if not starts:
+        return state, {}
+    workers = {name: each | {"dataset_state": None} for name, each in workers.items()}
+    return state | {"_snapshot": state["_snapshot"] | {"_worker_snapshots": workers}}, starts
 
 
 def _correct_count(iterator: Value, state: Value) -> None:

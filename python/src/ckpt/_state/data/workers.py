@@ -3,7 +3,7 @@
 import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..values import Value
@@ -12,7 +12,7 @@ from .dealing import PlaceLost
 from .draws import Generators, Snapshot, differing, split
 from .parts import is_stateful, set_epoch
 
-_CARRIED, _INNER = "ckpt_generators", "ckpt_state"
+_CARRIED, _INNER, _AT_START = "ckpt_generators", "ckpt_state", "ckpt_at_start"
 
 
 class StandIn:
@@ -152,7 +152,15 @@ def _joined(state: Value, carried: Value) -> Value:
 
 
 class CarryingStream(Carrying):
-    """The same for a stream that knows its place. torchdata replays any other."""
+    """The same for a stream. One without a state is replayed by torchdata, from at_start."""
+
+    # The generators that each persistent worker began the pass with, by torchdata's name for it.
+    at_start: Mapping[str, Snapshot] = {}
+
+    def begin_in_worker(self) -> None:
+        super().begin_in_worker()
+        worker = sys.modules["torch.utils.data"].get_worker_info()
+        self._generators.restore(self.at_start.get(f"worker_{worker.id}", {}))
 
     def __iter__(self) -> Iterator[Value]:
         generators = self._generators
@@ -164,13 +172,18 @@ class CarryingStream(Carrying):
     def state_dict(self) -> Value:
         reading, dataset = self._reading, self.dataset
         if not (is_stateful(dataset) or is_stateful(reading)):
-            return None
+            return {_AT_START: self._at_iter} if self._at_iter else None
         # torchdata asks once right after a load, when the iterator has its state too.
         saved, self._carried = self._carried, None
         has_own = is_stateful(dataset) and reading.iterator is not dataset
         state = reading.kept(dataset.state_dict(), saved) if has_own else None
         place = reading.go_on_from(saved) if saved and saved["count"] else reading.describe(self._unused)
         return _joined(state, place | {"at_load": self._at_iter})
+
+
+def at_start_in(dataset_state: Value) -> Snapshot | None:
+    """Returns None unless a CarryingStream gave this for a stream without a state."""
+    return dataset_state.get(_AT_START) if isinstance(dataset_state, dict) else None
 
 
 class _Reading:
