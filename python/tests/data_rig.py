@@ -10,6 +10,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 quiet = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
 
+def mostly_quick(names, slow):
+    """Leaves all but the first two of the slow names to the long checks."""
+    return [pytest.param(name, marks=[pytest.mark.long] * (name in list(slow)[2:])) for name in names]
+
+
 def seed_all(seed):
     torch.manual_seed(seed)
     random.seed(seed)

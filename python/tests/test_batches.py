@@ -19,6 +19,7 @@ from data_rig import (
     ShuffledBatches,
     Stream,
     generator,
+    mostly_quick,
     noise,
     plain,
     quiet,
@@ -196,7 +197,7 @@ def saver(tmp_path_factory):
         yield opened
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", mostly_quick(ALL, WITH_WORKERS))
 def test_a_chain_of_resumes_gives_the_batches_of_an_unbroken_run(saver, name):
     """Each new process is seeded otherwise, looks at a batch first, and gets none of the generators back."""
     want, got, data = take(fresh(name), 13), [], fresh(name)
@@ -210,7 +211,7 @@ def test_a_chain_of_resumes_gives_the_batches_of_an_unbroken_run(saver, name):
     assert got + take(data, 4) == want
 
 
-@pytest.mark.parametrize("name", LOADERS | WITH_WORKERS)
+@pytest.mark.parametrize("name", mostly_quick(LOADERS | WITH_WORKERS, WITH_WORKERS))
 def test_it_goes_back_and_saving_changes_nothing(name):
     want, states = take(fresh(name), 10), []
     trainers, data = noise(), fresh(name)
@@ -313,6 +314,17 @@ def test_the_batch_size_and_the_workers_may_change():
     assert take(in_workers, 3) == rest
     indices = [[round(value / 100) for batch, _ in got for value in batch] for got in (rest, take(larger, 2))]
     assert indices[0] == indices[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
+def test_spawned_workers_give_what_forked_ones_do(loader):
+    def run(context):
+        seed_all(0)
+        dataset = Noisy() if loader is DataLoader else PlacedStream(is_noisy=True)
+        return take(ckpt.Batches(persistent(dataset, loader, multiprocessing_context=context)), 6)
+
+    assert run("spawn") == run("fork")
 
 
 def test_a_sampler_that_the_trainer_steers_goes_on_by_its_own_state():

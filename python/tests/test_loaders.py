@@ -15,6 +15,7 @@ from data_rig import (
     ShuffledBatches,
     Stream,
     generator,
+    mostly_quick,
     noise,
     plain,
     quiet,
@@ -115,7 +116,7 @@ def train(root, make, total, *, roll_back_at=None):
     return state["seen"]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", mostly_quick(ALL, WITH_WORKERS))
 def test_a_chain_of_resumes_gives_the_batches_of_an_unbroken_run(tmp_path, name):
     for stop in (1, 4, 5, 6) if name in WITH_WORKERS else (1, 2, 4, 5, 6, 6):
         train(tmp_path / "broken", ALL[name], stop)

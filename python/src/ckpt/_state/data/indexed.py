@@ -13,7 +13,7 @@ from . import fingerprints, parts
 from .dealing import Order, is_distributed
 from .epoch import Epoch, Position, Way
 from .leftovers import Leftovers
-from .workers import Fetcher, Job, WorkerInit, unchanged
+from .workers import Fetcher, Job, WorkerInit, keep_queues_open, unchanged
 
 _REPLAYED_AT_ONCE = 1 << 16  # indices
 
@@ -168,6 +168,7 @@ class IndexedEpoch(Epoch):
             self._fetching = _fetching_loader(self._loader, self.position.epoch)
         self._fetching.sampler.jobs = _jobs(weakref.proxy(self), self.position.batches)
         self._batches = iter(self._fetching)
+        keep_queues_open(self._batches)
         return self._batches
 
     def job_numbered(self, number: int) -> Job | None:

@@ -73,7 +73,7 @@ class Leftovers:
         return {path: value for path, value in self.counters().items() if self._first.get(path) != value}
 
     def shuffled(self) -> dict[str, list[int]]:
-        """Returns the lists of indices that are not as they were at first, if they are short enough to save."""
+        """Returns the lists of indices that have changed, if they are short enough to save."""
         lists = {}
         for path, value in self._attributes():
             first = self._first.get(path)

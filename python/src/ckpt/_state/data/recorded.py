@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 
 from ..values import Node, Value
@@ -45,7 +46,7 @@ class Recorded(StandIn):
             self._pass = self._notes = None
             return iterator
         self._notes = notes | {"at_iter": differing(before, generators.snapshot())}
-        self._pass = _Pass(self, iterator, self._batch_size, saved and saved["start"])
+        self._pass = _Pass(weakref.proxy(self), iterator, self._batch_size, saved and saved["start"])
         return self._pass
 
     def fingerprint(self, batch: list[Value], before: int) -> int:

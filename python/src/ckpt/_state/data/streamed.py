@@ -9,6 +9,7 @@ from . import fingerprints, parts, watching
 from .draws import Generators
 from .epoch import Epoch, Position, Way
 from .leftovers import Leftovers
+from .watch import drop_unread_iterator
 from .workers import Reseeded, WorkerInit
 
 
@@ -206,7 +207,7 @@ def _with_new_workers(loader: Value, epoch: int, seed: int) -> Value:
 def _restart_inner(wrapper: Value, *, were_running: bool) -> None:
     """Starting persistent workers draws a number, which later epochs do not."""
     for loader in watching.loaders_in(wrapper).values():
-        watching.drop_unread_iterator(loader)
+        drop_unread_iterator(loader)
     for path, part in parts.chain_of(wrapper).items():
         is_inner = parts.is_torch(part, "DataLoader") and (path or not parts.is_unchanged_loader(part))
         if is_inner and part.persistent_workers:

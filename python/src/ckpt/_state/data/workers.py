@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -42,6 +43,13 @@ class WorkerInit:
             self._init(worker)
         for stand_in in stand_ins:
             stand_in.begin_in_worker()
+
+
+def keep_queues_open(iterator: Value) -> None:
+    """The collector would close them before the workers are told to end, and then wait 5 s for each."""
+    queues = getattr(iterator, "_index_queues", None)  # private: nothing else leads to them
+    if queues:
+        weakref.finalize(iterator, len, queues)
 
 
 class Job(NamedTuple):
