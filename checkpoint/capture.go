@@ -42,7 +42,7 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *ca
 	c.writer = chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
 	hasContinuer := slices.ContainsFunc(p.parts, Part.isContinuer)
 	previous := s.possibleBase(hasContinuer)
-	c.tier, err = s.admit(ctx, previous)
+	c.tier, err = s.admit(ctx, p.save, previous)
 	if err := cmp.Or(errors.Join(checkParts(p.parts), p.save.Receipt.Status.Validate()), err); err != nil {
 		return c, err
 	}
@@ -59,10 +59,10 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *ca
 }
 
 // admit returns the nearest tier that takes the next save, or nil if none does.
-func (s *Saver) admit(ctx context.Context, base *commit.Save) (tier.Tier, error) {
+func (s *Saver) admit(ctx context.Context, save, base *commit.Save) (tier.Tier, error) {
 	var failure error
 	for _, t := range s.tiers {
-		takes, err := t.Admit(ctx, base)
+		takes, err := t.Admit(ctx, save, base)
 		failure = cmp.Or(failure, err)
 		if takes {
 			return t, failure

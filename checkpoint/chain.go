@@ -8,6 +8,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 )
 
 // possibleBase returns the previous save, if the next may build on it.
@@ -26,7 +27,7 @@ func (s *Saver) chooseBase(ctx context.Context, previous *commit.Save, hasContin
 	if previous != nil && !previous.Chain.HasEnded() {
 		base, c = previous.Receipt, previous.Chain
 	} else if s.mayAdopt && (s.options.Incremental || hasContinuer) {
-		base, err = s.adoptNewest(ctx)
+		base, err = s.adoptInTime(ctx, isToTier)
 	}
 	if err != nil && !errors.Is(err, ErrNoCheckpoint) && isToTier && ctx.Err() == nil {
 		s.store.logger().Warn("saving in full, since the newest checkpoint cannot be read", "error", err)
@@ -39,6 +40,18 @@ func (s *Saver) chooseBase(ctx context.Context, previous *commit.Save, hasContin
 		return nil, new(commit.Chain), err
 	}
 	return base, c, nil
+}
+
+// adoptInTime is adoptNewest, which must not make a save to a tier wait out an outage.
+func (s *Saver) adoptInTime(ctx context.Context, isToTier bool) (base *format.Manifest, err error) {
+	ctx, end := s.clock.Bound(ctx)
+	defer end(&err)
+	if isToTier {
+		var stop func()
+		ctx, stop = grace.WhileMoving(ctx)
+		defer stop()
+	}
+	return s.adoptNewest(ctx)
 }
 
 // adoptNewest returns this rank's shares of the newest checkpoint, or nil if they

@@ -22,7 +22,7 @@ func (s *Saver) LoadCheckpoint(ctx context.Context, parts ...Part) (Info, error)
 }
 
 // LoadNumber is LoadCheckpoint for one checkpoint, with no fallback.
-func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (Info, error) {
+func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (_ Info, err error) {
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		s.missedLoads.Add(1)
@@ -32,8 +32,8 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (In
 	if s.closed {
 		return Info{}, errClosed
 	}
-	ctx, end := s.store.begin(ctx)
-	defer end()
+	ctx, end := s.begin(ctx)
+	defer end(&err)
 	op := s.writer.BeginCall() // whatever happens, to stay in step with other ranks
 	s.previous, s.mayAdopt = nil, false
 	if err := s.waitUntilWritten(ctx); err != nil {

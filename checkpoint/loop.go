@@ -4,15 +4,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"iter"
 	"math"
 	"os"
 	"os/signal"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -25,7 +26,8 @@ type LoopOptions struct {
 	Every time.Duration
 	// Async makes those two kinds of save asynchronous.
 	Async bool
-	// Grace is the time from SIGTERM until the last save is given up, steps included.
+	// Grace is how long after SIGTERM the Loop still waits for a store or a rank that makes no
+	// progress. It never costs a step that has finished, or a save that is moving bytes.
 	// The default is 25 seconds, which fits the 30 of Kubernetes and torchrun.
 	Grace time.Duration
 	// MaxFailedSaves is how many periodic saves in a row may fail, each with a
@@ -158,40 +160,35 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 
 // startRun watches for SIGTERM and for the other ranks, until end is called.
 func (l *Loop) startRun() (end func()) {
-	outer := l.ctx
-	ctx, cancel := context.WithCancelCause(outer)
-	l.ctx, l.running, l.isComplete = ctx, true, false
-	l.meetings = l.saver.meetings.Start(l.saver.store.watchRetries(ctx), meeting.Options{
-		Grace: l.options.Grace, Every: l.options.Every, StepsToSave: l.stepsToSave(),
+	l.running, l.isComplete = true, false
+	l.meetings = l.saver.meetings.Start(l.saver.store.watchRetries(l.ctx), meeting.Options{
+		Grace: l.options.Grace, Every: l.options.Every, StepsToSave: l.stepsToSave(), HasCache: len(l.saver.tiers) > 0,
 		IsSignalled: l.signalled.Load, IsTimeToSave: l.isTimeToSave,
 	})
 	signal.Notify(l.signals, syscall.SIGTERM)
-	go l.awaitSIGTERM(ctx, cancel, l.meetings)
+	ended := make(chan struct{})
+	var watching sync.WaitGroup
+	watching.Go(func() { l.awaitSIGTERM(ended) })
 	return func() {
 		signal.Stop(l.signals)
-		l.meetings.End(l.err == nil && !l.isComplete)
-		cancel(nil)
-		l.ctx, l.running, l.meetings = outer, false, nil
+		close(ended)
+		watching.Wait()
+		l.meetings.End(l.err == nil && !l.isComplete, l.err != nil && !errors.Is(l.err, ErrStopped))
+		l.running, l.meetings = false, nil
 	}
 }
 
-func (l *Loop) awaitSIGTERM(ctx context.Context, cancel context.CancelCauseFunc, meetings *meeting.Run) {
+func (l *Loop) awaitSIGTERM(ended <-chan struct{}) {
 	// A signal still counts if the run before reached its total before the ranks could stop.
 	if !l.signalled.Load() {
 		select {
 		case <-l.signals:
-		case <-ctx.Done():
+		case <-ended:
 			return
 		}
 		l.signalled.Store(true)
 	}
-	meetings.Hurry()
-	select {
-	case <-time.After(l.options.Grace):
-		cancel(fmt.Errorf("the grace period of %v after SIGTERM is over: %w", l.options.Grace, context.DeadlineExceeded))
-		l.saver.Abort()
-	case <-ctx.Done():
-	}
+	l.meetings.Stop()
 }
 
 func (l *Loop) afterIteration(isStep bool) error {
@@ -205,9 +202,9 @@ func (l *Loop) afterIteration(isStep bool) error {
 	case err != nil && !l.mayGoOnAfter(err):
 		return err
 	case agreed.Stop:
-		return cmp.Or(l.saveAndFlush(true), ErrStopped)
+		return cmp.Or(l.saveAndFlush(SaveRequest{Last: true}), ErrStopped)
 	case agreed.Save || isDue:
-		return l.countFailure(l.save(l.options.Async))
+		return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))
 	case err != nil && l.isTimeToSave():
 		// Without a meeting the ranks cannot agree on a step for it.
 		l.lastSave = time.Now()
@@ -231,7 +228,7 @@ func (l *Loop) isTimeToSave() bool {
 }
 
 func (l *Loop) mayGoOnAfter(err error) bool {
-	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, errClosed) || errors.Is(err, meeting.ErrMissedStop)
+	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, errClosed) || errors.Is(err, meeting.ErrMissedStop) || errors.Is(err, grace.ErrOver)
 	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !isFinal
 }
 
@@ -249,33 +246,35 @@ func (l *Loop) countFailure(err error) error {
 	return nil
 }
 
-func (l *Loop) save(async bool) (err error) {
+func (l *Loop) save(request SaveRequest) (err error) {
+	request.Status, request.Parts = l.Status, l.parts
 	// A save that is durable in the cache has not failed, however its upload fares.
-	l.latest, err = l.saver.save(l.ctx, SaveRequest{Status: l.Status, Parts: l.parts, Async: async}, hasNoUpload)
+	l.latest, err = l.saver.save(l.ctx, request, hasNoUpload)
 	l.unsaved, l.lastSave = l.latest == nil, time.Now()
 	return err
 }
 
 // finish makes the save at the end, unless a periodic one has just done that.
-func (l *Loop) finish() error {
-	if l.options.MaxFailedSaves == 0 {
-		return l.saveAndFlush(l.unsaved)
+func (l *Loop) finish() (err error) {
+	mustSave := l.unsaved
+	if l.options.MaxFailedSaves > 0 {
+		// The last periodic save may have failed, and not all ranks need know that.
+		mustSave, err = l.saver.agreeOnLastSave(l.ctx, l.unsaved || l.waitForLatest() != nil)
 	}
-	// The last periodic save may have failed, and not all ranks need know that.
-	mustSave, err := l.saver.agreeOnLastSave(l.ctx, l.unsaved || l.waitForLatest() != nil)
-	if err != nil {
+	switch {
+	case err != nil:
 		return err
+	case mustSave:
+		return l.saveAndFlush(SaveRequest{})
 	}
-	return l.saveAndFlush(mustSave)
+	return l.waitForLatest()
 }
 
 // saveAndFlush returns once the state as it is now is in the store. Only that save
 // matters here; Close reports the failures before it.
-func (l *Loop) saveAndFlush(mustSave bool) error {
-	if mustSave {
-		if err := l.save(false); err != nil {
-			return err
-		}
+func (l *Loop) saveAndFlush(request SaveRequest) error {
+	if err := l.save(request); err != nil {
+		return err
 	}
 	return l.waitForLatest()
 }

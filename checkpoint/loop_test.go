@@ -1,7 +1,6 @@
 package checkpoint_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -95,30 +94,4 @@ func TestSIGTERMStopsAllRanksAtOneStep(t *testing.T) {
 	}
 	require.Equal(t, j[0].value, j[1].value)
 	require.Equal(t, []int64{j[0].value}, loadableSteps(t, disk))
-}
-
-func TestGraceBoundsTheLastSave(t *testing.T) {
-	stalled, _ := holdAt(memfs.NewDisk(), writesData)
-	loop := mustOpen(t, stalled, checkpoint.Options{}).mustResume(t, checkpoint.LoopOptions{Grace: 50 * time.Millisecond})
-	for range loop.Steps(1) {
-		require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))
-	}
-	require.Error(t, loop.Err())
-	require.NotErrorIs(t, loop.Err(), checkpoint.ErrStopped, "it did not save")
-}
-
-func TestEndOfGraceAbortsABackgroundSave(t *testing.T) {
-	stalled, gate := holdAt(memfs.NewDisk(), writesData)
-	tr := mustOpen(t, stalled, checkpoint.Options{})
-	loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: true, Grace: 20 * time.Millisecond})
-	for step := range loop.Steps(2) {
-		if step == 1 {
-			<-gate.reached
-			require.NoError(t, syscall.Kill(os.Getpid(), syscall.SIGTERM))
-		}
-	}
-	require.ErrorContains(t, loop.Err(), "grace period")
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
-	defer cancel()
-	require.ErrorIs(t, tr.Flush(ctx), context.Canceled, "the stalled save must end without the store's help")
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
@@ -107,8 +108,9 @@ func takeOverRoot(ctx context.Context, fsys fs.FS, launch string, unused []tier.
 }
 
 func newSaver(background context.Context, store Store, options Options, writer *commit.Writer) *Saver {
+	clock := grace.NewClock(writer.Group)
 	s := &Saver{
-		store: store, options: options, writer: writer, meetings: meeting.NewSeries(writer.Group),
+		store: store, options: options, writer: writer, clock: clock, meetings: meeting.NewSeries(writer.Group, clock),
 		retention:      &retention{store: store, policy: options.Keep, writer: writer, known: map[int64]Info{}},
 		maxInlineBytes: format.MaxInlineBytes, turn: semaphore.NewWeighted(1), mayAdopt: true,
 	}
@@ -118,7 +120,7 @@ func newSaver(background context.Context, store Store, options Options, writer *
 
 // openTiers recovers what earlier writers left in the tiers, and warns of all that is lost.
 func (s *Saver) openTiers(ctx context.Context, kinds []tier.Kind, lost []string) error {
-	job := tier.Job{Writer: s.writer, Background: s.background, Retention: s.retention, OnUpload: s.store.emitUpload}
+	job := tier.Job{Writer: s.writer, Background: s.background, Clock: s.clock, Retention: s.retention, OnUpload: s.store.emitUpload}
 	for _, kind := range kinds {
 		opened, lostThere, err := kind.Open(ctx, job)
 		if err != nil {

@@ -3,6 +3,7 @@ package checkpoint
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/internal/wait"
 )
@@ -31,8 +33,8 @@ type Pending struct {
 	save  *commit.Save
 	parts []Part
 	// upload is set, before written is closed, if a tier holds the save.
-	upload   tier.Upload
-	describe func(format.Summary) Info
+	upload tier.Upload
+	saver  *Saver
 }
 
 // Wait returns once the checkpoint is committed to the store, or has failed. After a
@@ -42,7 +44,13 @@ func (p *Pending) Wait(ctx context.Context) (Info, error) {
 	if err != nil || p.upload == nil {
 		return info, err
 	}
-	if err := p.upload.AwaitTry(ctx); err != nil {
+	ctx, end := p.saver.clock.Bound(ctx)
+	err = p.upload.AwaitTry(ctx)
+	end(&err)
+	if errors.Is(err, grace.ErrOver) {
+		return Info{}, fmt.Errorf("the save of step %d is in the cache, for a restart to upload: %w", info.Status.Step, err)
+	}
+	if err != nil {
 		return Info{}, err
 	}
 	p.seen.Store(true)
@@ -50,7 +58,7 @@ func (p *Pending) Wait(ctx context.Context) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	return p.describe(summary), nil
+	return p.saver.store.describe(summary), nil
 }
 
 // WaitLocal returns once this rank's files are durable in the cache. Without a

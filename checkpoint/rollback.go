@@ -106,7 +106,7 @@ func (s Store) planRollback(ctx context.Context, number int64) (result RolledBac
 //
 // If it fails, live state is as after a failed load. The store is as it was too, unless the
 // error matches ErrUnknownOutcome. Then call it again.
-func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (Info, error) {
+func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (_ Info, err error) {
 	began := time.Now()
 	release, err := s.takeTurn(ctx)
 	if err != nil {
@@ -117,8 +117,8 @@ func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (Info
 	if s.closed {
 		return Info{}, errClosed
 	}
-	ctx, end := s.store.begin(ctx)
-	defer end()
+	ctx, end := s.begin(ctx)
+	defer end(&err)
 	info, err := s.rollBack(ctx, number, parts)
 	s.writer.NoteFailure(err)
 	s.store.emit(newEvent(EventRollback, began, Info{Number: info.Number, Status: info.Status}, err))

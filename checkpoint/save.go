@@ -47,6 +47,9 @@ type SaveRequest struct {
 	Status trainstatus.Status
 	Parts  []Part
 	Async  bool
+	// Last marks the save that a job makes when it is told to stop. It does not wait for room in
+	// the cache, and takes the place of the waiting uploads that it does not build on.
+	Last bool
 	// Began is for a caller that has itself spent time on the save, such as in copying the
 	// state. The save's duration and stall count from then. The default is the time of the call.
 	Began time.Time
@@ -90,7 +93,8 @@ func (s *Saver) startSave(ctx context.Context, request SaveRequest) (*Pending, e
 		return nil, ErrFenced
 	}
 	ctx = s.store.watchRetries(ctx)
-	p := &Pending{began: request.Began, written: make(chan struct{}), save: s.writer.BeginSave(request.Status), parts: slices.Clone(request.Parts), describe: s.store.describe}
+	p := &Pending{began: request.Began, written: make(chan struct{}), save: s.writer.BeginSave(request.Status), parts: slices.Clone(request.Parts), saver: s}
+	p.save.IsLast = request.Last
 	if err := s.waitUntilWritten(ctx); err != nil {
 		s.skipSave()
 		return nil, err
@@ -122,8 +126,6 @@ func (s *Saver) skipSave() {
 
 // writeSave returns once the save is durable, in a tier or the store.
 func (s *Saver) writeSave(ctx context.Context, p *Pending, c *capture, captureErr error) (info Info, err error) {
-	ctx, end := s.store.begin(ctx)
-	defer end()
 	defer c.release() // in case the save ends before it writes
 	if c.tier != nil {
 		info, err = s.saveToTier(ctx, p, c, captureErr)
@@ -136,6 +138,10 @@ func (s *Saver) writeSave(ctx context.Context, p *Pending, c *capture, captureEr
 }
 
 func (s *Saver) saveToTier(ctx context.Context, p *Pending, c *capture, captureErr error) (_ Info, err error) {
+	ctx, endWatch := s.clock.Watch(ctx)
+	defer endWatch()
+	ctx, end := s.store.begin(ctx)
+	defer end()
 	p.save.HasDelta = c.hasDelta
 	p.upload, err = c.tier.Save(ctx, p.save, captureErr, func(to atomicfs.Tree, dir string) error { return p.write(ctx, c, to, dir) })
 	if err != nil {
@@ -146,13 +152,15 @@ func (s *Saver) saveToTier(ctx context.Context, p *Pending, c *capture, captureE
 	return info, nil
 }
 
-func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, captureErr error) (Info, error) {
+func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, captureErr error) (_ Info, err error) {
+	ctx, end := s.begin(ctx)
+	defer end(&err)
 	w, op, receipt := s.writer, p.save.Op, p.save.Receipt
 	if w.WasFenced() {
 		return Info{}, ErrFenced
 	}
 	mine := commit.Intent{Number: receipt.Number, Step: receipt.Status.Step, Base: c.baseNumber(), Footprint: c.footprint}
-	err := w.AgreeAndClaim(ctx, op, mine, captureErr)
+	err = w.AgreeAndClaim(ctx, op, mine, captureErr)
 	if errors.Is(err, format.ErrBaseDamaged) {
 		s.store.logger().Warn("starting a new chain with a full checkpoint", "error", err)
 		mine.Base = 0

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
@@ -23,6 +24,7 @@ type Saver struct {
 	tiers     []tier.Tier
 	retention *retention
 	meetings  *meeting.Series
+	clock     *grace.Clock
 	// inherited describes the saves of earlier writers that Open could not recover,
 	// and first is the number of this writer's first save.
 	inherited []error
@@ -62,13 +64,32 @@ func (s *Saver) takeTurn(ctx context.Context) (release func(), err error) {
 	return func() { s.turn.Release(1) }, nil
 }
 
+// begin is [Store.begin] for a call that is given up if it is stuck after the stop deadline.
+func (s *Saver) begin(ctx context.Context) (_ context.Context, end func(*error)) {
+	s.clock.NoteProgress()
+	ctx, endBound := s.clock.Bound(ctx)
+	ctx, endLinger := s.store.begin(ctx)
+	return ctx, func(err *error) {
+		endLinger()
+		endBound(err)
+	}
+}
+
+// SetStopDeadline says that the job has been asked to stop. From now on no save waits for room in
+// the cache, and the newest is uploaded first. After the deadline, a call or a save in the background
+// fails with context.DeadlineExceeded once no rank has moved bytes for five seconds. A save to the
+// cache is never given up, and the Saver stays usable. The zero time undoes all that.
+//
+// It returns at once, and also applies to the calls that are waiting. Call it on all ranks.
+func (s *Saver) SetStopDeadline(deadline time.Time) { s.clock.SetDeadline(deadline) }
+
 // skipSaves puts this rank back in step with ranks that have begun count saves without it.
 func (s *Saver) skipSaves(count int64) { s.missedSaves.Add(count) }
 
 // agreeOnLastSave reports whether any rank wants one more save at the end of a Loop.
-func (s *Saver) agreeOnLastSave(ctx context.Context, isWanted bool) (bool, error) {
-	ctx, end := s.store.begin(ctx)
-	defer end()
+func (s *Saver) agreeOnLastSave(ctx context.Context, isWanted bool) (_ bool, err error) {
+	ctx, end := s.begin(ctx)
+	defer end(&err)
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		return false, err
@@ -99,10 +120,12 @@ func (s *Saver) Flush(ctx context.Context) error {
 	return s.flush(ctx)
 }
 
-func (s *Saver) flush(ctx context.Context) error {
+func (s *Saver) flush(ctx context.Context) (err error) {
 	if err := s.waitUntilWritten(ctx); err != nil {
 		return err
 	}
+	ctx, end := s.clock.Bound(ctx)
+	defer end(&err)
 	var behind error
 	for _, t := range s.tiers {
 		if err := t.Flush(ctx); err != nil {
@@ -113,7 +136,7 @@ func (s *Saver) flush(ctx context.Context) error {
 	return cmp.Or(s.takeUnseenFailures(anySave), behind)
 }
 
-// Close is Flush without a deadline, after which the Saver refuses all work. To
+// Close is Flush without a context, after which the Saver refuses all work. To
 // give up on saves in the background instead, call [Saver.Abort] first. Saves that
 // are still only in the cache are left for the next Open.
 func (s *Saver) Close() error {

@@ -51,6 +51,8 @@ type simJob struct {
 	savers    []*checkpoint.Saver
 	states    []*rankState
 	saves     int64
+	// isStopping makes the saves last ones, whose deadline has passed.
+	isStopping bool
 }
 
 // rankState holds ten times the step, plus the rank.
@@ -228,8 +230,10 @@ func (j *simJob) train() {
 		if j.oneIn(8) {
 			j.states[j.script.IntN(j.worldSize)].failCapture = true
 		}
+		j.isStopping = j.oneIn(5)
 		// Without a barrier between saves, a rank that fails fast runs ahead.
 		j.save(1+j.script.IntN(4)/3*2, j.oneIn(6))
+		j.isStopping = false
 		time.Sleep(j.upTo(4 * time.Second))
 		if j.oneIn(10) {
 			j.load()
@@ -246,6 +250,10 @@ func (j *simJob) save(count int, flush bool) (last int64) {
 	j.saves += int64(count)
 	last = first + int64(count) - 1
 	eachRank(j.worldSize, func(rank int) error {
+		if j.isStopping {
+			j.savers[rank].SetStopDeadline(time.Now())
+		}
+		defer j.savers[rank].SetStopDeadline(time.Time{})
 		var pending *checkpoint.Pending
 		for step := first; step <= last; step++ {
 			pending = j.saveOnRank(rank, step)
@@ -281,13 +289,13 @@ func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
 			j.oracle.endSave(j.index, step, info, err)
 		}
 	}
-	if !j.async {
-		finish(j.savers[rank].SaveCheckpoint(ctx, status, state.part()))
-		return nil
-	}
-	pending, err := j.savers[rank].SaveCheckpointAsync(ctx, status, state.part())
-	if pending == nil {
+	pending, err := j.savers[rank].Save(ctx, checkpoint.SaveRequest{Status: status, Parts: []checkpoint.Part{state.part()}, Async: j.async, Last: j.isStopping})
+	switch {
+	case pending == nil:
 		finish(checkpoint.Info{}, err)
+		return nil
+	case !j.async:
+		finish(pending.WaitLocal(ctx))
 		return nil
 	}
 	j.spawn(func() { finish(pending.WaitLocal(ctx)) })
@@ -304,11 +312,10 @@ func (j *simJob) trainInLoop() {
 		options.Every = 2 * time.Second
 	}
 	outageAt, victim, outage := first+j.script.Int64N(steps), j.script.IntN(j.worldSize+1), j.upTo(20*time.Second)
-	signalAt, signalled, stoppedAt := int64(-1), j.script.IntN(j.worldSize), make([]int64, j.worldSize)
+	signalAt, signalled, stoppedAt := int64(-1), j.script.IntN(j.worldSize+1), make([]int64, j.worldSize)
 	if j.oneIn(2) {
-		signalAt, options.Grace = first+j.script.Int64N(steps), 8*time.Second
+		signalAt, options.Grace = first+j.script.Int64N(steps), 8*time.Second>>j.script.IntN(5)
 	}
-	var graceEnds time.Time
 	errs := eachRank(j.worldSize, func(rank int) error {
 		loop, err := j.savers[rank].Resume(j.processes[rank].ctx, options, j.states[rank].part())
 		if err != nil {
@@ -319,9 +326,8 @@ func (j *simJob) trainInLoop() {
 			if step == outageAt && (victim == rank || victim == j.worldSize) {
 				j.cutOff(j.processes[rank], outage)
 			}
-			if step == signalAt && rank == signalled {
+			if step == signalAt && (signalled == rank || signalled == j.worldSize) {
 				loop.Signal()
-				graceEnds = time.Now().Add(options.Grace)
 			}
 			time.Sleep(time.Second)
 			j.states[rank].value = 10*(step+1) + int64(rank)
@@ -339,10 +345,8 @@ func (j *simJob) trainInLoop() {
 	if slices.Contains(errs, nil) {
 		j.oracle.acknowledgeStored(first + steps)
 	}
-	// Ranks whose loops ended at different points no longer make the same calls, and the
-	// end of a grace period aborts the Saver, even if the last save is committed by then.
-	isAborted := !graceEnds.IsZero() && !time.Now().Before(graceEnds)
-	if isAborted || (j.worldSize > 1 || signalAt >= 0) && errors.Join(errs...) != nil {
+	// Ranks whose loops ended at different points no longer make the same calls.
+	if j.worldSize > 1 && errors.Join(errs...) != nil {
 		j.oracle.retire(j.index)
 	}
 }

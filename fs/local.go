@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // A LocalFS is a folder on a mounted disk. Large transfers use direct I/O where
@@ -65,7 +67,11 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 		return l.explainAbsence(err)
 	}
 	w := &localWriter{ctx: ctx, file: file, sizeHint: sizeHint}
-	err = w.finish(write(w))
+	err = write(w)
+	if w.started {
+		defer wait.Working(ctx)()
+	}
+	err = w.finish(err)
 	if err == nil && !l.isBatch {
 		err = l.sync(file)
 	}

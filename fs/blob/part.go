@@ -4,8 +4,10 @@ import (
 	"context"
 	"io"
 	"os"
+	"sync/atomic"
 
 	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const (
@@ -39,6 +41,11 @@ type part struct {
 	blocks [][]byte
 	spool  *os.File
 	slot   slots // holds this part's slot
+
+	// noteProgress is called when a request has read further than any before it.
+	noteProgress func()
+	furthest     atomic.Int64
+	wasRewound   atomic.Bool
 }
 
 // slots limits how many parts exist. Sending takes a slot, and receiving frees one.
@@ -47,16 +54,18 @@ type slots chan struct{}
 // newPart waits for a slot of either kind. It prefers own, which only one upload
 // can use.
 func newPart(ctx context.Context, limit int64, own, shared slots) (*part, error) {
+	p := &part{limit: limit, slot: own, noteProgress: func() { wait.NoteProgress(ctx) }}
 	select {
 	case own <- struct{}{}:
-		return &part{limit: limit, slot: own}, nil
+		return p, nil
 	default:
 	}
 	select {
 	case own <- struct{}{}:
-		return &part{limit: limit, slot: own}, nil
+		return p, nil
 	case shared <- struct{}{}:
-		return &part{limit: limit, slot: shared}, nil
+		p.slot = shared
+		return p, nil
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
@@ -98,6 +107,13 @@ func (b *part) reader() *io.SectionReader { return io.NewSectionReader(b, 0, b.s
 
 // ReadAt is only asked for bytes that the part holds.
 func (b *part) ReadAt(p []byte, offset int64) (n int, err error) {
+	if offset == 0 && b.furthest.Load() == b.size && !b.wasRewound.Swap(true) {
+		b.furthest.Store(0) // the first reading may only have been for a checksum
+	}
+	if end := offset + int64(len(p)); end > b.furthest.Load() {
+		b.furthest.Store(end)
+		b.noteProgress()
+	}
 	for n < len(p) && offset < usualPartSize {
 		copied := copy(p[n:], b.blocks[offset/mem.BlockSize][offset%mem.BlockSize:])
 		n += copied

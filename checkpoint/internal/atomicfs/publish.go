@@ -58,6 +58,7 @@ func (t Tree) Publish(ctx context.Context, p Publication) error {
 	}
 	failure := t.tryToPublish(ctx, p)
 	if failure == nil {
+		wait.NoteProgress(ctx)
 		return nil
 	}
 	ctx, cancel := AfterFailure(ctx, failure)
@@ -171,7 +172,7 @@ func (t Tree) ReadSmallFile(ctx context.Context, name string) ([]byte, error) {
 // is in the way was left by an earlier try.
 func (t Tree) CreatePrivate(ctx context.Context, name string, sizeHint int64, write func(io.Writer) error) error {
 	for try := 1; ; try++ {
-		err := t.FS.Create(ctx, name, sizeHint, write)
+		err := t.createWithProgress(ctx, name, sizeHint, write)
 		if !errors.Is(err, fs.ErrExist) || try == attempts {
 			return err
 		}

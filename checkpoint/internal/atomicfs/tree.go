@@ -78,7 +78,7 @@ func (t Tree) Remove(ctx context.Context, name string) error {
 	if err := t.CheckSameRoot(ctx); err != nil {
 		return err
 	}
-	return t.FS.Remove(ctx, name)
+	return t.removeWithProgress(ctx, name)
 }
 
 // Touch creates an empty file, unless the name now belongs to another root.
@@ -103,5 +103,5 @@ func (t Tree) Discard(ctx context.Context, dir string) error {
 	if err := dirFS.Rename(ctx, dir, trash); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return t.FS.Remove(ctx, trash)
+	return t.removeWithProgress(ctx, trash)
 }

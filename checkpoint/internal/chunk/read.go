@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/parallel"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 const parallelSpans = 12
@@ -179,6 +180,7 @@ func (r *Reader) CopyObjects(ctx context.Context, m *format.Manifest, from Folde
 	}
 	return parallel.Each(ctx, ParallelFiles, len(files), func(ctx context.Context, i int) error {
 		file := files[i]
-		return put(ctx, file.record.Path, file.Size(), func(w io.Writer) error { return file.CopyTo(ctx, w) })
+		// A retry reads the file again, so only what put achieves is progress.
+		return put(ctx, file.record.Path, file.Size(), func(w io.Writer) error { return file.CopyTo(wait.WithoutProgress(ctx), w) })
 	})
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // A span is read in one request. It is long enough to hide the round trips.
@@ -82,6 +83,7 @@ func (f *File) readSpan(ctx context.Context, open Shortcut, folder Folder, s spa
 	var wrong wrongBytes
 	switch {
 	case err == nil:
+		wait.NoteProgress(ctx)
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
 		return format.Corruptf("%s is missing", name)

@@ -68,6 +68,8 @@ type Save struct {
 	Receipt  *format.Manifest
 	Chain    *Chain
 	HasDelta bool
+	// IsLast means that the job stops after this save.
+	IsLast bool
 }
 
 // BeginSave begins a call, and drafts the receipt of the Next number. All ranks derive the same UUID for it.

@@ -28,6 +28,9 @@ var ErrUnfit = errors.New("the save cannot be committed")
 // ErrBaseDamaged means that a save must be made in full instead.
 var ErrBaseDamaged = errors.New("the checkpoint that it builds on cannot be used")
 
+// ErrOvertaken means that a try at an upload was cut short, to let a job's last save go first.
+var ErrOvertaken = errors.New("the last save has overtaken it")
+
 type unfit struct{ error }
 
 func (u unfit) Unwrap() []error { return []error{ErrUnfit, u.error} }

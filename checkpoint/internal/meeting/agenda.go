@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ckpt/ckpt/internal/wait"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 )
 
 // ErrMissedStop means that this rank can no longer stop where the others have.
@@ -20,8 +20,15 @@ type agenda struct {
 	interval time.Duration
 	// isTimeToSave is called only on the trainer's goroutine.
 	isTimeToSave func() bool
+	// These are as in Options.
+	grace    time.Duration
+	clock    *grace.Clock
+	hasCache bool
+	began    time.Time
 
 	mu sync.Mutex
+	// changed is closed and replaced when the trainer may have to wait no longer.
+	changed chan struct{}
 	// passed is the last iteration that the trainer has gone on from.
 	passed    int64
 	passedAt  time.Time
@@ -34,6 +41,8 @@ type agenda struct {
 	// stepsToSave is how many steps after passed the next save by the step is due.
 	stepsToSave int64
 
+	// heardOfStop is when this rank learned that one wants to stop, or zero.
+	heardOfStop time.Time
 	// stopAt is the earliest iteration that the ranks have agreed to stop at, or 0.
 	stopAt int64
 	// wantsSoonerStop means that iterations have slowed down since.
@@ -43,9 +52,8 @@ type agenda struct {
 	// flagged is the iteration that the last flag named.
 	flagged int64
 
-	// The trainer does not pass iteration promised until released is closed.
+	// The trainer does not pass iteration promised until it is released, which sets that to 0.
 	promised int64
-	released chan struct{}
 	// inDoubt means that it was released without the outcome. savedInDoubt holds the
 	// iterations after which it has saved since.
 	inDoubt      bool
@@ -83,15 +91,12 @@ func (a *agenda) timeIteration(lastSave time.Time) time.Duration {
 func (a *agenda) pass(ctx context.Context, it Iteration) (next Outcome, isMeetingWanted bool, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for a.released != nil && a.passed+1 >= a.promised {
-		released := a.released
-		a.mu.Unlock()
-		err := wait.For(ctx, released)
-		a.mu.Lock()
-		if err != nil {
-			return next, false, err
-		}
+	isAlone, err := a.hold(ctx, it)
+	if err != nil {
+		return next, false, err
 	}
+	a.overlookFailureIfStopping(isAlone)
+	next.Stop = isAlone
 	a.passed++
 	a.passedAt, a.stepsToSave = time.Now(), it.StepsToSave
 
@@ -147,7 +152,8 @@ func (a *agenda) lacksSave() bool { return a.wantsSave && len(a.upcoming) == 0 }
 func (a *agenda) promise(at int64, isSignalled bool) proposal {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.promised, a.released = max(at, a.passed+1), make(chan struct{})
+	a.promised = max(at, a.passed+1)
+	a.wakeTrainer()
 	a.flagged, a.wantsSoonerStop = at, false
 	return proposal{At: a.promised, Stop: isSignalled || a.stopAt != 0, Save: a.lacksSave()}
 }
@@ -176,6 +182,7 @@ func (a *agenda) recordOutcome(agreed proposal, err error) {
 		a.missedSaves++
 	}
 	if err == nil && agreed.Stop {
+		a.startGrace()
 		a.stopAt = min(agreed.At, cmp.Or(a.stopAt, agreed.At))
 		// A decision is later than its flag only if some rank had already passed the flagged
 		// iteration, and promised its next. No further meeting could agree on an earlier stop.
@@ -201,8 +208,11 @@ func (a *agenda) fail(err error) {
 }
 
 func (a *agenda) release() {
-	if a.released != nil {
-		close(a.released)
-		a.released = nil
-	}
+	a.promised = 0
+	a.wakeTrainer()
+}
+
+func (a *agenda) wakeTrainer() {
+	close(a.changed)
+	a.changed = make(chan struct{})
 }

@@ -13,6 +13,8 @@ import (
 // A flag calls a meeting.
 type flag struct {
 	At int64
+	// Stop starts the grace period of the ranks that got no signal.
+	Stop bool
 	// Left means instead that a rank has left the loop, so no meeting can be held.
 	Left bool
 }
@@ -72,6 +74,9 @@ func (r *Run) attend(ctx context.Context) {
 				pause /= 8
 			}
 			continue
+		}
+		if f.Stop {
+			r.agenda.hearOfStop()
 		}
 		mine := r.agenda.promise(f.At, r.options.IsSignalled())
 		close(looked)
@@ -140,7 +145,7 @@ func (r *Run) lookForFlag(ctx context.Context, isLeaving bool) (f flag, isRaised
 	isRaised, err = r.lane.PollFlag(ctx, &f)
 	at, isWanted := r.agenda.wantedMeeting(r.options.IsSignalled())
 	if !isRaised && err == nil && (isWanted || isLeaving) {
-		f = flag{At: at, Left: isLeaving}
+		f = flag{At: at, Stop: r.options.IsSignalled(), Left: isLeaving}
 		err = r.lane.RaiseFlag(ctx, &f)
 		isRaised = err == nil
 	}
@@ -154,8 +159,14 @@ func (r *Run) lookForFlag(ctx context.Context, isLeaving bool) (f flag, isRaised
 	return f, isRaised, err
 }
 
-// Hurry calls a meeting without waiting for the next look.
-func (r *Run) Hurry() {
+// Stop starts the grace period and calls for a stop. IsSignalled must be true by now.
+func (r *Run) Stop() {
+	r.agenda.hearOfStop()
+	r.hurry()
+}
+
+// hurry calls a meeting without waiting for the next look.
+func (r *Run) hurry() {
 	select {
 	case r.hurried <- struct{}{}:
 	default:
@@ -188,7 +199,9 @@ func (r *Run) leave() {
 
 // End stops attending. After a break no last save has shown that the other ranks are as
 // far as this one, and they must not be left waiting for it at a meeting.
-func (r *Run) End(isBreak bool) {
+//
+// After a failure the grace period goes on, so that it also bounds the Saver's Close.
+func (r *Run) End(isBreak, hasFailed bool) {
 	if isBreak {
 		r.leave()
 		select {
@@ -198,4 +211,7 @@ func (r *Run) End(isBreak bool) {
 	}
 	r.cancel()
 	<-r.ended
+	if !hasFailed && r.agenda.hasHeardOfStop() {
+		r.agenda.clock.SetDeadline(time.Time{})
+	}
 }

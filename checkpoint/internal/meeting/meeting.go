@@ -16,19 +16,21 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 )
 
 // A Series numbers the runs of all the loops of one writer.
 type Series struct {
 	group collective.Group
+	clock *grace.Clock
 	// lastSaves has a lane of its own, since a run may end while a save is under way.
 	lastSaves *collective.Lane
 	runs      int64
 }
 
 // NewSeries returns the Series of a group that has opened a root.
-func NewSeries(group collective.Group) *Series {
-	return &Series{group: group, lastSaves: group.NewLane("steps")}
+func NewSeries(group collective.Group, clock *grace.Clock) *Series {
+	return &Series{group: group, clock: clock, lastSaves: group.NewLane("steps")}
 }
 
 // Options describe a run of a loop.
@@ -37,6 +39,8 @@ type Options struct {
 	Grace, Every time.Duration
 	// StepsToSave is how many steps it takes for a save by the step to be due.
 	StepsToSave int64
+	// HasCache means that a save needs no store, so that a stop is worth making in an outage.
+	HasCache bool
 	// IsSignalled reports whether this rank wants to stop. Any goroutine may call it.
 	IsSignalled func() bool
 	// IsTimeToSave reports whether this rank wants a save by the clock.
@@ -49,7 +53,10 @@ func (s *Series) Start(ctx context.Context, options Options) *Run {
 	ctx, cancel := context.WithCancel(ctx)
 	r := &Run{
 		group: s.group, options: options, lane: s.group.NewLane("meetings"),
-		agenda:  &agenda{interval: interval, isTimeToSave: options.IsTimeToSave, passedAt: time.Now(), stepsToSave: options.StepsToSave},
+		agenda: &agenda{
+			interval: interval, isTimeToSave: options.IsTimeToSave, grace: options.Grace, clock: s.clock, hasCache: options.HasCache,
+			began: time.Now(), changed: make(chan struct{}), passedAt: time.Now(), stepsToSave: options.StepsToSave,
+		},
 		hurried: make(chan struct{}, 1), lookNow: make(chan chan struct{}, 1), leaving: make(chan struct{}),
 		cancel: cancel, ended: make(chan struct{}),
 	}
@@ -92,7 +99,7 @@ func (r *Run) Pass(ctx context.Context, it Iteration) Outcome {
 		return Outcome{Failure: err}
 	}
 	if hasSlowedDown := r.agenda.noteSlowdown(took); isMeetingWanted || hasSlowedDown {
-		r.Hurry()
+		r.hurry()
 	}
 	if next.Stop {
 		r.leave() // more looks would slow down the last save

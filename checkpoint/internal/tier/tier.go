@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
@@ -38,7 +39,9 @@ type Job struct {
 	Writer *commit.Writer
 	// Background ends when the Saver is aborted or closed.
 	Background context.Context
-	Retention  Retention
+	// Clock says whether the job is stopping, and must hear of the progress in the background.
+	Clock     *grace.Clock
+	Retention Retention
 	// OnUpload hears of the end of each try at taking a save to the store.
 	OnUpload func(began time.Time, save format.Summary, err error)
 }
@@ -54,12 +57,12 @@ type Retention interface {
 // A Tier is open for one rank of one writer. All ranks make the same calls. Lag may be called
 // at any time, and the other methods are called one at a time.
 type Tier interface {
-	// Admit runs before a save is captured, and may wait for room. A save that no tier takes goes
-	// straight to the store. base, if not nil, is the save that the new one would build on; to
-	// end its Chain makes the new one full.
-	Admit(ctx context.Context, base *commit.Save) (takes bool, err error)
+	// Admit runs before save is captured, and may wait for room unless the job is stopping. A save that
+	// no tier takes goes straight to the store. base, if not nil, is the save that the new one would
+	// build on; to end its Chain makes the new one full.
+	Admit(ctx context.Context, save, base *commit.Save) (takes bool, err error)
 	// Save returns once a save that the tier has taken is durable there. If this rank's capture
-	// has failed, Save only tells the other ranks.
+	// has failed, Save only tells the other ranks. No grace period ends it, so it must bound its waits.
 	Save(ctx context.Context, save *commit.Save, captureErr error, write Write) (Upload, error)
 	// BeginLoad says what a load can read from the tier. It may hold rounds in op.
 	BeginLoad(ctx context.Context, op *collective.Operation) (Holdings, error)

@@ -113,7 +113,9 @@ func (u *uploader) recoverSaves(ctx context.Context, plan cache.Recovery, entrie
 		op := u.writer.BeginCall()
 		err = u.writer.AgreeAndClaim(ctx, op, commit.Intent{Number: receipt.Number, Step: receipt.Status.Step}, err)
 		if err == nil {
-			_, err = u.commitFromCache(ctx, op, &transfer{entry: e}, receipt)
+			_, err = u.commitFromCache(ctx, op, e, receipt, func() error {
+				return new(transfer).copy(ctx, u.cache.Folder(e), u.writer.Ledger, receipt)
+			})
 		}
 		if isFinalFailure(err) {
 			u.logger.Warn("a cached checkpoint cannot be recovered", "step", receipt.Status.Step, "error", err)

@@ -12,6 +12,8 @@ type waitingSave struct {
 	Ancestors []int64 `json:",omitempty"`
 	// Stalled means that an upload has failed while it waited.
 	Stalled bool `json:",omitempty"`
+	// Urgent means that the job stops, so that there may be time for only one upload.
+	Urgent bool `json:",omitempty"`
 }
 
 // A plan is what the ranks do next.
@@ -23,8 +25,8 @@ type plan struct {
 }
 
 // planUpload picks from the ranks' queues, which are in order and not empty. Saves go
-// in order while all is well. After a failure the newest matters most, so the saves
-// that it does not build on are passed over.
+// in order while all is well. After a failure, and when the job stops, the newest matters
+// most, so the saves that it does not build on are passed over.
 func planUpload(queues [][]waitingSave) plan {
 	common := commonSaves(queues)
 	if len(common) == 0 {
@@ -36,7 +38,7 @@ func planUpload(queues [][]waitingSave) plan {
 		return plan{GiveUpBelow: reached + 1}
 	}
 	next := common[0].Number
-	if common[0].Stalled {
+	if common[0].Stalled || common[len(common)-1].Urgent {
 		next = neededByNewest(common, 1)[0]
 	}
 	return plan{Number: next, GiveUpBelow: next}
@@ -52,6 +54,7 @@ func commonSaves(queues [][]waitingSave) (common []waitingSave) {
 			if i >= 0 {
 				holders++
 				merged.Stalled = merged.Stalled || queue[i].Stalled
+				merged.Urgent = merged.Urgent || queue[i].Urgent
 				merged.Ancestors = append(merged.Ancestors, queue[i].Ancestors...)
 			}
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
@@ -57,8 +58,11 @@ func (u *uploader) enqueue(up *upload) (needed []int64) {
 	u.update(func() {
 		u.queue = append(u.queue, up)
 		u.behind = append(u.behind, acknowledgement{up.number(), up.entry.Receipt.Status.Step, up.entry.Receipt.Time})
-		if u.writer.Group.WorldSize == 1 && u.stall != nil {
+		if u.writer.Group.WorldSize == 1 && u.trouble() != nil {
 			u.dropReplaced()
+		}
+		if up.save.IsLast {
+			u.makeWayForNewest()
 		}
 		for _, queued := range u.queue {
 			needed = append(needed, queued.number())
@@ -73,6 +77,16 @@ func (u *uploader) enqueue(up *upload) (needed []int64) {
 	return needed
 }
 
+// makeWayForNewest cuts the copy under way short, unless the newest save builds on it, or it
+// should be nearly done by the time that the last upload took.
+func (u *uploader) makeWayForNewest() {
+	spent := time.Since(u.picked)
+	isNearlyDone := u.lastTook/2 < spent && spent < 2*u.lastTook
+	if u.inFlight != 0 && !isNearlyDone && !slices.Contains(neededByNewest(u.describeQueue(), 1), u.inFlight) {
+		u.overtake(format.ErrOvertaken)
+	}
+}
+
 // dropReplaced bounds a lone writer's queue in an outage. It spares what the try
 // under way may be reading.
 func (u *uploader) dropReplaced() {
@@ -83,10 +97,10 @@ func (u *uploader) dropReplaced() {
 }
 
 func (u *uploader) errReplaced() error {
-	if u.stall == nil {
+	if u.trouble() == nil {
 		return errors.New("it was not uploaded, since another rank lacks it or a newer save took its place")
 	}
-	return fmt.Errorf("it was not uploaded, and a newer save took its place: %v", u.stall) //nolint:errorlint // the outcome is known
+	return fmt.Errorf("it was not uploaded, and a newer save took its place: %v", u.trouble()) //nolint:errorlint // the outcome is known
 }
 
 // giveUp ends the waiting saves that match with err. The lock is held.
@@ -109,7 +123,10 @@ func (u *uploader) describeQueue() []waitingSave {
 	queue := make([]waitingSave, len(u.queue))
 	for i, up := range u.queue {
 		receipt := up.entry.Receipt
-		queue[i] = waitingSave{Number: receipt.Number, Step: receipt.Status.Step, Ancestors: receipt.AncestorNumbers(), Stalled: up.err != nil}
+		queue[i] = waitingSave{
+			Number: receipt.Number, Step: receipt.Status.Step, Ancestors: receipt.AncestorNumbers(),
+			Stalled: up.err != nil, Urgent: up.save.IsLast || u.job.Clock.IsStopping(),
+		}
 	}
 	return queue
 }
@@ -126,7 +143,7 @@ func (u *uploader) beginTry(ctx context.Context) (isNeeded bool) {
 	wait.Yield(ctx, "")
 	u.update(func() {
 		u.tries++
-		u.inFlight = 0
+		u.inFlight, u.moved, u.retried, u.outage = 0, time.Now(), nil, nil
 		u.isRunning = len(u.queue) > 0
 		isNeeded = u.isRunning
 		if !isNeeded {
@@ -140,12 +157,13 @@ func (u *uploader) beginTry(ctx context.Context) (isNeeded bool) {
 	return isNeeded
 }
 
-// pick follows a plan, and returns the save to upload, if it is still waiting.
-func (u *uploader) pick(agreed plan) (picked *upload) {
+// pick follows a plan, and returns the save to upload, if it is still waiting. overtake cancels its copy.
+func (u *uploader) pick(agreed plan, overtake context.CancelCauseFunc) (picked *upload) {
 	u.update(func() {
 		u.giveUp(u.errReplaced(), func(up *upload) bool { return up.number() < agreed.GiveUpBelow })
 		if len(u.queue) > 0 && u.queue[0].number() == agreed.Number {
 			picked, u.inFlight = u.queue[0], agreed.Number
+			u.overtake, u.picked = overtake, time.Now()
 		}
 	})
 	return picked
@@ -229,7 +247,7 @@ func (u *uploader) Lag() tier.Lag {
 		return tier.Lag{}
 	}
 	first, last := u.behind[0], u.behind[len(u.behind)-1]
-	lag := tier.Lag{Saves: len(u.behind), FirstStep: first.step, LastStep: last.step, Since: first.time, Err: u.stall, LastNumber: last.number}
+	lag := tier.Lag{Saves: len(u.behind), FirstStep: first.step, LastStep: last.step, Since: first.time, Err: u.trouble(), LastNumber: last.number}
 	if lag.Err == nil && len(u.queue) == 0 {
 		lag.Err = u.lastGivenUp
 	}

@@ -3,7 +3,6 @@ package upload
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/cache"
@@ -14,35 +13,18 @@ import (
 )
 
 // confirmTime is how long a rank waits to hear that the others have cached a save,
-// beyond the time that it took itself.
-const confirmTime = 5 * time.Second
+// beyond the time that it took itself. Rank 0 has a second more to tell them that it gave up.
+const confirmTime = 4 * time.Second
 
 // Admit implements [tier.Tier]. The cache takes every save.
-func (u *uploader) Admit(ctx context.Context, base *commit.Save) (takes bool, err error) {
-	err = u.waitForRoom(ctx)
+func (u *uploader) Admit(ctx context.Context, save, base *commit.Save) (takes bool, err error) {
+	if !save.IsLast {
+		err = u.waitForRoom(ctx)
+	}
 	if err == nil && base != nil {
 		u.endChainIfDamaged(ctx, base)
 	}
 	return true, err
-}
-
-// waitForRoom holds a save back while the cache is full of others that are being
-// uploaded, but does not hold up training for an outage.
-func (u *uploader) waitForRoom(ctx context.Context) error {
-	size := u.kind.Size
-	err := u.waitUntil(ctx, func() bool { return len(u.queue) < size || u.stall != nil })
-	if err != nil || u.writer.Group.WorldSize == 1 {
-		return err
-	}
-	// Another rank may lack any of the newer saves, so a rank can drop none by itself.
-	limit := 4 * size
-	if err := u.awaitTry(ctx, func() bool { return len(u.queue) < limit }); err != nil {
-		return err
-	}
-	if len(u.waiting()) >= limit {
-		return fmt.Errorf("the cache is full of %d saves that cannot be uploaded: %v", limit, u.Lag().Err) //nolint:errorlint // that failure is not this save's
-	}
-	return nil
 }
 
 // endChainIfDamaged looks for this rank's files of base, since a cached save is acknowledged before
@@ -70,7 +52,7 @@ func (u *uploader) Save(ctx context.Context, save *commit.Save, captureErr error
 	if err == nil {
 		entry, err = u.cache.Add(ctx, save.Receipt, u.newestStored(), write)
 	}
-	if unfit := u.confirmCached(ctx, save, err, confirmTime+time.Since(start)); err == nil && unfit != nil {
+	if unfit := u.confirmCached(ctx, save, err, time.Since(start)); err == nil && unfit != nil {
 		u.cache.Remove(ctx, entry)
 		err = unfit
 	}
@@ -85,14 +67,22 @@ func (u *uploader) Save(ctx context.Context, save *commit.Save, captureErr error
 // confirmCached returns an error if the ranks' cached saves are known not to make a
 // checkpoint. The cache is there for outages, so if the ranks cannot meet in time the
 // save stands.
-func (u *uploader) confirmCached(ctx context.Context, save *commit.Save, myErr error, timeout time.Duration) error {
-	ctx, cancel := wait.WithTimeout(ctx, timeout)
+func (u *uploader) confirmCached(ctx context.Context, save *commit.Save, myErr error, took time.Duration) error {
+	timeout := confirmTime + took
+	if u.job.Clock.IsStopping() {
+		timeout = confirmTime
+	}
+	limit, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	ctx, end := wait.WithLinger(limit)
+	defer end()
 	_, err := commit.JoinReceipts(ctx, save.Op, u.writer.Group.Rank, save.Receipt, format.Unfit(myErr), func(m *format.Manifest) (struct{}, error) {
 		_, err := m.Encode()
 		return struct{}{}, err
 	})
-	if err == nil || errors.Is(err, format.ErrUnfit) || errors.Is(err, format.ErrFenced) {
+	isAnswered := err == nil || errors.Is(err, format.ErrUnfit) || errors.Is(err, format.ErrFenced)
+	u.update(func() { u.isUnconfirmed = !isAnswered })
+	if isAnswered {
 		return err
 	}
 	save.Chain.End() // another rank may lack it, so nothing may build on it

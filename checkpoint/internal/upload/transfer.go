@@ -29,10 +29,12 @@ func (u *uploader) tryUpload(ctx context.Context) (picked *upload, summary forma
 	if err != nil {
 		return nil, format.Summary{}, err
 	}
+	copying, overtake := context.WithCancelCause(ctx)
+	defer overtake(nil)
 	agreed, err := collective.Decide(ctx, op, u.offer(), nil, func(queues [][]waitingSave) (plan, error) {
 		agreed := planUpload(queues)
 		// Once a number is claimed, no lower one can be committed.
-		next := u.pick(agreed)
+		next := u.pick(agreed, overtake)
 		if next == nil {
 			return agreed, nil
 		}
@@ -41,11 +43,17 @@ func (u *uploader) tryUpload(ctx context.Context) (picked *upload, summary forma
 	if err != nil {
 		return nil, format.Summary{}, err
 	}
-	picked = u.pick(agreed)
+	picked = u.pick(agreed, overtake)
 	if picked == nil {
 		return nil, format.Summary{}, nil
 	}
-	summary, err = u.commitFromCache(ctx, op, &picked.transfer, picked.entry.Receipt)
+	summary, err = u.commitFromCache(ctx, op, picked.entry, picked.entry.Receipt, func() error {
+		err := picked.copy(copying, u.cache.Folder(picked.entry), u.writer.Ledger, picked.entry.Receipt)
+		if err != nil && errors.Is(context.Cause(copying), format.ErrOvertaken) {
+			return format.ErrOvertaken
+		}
+		return err
+	})
 	return picked, summary, err
 }
 
@@ -61,15 +69,16 @@ func (u *uploader) claimForUpload(ctx context.Context, next *upload) error {
 	return nil
 }
 
-// commitFromCache copies a cached save to the number in receipt, which is claimed.
-func (u *uploader) commitFromCache(ctx context.Context, op *collective.Operation, t *transfer, receipt *format.Manifest) (format.Summary, error) {
+// commitFromCache commits a cached save under the number in receipt, which is claimed. write copies its files there.
+func (u *uploader) commitFromCache(ctx context.Context, op *collective.Operation, entry cache.Entry, receipt *format.Manifest, write func() error) (format.Summary, error) {
 	began := time.Now()
-	writeErr := t.copy(ctx, u.cache.Folder(t.entry), u.writer.Ledger, receipt)
-	summary, err := u.writer.PublishReceipts(ctx, op, receipt, writeErr, u.writer.Ledger.Objects.CheckAncestors)
+	summary, err := u.writer.PublishReceipts(ctx, op, receipt, write(), u.writer.Ledger.Objects.CheckAncestors)
 	summary.Number, summary.Status.Step = receipt.Number, receipt.Status.Step // also after a failure
-	u.job.OnUpload(began, summary, err)
+	if !errors.Is(err, format.ErrOvertaken) {
+		u.job.OnUpload(began, summary, err)
+	}
 	if err == nil {
-		u.cache.MarkUploaded(ctx, t.entry)
+		u.cache.MarkUploaded(ctx, entry)
 		u.job.Retention.AfterCommit(ctx, summary)
 	}
 	// The files of a failed try stay for the next. If there is no room, those of

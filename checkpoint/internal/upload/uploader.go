@@ -4,6 +4,7 @@
 //
 //	open.go       recovering what an earlier writer left, and closing
 //	save.go       adding a save
+//	room.go       when a save waits for the uploads before it
 //	uploader.go   the goroutine that tries and retries, and waiting for it
 //	transfer.go   one try
 //	plan.go       which save the ranks upload next
@@ -53,6 +54,16 @@ type uploader struct {
 	tries, lastFailed int
 	// stall is the failure of the last try, or nil if it went well.
 	stall error
+	// moved is when the uploads last made progress. retried is the failure that the store's client
+	// has retried since, and outage the one for which a save has stopped waiting.
+	moved           time.Time
+	retried, outage error
+	// isUnconfirmed means that the other ranks did not answer at the last save.
+	isUnconfirmed bool
+	// overtake cuts short the copy of inFlight, which began at picked. lastTook is the time of the last upload.
+	overtake context.CancelCauseFunc
+	picked   time.Time
+	lastTook time.Duration
 	// lastGivenUp is the error of the last save that left the queue without landing.
 	lastGivenUp error
 	// damaged is the last save that can never land. It stays in the cache until the
@@ -71,7 +82,7 @@ type acknowledgement struct {
 }
 
 func (u *uploader) run() {
-	ctx, end := wait.WithLinger(u.job.Background)
+	ctx, end := wait.WithLinger(u.watchTries(u.job.Background))
 	defer end()
 	// A rank must not pause for as long as the others wait for it.
 	longestPause := min(30*time.Second, u.writer.Group.Timeout/4)
@@ -124,7 +135,9 @@ func (u *uploader) uploadNext(ctx context.Context) error {
 	picked, summary, err := u.tryUpload(ctx)
 	switch {
 	case picked != nil && err == nil:
+		u.update(func() { u.lastTook = time.Since(u.picked) })
 		u.recordCommit(summary)
+	case errors.Is(err, format.ErrOvertaken): // the next try takes the last save
 	case picked != nil && isFinalFailure(err):
 		u.update(func() {
 			u.stall = nil
@@ -174,17 +187,22 @@ func (u *uploader) waitUntil(ctx context.Context, done func() bool) error {
 	}
 }
 
-// awaitTry returns once done is true, or a try has failed. If uploads are stalled
-// already, that takes a try that begins after this call.
+// awaitTry returns once done is true, or a try has failed.
 func (u *uploader) awaitTry(ctx context.Context, done func() bool) error {
+	return u.waitUntil(ctx, u.orTryFails(done))
+}
+
+// orTryFails returns a condition that also holds once a try has failed. If uploads are stalled
+// already, that takes a try that begins after this call.
+func (u *uploader) orTryFails(done func() bool) func() bool {
 	u.mu.Lock()
+	defer u.mu.Unlock()
 	needed := u.lastFailed + 1
 	if u.stall != nil && !done() {
 		needed = u.tries + 1
 		u.hurryUp()
 	}
-	u.mu.Unlock()
-	return u.waitUntil(ctx, func() bool { return done() || u.lastFailed >= needed })
+	return func() bool { return done() || u.lastFailed >= needed }
 }
 
 func (u *uploader) hurryUp() {

@@ -116,7 +116,7 @@ type FailSave struct {
 // Wait gets Saved once every save is in the store, and fails if the last one did.
 type Wait struct{}
 
-// Deadline gives up all work after Grace. Zero only lifts the last deadline.
+// Deadline gives up the work that makes no progress after Grace. Zero only lifts the last deadline.
 type Deadline struct {
 	Grace Seconds `json:"grace"`
 }

@@ -23,7 +23,6 @@ type Job struct {
 	// pretrained is stored with every state.
 	pretrained map[string][]byte
 	closers    []func() error
-	deadline   *time.Timer
 	// isFinishing silences events, since Finish fails one save on purpose.
 	isFinishing atomic.Bool
 
@@ -81,12 +80,11 @@ func (j *Job) rollBack(ctx context.Context, args *wire.Rollback) (wire.Found, er
 }
 
 func (j *Job) setDeadline(grace time.Duration) {
-	if j.deadline != nil {
-		j.deadline.Stop()
-	}
+	var deadline time.Time
 	if grace > 0 {
-		j.deadline = time.AfterFunc(grace, func() { j.trainer.Abort(errors.New("the grace period after SIGTERM is over")) })
+		deadline = time.Now().Add(grace)
 	}
+	j.saver.SetStopDeadline(deadline)
 }
 
 func (j *Job) lag() *wire.Lag {
