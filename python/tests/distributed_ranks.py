@@ -95,14 +95,15 @@ def ddp() -> None:
     ckpt.Reader("ddp").load({"model": nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))})
 
 
-def resumes(name, make_optimizer, make_step, wrap=nn.parallel.DistributedDataParallel):
+def resumes(name, make_optimizer, make_step, wrap=nn.parallel.DistributedDataParallel, **options):
     def trainer():
         model = wrap(mlp())
         optimizer = make_optimizer(list(model.parameters()))
         torch.manual_seed(RANK)
 
         def result():
-            return [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()]
+            moments = [optimizer.state[p]["exp_avg"] for p in model.parameters() if p in optimizer.state]
+            return [t.to_local() if isinstance(t, DTensor) else t for t in (*model.parameters(), *moments)]
 
         return (
             {"model": model, "optimizer": optimizer},
@@ -110,7 +111,7 @@ def resumes(name, make_optimizer, make_step, wrap=nn.parallel.DistributedDataPar
             result,
         )
 
-    assert_resumes(Path(name), trainer, stops=(1, 5))
+    assert_resumes(Path(name), trainer, stops=(1, 5), **options)
 
 
 def plain_step(model, optimizer, _):
@@ -169,6 +170,7 @@ def buckets():
         torch.optim.Adam,
         accumulating_step,
         functools.partial(small, gradient_as_bucket_view=True),
+        rolls_back=False,  # DDP cannot go back to the buckets of its very first all-reduce
     )
 
 
