@@ -20,8 +20,9 @@ const (
 // A Buffer is a nameless file that the host and the trainer both map. It only
 // grows, and the system frees it when both have gone.
 type Buffer struct {
-	file *os.File
-	data []byte
+	file     *os.File
+	fileSize int64
+	data     []byte
 	// reserved is the address range that holds data.
 	reserved []byte
 	// released is closed once the last save no longer reads data.
@@ -67,7 +68,9 @@ func (b *Buffer) Grow(size int64) (FreshPages, error) {
 
 // remap starts the mapping on a huge page, or it could not be made of them.
 func (b *Buffer) remap(size int) error {
-	if err := b.file.Truncate(int64(size)); err != nil {
+	// The file cannot shrink, and may be left larger by a mapping that failed.
+	b.fileSize = max(b.fileSize, int64(size))
+	if err := b.file.Truncate(b.fileSize); err != nil {
 		return err
 	}
 	reserved, err := unix.Mmap(-1, 0, size+hugePageSize, unix.PROT_NONE, unix.MAP_ANON|unix.MAP_PRIVATE)

@@ -22,6 +22,7 @@ type Link struct {
 	// unanswered is the ID of the request that Reply answers.
 	unanswered    int64
 	wantsProgress atomic.Bool
+	onDeadline    atomic.Pointer[func(grace time.Duration)]
 
 	replies          chan reply
 	closing, written chan struct{}
@@ -57,9 +58,16 @@ func (l *Link) readRequests() {
 		}
 		r := parseRequest(text, body)
 		r.File, from.file = from.file, nil
-		l.requests <- r
+		if deadline, isUrgent := r.Args.(*Deadline); !isUrgent {
+			l.requests <- r
+		} else if set := l.onDeadline.Load(); set != nil {
+			(*set)(deadline.Grace.Duration())
+		}
 	}
 }
+
+// OnDeadline has set called for each Deadline, even while another request is being served.
+func (l *Link) OnDeadline(set func(grace time.Duration)) { l.onDeadline.Store(&set) }
 
 // A fileReceiver reads a socket, and keeps the last descriptor that came with the bytes.
 type fileReceiver struct {

@@ -90,6 +90,8 @@ type Save struct {
 	Elapsed Seconds `json:"elapsed"`
 	// Filling says that the buffer is still being filled, from its start.
 	Filling bool `json:"filling"`
+	// Last marks the save at a stop, which goes before those that wait in the cache.
+	Last bool `json:"last"`
 }
 
 // Filled tells a Save how far the buffer is filled, or why it never will be. It has no reply.
@@ -104,6 +106,7 @@ type SaveFolder struct {
 	Status     trainstatus.Status `json:"status"`
 	Background bool               `json:"background"`
 	Folder     Path               `json:"folder"`
+	Last       bool               `json:"last"`
 }
 
 // FailSave takes this rank's turn in a save, and fails it on all ranks.
@@ -116,7 +119,8 @@ type FailSave struct {
 // Wait gets Saved once every save is in the store, and fails if the last one did.
 type Wait struct{}
 
-// Deadline gives up the work that makes no progress after Grace. Zero only lifts the last deadline.
+// Deadline says that the trainer has been asked to stop: after Grace, waits that make no progress
+// are given up. Zero lifts that. It has no reply, and takes effect at once.
 type Deadline struct {
 	Grace Seconds `json:"grace"`
 }

@@ -36,6 +36,7 @@ func Open(ctx context.Context, t *trainer.Trainer, args *wire.OpenWriter, around
 		return nil, wire.Opened{}, err
 	}
 	context.AfterFunc(ctx, j.saver.Abort)
+	t.OnDeadline(j.setDeadline)
 	return j, opened, nil
 }
 

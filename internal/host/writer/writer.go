@@ -54,9 +54,6 @@ func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 		return j.load(ctx, args, j.saver.LoadNumber)
 	case *wire.Rollback:
 		return j.rollBack(ctx, args)
-	case *wire.Deadline:
-		j.setDeadline(args.Grace.Duration())
-		return nil, nil
 	case *wire.AskLag:
 		return j.lag(), nil
 	}

@@ -8,6 +8,7 @@ with ckpt.Saver("runs/exp1", keep=ckpt.Keep(last=3)) as saver:
 Reader loads without disturbing the trainer. Store commits files that you write yourself.
 """
 
+from ._engine import loader_workers as _loader_workers
 from ._errors import (
     CorruptError,
     Error,
@@ -25,6 +26,9 @@ from ._state.replicated import Replicated
 from ._steps import Steps
 from ._store import Store
 from ._types import Checkpoint, Event, Exported, Keep, Lag, Origin, Ranks, Restored
+
+# Now, since a loader may start its workers before there is a Saver.
+_loader_workers.shield()
 
 __all__ = [
     "Batches",

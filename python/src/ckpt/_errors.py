@@ -49,7 +49,7 @@ class RefusedError(Error):
 
 
 class Stopped(SystemExit):
-    """Saver.steps got SIGTERM, and has saved. Unless it is caught, the process exits with 75."""
+    """A loop got SIGTERM or SIGUSR1, and has saved. Unless it is caught, the process exits with 75."""
 
     def __init__(self, step: int) -> None:
         super().__init__(75)  # EX_TEMPFAIL: run me again

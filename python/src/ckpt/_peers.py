@@ -3,8 +3,11 @@
 They go over a gloo group of ckpt's own. So they need no GPU, and never meet the trainer's collectives.
 """
 
+import contextlib
 import sys
+import time
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +15,7 @@ from ._errors import Error
 
 # A rank may evaluate for hours between two steps. The trainer's own group judges what is too long.
 _NO_TIMEOUT = timedelta(days=30)
+_SHORT_WAIT = timedelta(milliseconds=100)
 _groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # by default group
 
 
@@ -29,22 +33,29 @@ def connect() -> Any:  # noqa: ANN401
     return _groups[dist.group.WORLD]
 
 
-def largest(votes: list[int], timeout: float | None = None) -> list[int]:
-    """Returns the largest of all ranks' votes in each place."""
+def largest(votes: list[int], patience: Callable[[], float | None]) -> list[int]:
+    """Returns the largest of all ranks' votes in each place.
+
+    It waits for ever while patience returns None, and from then on for so many seconds.
+    """
     torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
     tensor = torch.tensor(votes, dtype=torch.int64, device="cpu")
-    options = dist.AllreduceOptions()
-    options.reduceOp, options.timeout = (
-        dist.ReduceOp.MAX,
-        _NO_TIMEOUT if timeout is None else timedelta(seconds=timeout),
-    )
+    work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=connect(), async_op=True)
+    since = time.monotonic()
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):  # in short waits, between which signal handlers can run
+            work.wait(_SHORT_WAIT)
+        if (seconds := patience()) is None:
+            since = time.monotonic()
+        elif not work.is_completed() and time.monotonic() - since > seconds:
+            raise Error(f"another rank has not come to the same call within {seconds:g} s")
     try:
-        connect().allreduce([tensor], options).wait()
+        work.wait()
     except RuntimeError as error:
-        raise Error(f"another rank has gone, or has not made the same call: {error}") from error
+        raise Error(f"another rank has gone: {error}") from error
     return list(tensor.tolist())
 
 
-def is_equal(number: int, timeout: float) -> bool:
-    most, least = largest([number, -number], timeout)
+def is_equal(number: int, patience: Callable[[], float | None]) -> bool:
+    most, least = largest([number, -number], patience)
     return most == -least

@@ -16,7 +16,7 @@ from ._engine.session import Session
 from ._engine.status import Status
 from ._errors import Error, UsageError, log
 from ._rehearsal.observer import observe
-from ._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from ._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from ._state.encode import encode
 from ._state.history import History
 from ._state.pretrained import pretrained_files
@@ -95,7 +95,7 @@ class Saver:
             events=events,
         )
         observe(self._session)
-        self._history = History(_comparer(self.ranks, timeout or _DEFAULT_TIMEOUT))
+        self._history = History(_comparer(self._session, timeout or _DEFAULT_TIMEOUT))
         self._closed = False
         self.metrics_address = self._session.metrics_address
 
@@ -165,14 +165,15 @@ class Saver:
         every_seconds: float | None = None,
         background: bool = True,
         generators: bool = True,
-        grace: float = DEFAULT_GRACE,
+        grace: float | None = None,
         max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
     ) -> Steps:
         """Loads the state now, and returns the steps that remain up to total.
 
-        Iterating over them saves every so many steps or seconds, at the end, and on SIGTERM,
-        which then raises Stopped. That last save may take grace seconds. Up to
-        max_failed_saves periodic saves in a row may fail, each with a warning.
+        Iterating over them saves every so many steps or seconds, at the end, and on SIGTERM or
+        SIGUSR1, which then raise Stopped. After such a signal it waits only grace seconds for a
+        dead store or rank; the default follows the launcher. Up to max_failed_saves periodic
+        saves in a row may fail, each with a warning.
         """
         if operator.index(total) < 0:
             raise UsageError("total must not be negative")
@@ -213,10 +214,10 @@ class Saver:
         self._session.close()
 
 
-def _comparer(ranks: Ranks, timeout: float) -> Callable[[int], bool] | None:
-    if ranks.world_size == 1 or _peers.world_size() != ranks.world_size:
+def _comparer(session: Session, timeout: float) -> Callable[[int], bool] | None:
+    if session.ranks.world_size == 1 or _peers.world_size() != session.ranks.world_size:
         return None
-    return lambda number: _peers.is_equal(number, timeout)
+    return lambda number: _peers.is_equal(number, lambda: min(timeout, session.grace or timeout))
 
 
 def session_of(saver: Saver) -> Session:

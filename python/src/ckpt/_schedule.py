@@ -1,21 +1,18 @@
 """When a training loop saves and stops. Saver.steps and every plug-in that has a loop go by it."""
 
 import enum
+import math
 import operator
-import signal
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
 
 from . import _peers
 from ._engine.session import Outcome, Session
+from ._engine.stop_signals import StopSignals, launchers_grace
 from ._errors import Error, FencedError, UsageError, log
 from ._types import check_positive
 
-DEFAULT_GRACE = 25  # seconds
 DEFAULT_MAX_FAILED_SAVES = 3
 _MEETING_INTERVAL = 0.25  # seconds
 
@@ -30,7 +27,7 @@ class ScheduleOptions:
     every: int | None = None
     every_seconds: float | None = None
     background: bool = True
-    grace: float
+    grace: float | None
     max_failed_saves: int
 
     def __post_init__(self) -> None:
@@ -49,9 +46,11 @@ class Schedule:
     """Decides alike on all ranks, as long as all make the same calls."""
 
     def __init__(self, session: Session, options: ScheduleOptions) -> None:
-        self.sigterm = Sigterm()
+        self.signals = StopSignals(self._start_grace)
         self._session, self._options = session, options
-        self._meetings = _Meetings(session.ranks.world_size, options)
+        self._meetings = _Meetings(session.ranks.world_size, options, lambda: session.grace)
+        self._grace_ends = math.inf
+        self._is_storing_last = False
         self.start_from(0)
 
     def start_from(self, step: int) -> None:
@@ -64,16 +63,29 @@ class Schedule:
         if self._session.observer:
             self._session.observer.starts(step)
 
+    def _start_grace(self, number: int) -> None:
+        """It runs in a signal handler, and so also bounds a call that is waiting already."""
+        grace = self._options.grace or launchers_grace(number)
+        self._grace_ends = time.monotonic() + grace
+        self._session.give_up_after(grace)
+
+    def close(self) -> None:
+        """Gives the signals back. After a last save that failed, the grace period also bounds closing."""
+        self.signals.release()
+        self._session.is_stopping = False
+        if self.signals.is_received and not self._is_storing_last:
+            self._session.give_up_after(None)
+
     def decide(self, step: int, *, wants_save: bool = False) -> Decision:
         """Call it between steps. wants_save is the loop's own reason to save, the same on all ranks."""
         every, seconds = self._options.every, self._options.every_seconds
         every = 1 if self._session.observer else every
         is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
         is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
-        is_signalled = self.sigterm.received_at is not None
-        stop, is_overdue = self._meetings.agree(step, is_signalled, is_overdue, is_planned)
+        stop, is_overdue = self._meetings.agree(step, self.signals.is_received, is_overdue, is_planned)
         if stop:
-            self.sigterm.start_grace()  # the signal may have gone to another rank
+            self.signals.note()  # the signal may have gone to another rank
+            self._session.is_stopping = True
             return Decision.STOP
         return Decision.SAVE if step > self._tried_step and (is_planned or is_overdue) else Decision.GO_ON
 
@@ -101,21 +113,19 @@ class Schedule:
             self.save_last(step, save)
 
     def save_last(self, step: int, save: Save) -> None:
-        """Returns once this step is in the store. It has two tries, and after SIGTERM a deadline."""
+        """Returns once this step is in the store. It has two tries."""
         self._store_last(step, save, save)
 
     def _store_last(self, step: int, first_try: Save | None, second_try: Save) -> None:
-        if self.sigterm.received_at is not None:
-            self._session.give_up_after(self._options.grace - (time.monotonic() - self.sigterm.received_at))
+        self._is_storing_last = True
         try:
             self._save_and_wait(first_try)
         except Error as error:
-            if type(error) is not Error or not self._session.usable:
+            if type(error) is not Error or not self._session.usable or time.monotonic() > self._grace_ends:
                 raise
             log.warning("trying the last save again: %s", error)
             self._save_and_wait(second_try)
-        self._session.give_up_after(None)
-        self._stored_step, self._started_step = step, None
+        self._stored_step, self._started_step, self._is_storing_last = step, None, False
 
     def _save_and_wait(self, save: Save | None) -> None:
         # In the background, so that the host can tell this save's failure from earlier ones.
@@ -127,43 +137,6 @@ class Schedule:
             raise outcome.failure
 
 
-class Sigterm:
-    """Notes SIGTERM between catch and release, so that training can stop where it is safe to save."""
-
-    def __init__(self) -> None:
-        self.received_at: float | None = None
-        self._replaced: list[tuple[int, Any, Any]] = []
-
-    def catch(self, also_call: object = None) -> None:
-        """also_call is a handler that is to hear of the signal too."""
-        if threading.current_thread() is not threading.main_thread():
-            log.warning("SIGTERM will not save, because training is not on the main thread")
-            return
-
-        def note(number: int, frame: FrameType | None) -> None:
-            self.start_grace()
-            # The signal may have killed a loader's workers, which PyTorch would raise in mid-save.
-            if callable(signal.getsignal(signal.SIGCHLD)):
-                self._replace(signal.SIGCHLD, signal.SIG_DFL)
-            if callable(also_call):
-                also_call(number, frame)
-
-        self._replace(signal.SIGTERM, note)
-
-    def start_grace(self) -> None:
-        if self.received_at is None:
-            self.received_at = time.monotonic()
-
-    def _replace(self, number: int, handler: Any) -> None:  # noqa: ANN401
-        self._replaced.append((number, signal.signal(number, handler), handler))
-
-    def release(self) -> None:
-        while self._replaced:
-            number, before, ours = self._replaced.pop()
-            if signal.getsignal(number) is ours:  # a framework may have put back an earlier handler
-                signal.signal(number, signal.SIG_DFL if before is None else before)
-
-
 class _Meetings:
     """Lets the ranks agree on what signals and clocks ask for, through torch.distributed.
 
@@ -171,13 +144,14 @@ class _Meetings:
     enough to cost nothing.
     """
 
-    def __init__(self, world_size: int, options: ScheduleOptions) -> None:
+    def __init__(self, world_size: int, options: ScheduleOptions, grace: Callable[[], float | None]) -> None:
+        self._grace = grace
         self._alone, self._has_group = world_size == 1, _peers.world_size() == world_size
         if not self._alone and not self._has_group:
             if options.every_seconds is not None:
                 raise UsageError("on several ranks, every_seconds needs torch.distributed to be initialized")
             log.warning("without torch.distributed, ranks act on SIGTERM only at their next periodic save")
-        self._interval = min(_MEETING_INTERVAL, options.grace / 5, (options.every_seconds or 1) / 2)
+        self._interval = min(_MEETING_INTERVAL, (options.grace or 25) / 5, (options.every_seconds or 1) / 2)
 
     def start_from(self, step: int, stride: int = 1) -> None:
         self._last_step, self._last_time, self._stride = step, time.monotonic(), stride
@@ -195,6 +169,6 @@ class _Meetings:
         # Grow with care: the first steps may not be typical.
         elapsed = max(time.monotonic() - self._last_time, 1e-9)
         stride = max(1, min(4 * self._stride, int(steps * self._interval / elapsed)))
-        any_stop, any_overdue, shortest = _peers.largest([stop, is_overdue, -stride])
+        any_stop, any_overdue, shortest = _peers.largest([stop, is_overdue, -stride], self._grace)
         self.start_from(step, -shortest)
         return bool(any_stop), bool(any_overdue)

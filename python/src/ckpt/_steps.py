@@ -85,13 +85,13 @@ class Steps:
             self._restore = None
         if self._session.observer:
             self._session.observer.starts(self.step)
-        self._schedule.sigterm.catch()
+        self._schedule.signals.catch()
         try:
             yield from self._remaining_steps()
             self._schedule.finish(self.step, self._save)
         finally:
             self._history.loop = None
-            self._schedule.sigterm.release()
+            self._schedule.close()
 
     def _remaining_steps(self) -> Iterator[int]:
         if self.step >= self._total:

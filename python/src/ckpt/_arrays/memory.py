@@ -9,6 +9,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from .._errors import Error
 from . import cuda
 
 _HUGE_PAGE = 2 << 20
@@ -31,7 +32,7 @@ def _libc() -> ctypes.CDLL:
 def _mmap(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
     mapped: int = _libc().mmap(address, size, protection, flags, descriptor, 0)
     if mapped == -1:
-        raise OSError(ctypes.get_errno(), f"map {size} bytes: {os.strerror(ctypes.get_errno())}")
+        raise Error(f"cannot map {size} bytes of shared memory: {os.strerror(ctypes.get_errno())}")
     return mapped
 
 
@@ -75,8 +76,8 @@ class Memory:
         return self._mapping.size
 
     def map(self, size: int) -> None:
-        """Follows the agent, which has grown the memory to size. The address may change."""
-        mapping = self._mapping
+        """Maps so much of the memory, which the host has made at least that large. The address may change."""
+        mapping, size = self._mapping, (size + _HUGE_PAGE - 1) & -_HUGE_PAGE
         if size <= mapping.size:
             return
         mapping.unmap()
@@ -86,7 +87,7 @@ class Memory:
         try:
             read_write = mmap.PROT_READ | mmap.PROT_WRITE
             _mmap(address, size, read_write, mmap.MAP_SHARED | _MAP_FIXED, mapping.descriptor)
-        except OSError:
+        except Error:
             _libc().munmap(reserved, size + _HUGE_PAGE)
             raise
         mapping.reserved, mapping.address, mapping.size = reserved, address, size

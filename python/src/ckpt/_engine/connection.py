@@ -16,6 +16,7 @@ from typing import Any
 from .._arrays.memory import Memory
 from .._errors import Error, UsageError, from_failure, log
 from .._types import Message, Progress
+from . import interrupts
 
 _PROTOCOL_VERSION = 4
 _FRAME_HEADER = struct.Struct("<II")  # the lengths of the JSON text and of the body
@@ -40,10 +41,13 @@ class Connection:
 
     def __init__(self, binary: str | None, progress: Progress | None = None, *, owner: str = "Saver") -> None:
         self._owner = owner  # as errors name it
+        # The clients of parameter servers make many small calls, and survive no interruption anyway.
+        self._defers_signals = owner != "client"
         self.is_inherited = False  # by a forked child
         self._progress = progress
         self._last_id = self._last_answered = 0
         self._lock = threading.RLock()
+        self._sending = threading.Lock()
         self._in_turn = False
         self._reserving: threading.Thread | None = None
         self._device_to_pin: object | None = None
@@ -89,17 +93,28 @@ class Connection:
         """Returns the ID that the reply will have. The host gets a copy of the descriptor file."""
         self._check_usable()
         self._last_id += 1
-        head = {"id": self._last_id, "op": op, "progress": self._progress is not None and op != "reserve"}
+        self._send_frame(self._last_id, op, args, body, file)
+        return self._last_id
+
+    def tell(self, op: str, **args: object) -> None:
+        """Sends a request that has no reply, and that the host takes at once. It needs no turn."""
+        if self.usable:
+            with contextlib.suppress(Error):  # the next call will say that the host has gone
+                self._send_frame(0, op, args)
+
+    def _send_frame(
+        self, number: int, op: str, args: Message, body: bytes = b"", file: int | None = None
+    ) -> None:
+        head = {"id": number, "op": op, "progress": self._progress is not None and op != "reserve"}
         text = (_to_json(head) + _to_json(args)).encode()
         frame = _FRAME_HEADER.pack(len(text), len(body)) + text + body
-        with self._within_frame():
+        with self._within_frame(), self._sending:
             if file is not None:
                 frame = frame[socket.send_fds(self._socket, [frame], [file], _NO_SIGPIPE) :]
             if frame:
                 self._socket.sendall(frame, _NO_SIGPIPE)
-        return self._last_id
 
-    def receive(self, wanted: int) -> Reply:
+    def receive(self, wanted: int, *, quietly: bool = False) -> Reply:
         """Waits for a reply. After a KeyboardInterrupt here, later calls still work."""
         while True:
             message = self._receive_frame()
@@ -112,7 +127,8 @@ class Connection:
             elif "progress" in message:
                 self._report_progress(*message["progress"])
             for unheard in filter(None, (isinstance(result, dict) and result.get("earlier"), failure)):
-                log.warning("in a call that was interrupted: %s", unheard["message"])
+                if not quietly:
+                    log.warning("in a call that was interrupted: %s", unheard["message"])
 
     def _receive_frame(self) -> Message:
         with contextlib.suppress(ConnectionError):
@@ -136,7 +152,15 @@ class Connection:
 
     @contextlib.contextmanager
     def _within_frame(self) -> Iterator[None]:
-        """Any exception here leaves part of a frame behind, and so ends the connection."""
+        """Any exception here leaves part of a frame behind, and so ends the connection. Signals wait."""
+        with (
+            interrupts.deferred(may_hang=True) if self._defers_signals else contextlib.nullcontext(),
+            self._ending_on_failure(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
         try:
             yield
         except ConnectionError as error:
@@ -159,7 +183,8 @@ class Connection:
 
     def borrow_memory(self, size: int) -> Memory:
         """Returns the memory, of at least size bytes, once no save is reading it."""
-        self.memory.map(self.call("borrow", size=size)["size"])
+        self.call("borrow", size=size)
+        self.memory.map(size)
         return self.memory
 
     def reserve_memory(self, size: int, padded_size: int, device: object | None) -> None:
@@ -169,8 +194,9 @@ class Connection:
         """
 
         def reserve() -> None:
-            with contextlib.suppress(Error, OSError):  # the save will meet the same trouble
-                self.memory.map(self.call("reserve", size=padded_size)["size"])
+            with contextlib.suppress(Error):  # the save will meet the same trouble
+                if self.call("reserve", size=padded_size)["size"]:  # not while a save is reading it
+                    self.memory.map(padded_size)
 
         self._device_to_pin = device
         if size > self.memory.size:  # padding alone is only a guess, and no reason to grow

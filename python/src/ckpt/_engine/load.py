@@ -47,8 +47,8 @@ class Candidate:
 
     def read(self, blocks: Blocks) -> Memory:
         """Reads the blocks into the memory, from where blocks.copy_in takes them until the next read."""
-        reply = self._host.call("read", blocks=blocks.message(), size=blocks.size)
-        self._host.memory.map(reply["size"])
+        self._host.call("read", blocks=blocks.message(), size=blocks.size)
+        self._host.memory.map(blocks.size)
         return self._host.memory
 
     def different(self, pairs: Sequence[tuple[str, str]]) -> set[str]:
@@ -80,11 +80,13 @@ def load(
     *,
     allow_pickle: bool,
     applied: Callable[[Message], None] = lambda _: None,
+    is_alone: bool = False,
 ) -> Message:
     """Loads one checkpoint on all ranks or on none, and returns its record.
 
     A load of the newest falls back past damage, so stage may be called again. Call it within a turn.
-    After Ctrl-C the state is all old, or all new and applied has been called.
+    After Ctrl-C the state is all old, or all new and applied has been called. Among other ranks,
+    which may have loaded all the same, the connection is then given up.
     """
     staged: Staged | None = None
     own_error: Exception | None = None
@@ -99,8 +101,8 @@ def load(
                 elif staged:
                     with interrupts.deferred():
                         staged.overwrite()
-            except Exception as error:  # noqa: BLE001 (raised below, once the ranks know)
-                own_error = error
+            except Exception as failure:  # noqa: BLE001 (raised below, once the ranks know)
+                own_error = failure
             reply = host.receive(host.send("next", failure=own_error and to_failure(own_error)))
         with interrupts.deferred():
             is_settled = True
@@ -112,11 +114,23 @@ def load(
             staged.apply()
             record: Message = reply.result["checkpoint"]
             applied(record)
-    except BaseException:
+    except BaseException as error:
         if not is_settled:
             with interrupts.deferred():
-                host.abandon("a load was interrupted")
                 if staged:
                     staged.undo()
+            _call_off(host, error if is_alone else None)
         raise
     return record
+
+
+def _call_off(host: Connection, cause: BaseException | None) -> None:
+    """Waits for the read that is under way, unless a second Ctrl-C comes."""
+    is_over = False
+    try:
+        while cause and host.usable and not is_over:
+            # Once the load has failed, or if it had ended, the host refuses this.
+            is_over = bool(host.receive(host.send("next", failure=to_failure(cause)), quietly=True).failure)
+    finally:
+        if not is_over:
+            host.abandon("a load was interrupted")

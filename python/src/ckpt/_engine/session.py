@@ -25,6 +25,8 @@ from .connection import Connection, check, encode_path
 from .load import Stage, load
 from .status import Status
 
+_ALL_OF_IT = 2**62  # bytes: the host may have more memory than this process has mapped
+
 
 @dataclass
 class Encoded:
@@ -86,6 +88,9 @@ class Session:
         self.allow_pickle = allow_pickle
         self.metrics_address: str | None = None
         self.last_rollback: Rollback | None = None
+        self.grace: float | None = None
+        # Once all ranks have agreed to stop, a save goes before those that wait in the cache.
+        self.is_stopping = False
         # With one, loops save at every step, and no save is in the background.
         self.observer: Observer | None = None
         # These run once the host has finished.
@@ -103,7 +108,11 @@ class Session:
         with host.turn():
             with self._failing_on_all_ranks():
                 encoded = encode()  # first, since it may be collective
-                args: Message = {"status": status.message(), "background": background}
+                args: Message = {
+                    "status": status.message(),
+                    "background": background,
+                    "last": self.is_stopping,
+                }
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
                 memory = host.borrow_memory(encoded.blocks.size)
                 if background:
@@ -113,12 +122,12 @@ class Session:
                 return _started(host.call("save", encoded.values, **args))
 
             # The host writes behind the copy.
-            request = host.send("save", encoded.values, filling=True, **args)
             try:
+                request = host.send("save", encoded.values, filling=True, **args)
                 encoded.blocks.copy_out(memory, lambda size: host.send("filled", size=size))
-                host.send("filled", size=memory.size)
+                host.send("filled", size=_ALL_OF_IT)
             except BaseException as error:
-                if host.usable:
+                if host.usable:  # the host passes over it if the save has not begun, or has all it needs
                     host.send("filled", failure=to_failure(error))
                 raise
             outcome = _started(check(host.receive(request)))
@@ -137,7 +146,9 @@ class Session:
             with self._failing_on_all_ranks():
                 args: Message = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
             background = background and not self.observer
-            outcome = _started(self.host.call("save_folder", b"", lock, background=background, **args))
+            outcome = _started(
+                self.host.call("save_folder", b"", lock, background=background, last=self.is_stopping, **args)
+            )
             if self.observer:
                 self.observer.has_saved_folder(args["status"]["step"], folder)
             return outcome
@@ -151,8 +162,8 @@ class Session:
     def _failing_on_all_ranks(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            self._fail_save(error, hurry=False)
+        except BaseException as error:
+            self._fail_save(error, hurry=not isinstance(error, Exception))
             raise
 
     def _fail_save(self, error: BaseException, *, hurry: bool) -> None:
@@ -168,9 +179,9 @@ class Session:
         return Outcome(checkpoint, reply.failure, earlier and from_failure(earlier))
 
     def give_up_after(self, seconds: float | None) -> None:
-        """Sets a deadline for all work, or with None lifts it."""
-        with self.host.turn():
-            self.host.call("deadline", grace=0 if seconds is None else max(seconds, 1e-3))
+        """Bounds the waits for a dead store or rank; None lifts that. A signal handler may call it."""
+        self.grace = seconds
+        self.host.tell("deadline", grace=seconds or 0)
 
     def reserve(self, size: int, padded_size: int, device: object | None) -> None:
         """Gets so much shared memory ready on another thread, to be pinned if there is a device."""
@@ -190,7 +201,7 @@ class Session:
     def load(self, stage: Stage, number: Number | None) -> Checkpoint | None:
         """Loads on all ranks or on none. Without a number it returns None if the store is empty."""
         with self._loading(number) as args:
-            record = load(self.host, "load", args, stage, allow_pickle=self.allow_pickle)
+            record = self._load("load", args, stage)
             if self.observer and number is None:
                 self.observer.starts(record["step"])
             return to_checkpoint(record)
@@ -203,7 +214,7 @@ class Session:
             self.last_rollback = Rollback(filled, Checkpoint(**checkpoint_fields(record)))
 
         with self._loading(number) as args:
-            load(self.host, "rollback", args, stage, allow_pickle=self.allow_pickle, applied=note)
+            self._load("rollback", args, stage, note)
         assert self.last_rollback
         return self.last_rollback.to
 
@@ -215,6 +226,14 @@ class Session:
             args |= {"folder": encode_path(os.path.abspath(folder)), "merge": merge}
             return to_checkpoint(self.host.call("load", **args)["checkpoint"])
         return None
+
+    def _load(
+        self, op: str, args: Message, stage: Stage, applied: Callable[[Message], None] = lambda _: None
+    ) -> Message:
+        alone = self.ranks.world_size == 1
+        return load(
+            self.host, op, args, stage, allow_pickle=self.allow_pickle, applied=applied, is_alone=alone
+        )
 
     @contextlib.contextmanager
     def _loading(self, number: Number | None) -> Iterator[Message]:

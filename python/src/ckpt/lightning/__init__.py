@@ -15,7 +15,7 @@ from .._engine import versions
 from .._engine.roots import absolute_root
 from .._errors import Error, UsageError, log
 from .._saver import Saver
-from .._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from .._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from .._state.trainers.wrappers import require
 from .._types import Keep, Ranks
 from ._fit import Fit
@@ -45,7 +45,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         *,
         every: int | None = None,
         every_seconds: float | None = None,
-        grace: float = DEFAULT_GRACE,
+        grace: float | None = None,
         max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
         keep: Keep | None = None,
         **options: Any,  # noqa: ANN401 (they are the Saver's)

@@ -43,6 +43,7 @@ class Fit:
         self._loop = Loop(trainer, self, self._wrappers)
         self._state = State(trainer, self._wrappers)
         self._users_handler = signal.getsignal(signal.SIGTERM)
+        self._user_takes_usr1 = signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL
 
         self._resumed: Checkpoint | None = None
         self._loaded: dict[str, Any] = {}
@@ -102,7 +103,9 @@ class Fit:
         self._schedule.start_from(self._trainer.global_step)
         self._loop.start()
         # Lightning's own handler stops the ranks at different steps, and saves nothing.
-        self._schedule.sigterm.catch(also_call=self._users_handler)
+        # Under Slurm it also takes SIGUSR1, to save a file of its own in mid-step.
+        its_own = signal.SIG_DFL if self._user_takes_usr1 else signal.getsignal(signal.SIGUSR1)
+        self._schedule.signals.catch(also_call=self._users_handler, replaceable=its_own)
 
     def note_validation(self) -> None:
         self._validated_step = self._trainer.global_step
@@ -132,6 +135,8 @@ class Fit:
         decision = self._schedule.decide(step, wants_save=is_validated or (ends_epoch and self._after_epoch))
         if decision is Decision.STOP:
             self._schedule.finish(step, self._save)
+            # Lightning's launcher would kill this process, its parent, once another rank has exited with 75.
+            getattr(self._trainer.strategy.launcher, "procs", []).clear()
             raise Stopped(step)
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(step, self._save)
@@ -170,7 +175,7 @@ class Fit:
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns what rank 0 stores for all, and what this rank stores for itself."""
-        checkpoint = self._state.capture(is_preempted=self._schedule.sigterm.received_at is not None)
+        checkpoint = self._state.capture(is_preempted=self._schedule.signals.is_received)
         position = self._loop.position(checkpoint["loops"]["fit_loop"]) | {
             "metrics": _metrics.capture(self._trainer),
             "gradients": _gradients.pending(self._trainer.lightning_module),
@@ -192,5 +197,5 @@ class Fit:
     def close(self) -> None:
         """Returns once every save is in the store."""
         self._wrappers.remove()
-        self._schedule.sigterm.release()
+        self._schedule.close()
         self._saver.close()

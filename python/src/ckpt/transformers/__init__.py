@@ -16,7 +16,7 @@ from .._engine import rehearsal, versions
 from .._errors import UsageError, log
 from .._reader import Reader
 from .._saver import Saver, session_of
-from .._schedule import DEFAULT_GRACE, DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from .._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from .._state.trainers.wrappers import require
 from .._types import Keep, Ranks
 from ._callback import AlreadyFinished, Callback, ranking_metric
@@ -30,7 +30,7 @@ def train(
     trainer: Trainer,
     root: str | os.PathLike[str],
     *,
-    grace: float = DEFAULT_GRACE,
+    grace: float | None = None,
     max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
     keep: Keep | None = None,
     resume_from_checkpoint: str | bool | None = None,

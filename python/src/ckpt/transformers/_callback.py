@@ -80,8 +80,8 @@ class Callback(TrainerCallback):
         self._schedule.start_from(state.global_step)
         # The handler of enable_jit_checkpoint fires no on_save. It may also save in
         # mid-step, and at another step on each rank. So this one takes its place.
-        self._schedule.sigterm.release()
-        self._schedule.sigterm.catch(also_call=None if _is_jit(args) else signal.getsignal(signal.SIGTERM))
+        self._schedule.signals.release()
+        self._schedule.signals.catch(also_call=None if _is_jit(args) else signal.getsignal(signal.SIGTERM))
 
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -136,7 +136,7 @@ class Callback(TrainerCallback):
         """Call it after the Saver is closed."""
         self._args.eval_on_start = self._evaluates_on_start
         self._wrappers.remove()
-        self._schedule.sigterm.release()
+        self._schedule.close()
         self._folders.close()
 
     def _come_to_rest(
@@ -187,7 +187,7 @@ class Callback(TrainerCallback):
         if trainer.control.should_training_stop and not self._is_epoch_end:  # an on_save has stopped it
             return
         # A callback may stop the run because of SIGTERM, and then a restart is to go on.
-        is_early = step < state.max_steps and self._schedule.sigterm.received_at is None
+        is_early = step < state.max_steps and not self._schedule.signals.is_received
         has_stopped_early = trainer.control.should_training_stop and is_early
         on_every_rank(args, lambda: self._state.write(folder, loss, has_stopped_early=has_stopped_early))
         status = Status(step, int(state.epoch or 0), self._metrics_of(state))
