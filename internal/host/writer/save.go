@@ -30,7 +30,7 @@ func (j *Job) saveState(ctx context.Context, args *wire.Save, values []byte) (wi
 	if len(j.pretrained) > 0 {
 		parts = append(parts, trainer.PretrainedPart(j.pretrained))
 	}
-	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: parts, Async: args.Background, Began: began})
+	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: parts, Async: args.Background, Last: args.Last, Began: began})
 }
 
 // failSave takes this rank's turn in a save. In a hurry it does not wait for the other ranks.

@@ -45,7 +45,7 @@ func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 		return j.saveState(ctx, args, r.Body)
 	case *wire.SaveFolder:
 		folder := trainer.FolderPart(string(args.Folder), false)
-		return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Async: args.Background, Parts: []checkpoint.Part{folder}})
+		return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Async: args.Background, Last: args.Last, Parts: []checkpoint.Part{folder}})
 	case *wire.FailSave:
 		return nil, j.failSave(ctx, &args.Failure, args.Hurry)
 	case *wire.Wait:
