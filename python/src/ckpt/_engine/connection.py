@@ -52,6 +52,7 @@ class Connection:
         self._reserving: threading.Thread | None = None
         self._device_to_pin: object | None = None
         self._unusable: Error | None = None
+        self.agent: subprocess.Popen[bytes] | None
         self._socket, self.agent = _start_agent(binary) if binary else (_reach_supervisor(), None)
         self._end = weakref.finalize(self, _end, self._socket, self.agent)
         self.memory = Memory(self._receive_greeting(binary or "ckpt run"))

@@ -25,7 +25,8 @@ def find_class(name: list[str], is_allowed: Callable[[type], bool]) -> type:
 @functools.lru_cache(maxsize=16)
 def _search(module: str, qualified: str, _class_count: int) -> type | None:
     """Returns the last that was defined. The count makes it look again once there are new classes."""
-    found, seen, queue = None, set(), [object]
+    found, queue = None, [object]
+    seen: set[int] = set()
     for cls in queue:
         if cls.__qualname__ == qualified and name_of(cls)[0] == module:
             found = cls

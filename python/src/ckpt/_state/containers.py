@@ -137,7 +137,7 @@ def _take_contents(old: Value, new: Value) -> None:
 
 
 def _take_attributes(old: Value, new: Value) -> None:
-    _refill(vars(old), vars(new))
+    _refill(vars(old), dict(vars(new)))
 
 
 KIND = ContainerKind()

@@ -37,7 +37,7 @@ _CLASSES: dict[str | None, type] = {
     "$deque": collections.deque,
     "$defaultdict": collections.defaultdict,
 }
-_CLASSES |= _SEQUENCE_TAGS | _MAPPING_TAGS
+_CLASSES.update((_SEQUENCE_TAGS | _MAPPING_TAGS).items())
 # These hold pairs of a name and a node too, and stand for no plain container.
 _WITH_FIELDS = ("$record", "$wrapper", "$sparse")
 CONTAINERS = {list, collections.deque, collections.defaultdict, *_SEQUENCES, *_MAPPINGS}
