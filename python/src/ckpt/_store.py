@@ -111,7 +111,7 @@ class Store:
                 raise
         # Even a blocking commit runs on the other thread, out of KeyboardInterrupt's reach.
         self._pending = self._committer.submit(self._commit, scratch, status, launch)
-        if not background:
+        if not background or rehearsal.is_on():  # which looks at the trainer as it is at this step
             self.wait()
 
     def wait(self) -> Checkpoint | None:

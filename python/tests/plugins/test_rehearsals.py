@@ -1,4 +1,4 @@
-"""ckpt rehearse, with the plug-ins' examples."""
+"""ckpt rehearse, with the examples."""
 
 import sys
 
@@ -7,6 +7,19 @@ from jobs import EXAMPLES
 from test_rehearse import rehearse, script, verdict
 
 pytestmark = pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["pytorch/fashion.py", "--examples=200", "--root"],
+        ["pytorch/train.py", "--save-every=2", "--root"],
+        ["evaluator/main.py", "train"],
+    ],
+)
+def test_plain_example_is_exact(tmp_path, root, command):
+    done = rehearse(tmp_path, sys.executable, EXAMPLES / command[0], *command[1:], root, steps=5)
+    assert verdict(done)["verdict"] == "exact" and not root.exists()
 
 
 def test_lightning_example_is_exact(tmp_path, root):
