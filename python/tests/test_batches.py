@@ -34,6 +34,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
     get_worker_info,
 )
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -157,6 +158,7 @@ LOADERS = {
     "placed shuffled stream": lambda: StatefulDataLoader(PlacedStream(shuffles=True), 2),
     "placed stream with both": lambda: StatefulDataLoader(PlacedStream(shuffles=True, is_noisy=True), 2),
     "wrapping": Wrapping,
+    "nodes": lambda: nodes.Loader(nodes.Batcher(nodes.SamplerWrapper(DistributedSampler(SEVEN, 1, 0)), 2)),
     "miscounting": Miscounting,
     "placeless": lambda: Placeless([1, 2, 3]),
     "enclosed generator": Hidden,
@@ -325,6 +327,27 @@ def test_spawned_workers_give_what_forked_ones_do(loader):
         return take(ckpt.Batches(persistent(dataset, loader, multiprocessing_context=context)), 6)
 
     assert run("spawn") == run("fork")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_stateful", [False, True])
+@pytest.mark.parametrize("is_seedable", [False, True])
+def test_a_loader_that_accelerate_has_prepared_keeps_its_order(is_stateful, is_seedable):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.PartialState(cpu=True)
+
+    def make():
+        seed_all(0)
+        options = {"use_stateful_dataloader": is_stateful, "use_seedable_sampler": is_seedable}
+        loader = DataLoader(range(16), 2, shuffle=True)
+        return ckpt.Batches(accelerate.data_loader.prepare_data_loader(loader, None, 2, 1, **options))
+
+    want, got, data = take(make(), 10), [], make()
+    for count in (2, 2, 2, 1, 1, 2):
+        got += take(data, count)
+        state, data = copy.deepcopy(data.state_dict()), make()
+        data.load_state_dict(state)
+    assert got == want
 
 
 def test_a_sampler_that_the_trainer_steers_goes_on_by_its_own_state():

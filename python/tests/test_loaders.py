@@ -147,10 +147,10 @@ def test_a_save_between_epochs_loses_none(tmp_path, name):
     assert run(tmp_path / "broken", 4) == run(tmp_path / "unbroken", 4)
 
 
-@pytest.mark.parametrize("name", ["shuffled", "random", "weighted", "workers", "placed stream in workers"])
+@pytest.mark.parametrize("name", ["shuffled", "random", "holder", "workers", "placed stream in workers"])
 def test_being_in_a_state_changes_no_batch(root, name):
     seed_all(0)
-    loader = ALL[name]()
+    loader = getattr(data := ALL[name](), "inner", data)
     batches = itertools.chain(loader, loader)
     want = [(plain(next(batches)), noise()) for _ in range(4)]
     assert train(root, ALL[name], 4) == want
@@ -200,7 +200,7 @@ def test_a_stream_whose_state_lacks_its_order_is_refused(root):
         train(root, make, 3)
 
 
-@pytest.mark.parametrize("name", ["shuffled", "placed stream", "wrapper"])
+@pytest.mark.parametrize("name", ["shuffled", "placed stream", "wrapper", "lazy", "stream"])
 def test_a_checkpoint_without_notes_goes_on_as_torchdata_takes_it(root, name, monkeypatch):
     """Release 0860677 stored only the loader's own state."""
     seed_all(0)
@@ -214,7 +214,8 @@ def test_a_checkpoint_without_notes_goes_on_as_torchdata_takes_it(root, name, mo
         seed_all(1)
         theirs.state_dict()
         theirs.load_state_dict(copy.deepcopy(loader.state_dict()))
-        theirs.state_dict()
+        if name != "wrapper":
+            theirs.state_dict()
         seed_all(1)
         saver.load({"data": ours})
     got = list(map(plain, ours))

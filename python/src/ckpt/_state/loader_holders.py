@@ -12,6 +12,10 @@ class LoaderHolderKind(LoaderKind):
     def owns(self, cls: type) -> bool:
         return STATEFUL.owns(cls) and not cls.__module__.startswith("torch.")
 
+    def get_state(self, value: Value) -> Value:
+        watching.watch(value)
+        return watching.state_without_a_trace(value)
+
     def is_loader(self, value: Value) -> bool:
         return bool(watching.loaders_in(value))
 

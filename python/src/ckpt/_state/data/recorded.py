@@ -22,6 +22,9 @@ class Recorded(StandIn):
     def __init__(self, source: Value, open_pass: Callable[[int], Iterator[Value]], batch_size: int) -> None:
         super().__init__(source)
         self.offset = 0  # of the next pass
+        # A run that release 0.2 began goes on drawing from the trainer's generators, so its bits stay.
+        # No replay can repeat such draws, so none is checked.
+        self.shares_draws = False
         self._open_pass, self._batch_size = open_pass, batch_size
         self._is_stream = parts.is_torch(source, "IterableDataset")
         self._leftovers = Leftovers(parts.chain_of(source))
@@ -85,7 +88,7 @@ class Recorded(StandIn):
         for _ in range(saved["batches"]):
             last.append(batch := current.next_batch())
             count += 0 if self._is_stream else len(batch)
-        if current.fingerprint != saved["fingerprint"]:
+        if current.fingerprint != saved["fingerprint"] and not self.shares_draws:
             raise PlaceLost("its sampler or stream does not give the same order again")
         self._leftovers.changed = set(self._leftovers.moved())
         self._leftovers.put_back(saved["counters"])
@@ -134,7 +137,7 @@ class _Pass:
             self._own_at_start = Generators(self._owner.dataset, with_global=False).snapshot()
             with self._draws.first():
                 batch = list(items)
-        elif self._draws_later:
+        elif self._draws_later and not self._owner.shares_draws:
             with self._draws.generators:
                 batch = list(items)
         else:

@@ -143,7 +143,8 @@ class StreamedEpoch(Epoch):
         def reopen() -> None:
             parts.set_epoch(self._loader, saved.epoch)
             watching.load(holder, copy.deepcopy(own["state"]))
-            self._batches = iter(self._read)
+            with watching.ending_with_the_epoch(holder):
+                self._batches = iter(self._read)
 
         def fetch() -> None:
             if own["next"] is not None or saved.is_done:

@@ -154,6 +154,7 @@ class Watch:
         return {
             "order": recorded if iterator is not None else None,
             "generators": Generators([loader.generator, order.sampler], with_global=False).snapshot(),
+            "shares_draws": self._recorded is not None and self._recorded.shares_draws,
             "workers_epochs": self._workers_epochs,
             "progress": vars(Progress(0, offset, taken, is_done, deal)),
         }
@@ -178,6 +179,7 @@ class Watch:
             sampler.next_yielded = None
         if recorded is not None:
             recorded.offset = saved.get("resized", 0) if saved else 0
+            recorded.shares_draws = not saved or saved.get("shares_draws", False)
         if not saved or not saved["order"]:
             return
         if "unknown" in saved["order"]:
@@ -186,7 +188,7 @@ class Watch:
             raise PlaceLost("its sampler or stream is of another sort than the one that was saved")
         recorded.replay(saved["order"])
 
-    def start(self) -> None:
+    def start(self, *, only_if_running: bool) -> None:
         """Makes the iterator now, since that draws from generators which are restored afterward.
 
         One that the trainer is still reading is made over, so that it goes back too.
@@ -195,6 +197,8 @@ class Watch:
         running = self._running and self._running()
         if running is not None and getattr(running, "_finished", False):
             running = None
+        if running is None and only_if_running:
+            return
         if "resized" in saved and not saved["resized"]:
             loader.next_iter_state = None
         if loader._iterator is None and (

@@ -1,11 +1,14 @@
 """Saves and loads a stateful loader, with notes on all that torchdata's own state leaves out."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from ..._arrays.lookup import derives_from
 from ..values import Node, Value
 from . import parts, torchdata_states
 from .dealing import is_distributed
+from .draws import Generators
 from .watch import Watch, is_over_stream
 
 
@@ -36,6 +39,38 @@ def state_of(holder: Value) -> Value:
     return holder.state_dict()
 
 
+def state_without_a_trace(holder: Value) -> Value:
+    """Like state_of, and stops again the loaders that asking has started."""
+    # private: nothing else tells whether a loader has started, or stops it
+    unused = [(each, each.next_iter_state) for each in loaders_in(holder).values() if each._iterator is None]
+    if not unused:
+        return holder.state_dict()
+    with Generators([loader for loader, _ in unused]):
+        state = holder.state_dict()
+    for loader, pending in unused:
+        loader.load_state_dict({})
+        loader.next_iter_state = pending
+    return state
+
+
+def _node_loaders_in(holder: Value) -> list[Value]:
+    found = parts.reachable(holder).values() if "torchdata.nodes" in sys.modules else ()
+    return [part for part in found if derives_from(type(part), "torchdata.nodes", "Loader")]
+
+
+@contextlib.contextmanager
+def ending_with_the_epoch(holder: Value) -> Iterator[None]:
+    """The Loader of torchdata.nodes would pass from an epoch's end to the next epoch unseen."""
+    restarting = [loader for loader in _node_loaders_in(holder) if loader.restart_on_stop_iteration]
+    for loader in restarting:
+        loader.restart_on_stop_iteration = False
+    try:
+        yield
+    finally:
+        for loader in restarting:
+            loader.restart_on_stop_iteration = True
+
+
 def _inner_parts(loader: Value) -> list[Value]:
     return [part for path, part in parts.chain_of(loader).items() if path and not is_distributed(part)]
 
@@ -63,8 +98,11 @@ def load_with(holder: Value, notes: Node, load_state: Callable[[], object]) -> N
             each.prepare(notes and notes["loaders"].get(path))
         parts.set_epochs(holder, notes["epochs"] if notes else {})
         load_state()
+        for loader in _node_loaders_in(holder):
+            loader._iter_for_state_dict = False  # private: once asked for its state, it would ignore the load
         for each in watches.values():
-            each.start()
+            # The releases that took no notes left it to a wrapper to start its loader.
+            each.start(only_if_running=notes is None and each.loader is not holder)
     finally:
         for each in watches.values():
             each.finish()
