@@ -19,3 +19,6 @@ func (s *Saver) SetMaxInlineBytes(n int64) { s.maxInlineBytes = n }
 
 // SetTiers replaces the kinds of tier that a Saver is opened with.
 func (o *Options) SetTiers(kinds ...tier.Kind) { o.tiers = kinds }
+
+// SetRecheckBytes lets a small save read back only a part of its bases, as a large one does.
+func (s *Saver) SetRecheckBytes(n int64) { s.writer.Recheck.Bytes = n }

@@ -1,9 +1,14 @@
 package checkpoint_test
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"io"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -136,4 +141,25 @@ func TestStoreThatOverwritesIsRefused(t *testing.T) {
 		return nil
 	}), checkpoint.Options{})
 	require.ErrorContains(t, err, "ignores conditional creates")
+}
+
+// A carelessBucket looks for a name and then writes it, as SeaweedFS did before 4.18.
+type carelessBucket struct{ fs.FS }
+
+func (b carelessBucket) Create(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
+	if taken, err := fs.Exists(ctx, b.FS, name); taken || err != nil {
+		return cmp.Or(err, fs.ErrExist)
+	}
+	time.Sleep(time.Millisecond)
+	if err := b.FS.Create(ctx, name, size, write); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
+}
+
+func TestStoreThatLetsRacingWritersWinIsRefused(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		_, err := openTrainer(t.Context(), carelessBucket{memfs.NewBucket()}, checkpoint.Options{})
+		require.ErrorContains(t, err, "when they race")
+	})
 }

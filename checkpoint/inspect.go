@@ -213,9 +213,32 @@ func (c *Checkpoint) allFiles() []*chunk.File {
 
 // Verify reads every byte that a checkpoint needs, and returns one error for each
 // damaged file. err is for whatever kept it from finding out.
+//
+// It marks a damaged checkpoint, so that no keep rule counts it and no save builds on it, and
+// unmarks one that has been repaired. On a read-only store it only warns that it could not.
 func (s Store) Verify(ctx context.Context, number int64) (damage []error, err error) {
 	ctx = s.watchRetries(ctx)
+	root, err := s.ledger().Tree.Identify(ctx)
+	if err != nil {
+		return nil, err
+	}
+	checked, damage, err := s.readAllBytes(ctx, number)
+	switch marks := ledger.New(root, nil); {
+	case err != nil || checked.Number == 0: // without a manifest, damage needs no mark
+	case len(damage) > 0:
+		s.markDamaged(ctx, marks, checked.Number)
+	case checked.Problem != nil:
+		if err := marks.Marks.SetRepaired(ctx, checked.Number); err != nil {
+			s.logger().Warn("could not unmark a repaired checkpoint", "number", checked.Number, "error", err)
+		}
+	}
+	return damage, err
+}
+
+// readAllBytes is Verify, but writes nothing. It returns the checkpoint if that could be opened.
+func (s Store) readAllBytes(ctx context.Context, number int64) (checked Info, damage []error, err error) {
 	err = s.Read(ctx, number, func(c *Checkpoint) error {
+		checked = c.Info
 		damage, err := chunk.Verify(ctx, c.allFiles())
 		if err != nil || len(damage) == 0 {
 			return err
@@ -223,12 +246,12 @@ func (s Store) Verify(ctx context.Context, number int64) (damage []error, err er
 		return damagedFiles(damage)
 	})
 	if files, ok := errors.AsType[damagedFiles](err); ok {
-		return files, nil
+		return checked, files, nil
 	}
 	if errors.Is(err, ErrCorrupt) {
-		return []error{err}, nil
+		return Info{}, []error{err}, nil
 	}
-	return nil, err
+	return checked, nil, err
 }
 
 // damagedFiles carries Verify's findings through Read.

@@ -108,6 +108,9 @@ func takeOverRoot(ctx context.Context, fsys fs.FS, launch string, unused []tier.
 }
 
 func newSaver(background context.Context, store Store, options Options, writer *commit.Writer) *Saver {
+	if !options.Keep.keepsAll() {
+		writer.Recheck.WholeAt = max(1, options.Keep.Last-1)
+	}
 	clock := grace.NewClock(writer.Group)
 	s := &Saver{
 		store: store, options: options, writer: writer, clock: clock, meetings: meeting.NewSeries(writer.Group, clock),

@@ -49,7 +49,7 @@ type Options struct {
 	Progress func(Progress)
 	Events   func(Event)
 
-	// tiers replaces the usual kinds of tier, in tests.
+	// tiers replaces the usual kinds of tier.
 	tiers []tier.Kind
 }
 

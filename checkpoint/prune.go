@@ -177,7 +177,7 @@ func (p *pruner) recheckMarked(ctx context.Context) error {
 		if v.Problem == nil || v.UUID == "" || v.Abandoned || len(v.Reasons) > 0 && !p.verify {
 			continue
 		}
-		damage, err := p.store.Verify(ctx, v.Number)
+		_, damage, err := p.store.readAllBytes(ctx, v.Number)
 		if err == nil && len(damage) == 0 {
 			p.infos[i].Problem = nil
 			if !p.dryRun {
@@ -273,7 +273,7 @@ func (p *pruner) recordProblem(ctx context.Context, info *Info, problem error) e
 }
 
 func (p *pruner) verifyAndMark(ctx context.Context, n int64) error {
-	damage, err := p.store.Verify(ctx, n)
+	_, damage, err := p.store.readAllBytes(ctx, n)
 	if err != nil {
 		return err
 	}

@@ -57,9 +57,9 @@ func (c *capture) chooseDetails(chunks []format.Footprint) []bool {
 	return needsDetail
 }
 
-// write stores the snapshots under dir, completes the receipt and releases them.
+// write stores the snapshots under dir, and completes the receipt.
 func (c *capture) write(ctx context.Context, to atomicfs.Tree, dir string, receipt *format.Manifest) error {
-	defer c.release()
+	c.writer.Known = nil
 	if c.reuses() {
 		c.writer.Known = chunk.NewIndex(c.base)
 	}

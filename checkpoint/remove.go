@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 )
 
 // RemoveOptions configure [Store.Remove].
@@ -18,13 +20,13 @@ type RemoveOptions struct {
 
 // Remove deletes the numbered checkpoints, also if their manifests are unreadable, and
 // returns them oldest first. It deletes none if one is missing, pinned, or the base of a
-// checkpoint that stays.
+// checkpoint that stays, and such a refusal changes nothing.
 //
 // Removing the newest checkpoint fences the root's writer, whose next save may build on it.
 func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOptions) (removed []Info, err error) {
 	ctx, end := s.begin(ctx)
 	defer end()
-	p, err := s.takeCensusForRemoval(ctx, options.DryRun)
+	p, err := s.takeCensusForRemoval(ctx, true)
 	if err != nil {
 		return nil, err
 	}
@@ -36,18 +38,42 @@ func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOption
 		}
 	}
 	doomed, err := s.selectForRemoval(p.infos, numbers)
-	if err != nil || options.DryRun {
-		return doomed, err
+	if err == nil && slices.Contains(numbers, newest) {
+		err = protectSuccessor(p.infos, numbers, func(n int64) error { return p.ledger.Marks.CheckNotDoomed(ctx, n) })
 	}
-	if slices.Contains(numbers, newest) {
-		p, doomed, err = s.prepareToRemoveNewest(ctx, numbers)
-		if err != nil {
-			return nil, err
-		}
+	switch {
+	case err != nil:
+		return nil, err
+	case options.DryRun:
+		return doomed, nil
+	case slices.Contains(numbers, newest):
+		return s.removeWithNewest(ctx, numbers)
 	}
+	return s.removeNumbers(ctx, numbers, func(*pruner) error { return nil })
+}
 
+// removeNumbers selects again, from a census that counts. prepare runs before the first deletion.
+func (s Store) removeNumbers(ctx context.Context, numbers []int64, prepare func(*pruner) error) (removed []Info, err error) {
+	p, err := s.takeCensusForRemoval(ctx, false)
+	if err != nil {
+		return nil, err
+	}
+	doomed, err := s.selectForRemoval(p.infos, numbers)
+	if err == nil {
+		err = prepare(p)
+	}
+	if err != nil {
+		return nil, err
+	}
 	defer p.emitEvent(time.Now(), &err)
+	readable := slices.DeleteFunc(slices.Clone(p.infos), func(info Info) bool { return info.UUID == "" || slices.Contains(numbers, info.Number) })
 	for i, info := range slices.Backward(doomed) { // so that no delta outlives its base
+		// A cache brings back what is newer than the store's newest checkpoint.
+		if !info.Abandoned && info.Number > newestOf(readable).Number {
+			if err := p.ledger.Notes.AddRemoval(ctx, ledger.Removal{Number: info.Number, UUID: info.UUID}); err != nil {
+				return doomed[i+1:], err
+			}
+		}
 		reprieve, err := p.delete(ctx, info)
 		if err == nil && reprieve != "" {
 			err = fmt.Errorf("checkpoint %d stays: it is %s", info.Number, reprieve)
@@ -99,34 +125,38 @@ func (s Store) selectForRemoval(infos []Info, numbers []int64) (doomed []Info, r
 	return doomed, nil
 }
 
-// prepareToRemoveNewest fences the writer, and selects again from what it has left. It holds
-// the checkpoint that will be the newest, which a running prune may have planned to delete,
-// and keeps the writer's cache from bringing back the one that goes.
-func (s Store) prepareToRemoveNewest(ctx context.Context, numbers []int64) (*pruner, []Info, error) {
+// removeWithNewest fences the writer, and gives up the saves in its cache only once the removal has succeeded.
+func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, error) {
 	saver, err := s.fenceWriter(ctx)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	defer saver.Close() // it has nothing in the background
-	p, err := s.takeCensusForRemoval(ctx, false)
-	if err != nil {
-		return nil, nil, err
-	}
-	doomed, err := s.selectForRemoval(p.infos, numbers)
-	if err != nil {
-		return nil, nil, err
-	}
-	if newest := newestOf(p.infos).Number; slices.Contains(numbers, newest) {
-		if err := saver.writer.Ledger.Notes.AddRemoval(ctx, saver.writer.Owner, newest); err != nil {
-			return nil, nil, err
+	root, owner := saver.writer.Ledger, saver.writer.Owner
+	removed, err := s.removeNumbers(ctx, numbers, func(p *pruner) error {
+		if err := protectSuccessor(p.infos, numbers, func(n int64) error { return root.Marks.Hold(ctx, n, owner.Opened) }); err != nil {
+			return err
 		}
+		return upload.ForgetOvertaken(ctx, root, owner)
+	})
+	if err != nil {
+		return removed, err
 	}
-	staying := slices.DeleteFunc(slices.Clone(p.infos), func(info Info) bool { return slices.Contains(numbers, info.Number) })
+	lost, err := tier.GiveUp(ctx, Options{}.tierKinds(), root, owner)
+	for _, loss := range lost {
+		s.logger().Warn(loss)
+	}
+	return removed, err
+}
+
+// protectSuccessor runs protect on the checkpoint that will be the newest, which a running prune may have planned to delete.
+func protectSuccessor(infos []Info, numbers []int64, protect func(n int64) error) (err error) {
+	staying := slices.DeleteFunc(slices.Clone(infos), func(info Info) bool { return slices.Contains(numbers, info.Number) })
 	if successor := newestOf(staying); successor.Number != 0 {
-		err = saver.writer.Ledger.Marks.Hold(ctx, successor.Number, saver.writer.Claimed())
+		err = protect(successor.Number)
 	}
 	if errors.Is(err, ErrNoCheckpoint) {
-		err = fmt.Errorf("a prune is deleting the checkpoint that would be the newest; let one finish, and try again: %v", err) //nolint:errorlint // those to remove do exist
+		return fmt.Errorf("a prune is deleting the checkpoint that would be the newest; let one finish, and try again: %v", err) //nolint:errorlint // those to remove do exist
 	}
-	return p, doomed, err
+	return err
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 func remove(t *testing.T, fsys fs.FS, numbers ...int64) error {
@@ -123,12 +125,80 @@ func TestRemovedCheckpointDoesNotComeBackFromACache(t *testing.T) {
 	}
 }
 
-func TestCacheReplacesARemovedCheckpointWhoseManifestWasDamaged(t *testing.T) {
-	inBubbles(t, func(t *testing.T, fsys fs.FS) {
-		options := checkpoint.Options{CacheDir: t.TempDir()}
-		dieUnawareOfCommit(t, fsys, options, 1)
-		rewrite(t, fsys, "ckpt-00000002/manifest.json", flip)
-		require.NoError(t, remove(t, fsys, 2))
-		startRanks(t, options, fsys).mustLoad(t, 2, 0)
-	})
+func TestRemovedCheckpointWithADamagedManifestDoesNotComeBack(t *testing.T) {
+	for _, ranks := range []int{1, 2} {
+		inBubbles(t, func(t *testing.T, fsys fs.FS) {
+			options := checkpoint.Options{CacheDir: t.TempDir()}
+			dieUnawareOfCommit(t, fsys, options, ranks)
+			rewrite(t, fsys, "ckpt-00000002/manifest.json", flip)
+			require.NoError(t, remove(t, fsys, 2))
+			startRanks(t, options, slices.Repeat([]fs.FS{fsys}, ranks)...).mustLoad(t, 1, 0)
+		})
+	}
+}
+
+func TestRemovedCheckpointThatARecoveryRenumberedDoesNotComeBack(t *testing.T) {
+	bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: t.TempDir()}
+	strand(t, bucket, options, []int64{1}, []int64{2})
+	var isDead atomic.Bool
+	_, err := openTrainer(t.Context(), failWhen(bucket, errInjected, func(call fstest.Call) bool {
+		if publishes(3, fstest.After)(call) {
+			isDead.Store(true)
+		}
+		return isDead.Load()
+	}), options)
+	require.Error(t, err)
+	rewrite(t, bucket, "ckpt-00000003/manifest.json", flip)
+	require.NoError(t, remove(t, bucket, 3))
+	startRanks(t, options, bucket).mustLoad(t, 1, 0)
+}
+
+func TestFirstReleasesCacheBringsNoRemovedCheckpointBack(t *testing.T) {
+	bucket, options := leftByTheFirstRelease(t)
+	mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 50) // which overtakes the cached saves
+	require.NoError(t, remove(t, bucket, checkpoint.Newest))
+	require.NoError(t, startAlone(t, bucket, options).Close())
+	info, err := checkpoint.Store{FS: bucket}.Describe(t.Context(), checkpoint.Newest)
+	require.NoError(t, err)
+	require.EqualValues(t, 1, info.Status.Step)
+}
+
+// operations are those that fence the writer of a root with two checkpoints.
+var operations = map[string]func(*testing.T, fs.FS) error{
+	"rm": func(t *testing.T, fsys fs.FS) error { return remove(t, fsys, 2) },
+	"rollback": func(t *testing.T, fsys fs.FS) error {
+		_, err := checkpoint.Store{FS: fsys}.Rollback(t.Context(), 1, checkpoint.RollbackOptions{})
+		return err
+	},
+}
+
+func TestRefusedOperationWritesNothing(t *testing.T) {
+	for name, operate := range operations {
+		disk := memfs.NewDisk()
+		mustOpen(t, disk, checkpoint.Options{}).mustSave(t, 1, 2)
+		require.NoError(t, fs.Touch(t.Context(), disk, ".ckpt/marks/00000001.doomed-by-a-killed-prune"))
+		before := allFiles(t, disk, ".")
+		require.ErrorContains(t, operate(t, disk), "a prune", name)
+		require.Equal(t, before, allFiles(t, disk, "."), name)
+	}
+}
+
+func TestFailedOperationLeavesCachedSavesRecoverable(t *testing.T) {
+	for name, operate := range operations {
+		for n, hasFailed := int64(1), true; hasFailed; n += 7 {
+			synctest.Test(t, func(t *testing.T) {
+				bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: testenv.MemoryDir(t)}
+				mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 0)
+				dieInAnOutage(t, bucket, options, 1)
+				var calls atomic.Int64
+				err := operate(t, failWhen(bucket, errInjected, func(fstest.Call) bool { return calls.Add(1) >= n }))
+				newest, _ := checkpoint.Store{FS: bucket}.Describe(t.Context(), checkpoint.Newest)
+				hasFailed = newest.Number == 2
+				if hasFailed {
+					require.Error(t, err, "%s, call %d", name, n)
+					startRanks(t, options, bucket).mustLoad(t, 3, 0)
+				}
+			})
+		}
+	}
 }

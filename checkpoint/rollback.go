@@ -36,7 +36,7 @@ type RolledBack struct {
 
 // Rollback makes every later load of the Newest start from checkpoint number. It is atomic
 // and durable, copies no data, and fences the root's writer unless the checkpoint is
-// missing or damaged.
+// missing, damaged or being pruned. If it fails, restarts resume from where they did before.
 //
 // The checkpoints that came after it are abandoned: no load falls back to them, and they
 // count toward no keep rule. Until a prune deletes them, they can be rolled back to.
@@ -66,15 +66,19 @@ func (s Store) Rollback(ctx context.Context, number int64, options RollbackOptio
 	return result, err
 }
 
+// fenceWriter knows of no tiers, and so leaves the saves in the writer's cache for a restart to recover.
 func (s Store) fenceWriter(ctx context.Context) (*Saver, error) {
-	return Open(ctx, s.FS, Options{Logger: s.Logger, Events: s.Events})
+	return Open(ctx, s.FS, Options{Logger: s.Logger, Events: s.Events, tiers: []tier.Kind{}})
 }
 
 func (s Store) checkRollbackTarget(ctx context.Context, number int64, options RollbackOptions) error {
+	if err := s.ledger().Marks.CheckNotDoomed(ctx, number); err != nil {
+		return err
+	}
 	if options.SkipVerify {
 		return s.ledger().Objects.CheckNumberPresent(ctx, number)
 	}
-	damage, err := s.Verify(ctx, number)
+	_, damage, err := s.readAllBytes(ctx, number)
 	return cmp.Or(err, errors.Join(damage...))
 }
 

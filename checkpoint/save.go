@@ -143,7 +143,10 @@ func (s *Saver) saveToTier(ctx context.Context, p *Pending, c *capture, captureE
 	ctx, end := s.store.begin(ctx)
 	defer end()
 	p.save.HasDelta = c.hasDelta
-	p.upload, err = c.tier.Save(ctx, p.save, captureErr, func(to atomicfs.Tree, dir string) error { return p.write(ctx, c, to, dir) })
+	p.upload, err = c.tier.Save(ctx, p.save, captureErr, func(to atomicfs.Tree, dir string) error {
+		defer c.release()
+		return p.write(ctx, c, to, dir)
+	})
 	if err != nil {
 		return Info{}, err
 	}
@@ -169,8 +172,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 	if err != nil {
 		return Info{}, err
 	}
-	writeErr := p.write(ctx, c, w.Ledger.Tree, w.Ledger.DataDir(receipt))
-	summary, err := w.PublishReceipts(ctx, op, receipt, writeErr, nil)
+	summary, err := w.PublishReceipts(ctx, op, receipt, s.writeToStore(ctx, p, c), nil)
 	if err != nil {
 		return Info{}, w.Abandon(ctx, receipt, err)
 	}
@@ -180,4 +182,23 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 		op.TidyDuring(ctx, func() { s.retention.AfterCommit(ctx, summary) })
 	}
 	return s.store.describe(summary), nil
+}
+
+// writeToStore writes this rank's files, and writes them again in full if they turn out to build on damaged bytes.
+func (s *Saver) writeToStore(ctx context.Context, p *Pending, c *capture) error {
+	defer c.release()
+	w, receipt := s.writer, p.save.Receipt
+	if err := p.write(ctx, c, w.Ledger.Tree, w.Ledger.DataDir(receipt)); err != nil {
+		return err
+	}
+	err := w.RecheckBases(ctx, p.save, p.save.IsLast || s.clock.IsStopping())
+	receipt.Timing = p.timing()
+	if !errors.Is(err, format.ErrBaseDamaged) {
+		return err
+	}
+	s.store.logger().Warn("starting a new chain with a full checkpoint", "error", err)
+	if err := cmp.Or(s.makeFull(ctx, p, c, err), w.Unwrite(ctx, receipt)); err != nil {
+		return err
+	}
+	return p.write(ctx, c, w.Ledger.Tree, w.Ledger.DataDir(receipt))
 }

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -40,6 +41,9 @@ type simRun struct {
 	caches    []string // folders in cacheRoot: one for each machine, or none
 	cacheRoot string
 	jobs      int
+	// spelling is how the last job named the root. lingering counts the jobs that run on beside a successor.
+	spelling  string
+	lingering atomic.Int64
 }
 
 // A simJob is one launch. Its saves have the steps 1000*index + 1, + 2 and so on.
@@ -112,7 +116,7 @@ func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
 	h.cacheRoot = testenv.MemoryDir(t)
 	s.scratch = h.cacheRoot
 	if h.oneIn(2) {
-		s.cacheKills = 60 / h.worldSize
+		s.cacheKills, s.fullDisks = 60/h.worldSize, 200/h.worldSize
 		s.failures, s.sleeps, s.longestSleep = 20/h.worldSize, 10/h.worldSize, 30*time.Second
 	}
 	s.logf("%T, NFS %v, %d ranks, async %v, %d caches, %+v", h.store, h.onNFS, h.worldSize, h.async, len(h.caches), h.options)
@@ -167,8 +171,19 @@ func (h *simRun) startJob() *simJob {
 		j.processes = append(j.processes, p)
 		j.states = append(j.states, &rankState{t: h.t, pause: func(before string) { h.pause(p, before) }})
 	}
+	if h.oneIn(3) {
+		h.spelling = fmt.Sprint("store://name", h.script.IntN(3))
+	}
+	if j.cache != "" && h.spelling != "" && h.lingering.Load() > 0 {
+		h.oracle.loseCache(j.cache) // a job that spells the root otherwise may still evict from its own folder
+	}
 	h.oracle.beginOpen(j.index, j.cache)
 	err := errors.Join(eachRank(h.worldSize, j.open)...)
+	if err == nil && h.oneIn(2) {
+		for _, saver := range j.savers {
+			saver.SetRecheckBytes(40)
+		}
+	}
 	if err == nil && h.oneIn(3) {
 		for _, saver := range j.savers[h.script.IntN(h.worldSize):] {
 			saver.SetMaxInlineBytes(alwaysDetails)
@@ -189,6 +204,9 @@ func (j *simJob) open(rank int) (err error) {
 	store := j.connect(j.processes[rank], j.store)
 	if j.onNFS {
 		store = mounts.CachedMisses(store.(fs.DirFS), time.Now)
+	}
+	if j.spelling != "" {
+		store = respell(store, j.spelling)
 	}
 	options := j.options
 	if j.cache != "" {
@@ -376,7 +394,9 @@ func (j *simJob) end() {
 	default:
 		// It goes on saving beside its successors.
 		pauses := []time.Duration{j.upTo(2 * time.Second), j.upTo(8 * time.Second), j.upTo(8 * time.Second)}
+		j.lingering.Add(1)
 		j.spawn(func() {
+			defer j.lingering.Add(-1)
 			for _, pause := range pauses {
 				time.Sleep(pause)
 				j.save(1, false)
@@ -426,6 +446,10 @@ func (h *simRun) strike(j *simJob) {
 		p := h.newProcess(fmt.Sprint("pruner", h.script.Int32()))
 		pruner := checkpoint.Store{FS: h.connect(p, h.store)}
 		h.spawn(func() { _, _ = pruner.Prune(p.ctx, checkpoint.Policy{Last: 1}, checkpoint.PruneOptions{}) })
+	case roll == 16:
+		p := h.newProcess(fmt.Sprint("verifier", h.script.Int32()))
+		verifier := checkpoint.Store{FS: h.connect(p, h.store)}
+		h.spawn(func() { _, _ = verifier.Verify(p.ctx, checkpoint.Newest) })
 	}
 }
 

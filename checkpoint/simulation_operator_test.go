@@ -19,10 +19,10 @@ func (h *simRun) operate() {
 		if len(listed) == 0 {
 			return
 		}
-		// Like a job without a cache, the operator takes the root over.
+		// The operator fences the writer, and costs it its cached saves only by a change that takes effect.
 		h.jobs++
 		operator := h.jobs
-		h.oracle.beginOpen(operator, "")
+		h.oracle.beginFence(operator)
 		p := h.newProcess(fmt.Sprint("operator", operator))
 		store := checkpoint.Store{FS: h.connect(p, h.store)}
 		if h.oneIn(4) {
@@ -53,6 +53,9 @@ func (h *simRun) rollBackFromOutside(ctx context.Context, store checkpoint.Store
 	_, err := store.Rollback(ctx, target.Number, checkpoint.RollbackOptions{SkipVerify: h.oneIn(2)})
 	h.logf("an operator rolls back to step %d, checkpoint %d: %v", target.Status.Step, target.Number, err)
 	end(outcomeOfRollback(err))
+	if outcomeOfRollback(err) != refused {
+		h.oracle.beginOpen(h.jobs, "")
+	}
 	if err == nil {
 		h.oracle.beginRollback(target.Status.Step)(done) // for saves that a running job began meanwhile
 		h.oracle.acknowledgeStored(target.Status.Step)
@@ -72,6 +75,9 @@ func (h *simRun) removeNewest(ctx context.Context, store checkpoint.Store, liste
 	h.logf("an operator removes step %d, checkpoint %d: %v", newest.Status.Step, newest.Number, err)
 	if err == nil {
 		end(done)
+	}
+	if !slices.ContainsFunc(h.listSound(), func(info checkpoint.Info) bool { return info.UUID == newest.UUID }) {
+		h.oracle.beginOpen(h.jobs, "")
 	}
 	h.oracle.beginRemoval(newest.Status.Step, h.listSound()) // a prune may have run meanwhile
 }

@@ -99,6 +99,11 @@ func (o *oracle) beginOpen(job int, cache string) {
 	}
 }
 
+func (o *oracle) beginFence(operator int) {
+	defer o.lock()()
+	o.lastBegun = operator
+}
+
 func (o *oracle) endOpen(job int) {
 	defer o.lock()()
 	o.firstAlive = job

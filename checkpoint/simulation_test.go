@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -55,9 +56,9 @@ type scheduler struct {
 	rng *rand.Rand
 	// Of 10,000 calls, so many kill their process, fail, and put it to sleep.
 	kills, failures, sleeps int
-	// cacheKills is added to kills for a call that writes to the cache.
-	cacheKills   int
-	longestSleep time.Duration
+	// cacheKills is added to kills for a call that writes to the cache, and fullDisks of those find no room.
+	cacheKills, fullDisks int
+	longestSleep          time.Duration
 
 	// scratch is a temporary folder, whose name is left out of the trace.
 	scratch string
@@ -327,6 +328,8 @@ func (s *scheduler) pickFault(w *waitingCall) (err error) {
 		err = errInjected
 	case roll < kills+s.failures:
 		err = errInjected
+	case w.writesToCache && roll >= 10_000-s.fullDisks:
+		err = syscall.ENOSPC
 	case roll < kills+s.failures+sleeps:
 		// Most sleeps are short, and some are very long.
 		w.process.sleepsUntil = time.Now().Add(s.longestSleep >> s.rng.IntN(10))

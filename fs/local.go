@@ -1,12 +1,14 @@
 package fs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"syscall"
 
 	"github.com/ckpt/ckpt/internal/wait"
@@ -20,6 +22,8 @@ import (
 // matches ErrNotExist once the name is found to be gone.
 type LocalFS struct {
 	root string
+	// refusal fails every call, if the root is a URL.
+	refusal error
 	// isBatch leaves the syncs to SyncTogether.
 	isBatch bool
 
@@ -34,10 +38,22 @@ type LocalFS struct {
 
 var _ DirFS = (*LocalFS)(nil)
 
+// urlStart also matches a store's URL that filepath.Join has left with one slash.
+var urlStart = regexp.MustCompile(`^\s*(?i:([a-z][a-z0-9+.-]*)://|(s3a?|gs|azblob|hdfs|file|https?):/)`)
+
 // Local returns the folder at root, which the first write creates.
+//
+// If root is a URL, every method fails with [ErrInvalid]: taken as a path, it would keep
+// checkpoints on a disk that goes away with the job.
 func Local(root string) *LocalFS {
+	var refusal error
+	path := filepath.Clean(root)
+	if match := urlStart.FindStringSubmatch(root); match != nil {
+		path = match[1] + match[2] + "://..." // the rest may hold a secret
+		refusal = fmt.Errorf("%s is a URL and not a local folder; open it with fsurl.Open, or start a path that resembles one with ./: %w", path, ErrInvalid)
+	}
 	return &LocalFS{
-		root: filepath.Clean(root),
+		root: path, refusal: refusal,
 		sync: (*os.File).Sync, syncAll: syncFilesystem,
 		openFile: os.OpenFile, readAt: (*os.File).ReadAt, stat: os.Stat, readDir: os.ReadDir,
 	}
@@ -47,7 +63,7 @@ func Local(root string) *LocalFS {
 func (l *LocalFS) String() string { return l.root }
 
 func (l *LocalFS) resolve(ctx context.Context, name string) (string, error) {
-	if err := ctx.Err(); err != nil {
+	if err := cmp.Or(l.refusal, ctx.Err()); err != nil {
 		return "", err
 	}
 	return filepath.Join(l.root, name), CheckName(name)

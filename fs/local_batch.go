@@ -12,6 +12,9 @@ import (
 // Where one sync of the whole filesystem is reliable, that takes the place of a sync for
 // each file and folder. It also waits for what other programs have written there.
 func (l *LocalFS) SyncTogether(write func(batch *LocalFS) error) error {
+	if l.refusal != nil {
+		return l.refusal
+	}
 	// Opening it first makes the sync report a failure of any write from here on.
 	root, err := os.OpenFile(l.root, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if err != nil {

@@ -121,3 +121,21 @@ func TestLocalReportsAWriteThatFailsInTheBackground(t *testing.T) {
 	}
 	require.ErrorIs(t, w.finish(nil), syscall.EBADF)
 }
+
+func TestLocalRefusesAURL(t *testing.T) {
+	t.Chdir(t.TempDir())
+	for _, root := range []string{"s3://key:secret@bucket/run", "HDFS://namenode/run", "other://x", filepath.Join("gs://bucket", "run")} {
+		local := Local(root)
+		_, listErr := local.List(t.Context(), ".")
+		for _, err := range []error{listErr, Touch(t.Context(), local, "file"), local.Mkdir(t.Context(), ".")} {
+			require.ErrorIs(t, err, ErrInvalid, root)
+			require.NotContains(t, err.Error()+local.String(), "secret")
+		}
+	}
+	left, err := os.ReadDir(".")
+	require.NoError(t, err)
+	require.Empty(t, left)
+	for _, root := range []string{"./s3://bucket", "12:30/run", "run:/a"} {
+		require.NoError(t, Touch(t.Context(), Local(root), "file"))
+	}
+}

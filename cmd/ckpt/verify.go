@@ -20,9 +20,10 @@ type verifyRecord struct {
 
 func (a *app) verifyCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:     "verify ROOT [N]",
-		Short:   "Read every byte, and name each damaged file",
-		Long:    "Check checkpoint N, or all of them, against their checksums. It writes nothing.",
+		Use:   "verify ROOT [N]",
+		Short: "Read every byte, and name each damaged file",
+		Long: `Check checkpoint N, or all of them, against their checksums. It marks a damaged one,
+so that no keep rule counts it and no save builds on it. It also works on a read-only store.`,
 		Example: "  ckpt verify runs/exp1\n  ckpt verify hdfs://namenode:8020/exp1 42",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

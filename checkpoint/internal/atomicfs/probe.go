@@ -1,41 +1,59 @@
 package atomicfs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"path"
+	"sync"
+	"sync/atomic"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
 
-// Probe refuses a store on which two rivals could both publish. n is a number that
-// the caller has claimed.
-func (t Tree) Probe(ctx context.Context, n int64) error {
-	isExclusive, flaw := t.isCreateExclusive, "ignores conditional creates (If-None-Match)"
+// racers is how many requests race for one name in an object store.
+const racers = 4
+
+// Probe refuses a store on which two rivals could both publish. n is a number that the caller
+// has claimed. checkClaim fails once a higher one is in use, after which a prune may sweep the probe.
+func (t Tree) Probe(ctx context.Context, n int64, checkClaim func(context.Context) error) error {
+	isExclusive, flaw := t.isCreateExclusive, "ignores conditional creates (If-None-Match), at least when they race"
 	if t.HasRename() {
 		isExclusive, flaw = t.isRenameExclusive, "renames a folder onto one that is not empty, as hdfs-fuse, s3fs and gcsfuse do"
 	}
-	for range attempts { // a rival's prune may sweep the probe in mid-way
-		scratch := format.NewStageDir(n)
-		exclusive, err := isExclusive(ctx, scratch)
-		if err != nil {
-			return err
-		}
-		_ = t.FS.Remove(ctx, scratch) // or a later prune sweeps it
-		if exclusive {
-			return nil
-		}
+	scratch := format.NewStageDir(n)
+	exclusive, err := isExclusive(ctx, scratch)
+	if err != nil {
+		return err
+	}
+	_ = t.FS.Remove(ctx, scratch) // or a later prune sweeps it
+	if exclusive {
+		return nil
+	}
+	if err := checkClaim(ctx); err != nil {
+		return err
 	}
 	return fmt.Errorf("%s %s, so commits to it would not be safe", t.FS, flaw)
 }
 
+// isCreateExclusive races its creates, since some stores refuse a name only once it is complete.
 func (t Tree) isCreateExclusive(ctx context.Context, name string) (bool, error) {
-	if err := fs.Touch(ctx, t.FS, name); err != nil {
-		return false, err
+	var winners atomic.Int64
+	var failures [racers]error
+	var racing sync.WaitGroup
+	for i := range racers {
+		racing.Go(func() {
+			isRefused, err := isRefusal(fs.WriteFile(ctx, t.FS, name, fmt.Append(nil, i)))
+			if !isRefused && err == nil {
+				winners.Add(1)
+			}
+			failures[i] = err
+		})
 	}
-	return isRefusal(fs.WriteFile(ctx, t.FS, name, nil))
+	racing.Wait()
+	return winners.Load() <= 1, cmp.Or(failures[:]...)
 }
 
 func (t Tree) isRenameExclusive(ctx context.Context, dir string) (bool, error) {

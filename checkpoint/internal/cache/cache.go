@@ -23,6 +23,10 @@ const (
 	entryFile    = ".entry.json"
 	uploadedFile = ".uploaded"
 	claimedFile  = ".claimed"
+	// A recovery notes each new number that it has claimed for an entry, after this prefix.
+	renumberedPrefix = ".renumbered-"
+	// recoveredFile stands for uploadedFile in a sibling, whose own root may still lack the save.
+	recoveredFile = ".recovered"
 )
 
 // A Cache holds one rank's newest saves to one root, for one writer.
@@ -33,6 +37,8 @@ type Cache struct {
 	disk    fs.DirFS
 	root    string // its identity
 	owner   ledger.Owner
+	// siblings are this rank's folders under the root's other places, until the first eviction.
+	siblings []fs.DirFS
 }
 
 // An Entry is one cached save: a folder named OPENED.NUMBER.UUID, with the files
@@ -43,12 +49,18 @@ type Entry struct {
 	// Opened is the first number that its writer claimed.
 	Opened int64 `json:"opened"`
 	// Follows is the UUID of the newest checkpoint that its writer knew the store to hold.
-	Follows string           `json:"follows"`
-	Receipt *format.Manifest `json:"manifest"`
+	// FollowsNumber is its number, if that writer committed it.
+	Follows       string           `json:"follows"`
+	FollowsNumber int64            `json:"follows_number,omitempty"`
+	Receipt       *format.Manifest `json:"manifest"`
 
+	// disk is the rank's folder that holds it.
+	disk     fs.DirFS
 	uploaded bool
 	// claimed proves that the save was made before its writer was fenced.
 	claimed bool
+	// renumbered are the numbers under which recoveries may have committed it.
+	renumbered []int64
 }
 
 func (e Entry) dir() string {
@@ -97,38 +109,49 @@ func list(ctx context.Context, disk fs.FS) (l listing, err error) {
 }
 
 // Folder returns where e's files are.
-func (c *Cache) Folder(e Entry) chunk.Folder { return chunk.Folder{FS: c.disk, Dir: e.dir()} }
+func (e Entry) Folder() chunk.Folder { return chunk.Folder{FS: e.disk, Dir: e.dir()} }
 
 // Folders returns the folder of each cached checkpoint, by UUID.
 func (c *Cache) Folders(ctx context.Context) (map[string]chunk.Folder, error) {
-	l, err := list(ctx, c.disk)
 	byUUID := map[string]chunk.Folder{}
-	for _, name := range l.entries {
-		byUUID[name.uuid] = chunk.Folder{FS: c.disk, Dir: name.dir}
+	var err error // only that of the writer's own folder, which comes last
+	for _, disk := range append(slices.Clip(c.siblings), c.disk) {
+		var l listing
+		l, err = list(ctx, disk)
+		for _, name := range l.entries {
+			byUUID[name.uuid] = chunk.Folder{FS: disk, Dir: name.dir}
+		}
 	}
 	return byUUID, err
 }
 
 // readEntry returns ErrCorrupt if the folder does not describe itself.
-func (c *Cache) readEntry(ctx context.Context, dir string) (e Entry, err error) {
-	data, err := fs.ReadFile(ctx, c.disk, path.Join(dir, entryFile))
+func readEntry(ctx context.Context, disk fs.DirFS, dir string) (e Entry, err error) {
+	data, err := fs.ReadFile(ctx, disk, path.Join(dir, entryFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.EBADMSG) {
 		return e, err
 	}
 	err = json.Unmarshal(data, &e)
 	if err != nil || e.Receipt == nil || e.Receipt.Validate() != nil || e.dir() != dir {
-		return e, format.Corruptf("%s is missing or wrong", path.Join(c.disk.String(), dir, entryFile))
+		return e, format.Corruptf("%s is missing or wrong", path.Join(disk.String(), dir, entryFile))
 	}
-	_, files, err := fs.ListNames(ctx, c.disk, dir)
+	_, files, err := fs.ListNames(ctx, disk, dir)
 	e.uploaded, e.claimed = slices.Contains(files, uploadedFile), slices.Contains(files, claimedFile)
+	e.disk = disk
+	for _, file := range files {
+		text, isRenumbered := strings.CutPrefix(file, renumberedPrefix)
+		if n, ok := format.ParseNumber(text); ok && isRenumbered {
+			e.renumbered = append(e.renumbered, n)
+		}
+	}
 	return e, err
 }
 
 // Add makes a save durable in the cache. write puts its files in a folder, and
 // completes the receipt. If a later writer has taken the cache over, the save is
 // removed again and the error is ErrFenced.
-func (c *Cache) Add(ctx context.Context, receipt *format.Manifest, follows string, write func(to atomicfs.Tree, dir string) error) (Entry, error) {
-	e := Entry{Root: c.root, Opened: c.owner.Opened, Follows: follows, Receipt: receipt}
+func (c *Cache) Add(ctx context.Context, receipt *format.Manifest, follows format.Ancestor, write func(to atomicfs.Tree, dir string) error) (Entry, error) {
+	e := Entry{Root: c.root, Opened: c.owner.Opened, Follows: follows.UUID, FollowsNumber: follows.Number, Receipt: receipt, disk: c.disk}
 	stage := stagePrefix + e.dir()
 	err := write(atomicfs.Tree{FS: c.disk}, stage)
 	if err == nil {
@@ -159,15 +182,26 @@ func (c *Cache) publishStage(ctx context.Context, stage string, e Entry) error {
 }
 
 // MarkUploaded keeps a checkpoint that is later deleted on purpose from coming back.
-func (c *Cache) MarkUploaded(ctx context.Context, e Entry) { c.mark(ctx, e, uploadedFile) }
+func (c *Cache) MarkUploaded(ctx context.Context, e Entry) {
+	if e.disk == c.disk {
+		e.mark(ctx, uploadedFile)
+	} else {
+		e.mark(ctx, recoveredFile)
+	}
+}
 
 // MarkClaimed records that e's writer still owned the root when e was complete.
-func (c *Cache) MarkClaimed(ctx context.Context, e Entry) { c.mark(ctx, e, claimedFile) }
+func (e Entry) MarkClaimed(ctx context.Context) { e.mark(ctx, claimedFile) }
 
-func (c *Cache) mark(ctx context.Context, e Entry, file string) {
+// MarkRenumbered records that a recovery has claimed n for e.
+func (e Entry) MarkRenumbered(ctx context.Context, n int64) {
+	e.mark(ctx, renumberedPrefix+format.Number(n))
+}
+
+func (e Entry) mark(ctx context.Context, file string) {
 	ctx = context.WithoutCancel(ctx)
-	if ok, _ := fs.IsDir(ctx, c.disk, e.dir()); ok {
-		_ = fs.Touch(ctx, c.disk, path.Join(e.dir(), file))
+	if ok, _ := fs.IsDir(ctx, e.disk, e.dir()); ok {
+		_ = fs.Touch(ctx, e.disk, path.Join(e.dir(), file))
 	}
 }
 

@@ -9,6 +9,10 @@ import (
 // Evict makes room after Add. needed holds the numbers of this writer's saves that
 // the store still lacks, which stay whatever the policy.
 func (c *Cache) Evict(ctx context.Context, needed []int64) {
+	for _, sibling := range c.siblings {
+		freeStored(ctx, sibling, uploadedFile)
+	}
+	c.siblings = nil
 	l, err := list(ctx, c.disk)
 	// An earlier writer's file vouches for its entries, so it goes before they do.
 	for _, writer := range l.writers {

@@ -46,7 +46,11 @@ type Restart struct {
 // ReadRestart reads what the store says about earlier writers' caches.
 func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left Leftovers, offers []Offer) (*Restart, error) {
 	notes, err := l.Notes.Read(ctx, owner)
-	r := &Restart{notes: notes, entries: markRemovedAsUploaded(left.Entries, notes), offers: offers}
+	var removals []ledger.Removal
+	if err == nil && len(left.Offer().Steps) > 0 {
+		removals, err = l.Notes.ReadRemovals(ctx)
+	}
+	r := &Restart{notes: notes, entries: markRemovedAsUploaded(left.Entries, notes, removals), offers: offers}
 	if err != nil || len(notes)+len(offers) == 0 {
 		return r, err
 	}
@@ -63,14 +67,26 @@ func ReadRestart(ctx context.Context, l ledger.Ledger, owner ledger.Owner, left 
 }
 
 // markRemovedAsUploaded keeps a restart from undoing the removal of a checkpoint.
-func markRemovedAsUploaded(entries []Entry, notes []ledger.CacheNote) []Entry {
+func markRemovedAsUploaded(entries []Entry, notes []ledger.CacheNote, removals []ledger.Removal) []Entry {
 	entries = slices.Clone(entries)
-	for _, note := range notes {
-		for i, e := range entries {
-			entries[i].uploaded = e.uploaded || slices.Contains(note.Removed, e.Receipt.UUID)
-		}
+	for i, e := range entries {
+		isInNote := func(note ledger.CacheNote) bool { return slices.Contains(note.Removed, e.Receipt.UUID) }
+		entries[i].uploaded = e.uploaded || slices.ContainsFunc(removals, e.isUndoneBy) || slices.ContainsFunc(notes, isInNote)
 	}
 	return entries
+}
+
+// isUndoneBy reports whether to recover e would undo a removal.
+func (e Entry) isUndoneBy(removal ledger.Removal) bool {
+	n := e.Receipt.Number
+	switch {
+	case e.Root == "": // the first release left no note, by which to see that a later writer has committed
+		return n <= removal.Number
+	case removal.UUID != "":
+		return removal.UUID == e.Receipt.UUID
+	}
+	// Without a claim, the number may have gone to another writer.
+	return n == removal.Number && (e.claimed || n == e.Opened) || slices.Contains(e.renumbered, removal.Number)
 }
 
 // A Recovery is the cached saves that a restarted job uploads before it goes on.

@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"path"
 	"path/filepath"
 	"slices"
-	"strings"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
@@ -46,24 +48,16 @@ func (o Options) rankDisk(rootDir string) fs.DirFS {
 	return o.Disk(filepath.Join(o.Dir, o.rankDir(rootDir)))
 }
 
-// hashPlace names a root by its path or URL.
-func hashPlace(root fs.FS) string {
-	name := root.String()
-	if abs, err := filepath.Abs(name); err == nil && !strings.Contains(name, ":") {
-		name = abs // jobs in two folders may call their roots the same
-	}
-	return fmt.Sprintf("%x", format.ChecksumOf([]byte(name)))
-}
-
 // Open makes owner, who has just opened root, the writer of this rank's cache, and
 // returns what earlier writers left there.
 //
 // It announces itself before it lists, and Add does the reverse. So every save that
 // an earlier writer acknowledges is in the listing.
 func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger.Owner) (*Cache, Leftovers, error) {
-	place := hashPlace(root.Tree.FS)
+	place, unresolved := hashPlaces(root.Tree.FS)
 	rootDir := place + "." + root.Tree.Identity
-	c := &Cache{options: options, rootDir: rootDir, disk: options.rankDisk(rootDir), root: root.Tree.Identity, owner: owner}
+	disk := &roomyDisk{DirFS: options.rankDisk(rootDir), options: options, freeing: semaphore.NewWeighted(1)}
+	c := &Cache{options: options, rootDir: rootDir, disk: disk, root: root.Tree.Identity, owner: owner}
 	if err := c.setAsideIfAhead(ctx, root); err != nil {
 		return nil, Leftovers{}, err
 	}
@@ -73,14 +67,11 @@ func Open(ctx context.Context, options Options, root ledger.Ledger, owner ledger
 	if err := c.checkNoSuccessor(ctx); err != nil {
 		return nil, Leftovers{}, err
 	}
-	if err := c.adoptUnidentified(ctx, place); err != nil {
+	if err := c.adoptUnidentified(ctx, unresolved); err != nil {
 		return nil, Leftovers{}, fmt.Errorf("take over the cache of an earlier release: %w", err)
 	}
-	dirs, _, _ := fs.ListNames(ctx, options.Disk(options.Dir), ".")
-	for _, dir := range dirs {
-		if strings.HasPrefix(dir, place+".") && dir != rootDir {
-			c.tidyOtherRoot(ctx, options.rankDisk(dir))
-		}
+	if err := c.visitOtherFolders(ctx, place, unresolved); err != nil {
+		return nil, Leftovers{}, fmt.Errorf("the cache folder is unusable: %w", err)
 	}
 	leftovers, err := c.readLeftovers(ctx)
 	c.removeUnfinished(ctx)
@@ -138,28 +129,6 @@ func (c *Cache) adoptUnidentified(ctx context.Context, place string) error {
 	return old.Remove(ctx, ".")
 }
 
-// tidyOtherRoot frees the copies that belong to another root of the same name. That
-// root may have been emptied, or be alive at another endpoint, so the saves that it
-// lacks have to stay.
-func (c *Cache) tidyOtherRoot(ctx context.Context, other fs.FS) {
-	l, _ := list(ctx, other)
-	left := len(l.stages)
-	superseded := map[int64]bool{} // by writer
-	for _, name := range slices.Backward(l.entries) {
-		uploaded, _ := fs.Exists(ctx, other, path.Join(name.dir, uploadedFile))
-		superseded[name.opened] = superseded[name.opened] || uploaded
-		if superseded[name.opened] {
-			_ = discard(ctx, other, name.dir) // or the next Open does
-		} else {
-			left++
-		}
-	}
-	if left > 0 {
-		c.options.Logger.Warn("the cache holds saves that were never uploaded to another root of this name; delete the folder if that root was emptied",
-			"folder", other.String())
-	}
-}
-
 // Leftovers are what earlier writers left in one rank's cache.
 type Leftovers struct {
 	// Entries are the readable ones, oldest first.
@@ -168,20 +137,39 @@ type Leftovers struct {
 	writers []ledger.Owner
 }
 
+// readLeftovers also reads the siblings.
 func (c *Cache) readLeftovers(ctx context.Context) (Leftovers, error) {
-	l, err := list(ctx, c.disk)
+	all, err := c.readFolder(ctx, c.disk)
+	if err != nil {
+		return Leftovers{}, err
+	}
+	for _, sibling := range c.siblings {
+		left, err := c.readFolder(ctx, sibling)
+		if err != nil && !errors.Is(err, os.ErrPermission) { // another user's folder must not keep a job from starting
+			return Leftovers{}, err
+		}
+		if !left.isAheadOf(c.owner.Opened) {
+			all.Entries, all.writers = append(all.Entries, left.Entries...), append(all.writers, left.writers...)
+		}
+	}
+	slices.SortStableFunc(all.Entries, func(a, b Entry) int { return cmp.Compare(a.Opened, b.Opened) })
+	return all, nil
+}
+
+func (c *Cache) readFolder(ctx context.Context, disk fs.DirFS) (Leftovers, error) {
+	l, err := list(ctx, disk)
 	if err != nil {
 		return Leftovers{}, err
 	}
 	left := Leftovers{writers: l.writers}
 	for _, name := range l.entries {
-		e, err := c.readEntry(ctx, name.dir)
+		e, err := readEntry(ctx, disk, name.dir)
 		switch {
 		case err == nil:
 			left.Entries = append(left.Entries, e)
 		case !errors.Is(err, format.ErrCorrupt):
 			return Leftovers{}, err
-		case c.stillHolds(ctx, name): // or else its writer has just evicted it
+		case stillHolds(ctx, disk, name): // or else its writer has just evicted it
 			c.options.Logger.Warn("ignoring a damaged cache entry", "error", err)
 			left.writers = slices.DeleteFunc(left.writers, func(w ledger.Owner) bool { return w.Opened == name.opened })
 		}
@@ -189,7 +177,7 @@ func (c *Cache) readLeftovers(ctx context.Context) (Leftovers, error) {
 	return left, nil
 }
 
-func (c *Cache) stillHolds(ctx context.Context, name entryName) bool {
-	exists, err := fs.Exists(ctx, c.disk, name.dir)
+func stillHolds(ctx context.Context, disk fs.FS, name entryName) bool {
+	exists, err := fs.Exists(ctx, disk, name.dir)
 	return exists || err != nil
 }

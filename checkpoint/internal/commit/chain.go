@@ -13,6 +13,8 @@ type Chain struct {
 	mu    sync.Mutex
 	ended bool
 	links map[int64]link // those that are committed, by number
+	// rechecks counts the saves that have read back what they build on.
+	rechecks int
 }
 
 type link struct {
@@ -95,4 +97,23 @@ func (c *Chain) StoredReceipts(numbers []int64) (receipts []*format.Manifest) {
 		receipts = append(receipts, l.receipt)
 	}
 	return receipts
+}
+
+// receiptOf returns this rank's shares of a committed link, or nil.
+func (c *Chain) receiptOf(n int64) *format.Manifest {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.links[n].receipt
+}
+
+func (c *Chain) countRechecks() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.rechecks
+}
+
+func (c *Chain) addRecheck() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.rechecks++
 }

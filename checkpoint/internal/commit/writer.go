@@ -21,9 +21,10 @@ import (
 
 // A Writer is one rank's side of the job that has opened a root. It numbers the job's saves.
 type Writer struct {
-	Ledger ledger.Ledger // bound to the root as it was opened
-	Owner  ledger.Owner
-	Group  collective.Group
+	Ledger  ledger.Ledger // bound to the root as it was opened
+	Owner   ledger.Owner
+	Group   collective.Group
+	Recheck Recheck
 
 	// The Saver's calls use calls and next, one call at a time.
 	calls *collective.Lane

@@ -104,7 +104,7 @@ func (a Annotations) Add(ctx context.Context, of format.Ancestor, annotation for
 	if fs.IsTransient(publishErr) {
 		return publishErr
 	}
-	if err := a.marks.checkNotDoomed(ctx, of.Number); err != nil {
+	if err := a.marks.CheckNotDoomed(ctx, of.Number); err != nil {
 		return err
 	}
 	slot, err := a.slots.ReadCheckpoint(ctx, of.Number)

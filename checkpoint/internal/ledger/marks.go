@@ -103,7 +103,8 @@ func (m Marks) Unpin(ctx context.Context, n int64) error {
 	return m.tree.FS.Remove(ctx, format.MarkPath(n, pinMark))
 }
 
-func (m Marks) checkNotDoomed(ctx context.Context, n int64) error {
+// CheckNotDoomed returns ErrNoCheckpoint if a prune has begun to delete checkpoint n.
+func (m Marks) CheckNotDoomed(ctx context.Context, n int64) error {
 	marks, err := m.Read(ctx)
 	if err == nil && marks.isDoomed(n) {
 		return fmt.Errorf("%w numbered %d any more, since a prune has begun to delete it; copy it elsewhere if it is still there", format.ErrNoCheckpoint, n)
@@ -122,5 +123,5 @@ func (m Marks) Hold(ctx context.Context, n, claimed int64) error {
 	if err := m.tree.Touch(ctx, format.MarkPath(n, heldMarkPrefix+format.Number(claimed))); err != nil {
 		return err
 	}
-	return m.checkNotDoomed(ctx, n)
+	return m.CheckNotDoomed(ctx, n)
 }

@@ -21,8 +21,7 @@ type CacheNote struct {
 	Opened, First int64
 	// Lost is set by a later writer that could not recover those saves.
 	Lost bool
-	// Removed holds the UUIDs of the writer's checkpoints that were removed on request.
-	// The writer may never have learned of their commits, so its cache may still offer them.
+	// Removed holds the UUIDs of the Removals that release 0.2 kept in the note.
 	Removed []string
 }
 
@@ -85,21 +84,6 @@ func (ns Notes) MarkLost(ctx context.Context, note CacheNote) error {
 	note.Lost = false
 	_ = ns.tree.FS.Remove(ctx, note.path()) // the other file overrides it
 	return nil
-}
-
-// AddRemoval adds checkpoint n, which owner is about to remove, to the note of its
-// writer, if there is one.
-func (ns Notes) AddRemoval(ctx context.Context, owner Owner, n int64) error {
-	slot, err := ns.slots.Read(ctx, n)
-	if err != nil || slot.Manifest == nil {
-		return err
-	}
-	notes, err := ns.Read(ctx, owner)
-	i := slices.IndexFunc(notes, func(note CacheNote) bool { return note.Writer == slot.Manifest.Writer })
-	if err != nil || i < 0 {
-		return err
-	}
-	return ns.tree.Touch(ctx, notes[i].removalPath(slot.Manifest.UUID))
 }
 
 // Remove removes a note, lost or not.

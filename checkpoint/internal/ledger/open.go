@@ -82,7 +82,7 @@ func (l Ledger) firstFreeNumber(ctx context.Context) (int64, error) {
 }
 
 func (l Ledger) takeOver(ctx context.Context, owner Owner) error {
-	err := l.Tree.Probe(ctx, owner.Opened)
+	err := l.Tree.Probe(ctx, owner.Opened, func(ctx context.Context) error { return l.checkStillHighest(ctx, owner, owner.Opened) })
 	if err == nil {
 		err = l.sealClaimsBelow(ctx, owner.Opened)
 	}

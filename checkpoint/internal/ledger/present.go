@@ -81,13 +81,20 @@ func (o Objects) CheckBase(ctx context.Context, n int64) error {
 }
 
 // CheckOwn returns ErrCorrupt if an object in the own folder of one of the
-// committed receipts is missing or has the wrong size. It reads no manifest.
+// committed receipts is missing or has the wrong size, or if one is marked damaged. It reads no manifest.
 func (o Objects) CheckOwn(ctx context.Context, receipts []*format.Manifest) error {
 	if len(receipts) == 0 {
 		return nil
 	}
+	marks, err := readMarks(ctx, o.slots.tree.FS)
+	if err != nil {
+		return err
+	}
 	needed := o.newNeeded()
 	for _, receipt := range receipts {
+		if marks.IsDamaged(receipt.Number) {
+			return format.Corruptf("%s failed an earlier check", format.CheckpointDir(receipt.Number))
+		}
 		needed.sizes[format.ManifestPath(receipt.Number)] = format.AnySize
 		for _, file := range receipt.Objects() {
 			needed.sizes[objectName(receipt.Number, file.Path)] = file.Size

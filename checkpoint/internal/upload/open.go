@@ -69,7 +69,7 @@ func (k Kind) Open(ctx context.Context, job tier.Job) (_ tier.Tier, lost []strin
 	if err != nil {
 		return nil, nil, err
 	}
-	u.stored = cmp.Or(recovered, plan.Newest)
+	u.stored.UUID = cmp.Or(recovered, plan.Newest)
 	u.note = ledger.CacheNote{Writer: w.Owner.Writer, Opened: w.Owner.Opened, First: w.Next()}
 	lost, err = collective.Decide(ctx, w.BeginCall(), struct{}{}, nil, func([]struct{}) ([]string, error) {
 		lost, err := recordVerdicts(ctx, w.Ledger, restart.Judge(recovered))
@@ -113,8 +113,9 @@ func (u *uploader) recoverSaves(ctx context.Context, plan cache.Recovery, entrie
 		op := u.writer.BeginCall()
 		err = u.writer.AgreeAndClaim(ctx, op, commit.Intent{Number: receipt.Number, Step: receipt.Status.Step}, err)
 		if err == nil {
+			e.MarkRenumbered(ctx, receipt.Number)
 			_, err = u.commitFromCache(ctx, op, e, receipt, func() error {
-				return new(transfer).copy(ctx, u.cache.Folder(e), u.writer.Ledger, receipt)
+				return new(transfer).copy(ctx, e.Folder(), u.writer.Ledger, receipt)
 			})
 		}
 		if isFinalFailure(err) {
@@ -136,6 +137,16 @@ func (Kind) GiveUp(ctx context.Context, root ledger.Ledger, owner ledger.Owner) 
 		return nil, err
 	}
 	return recordVerdicts(ctx, root, restart.Judge(""))
+}
+
+// ForgetOvertaken removes the notes of the writers after whom another has committed. It comes before
+// the removal of that commit, which would otherwise bring their saves back.
+func ForgetOvertaken(ctx context.Context, root ledger.Ledger, owner ledger.Owner) error {
+	restart, err := cache.ReadRestart(ctx, root, owner, cache.Leftovers{}, nil)
+	if err == nil {
+		_, err = recordVerdicts(ctx, root, slices.DeleteFunc(restart.Judge(""), func(v cache.Verdict) bool { return v.Loss != "" }))
+	}
+	return err
 }
 
 // recordVerdicts keeps the note of each writer whose saves are lost, so that every

@@ -179,7 +179,7 @@ func (u *uploader) recordCommit(summary format.Summary) {
 			up.save.Committed(summary)
 		}
 		u.behind = slices.DeleteFunc(u.behind, func(a acknowledgement) bool { return a.number <= summary.Number })
-		u.stall, u.damaged, u.stored = nil, 0, summary.UUID
+		u.stall, u.damaged, u.stored = nil, 0, format.Ancestor{Number: summary.Number, UUID: summary.UUID}
 	})
 }
 
@@ -233,7 +233,7 @@ func (u *uploader) withWaitingBases(n int64) []int64 {
 
 func (u *uploader) isIdle() bool { return len(u.waiting()) == 0 }
 
-func (u *uploader) newestStored() string {
+func (u *uploader) newestStored() format.Ancestor {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return u.stored

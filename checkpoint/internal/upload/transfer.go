@@ -48,7 +48,10 @@ func (u *uploader) tryUpload(ctx context.Context) (picked *upload, summary forma
 		return nil, format.Summary{}, nil
 	}
 	summary, err = u.commitFromCache(ctx, op, picked.entry, picked.entry.Receipt, func() error {
-		err := picked.copy(copying, u.cache.Folder(picked.entry), u.writer.Ledger, picked.entry.Receipt)
+		err := picked.copy(copying, picked.entry.Folder(), u.writer.Ledger, picked.entry.Receipt)
+		if err == nil {
+			err = u.writer.RecheckBases(copying, picked.save, picked.save.IsLast || u.job.Clock.IsStopping())
+		}
 		if err != nil && errors.Is(context.Cause(copying), format.ErrOvertaken) {
 			return format.ErrOvertaken
 		}
@@ -65,7 +68,7 @@ func (u *uploader) claimForUpload(ctx context.Context, next *upload) error {
 	if err := u.writer.ClaimThrough(ctx, number); err != nil {
 		return err
 	}
-	u.cache.MarkClaimed(ctx, next.entry)
+	next.entry.MarkClaimed(ctx)
 	return nil
 }
 

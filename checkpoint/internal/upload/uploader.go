@@ -73,7 +73,7 @@ type uploader struct {
 	leftBehind []int64
 	// behind holds the acknowledged saves that are newer than the store's newest.
 	behind []acknowledgement
-	stored string // the UUID of the store's newest checkpoint
+	stored format.Ancestor // the store's newest checkpoint, with a number only if it is this writer's
 }
 
 type acknowledgement struct {
@@ -152,7 +152,7 @@ func (u *uploader) uploadNext(ctx context.Context) error {
 // learnLastCommit finds out whether a try that seemed to fail has landed.
 func (u *uploader) learnLastCommit(ctx context.Context) error {
 	m, err := u.writer.Ledger.ReadLastCommit(ctx, u.writer.Owner)
-	if m != nil && m.UUID != u.newestStored() {
+	if m != nil && m.UUID != u.newestStored().UUID {
 		for _, next := range u.waiting() {
 			if next.entry.Receipt.UUID == m.UUID {
 				u.cache.MarkUploaded(ctx, next.entry)
