@@ -58,12 +58,12 @@ class Script:
 
 def stop_at_a_meeting(loop, root):
     Script(root, sigterm=60)
-    all_reduce = dist.all_reduce = mock.Mock(wraps=dist.all_reduce)
+    votes = ckpt._peers.largest = mock.Mock(wraps=ckpt._peers.largest)
     with pytest.raises(ckpt.Stopped) as stopped:
         loop(root, 1000, 1000)
     assert 60 <= stopped.value.step <= 85  # within a quarter of a second
     assert rig.stored_steps(root) == [stopped.value.step]
-    assert 0 < all_reduce.call_count < 12  # a few are the framework's own
+    assert 0 < votes.call_count < 12
 
 
 def test_ranks_seldom_meet_and_still_stop_promptly(root, loop):
