@@ -109,7 +109,7 @@ linters:
           list-mode: lax
           files:
             - "${config-path}/internal/**"
-            - "!${config-path}/internal/{testing,host,rehearse,tableformat}/**"
+            - "!${config-path}/internal/{testing,host,journal,rehearse,tableformat}/**"
           allow:
             - github.com/ckpt/ckpt/internal/
           deny:

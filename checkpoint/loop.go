@@ -64,6 +64,7 @@ type Loop struct {
 	failedSaves int // in a row
 	rollbackTo  *int64
 	meetings    *meeting.Run // nil between runs
+	record      *loopRecord
 }
 
 // Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
@@ -100,6 +101,7 @@ func (l *Loop) rollBackIfAsked() {
 	if err == nil {
 		l.Status, l.Resumed = info.Status.Clone(), info
 		l.latest, l.unsaved, l.lastSave = nil, false, time.Now()
+		l.record.rollBack(l.Status.Step)
 	}
 	l.err = err
 }
@@ -149,6 +151,7 @@ func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) i
 			*counter++
 			advance()
 			l.unsaved = true
+			l.record.reach(l.Status.Step)
 			l.err = l.afterIteration(isStep)
 		}
 		if outermost && l.err == nil {
@@ -165,16 +168,18 @@ func (l *Loop) startRun() (end func()) {
 		Grace: l.options.Grace, Every: l.options.Every, StepsToSave: l.stepsToSave(), HasCache: len(l.saver.tiers) > 0,
 		IsSignalled: l.signalled.Load, IsTimeToSave: l.isTimeToSave,
 	})
+	l.record = l.startRecord()
 	signal.Notify(l.signals, syscall.SIGTERM)
 	ended := make(chan struct{})
 	var watching sync.WaitGroup
 	watching.Go(func() { l.awaitSIGTERM(ended) })
 	return func() {
+		l.record.end(l.isComplete, l.err)
 		signal.Stop(l.signals)
 		close(ended)
 		watching.Wait()
 		l.meetings.End(l.err == nil && !l.isComplete, l.err != nil && !errors.Is(l.err, ErrStopped))
-		l.running, l.meetings = false, nil
+		l.running, l.meetings, l.record = false, nil, nil
 	}
 }
 
@@ -248,6 +253,7 @@ func (l *Loop) countFailure(err error) error {
 
 func (l *Loop) save(request SaveRequest) (err error) {
 	request.Status, request.Parts = l.Status, l.parts
+	defer func(began time.Time) { l.record.save(l.Status.Step, began, l.latest != nil) }(time.Now())
 	// A save that is durable in the cache has not failed, however its upload fares.
 	l.latest, err = l.saver.save(l.ctx, request, hasNoUpload)
 	l.unsaved, l.lastSave = l.latest == nil, time.Now()

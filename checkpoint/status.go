@@ -11,6 +11,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/journal"
 	"github.com/ckpt/ckpt/internal/parallel"
 )
 
@@ -28,8 +29,12 @@ type Run struct {
 	// abandoned nor known to be damaged. Its Number is 0 if there is none.
 	Checkpoints []Info
 	Newest      Info
-	// SaveTime and Stall are the medians of the last few checkpoints', or 0 if none has any.
+	// SaveTime is the median of the last few checkpoints'. Stall is the longest, of those that
+	// are kept and of all saves since the last start. Both are 0 if no checkpoint has any.
 	SaveTime, Stall time.Duration
+	// Starts counts those of training loops. Goodput is the share of their time that went into steps which were kept.
+	Starts  int64
+	Goodput float64
 	// Problem is why the root could not be read, or what is wrong in it.
 	Problem error
 }
@@ -88,10 +93,10 @@ func (s Store) describeRun(ctx context.Context) *Run {
 	if run.Problem != nil {
 		return run
 	}
-	var saveTimes, stalls []time.Duration
+	var saveTimes []time.Duration
 	for _, info := range run.Checkpoints {
 		if info.SaveTime > 0 {
-			saveTimes, stalls = append(saveTimes, info.SaveTime), append(stalls, info.Stall)
+			saveTimes, run.Stall = append(saveTimes, info.SaveTime), max(run.Stall, info.Stall)
 		}
 		switch {
 		case info.Abandoned:
@@ -101,8 +106,13 @@ func (s Store) describeRun(ctx context.Context) *Run {
 			run.Newest = info
 		}
 	}
-	run.SaveTime, run.Stall = recentMedian(saveTimes), recentMedian(stalls)
-	run.Problem = errors.Join(run.Problem, s.checkRunCanResume(ctx, run.Newest))
+	run.SaveTime = recentMedian(saveTimes)
+	starts, err := journal.Read(ctx, s.FS)
+	if len(starts) > 0 {
+		report := journal.Summarize(starts)
+		run.Starts, run.Goodput, run.Stall = report.Starts, report.Goodput(), max(run.Stall, starts[len(starts)-1].LongestStall)
+	}
+	run.Problem = errors.Join(run.Problem, err, s.checkRunCanResume(ctx, run.Newest))
 	return run
 }
 

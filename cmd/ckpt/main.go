@@ -89,7 +89,7 @@ func exitCode(err error) int {
 		return exitFenced
 	case errors.Is(err, checkpoint.ErrCorrupt):
 		return exitDamage
-	case errors.Is(err, checkpoint.ErrNoCheckpoint):
+	case errors.Is(err, checkpoint.ErrNoCheckpoint), errors.Is(err, errNoStart):
 		return exitNoCheckpoint
 	}
 	return exitFailed

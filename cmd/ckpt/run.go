@@ -100,7 +100,7 @@ func (a *app) supervise(ctx context.Context, root, metricsAddress string, option
 	if !term.IsTerminal(int(os.Stdin.Fd())) { // a read from a background group would stop the child
 		options.Stdin = os.Stdin
 	}
-	options.Logger, options.Saving.Logger = store.Logger, store.Logger
+	options.Store, options.Logger, options.Saving.Logger = store.FS, store.Logger, store.Logger
 	options.Open = func(ctx context.Context, saving checkpoint.Options) (*checkpoint.Saver, error) {
 		return checkpoint.Open(ctx, store.FS, saving)
 	}

@@ -28,6 +28,8 @@ type runRecord struct {
 	Metrics      trainstatus.Metrics `json:"metrics"`
 	SaveSeconds  float64             `json:"save_seconds"`
 	StallSeconds float64             `json:"stall_seconds"`
+	Restarts     int64               `json:"restarts"`
+	Goodput      *float64            `json:"goodput"`
 	Checkpoints  int                 `json:"checkpoints"`
 	StoredBytes  int64               `json:"stored_bytes"`
 	Stale        bool                `json:"stale"`
@@ -41,7 +43,7 @@ func (a *app) statusCommand() *cobra.Command {
 		Use:   "status PATH",
 		Short: "Show every run at or below a path",
 		Long: `Find the roots at or below a path or URL, and show how each run is doing. SAVE is how
-long its recent saves took, and STALL how long they held up training.
+long its recent saves took, and STALL the longest that one held up training.
 
 With --max-age it is an alert: the exit code is 6 if any run has no sound checkpoint
 that recent, or cannot be read.`,
@@ -85,6 +87,9 @@ func newRunRecord(run checkpoint.Run, maxAge time.Duration) runRecord {
 		r.Number, r.Step, r.Time = &newest.Number, &newest.Status.Step, &newest.Time
 	}
 	r.SaveSeconds, r.StallSeconds = run.SaveTime.Seconds(), run.Stall.Seconds()
+	if run.Starts > 0 {
+		r.Restarts, r.Goodput = run.Starts-1, &run.Goodput
+	}
 	_, r.StoredBytes = totalBytes(run.Checkpoints)
 	r.Stale = maxAge > 0 && time.Since(newest.Time) > maxAge
 	if run.Problem != nil {
@@ -102,15 +107,18 @@ func statusTable(t *table, runs []checkpoint.Run, records []runRecord, metric st
 	}
 	for i, run := range runs {
 		if i == 0 {
-			row([]any{"ROOT", "STEP", "AGE", "SAVE", "STALL", "CHECKPOINTS", "STORED"}, metric, "PROBLEM")
+			row([]any{"ROOT", "STEP", "AGE", "SAVE", "STALL", "RESTARTS", "GOODPUT", "CHECKPOINTS", "STORED"}, metric, "PROBLEM")
 		}
 		r := records[i]
-		cells := []any{run.Root, "-", "-", "-", "-", r.Checkpoints, size(r.StoredBytes)}
+		cells := []any{run.Root, "-", "-", "-", "-", "-", "-", r.Checkpoints, size(r.StoredBytes)}
 		if r.Step != nil {
 			cells[1], cells[2] = *r.Step, humanize.Time(*r.Time)
 		}
 		if run.SaveTime > 0 {
 			cells[3], cells[4] = duration(run.SaveTime), duration(run.Stall)
+		}
+		if r.Goodput != nil {
+			cells[5], cells[6] = r.Restarts, percent(*r.Goodput)
 		}
 		if r.Stale {
 			r.Problem = strings.TrimSpace("STALE " + r.Problem)

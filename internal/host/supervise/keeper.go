@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/host"
@@ -29,6 +30,7 @@ type keeper struct {
 	resumed    checkpoint.Info
 	resumeDir  string
 	holdsState bool
+	record     *record
 
 	// mu guards the supervisor's Saver and the fields below while the child runs.
 	mu         sync.Mutex
@@ -92,7 +94,9 @@ func (k *keeper) Serve(_ context.Context, r *wire.Request) (any, error) {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
+	began := time.Now()
 	info, err := k.commit(folder)
+	k.record.commit(folder.Status.Step, began, err == nil)
 	k.lastErr = err
 	if errors.Is(err, checkpoint.ErrFenced) {
 		k.closeFence()

@@ -17,6 +17,7 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // Options describe what to run, and how.
@@ -37,6 +38,8 @@ type Options struct {
 	// Open makes this process the store's writer, with Saving. Run closes the Saver.
 	Open   func(context.Context, checkpoint.Options) (*checkpoint.Saver, error)
 	Saving checkpoint.Options
+	// Store takes the record of each start, for `ckpt report`. It may be nil.
+	Store fs.FS
 	// Merge restores all ranks' files into one folder, not only this rank's.
 	Merge bool
 	// Scratch is where restored checkpoints are put.
@@ -242,7 +245,9 @@ func (s *supervisor) restartUntilDone() (int, error) {
 		if err := cmp.Or(a.keeper.restore(), s.stopping.Err()); err != nil {
 			return s.startFailure(err)
 		}
+		a.keeper.record = a.keeper.newRecord()
 		code, err := a.run()
+		a.keeper.record.end(code, s.stopping.Err() != nil, err == nil && s.saver != nil && !a.keeper.holdsState)
 		if err == nil {
 			err = a.keeper.finishUploads(code)
 		}

@@ -55,11 +55,15 @@ func (j *Job) open(ctx context.Context, args *wire.OpenWriter, around Surroundin
 	j.store, j.closers = store, append(j.closers, closeFS)
 
 	if len(args.Presence) > 0 {
-		leave, err := around.Presences.announce(string(args.Presence))
+		presence, leave, err := around.Presences.announce(string(args.Presence))
 		if err != nil {
 			return opened, err
 		}
 		j.closers = append(j.closers, leave)
+		if args.Rank == 0 {
+			record := j.startRecord(ctx, presence, around.Presences.lastSeen(string(args.Presence)))
+			monitor.observers = append(monitor.observers, record.observe)
+		}
 		around.Presences.waitForOrphans(ctx, string(args.Presence), cmp.Or(args.Timeout.Duration(), 10*time.Minute), store.Logger)
 	}
 	// An orphan may have held the port until now.

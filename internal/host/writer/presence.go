@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ckpt/ckpt/internal/journal"
 )
 
 // Each writer on a machine has a presence file, named ROOT-HASH.RANDOM. The trainer
@@ -30,22 +32,22 @@ type Presences struct {
 }
 
 // announce holds the host's lock until leave is called.
-func (p *Presences) announce(name string) (leave func() error, err error) {
+func (p *Presences) announce(name string) (_ *os.File, leave func() error, _ error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	file, err := os.OpenFile(name, os.O_RDWR, 0)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	if err := unix.FcntlFlock(file.Fd(), unix.F_SETLK, byteLock(hostByte)); err != nil {
 		file.Close()
-		return nil, fmt.Errorf("lock %s: %w", name, err)
+		return nil, nil, fmt.Errorf("lock %s: %w", name, err)
 	}
 	if p.held == nil {
 		p.held = map[string]*os.File{}
 	}
 	p.held[name] = file
-	return func() error {
+	return file, func() error {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		delete(p.held, name)
@@ -71,6 +73,25 @@ func (p *Presences) waitForOrphans(ctx context.Context, own string, timeout time
 			return
 		}
 	}
+}
+
+// lastSeen returns how far the root's last trainer on this machine came, if its host died with it.
+func (p *Presences) lastSeen(own string) (newest *journal.Point) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, name := range otherWriters(own) {
+		if p.held[name] != nil {
+			continue
+		}
+		if file, err := os.Open(name); err == nil {
+			last := readPosition(file).Last
+			if !isLocked(file, hostByte) && !last.Time.IsZero() && (newest == nil || last.Time.After(newest.Time)) {
+				newest = &last
+			}
+			file.Close()
+		}
+	}
+	return newest
 }
 
 // otherWriters returns the other presence files of the same root.

@@ -34,6 +34,8 @@ class Run:
     metrics: Mapping[str, float]
     save_seconds: float
     stall_seconds: float
+    restarts: int
+    goodput: float | None
     checkpoints: int
     stored_bytes: int
     stale: bool

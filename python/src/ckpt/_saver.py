@@ -11,6 +11,7 @@ from ._engine.command import Command
 from ._engine.connection import encode_path
 from ._engine.launcher import find_ranks
 from ._engine.opening import keep_rules, new_launch, open_writer
+from ._engine.position import Ending
 from ._engine.roots import absolute_cache
 from ._engine.session import Session
 from ._engine.status import Status
@@ -103,6 +104,8 @@ class Saver:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._session.position.end(Ending.FAILED)
         try:
             self.close()
         except Error as failure:

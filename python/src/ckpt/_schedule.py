@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import _peers
+from ._engine.position import Ending
 from ._engine.session import Outcome, Session
 from ._engine.stop_signals import StopSignals, launchers_grace
 from ._errors import Error, FencedError, UsageError, log
@@ -51,17 +52,19 @@ class Schedule:
         self._meetings = _Meetings(session.ranks.world_size, options, lambda: session.grace)
         self._grace_ends = math.inf
         self._is_storing_last = False
-        self.start_from(0)
+        self._reset(0)
 
     def start_from(self, step: int) -> None:
         """Takes the step that was loaded, or 0 on a first run."""
+        self._reset(step)
+        self._session.begin(step)
+
+    def _reset(self, step: int) -> None:
         self._tried_step = self._stored_step = step
         self._started_step: int | None = None  # of a save that has not been waited for
         self._tried_at = time.monotonic()
         self._failures = 0
         self._meetings.start_from(step)
-        if self._session.observer:
-            self._session.observer.starts(step)
 
     def _start_grace(self, number: int) -> None:
         """It runs in a signal handler, and so also bounds a call that is waiting already."""
@@ -78,6 +81,7 @@ class Schedule:
 
     def decide(self, step: int, *, wants_save: bool = False) -> Decision:
         """Call it between steps. wants_save is the loop's own reason to save, the same on all ranks."""
+        self._session.position.reach(step)
         every, seconds = self._options.every, self._options.every_seconds
         every = 1 if self._session.observer else every
         is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
@@ -111,6 +115,8 @@ class Schedule:
             self._store_last(step, None, save)
         elif step != self._stored_step:
             self.save_last(step, save)
+        else:
+            self._note_end()
 
     def save_last(self, step: int, save: Save) -> None:
         """Returns once this step is in the store. It has two tries."""
@@ -118,6 +124,7 @@ class Schedule:
 
     def _store_last(self, step: int, first_try: Save | None, second_try: Save) -> None:
         self._is_storing_last = True
+        self._session.position.note_save(step)
         try:
             self._save_and_wait(first_try)
         except Error as error:
@@ -126,6 +133,10 @@ class Schedule:
             log.warning("trying the last save again: %s", error)
             self._save_and_wait(second_try)
         self._stored_step, self._started_step, self._is_storing_last = step, None, False
+        self._note_end()
+
+    def _note_end(self) -> None:
+        self._session.position.end(Ending.STOPPED if self._session.is_stopping else Ending.FINISHED)
 
     def _save_and_wait(self, save: Save | None) -> None:
         # In the background, so that the host can tell this save's failure from earlier ones.

@@ -83,8 +83,7 @@ class Steps:
             # The code since the load has drawn what a first run drew before its first step.
             self._restore.restore_generators()
             self._restore = None
-        if self._session.observer:
-            self._session.observer.starts(self.step)
+        self._session.begin(self.step)
         self._schedule.signals.catch()
         try:
             yield from self._remaining_steps()

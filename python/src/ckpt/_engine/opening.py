@@ -65,6 +65,7 @@ def open_writer(
     try:
         presence = Presence(identity(root))
         session.after_close.append(presence.remove)
+        session.position = presence.position
         args = options | {
             "root": encode_path(os.environ["CKPT_ROOT"] if supervised else root),
             "rank": ranks.rank,

@@ -13,6 +13,7 @@ import tempfile
 import weakref
 
 from .._errors import log
+from .position import Position
 
 _TRAINER_BYTE = 0
 
@@ -20,11 +21,14 @@ _TRAINER_BYTE = 0
 class Presence:
     def __init__(self, root_identity: str) -> None:
         self.path = ""  # if there can be no such file
+        self.position = Position()
         self._release: weakref.finalize | None = None  # type: ignore[type-arg]
         try:
             folder = _private_folder()
             descriptor, unlocked = tempfile.mkstemp(prefix="new-", dir=folder)
             self._release = weakref.finalize(self, os.close, descriptor)
+            # Before the lock. The mapping has a descriptor of its own, whose closing also drops that.
+            self.position = Position(descriptor)
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _TRAINER_BYTE)
             # It gets its name only once it is held, or it would be swept as stale.
             root = hashlib.sha256(os.fsencode(root_identity)).hexdigest()[:32]

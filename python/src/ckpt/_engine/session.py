@@ -23,6 +23,7 @@ from .._types import (
 )
 from .connection import Connection, check, encode_path
 from .load import Stage, load
+from .position import Ending, Position
 from .status import Status
 
 _ALL_OF_IT = 2**62  # bytes: the host may have more memory than this process has mapped
@@ -88,6 +89,7 @@ class Session:
         self.allow_pickle = allow_pickle
         self.metrics_address: str | None = None
         self.last_rollback: Rollback | None = None
+        self.position = Position()
         self.grace: float | None = None
         # Once all ranks have agreed to stop, a save goes before those that wait in the cache.
         self.is_stopping = False
@@ -100,6 +102,12 @@ class Session:
     def usable(self) -> bool:
         """Is False once no later call could succeed."""
         return self.host.usable
+
+    def begin(self, step: int) -> None:
+        """Says that training goes on from that step. It may be called again, closer to the first."""
+        self.position.begin(step)
+        if self.observer:
+            self.observer.starts(step)
 
     def save(self, encode: Callable[[], Encoded], status: Status, *, background: bool) -> Outcome:
         """Raises this save's failure. If this rank cannot encode its state, the others are told."""
@@ -117,6 +125,7 @@ class Session:
                 memory = host.borrow_memory(encoded.blocks.size)
                 if background:
                     encoded.blocks.copy_out(memory)
+            self.position.note_save(args["status"]["step"])
             args["elapsed"] = time.monotonic() - began
             if background:
                 return _started(host.call("save", encoded.values, **args))
@@ -145,6 +154,7 @@ class Session:
         with self.host.turn():
             with self._failing_on_all_ranks():
                 args: Message = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
+            self.position.note_save(args["status"]["step"])
             background = background and not self.observer
             outcome = _started(
                 self.host.call("save_folder", b"", lock, background=background, last=self.is_stopping, **args)
@@ -202,9 +212,10 @@ class Session:
         """Loads on all ranks or on none. Without a number it returns None if the store is empty."""
         with self._loading(number) as args:
             record = self._load("load", args, stage)
-            if self.observer and number is None:
-                self.observer.starts(record["step"])
+            if number is None:
+                self.begin(record["step"])
             return to_checkpoint(record)
+        self.position.begin(0)
         return None
 
     def roll_back(self, stage: Stage, number: Number, filled: object) -> Checkpoint:
@@ -212,6 +223,7 @@ class Session:
 
         def note(record: Message) -> None:
             self.last_rollback = Rollback(filled, Checkpoint(**checkpoint_fields(record)))
+            self.position.reach(record["step"])
 
         with self._loading(number) as args:
             self._load("rollback", args, stage, note)
@@ -251,6 +263,7 @@ class Session:
 
     def close(self) -> None:
         """Returns once the host has finished the saves that it was handed."""
+        self.position.end(Ending.LEFT)
         self.host.close()
         while self.after_close:
             self.after_close.pop()()

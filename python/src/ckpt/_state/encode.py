@@ -8,6 +8,7 @@ from typing import Literal
 
 from .._arrays.array_kind import ArrayKind, DistributedKind
 from .._arrays.blocks import Blocks
+from .._arrays.lookup import derives_from
 from .._arrays.registry import array_kind
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array, LacksData, Unsupported, View
@@ -171,6 +172,8 @@ class _Encoder:
         return self._pickle_or_refuse(value, path, what)
 
     def _pickle_or_refuse(self, value: Value, path: str, what: Unsupported) -> Node:
+        if derives_from(type(value), "torch.utils.data", "DataLoader"):
+            what = LacksData("a DataLoader, which has no state; put ckpt.Batches(loader) in its place")
         refusal = f"{path} is {what}"
         # A pickle of a distributed array would hold only this rank's part.
         is_partial = isinstance(what, LacksData) or isinstance(array_kind(type(value)), DistributedKind)

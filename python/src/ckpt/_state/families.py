@@ -1,7 +1,5 @@
 """An optimizer together with those that it wraps, and the names of their parameters."""
 
-from collections.abc import Iterator
-
 from .._arrays.lookup import derives_from
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array
@@ -33,23 +31,20 @@ def members_of(value: Value, survey: Surveyed | None = None) -> dict[str, Value]
 
     Those that the state holds by themselves are not value's to save.
     """
-    seen = {id(value)}
-
-    def search(holder: Value, path: str) -> Iterator[tuple[str, Value]]:
+    members, seen, queue = {}, {id(value)}, [("", value)]
+    for path, holder in queue:
         if has_groups(holder):
-            yield path, holder
-        if is_zero_redundancy(type(holder)):  # what it wraps depends on the rank, and has a kind to itself
-            return
-        for name, part in stateful_attributes(holder):
+            members[path] = holder
+        # What that one wraps depends on the rank, so its kind saves it in another way.
+        for name, part in () if is_zero_redundancy(type(holder)) else stateful_attributes(holder):
             if (
                 is_optimizer(part)
                 and id(part) not in seen
                 and not (survey and survey.is_saved_by_itself(part))
             ):
                 seen.add(id(part))
-                yield from search(part, child_path(path, name))
-
-    return dict(search(value, ""))
+                queue.append((child_path(path, name), part))
+    return members
 
 
 def optimizers_of(survey: Surveyed) -> dict[str, Value]:

@@ -1,0 +1,69 @@
+package supervise
+
+import (
+	"sync"
+	"time"
+
+	"github.com/ckpt/ckpt/internal/journal"
+)
+
+// A record is the journal of an attempt that commits folders. Its steps show only in those.
+// A Python Saver keeps a record of its own, so this one waits to see what the child is.
+type record struct {
+	recorder *journal.Recorder
+
+	mu       sync.Mutex
+	position journal.Position
+	isShown  bool
+}
+
+// newRecord returns nil on all ranks but the first.
+func (k *keeper) newRecord() *record {
+	if k.Saving.Ranks.Rank > 0 || k.Store == nil {
+		return nil
+	}
+	now := journal.Point{Step: k.resumed.Status.Step, Time: time.Now()}
+	r := &record{position: journal.Position{First: now, Last: now}}
+	r.recorder = journal.NewRecorder(k.aborting, k.Store, r.get, nil)
+	return r
+}
+
+func (r *record) get() journal.Position {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.isShown {
+		return journal.Position{}
+	}
+	return r.position
+}
+
+func (r *record) commit(step int64, began time.Time, isDurable bool) {
+	if r == nil {
+		return
+	}
+	r.recorder.Saved(step, time.Since(began), time.Since(began), isDurable)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.position.Last, r.isShown = journal.Point{Step: step, Time: began}, true
+}
+
+// end takes the child's exit code, and whether the root is still one of folders.
+func (r *record) end(code int, isStopping, savesFolders bool) {
+	if r == nil {
+		return
+	}
+	const runMeAgain, firstSignalCode = 75, 129
+	ending := journal.Failed
+	switch {
+	case code == runMeAgain || code == 0 && isStopping:
+		ending = journal.Stopped
+	case code == 0:
+		ending = journal.Finished
+	case code >= firstSignalCode:
+		ending = journal.Killed
+	}
+	r.mu.Lock()
+	r.position.Ending, r.isShown = ending, r.isShown || savesFolders
+	r.mu.Unlock()
+	r.recorder.Close()
+}
