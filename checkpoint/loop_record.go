@@ -21,7 +21,7 @@ func (l *Loop) startRecord() *loopRecord {
 	}
 	now := journal.Point{Step: l.Status.Step, Time: time.Now()}
 	r := &loopRecord{position: journal.Position{First: now, Last: now}}
-	r.Recorder = journal.NewRecorder(l.ctx, l.saver.store.FS, r.get, nil)
+	r.Recorder = journal.NewRecorder(l.ctx, l.saver.store.FS, journal.Options{Position: r.get})
 	return r
 }
 

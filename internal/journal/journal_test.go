@@ -24,11 +24,11 @@ type job struct {
 
 func startJob(t *testing.T, fsys fs.FS, from int64) *job {
 	j := &job{position: Position{First: Point{from, time.Now()}, Last: Point{from, time.Now()}}}
-	j.Recorder = NewRecorder(t.Context(), fsys, func() Position {
+	j.Recorder = NewRecorder(t.Context(), fsys, Options{ByClock: true, Position: func() Position {
 		j.mu.Lock()
 		defer j.mu.Unlock()
 		return j.position
-	}, nil)
+	}})
 	return j
 }
 

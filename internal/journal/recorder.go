@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// A record is renewed after a fiftieth of the time that its start has run, within these bounds.
+	// By the clock, a record is renewed after a fiftieth of the time that its start has run, within these bounds.
 	// So if a whole machine is lost, its record misses at most about that share.
 	shortestPause, longestPause = time.Second, 2 * time.Minute
 	// lastWrite bounds how long the end of a job waits for its record.
@@ -23,11 +23,12 @@ const (
 
 // A Recorder keeps the record of one start up to date, in the background.
 type Recorder struct {
-	fsys     fs.FS
-	position func() Position
-	cancel   context.CancelFunc
-	closing  chan struct{}
-	closed   chan struct{}
+	Options
+	fsys    fs.FS
+	saved   chan struct{}
+	cancel  context.CancelFunc
+	closing chan struct{}
+	closed  chan struct{}
 
 	mu        sync.Mutex
 	start     Start
@@ -43,13 +44,22 @@ type Recorder struct {
 	last             []byte
 }
 
-// NewRecorder writes nothing until position, which it calls from its own goroutine, has a First.
-// predecessor may be nil.
-func NewRecorder(ctx context.Context, fsys fs.FS, position func() Position, predecessor *Point) *Recorder {
+// Options are those of a Recorder.
+type Options struct {
+	// Position is called from the Recorder's own goroutine. Nothing is written until it has a First.
+	Position func() Position
+	// Predecessor may be nil.
+	Predecessor *Point
+	// ByClock renews the record between saves too.
+	ByClock bool
+}
+
+// NewRecorder starts a Recorder, which must be closed.
+func NewRecorder(ctx context.Context, fsys fs.FS, options Options) *Recorder {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	r := &Recorder{
-		fsys: fsys, position: position, cancel: cancel, closing: make(chan struct{}), closed: make(chan struct{}),
-		start: Start{Predecessor: predecessor, Lowest: -1}, markEvery: 1,
+		Options: options, fsys: fsys, cancel: cancel, saved: make(chan struct{}, 1), closing: make(chan struct{}), closed: make(chan struct{}),
+		start: Start{Predecessor: options.Predecessor, Lowest: -1}, markEvery: 1,
 	}
 	go r.run(ctx)
 	return r
@@ -68,6 +78,10 @@ func (r *Recorder) Saved(step int64, took, stall time.Duration, isDurable bool) 
 	s.Saves, s.SaveTime = s.Saves+1, s.SaveTime+took
 	if s.Saves%r.markEvery == 0 {
 		r.mark(Mark{Point: Point{step, began}})
+	}
+	select {
+	case r.saved <- struct{}{}:
+	default:
 	}
 }
 
@@ -110,25 +124,34 @@ func (r *Recorder) Close() {
 
 func (r *Recorder) run(ctx context.Context) {
 	defer close(r.closed)
-	for pause := shortestPause / 4; ; {
-		select {
-		case <-time.After(pause):
-		case <-r.closing:
-		}
+	var written time.Time
+	for {
 		wait.Yield(ctx, "")
-		isLast := wait.IsClosed(r.closing)
-		if s := r.snapshot(); !s.First.Time.IsZero() {
+		isLast, s := wait.IsClosed(r.closing), r.snapshot()
+		hasBegun := !s.First.Time.IsZero()
+		if hasBegun && (isLast || time.Since(written) >= shortestPause) {
+			written = time.Now()
 			_ = r.write(ctx, s) // the next version will say all that this one does
-			pause = min(max(time.Since(s.First.Time)/50, shortestPause), longestPause)
 		}
 		if isLast {
 			return
+		}
+		var clock <-chan time.Time
+		if r.ByClock && hasBegun {
+			clock = time.After(min(max(time.Since(s.First.Time)/50, shortestPause), longestPause))
+		} else if r.ByClock {
+			clock = time.After(shortestPause / 4)
+		}
+		select {
+		case <-clock:
+		case <-r.saved:
+		case <-r.closing:
 		}
 	}
 }
 
 func (r *Recorder) snapshot() Start {
-	position := r.position()
+	position := r.Position()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	s := r.start

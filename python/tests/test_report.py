@@ -41,11 +41,14 @@ def test_the_report_agrees_with_the_log(tmp_path, root, processes):
             os.kill(int(read_line(trainer)), signal.SIGKILL)
             trainer.kill()
         trainer.wait()
-        time.sleep(0.3)  # the launcher's delay
+        time.sleep(0.5)  # the launcher's delay
 
     log = [tuple(map(float, line.split())) for line in (tmp_path / "log").read_text().splitlines()]
     gaps = [(after[2] - before[3], after[0] != before[0]) for before, after in itertools.pairwise(log)]
     kept = {step: ended - began for _, step, began, ended in log}
+    for before, after in itertools.pairwise(log):  # between two steps, all but a save is training too
+        if after[1] == before[1] + 1 and after[0] == before[0] and after[1] % 20:
+            kept[after[1]] = after[3] - before[3]
     report = json.loads(command("report", root, "--json", "--svg", tmp_path / "timeline.svg"))
     assert [life["ending"] for life in report["history"]] == ["killed", "killed", "stopped", "finished"]
     assert (report["starts"], report["steps_redone"], report["steps_kept"]) == (4, len(log) - 100, 100)

@@ -24,7 +24,7 @@ func (k *keeper) newRecord() *record {
 	}
 	now := journal.Point{Step: k.resumed.Status.Step, Time: time.Now()}
 	r := &record{position: journal.Position{First: now, Last: now}}
-	r.recorder = journal.NewRecorder(k.aborting, k.Store, r.get, nil)
+	r.recorder = journal.NewRecorder(k.aborting, k.Store, journal.Options{Position: r.get})
 	return r
 }
 
@@ -41,10 +41,10 @@ func (r *record) commit(step int64, began time.Time, isDurable bool) {
 	if r == nil {
 		return
 	}
-	r.recorder.Saved(step, time.Since(began), time.Since(began), isDurable)
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	r.position.Last, r.isShown = journal.Point{Step: step, Time: began}, true
+	r.mu.Unlock()
+	r.recorder.Saved(step, time.Since(began), time.Since(began), isDurable)
 }
 
 // end takes the child's exit code, and whether the root is still one of folders.

@@ -50,7 +50,7 @@ type record struct {
 
 func (j *Job) startRecord(ctx context.Context, presence *os.File, predecessor *journal.Point) *record {
 	r := &record{presence: presence}
-	r.recorder = journal.NewRecorder(ctx, j.store.FS, r.position, predecessor)
+	r.recorder = journal.NewRecorder(ctx, j.store.FS, journal.Options{Position: r.position, Predecessor: predecessor, ByClock: true})
 	j.closers = append(j.closers, r.close)
 	return r
 }
