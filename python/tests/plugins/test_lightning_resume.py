@@ -314,9 +314,17 @@ CASES = {
     | {"reload_dataloaders_every_n_epochs": 2},
     "datamodule": {"datamodule": CountingData},
 }
+LONG = (
+    "persistent workers that do not",
+    "stateful with workers",
+    "pruning that stays",
+    "rare validation",
+    "two streams",
+    "stateful with a sampler",
+)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.long] * (c in LONG)) for c in CASES])
 def test_resume_is_exact(tmp_path, root, case):
     """Later starts have another seed, so whatever is random must come from the checkpoint."""
     run = partial(fit, **{"model": Model} | CASES[case])

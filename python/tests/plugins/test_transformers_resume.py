@@ -177,9 +177,17 @@ CASES = {
     "callback": PLATEAU | {"model": frozen, "others": lambda: [Steering()], "eval_strategy": "epoch"},
 }
 CASES["callback"]["lr_scheduler_kwargs"] = {"patience": 99}
+LONG = (
+    "workers that do not",
+    "workers that draw",
+    "seeded collator",
+    "global shuffle",
+    "loader of a subclass",
+    "gradients across passes",
+)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.long] * (c in LONG)) for c in CASES])
 def test_resume_is_exact(tmp_path, root, case):
     run = partial(train, **CASES[case])
     want = run(tmp_path / "unbroken" if case == "workers that draw" else None)
