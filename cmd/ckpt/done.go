@@ -28,7 +28,7 @@ it has. The folder may then be changed or deleted.`,
 			signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 			run := os.Getenv(supervise.RunVar)
 			if run == "" {
-				return usagef("this process was not started by 'ckpt run'; use 'ckpt commit ROOT DIR'")
+				return usagef("this process was not started by 'ckpt run' with a ROOT; use 'ckpt commit ROOT DIR'")
 			}
 			root := strings.TrimPrefix(os.Getenv("CKPT_ROOT"), "file://")
 			if _, err := os.Stat(args[0]); err == nil && strings.HasPrefix(root, "/") {

@@ -1,14 +1,20 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"math"
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -21,22 +27,26 @@ func (a *app) runCommand() *cobra.Command {
 	options := supervise.Options{Stdout: os.Stdout, Stderr: os.Stderr}
 	saving := &options.Saving
 	cmd := &cobra.Command{
-		Use:   "run ROOT -- COMMAND...",
+		Use:   "run [ROOT] -- COMMAND...",
 		Short: "Supervise a trainer: restore, commit and restart",
-		Long: `Restore the newest checkpoint that verifies, and start COMMAND with CKPT_RESUME
-naming its folder (empty on a first run) and CKPT_STEP its step. COMMAND saves by
-running 'ckpt done DIR --step N', or with Python's Saver or Store.
+		Long: `Start COMMAND, and see that its last save is finished, even if it is killed. Use it
+as the first process of a container or of a Slurm task.
 
 Signals go to the trainer, also below a shell or torchrun, and not to its data
 loader's workers. After SIGTERM, SIGINT or SIGHUP it has the grace period to save,
-and is not restarted. Nothing that COMMAND starts outlives it. The exit code is
-COMMAND's, unless storage fails or a newer writer fences this one.
+and is not restarted. Nothing that COMMAND starts outlives it. The exit code is 75 if
+a Python loop has saved and stopped, and else COMMAND's.
 
-Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
-		Example: `  ckpt run runs/exp1 --keep-last 3 --max-restarts 5 -- python train.py
+With ROOT, first restore the newest checkpoint that verifies. CKPT_RESUME names its
+folder (empty on a first run) and CKPT_STEP its step. COMMAND saves by running
+'ckpt done DIR --step N', or with Python's Saver or Store. It is a failure if storage
+fails or a newer writer fences this one. Ranks come from the flags or else the
+launcher; 'ckpt role' shows them.`,
+		Example: `  ckpt run --grace 280s -- torchrun --nproc-per-node 8 train.py
+  ckpt run runs/exp1 --keep-last 3 --max-restarts 5 -- python train.py
   srun ckpt run s3://bucket/exp1 --merge --grace 10m -- python train.py`,
 		Args: func(cmd *cobra.Command, args []string) error {
-			if watched == "" && (cmd.ArgsLenAtDash() != 1 || len(args) < 2) {
+			if dash := cmd.ArgsLenAtDash(); watched == "" && (dash < 0 || dash > 1 || len(args) == dash) {
 				return errors.New("the form is: ckpt " + cmd.Use)
 			}
 			return nil
@@ -46,15 +56,23 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 				supervise.Watch(os.Stdin, watched)
 				return nil
 			}
-			saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks)
-			if err != nil {
+			if err := shareGrace(cmd.Flags(), &options); err != nil {
 				return err
 			}
-			if err := checkRun(options); err != nil {
+			hasRoot := cmd.ArgsLenAtDash() == 1
+			if hasRoot {
+				saving.Ranks, err = launcherRanks(cmd.Flags(), saving.Ranks)
+			} else {
+				err = refuseFlagsOfRoot(cmd.LocalNonPersistentFlags())
+			}
+			if err := cmp.Or(err, checkRun(options)); err != nil {
 				return err
 			}
-			options.Command = args[1:]
-			return a.supervise(cmd.Context(), args[0], metricsAddress, options)
+			options.Command = args[cmd.ArgsLenAtDash():]
+			if !hasRoot {
+				return a.supervise(cmd.Context(), options)
+			}
+			return a.superviseWithRoot(cmd.Context(), args[0], metricsAddress, options)
 		},
 	}
 	flags := cmd.Flags()
@@ -62,7 +80,7 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 	flags.DurationVar(&options.Backoff, "backoff", time.Second, "the first pause before a restart; it doubles")
 	flags.DurationVar(&options.Grace, "grace", 5*time.Minute, "how long COMMAND, commits and uploads have after a stop signal")
 	flags.BoolVar(&options.SignalGroup, "signal-group", false, "send signals to COMMAND's whole process group, workers included")
-	flags.StringVar(&watched, "watchdog", "", "be the watchdog of the attempt with this "+supervise.RunVar)
+	flags.StringVar(&watched, "watchdog", "", "be the watchdog of the attempt that has this folder")
 	flags.Lookup("watchdog").Hidden = true
 	flags.StringVar(&options.Scratch, "scratch", ".", "the `FOLDER` to restore into")
 	flags.BoolVar(&options.Merge, "merge", false, "restore the files of all ranks, not only this one's")
@@ -73,8 +91,7 @@ Ranks come from the flags or else the launcher; 'ckpt role' shows them.`,
 	return cmd
 }
 
-// supervise returns the child's exit code as an exitStatus, or else what failed.
-func (a *app) supervise(ctx context.Context, root, metricsAddress string, options supervise.Options) error {
+func (a *app) superviseWithRoot(ctx context.Context, root, metricsAddress string, options supervise.Options) error {
 	store, err := a.open(ctx, root)
 	if err != nil {
 		return err
@@ -88,23 +105,31 @@ func (a *app) supervise(ctx context.Context, root, metricsAddress string, option
 		options.Saving.Events = server.Observe
 		store.Logger.Info("serving metrics", "url", "http://"+server.Address+"/metrics")
 	}
+	if !strings.Contains(root, "://") {
+		root, err = filepath.Abs(root) // wherever the child may chdir to
+		if err != nil {
+			return err
+		}
+	}
+	options.Env = append(options.Env, "CKPT_ROOT="+root)
+	options.Store, options.Saving.Logger = store.FS, store.Logger
+	options.Open = func(ctx context.Context, saving checkpoint.Options) (*checkpoint.Saver, error) {
+		return checkpoint.Open(ctx, store.FS, saving)
+	}
+	return a.supervise(ctx, options)
+}
+
+// supervise returns the child's exit code as an exitStatus, or else what failed.
+func (a *app) supervise(ctx context.Context, options supervise.Options) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	options.Watchdog = []string{self, "run", "--watchdog"}
-	options.Env, err = childEnv(self, root)
-	if err != nil {
-		return err
-	}
+	options.Watchdog, options.Logger = []string{self, "run", "--watchdog"}, a.logger()
+	options.Env = append(options.Env, "CKPT_BIN="+self)
 	if !term.IsTerminal(int(os.Stdin.Fd())) { // a read from a background group would stop the child
 		options.Stdin = os.Stdin
 	}
-	options.Store, options.Logger, options.Saving.Logger = store.FS, store.Logger, store.Logger
-	options.Open = func(ctx context.Context, saving checkpoint.Options) (*checkpoint.Saver, error) {
-		return checkpoint.Open(ctx, store.FS, saving)
-	}
-
 	code, err := supervise.Run(ctx, options)
 	if err != nil {
 		return err
@@ -123,10 +148,38 @@ func checkRun(options supervise.Options) error {
 	return checkKeep(saving.Keep)
 }
 
-// childEnv names the store and this program, wherever the child may chdir to.
-func childEnv(self, root string) (env []string, err error) {
-	if !strings.Contains(root, "://") {
-		root, err = filepath.Abs(root)
+// refuseFlagsOfRoot keeps a flag such as --keep-last from being ignored.
+func refuseFlagsOfRoot(flags *pflag.FlagSet) (err error) {
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if flag.Changed && !slices.Contains([]string{"max-restarts", "backoff", "grace", "signal-group"}, flag.Name) {
+			err = usagef("--%s needs a ROOT before the --; without one, the trainer's own options apply", flag.Name)
+		}
+	})
+	return err
+}
+
+// These hold the seconds that a trainer has after a stop signal. torchrun goes by the second
+// when it gets the signal itself, as from a scheduler that signals every process.
+const graceVar, torchrunGraceVar = "CKPT_GRACE", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+
+// shareGrace tells the child of --grace, whose default is the user's own CKPT_GRACE. The child
+// keeps that value if it is the shorter.
+func shareGrace(flags *pflag.FlagSet, options *supervise.Options) error {
+	forChild := options.Grace
+	if text := os.Getenv(graceVar); text != "" {
+		seconds, err := strconv.ParseFloat(text, 64)
+		fromVar := time.Duration(seconds * float64(time.Second))
+		if err != nil || fromVar <= 0 {
+			return usagef("%s is %q, which is no positive number of seconds", graceVar, text)
+		}
+		if !flags.Changed("grace") {
+			options.Grace = fromVar
+		}
+		forChild = min(fromVar, options.Grace)
 	}
-	return []string{"CKPT_BIN=" + self, "CKPT_ROOT=" + root}, err
+	options.Env = append(options.Env, fmt.Sprint(graceVar, "=", forChild.Seconds()))
+	if os.Getenv(torchrunGraceVar) == "" {
+		options.Env = append(options.Env, fmt.Sprintf("%s=%.0f", torchrunGraceVar, math.Ceil(options.Grace.Seconds())))
+	}
+	return nil
 }

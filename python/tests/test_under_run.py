@@ -1,10 +1,13 @@
-"""A Saver whose host is `ckpt run`."""
+"""A Saver below `ckpt run`, which is its host if it has the same root."""
 
+import os
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from rig import BINARY, Processes, stored_steps, succeed
+from rig import BINARY, Processes, read_line, stored_steps, succeed, wait_until
 
 import ckpt
 
@@ -95,3 +98,41 @@ def test_a_trainer_of_folders_cannot_start_afresh_over_states(root, processes, c
     assert processes.start("ckpt.Store()", below=run()).wait() == 1
     assert capfd.readouterr().err.count("holds the states of a Python ckpt.Saver") >= 2
     assert stored_steps(root) == [2, 4, 6]
+
+
+@pytest.mark.parametrize("its_root", [[], ["root"]])
+def test_a_stop_gives_75_whatever_the_launcher_makes_of_it(root, processes, its_root) -> None:
+    script = count(at_each_step="step == 2 and signal.raise_signal(signal.SIGUSR1)")
+    script = script.replace("assert saver._session.host.agent is None", "")
+    below = [BINARY, "run", *its_root, "--max-restarts=1", "--", "sh", "-c", '"$@"; exit 1', "sh"]
+    assert (processes.start(script, below=below).wait(), stored_steps(root)) == (75, [2, 3])
+
+
+def children(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in lists for child in file.read_text().split()]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.getuid() != 0, reason="a PID namespace needs root")
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_as_a_first_process_it_lets_the_agent_finish(root, processes, cache) -> None:
+    script = f"""
+        import numpy
+        saver = ckpt.Saver(ROOT, cache_dir={cache!r})
+        saver.save({{"weights": numpy.ones(2**22)}}, step=7, background=True)
+        saver._session.host.agent.send_signal(signal.SIGSTOP)
+        print("saving")
+        input()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    container = ["unshare", "--pid", "--kill-child", "--mount-proc", BINARY, "run", "--"]
+    outside = processes.start(script, below=container)
+    assert read_line(outside) == "saving"
+    (first,) = children(outside.pid)
+    ((trainer, agent),) = [(child, below) for child in children(first) for below in children(child)]
+    print(file=outside.stdin, flush=True)
+    wait_until(lambda: not Path(f"/proc/{trainer}").exists())
+    with pytest.raises(subprocess.TimeoutExpired):
+        outside.wait(0.2)  # the namespace would end with its first process
+    os.kill(agent, signal.SIGCONT)
+    assert (outside.wait(), stored_steps(root)) == (128 + signal.SIGKILL, [7])

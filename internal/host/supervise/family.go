@@ -21,6 +21,9 @@ type family struct {
 	// strangers were below us before the child was, as after "helper & exec ckpt run".
 	strangers map[processID]bool
 
+	// lastWorkers holds the children that each launcher had when a trainer saved and stopped.
+	lastWorkers map[process][]process
+
 	// These are set by stop.
 	stopSignal syscall.Signal
 	toldToStop map[processID]bool // has every member of that moment; false if it was spared
@@ -116,8 +119,8 @@ func (f *family) recordStop(r *route) {
 }
 
 // continueStop tells those that stop spared, once there is no reason to spare them:
-// a process whose parent has gone, and a launcher that starts new workers. What was
-// started after the signal may be the last save, and is left alone.
+// a process whose parent has gone, and a launcher that is idle or starts new workers.
+// What was started after the signal may be the last save, and is left alone.
 func (f *family) continueStop(tree processTree) {
 	isNew := func(p process) bool {
 		_, known := f.toldToStop[p.processID]
@@ -125,7 +128,7 @@ func (f *family) continueStop(tree processTree) {
 	}
 	var waiting []process
 	for _, launcher := range f.launchers {
-		if slices.ContainsFunc(tree[launcher.pid], isNew) {
+		if slices.ContainsFunc(tree[launcher.pid], isNew) || f.isIdle(tree, launcher) {
 			launcher.signal(f.stopSignal)
 		} else {
 			waiting = append(waiting, launcher)
@@ -146,6 +149,15 @@ func (f *family) kill(tree processTree) {
 	_ = syscall.Kill(-f.group, syscall.SIGKILL)
 	for _, p := range tree.withDescendants(f.roots(tree)) {
 		p.signal(syscall.SIGKILL)
+	}
+}
+
+// reapOrphans collects the orphans that have exited while the child runs.
+func (f *family) reapOrphans(tree processTree) {
+	for _, p := range f.roots(tree) {
+		if p.pid != f.group {
+			_, _ = syscall.Wait4(p.pid, nil, syscall.WNOHANG, nil)
+		}
 	}
 }
 

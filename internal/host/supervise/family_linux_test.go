@@ -19,7 +19,7 @@ import (
 
 // TestMain lets the test binary play the parts that a shell cannot.
 func TestMain(m *testing.M) {
-	roles := map[string]func() error{"trainer": playTrainer, "torchrun": playTorchrun, "wrapper": playWrapper}
+	roles := map[string]func() error{"trainer": playTrainer, "torchrun": playTorchrun, "wrapper": playWrapper, "stopped": playStopped}
 	if len(os.Args) < 2 || roles[os.Args[1]] == nil {
 		os.Exit(m.Run())
 	}
@@ -199,15 +199,15 @@ func detach(pidFile string) string {
 
 func endsOtherSessions(j *job) {
 	j.start(`if [ "$CKPT_RESTARTS" = 1 ] && kill -0 "$(cat first)"; then exit 9; fi
-		[ "$CKPT_RESTARTS" = 0 ] || { env -u CKPT_RUN `+detach("second")+`exit 0; }
+		[ "$CKPT_RESTARTS" = 0 ] || { env -u CKPT_ATTEMPT `+detach("second")+`exit 0; }
 		`+detach("first")+`exit 1`, "--max-restarts=1", "--backoff=1ms", "--grace=100ms").exits(0)
 	require.False(j, j.isRunning("second"))
 }
 
 func endsWithKilledSupervisor(j *job) {
 	p := j.start(detach("session") +
-		`env -u CKPT_RUN sh -c '` + prelude + `echo $$ >group; touch grouped; await never' & await grouped
-		(env -u CKPT_RUN ` + detach("below") + `touch ready; wait) & wait`)
+		`env -u CKPT_ATTEMPT sh -c '` + prelude + `echo $$ >group; touch grouped; await never' & await grouped
+		(env -u CKPT_ATTEMPT ` + detach("below") + `touch ready; wait) & wait`)
 	j.await("ready")
 	p.signal(syscall.SIGKILL)
 	p.exits(-1)

@@ -52,10 +52,10 @@ func (r *record) end(code int, isStopping, savesFolders bool) {
 	if r == nil {
 		return
 	}
-	const runMeAgain, firstSignalCode = 75, 129
+	const firstSignalCode = 129
 	ending := journal.Failed
 	switch {
-	case code == runMeAgain || code == 0 && isStopping:
+	case code == stoppedCode || code == 0 && isStopping:
 		ending = journal.Stopped
 	case code == 0:
 		ending = journal.Finished

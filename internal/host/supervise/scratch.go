@@ -42,6 +42,16 @@ func newScratch(parent, prefix string) (*scratch, error) {
 	return &scratch{path, lock}, nil
 }
 
+// newHostScratch is for a parent that hosts share. Locks need not reach across a shared
+// filesystem, so each host sweeps only its own folders.
+func newHostScratch(parent string) (*scratch, error) {
+	host, err := os.Hostname()
+	if err != nil {
+		return nil, err
+	}
+	return newScratch(parent, ".ckpt-scratch-"+host+"@")
+}
+
 func (s *scratch) remove() {
 	s.lock.Close()
 	os.RemoveAll(s.path)

@@ -1,5 +1,6 @@
 // Package supervise is `ckpt run`. It runs a trainer as a child process, restores a checkpoint
-// before each start, and is the host of whatever the child saves.
+// before each start, and is the host of whatever the child saves. Without a root it only
+// routes signals, restarts, and waits for what the child has left running.
 package supervise
 
 import (
@@ -36,6 +37,7 @@ type Options struct {
 	Watchdog []string
 
 	// Open makes this process the store's writer, with Saving. Run closes the Saver.
+	// If it is nil there is no root, and Saving, Merge and Scratch are not used.
 	Open   func(context.Context, checkpoint.Options) (*checkpoint.Saver, error)
 	Saving checkpoint.Options
 	// Store takes the record of each start, for `ckpt report`. It may be nil.
@@ -55,6 +57,8 @@ type Options struct {
 
 	Logger *slog.Logger
 }
+
+func (o *Options) hasRoot() bool { return o.Open != nil }
 
 type supervisor struct {
 	Options
@@ -81,8 +85,9 @@ var (
 const abortTime = time.Second
 
 // Run supervises the command until it succeeds, runs out of restarts or is
-// stopped by a signal, and returns its last exit code. An error means that the
-// child could not be started, or that its last checkpoint is not in the store.
+// stopped by a signal, and returns its last exit code, or 75 if a trainer has said
+// that it has saved and stopped. An error means that the child could not be started,
+// or that its last checkpoint is not in the store.
 //
 // Run takes over the process's signals, and from then on ignores the end of ctx.
 // The first of SIGTERM, SIGINT and SIGHUP starts the grace period. Its end, or a
@@ -93,17 +98,14 @@ func Run(ctx context.Context, opts Options) (int, error) {
 	if _, err := exec.LookPath(opts.Command[0]); err != nil {
 		return 0, err
 	}
-	host, err := os.Hostname()
-	if err != nil {
-		return 0, err
+	if opts.hasRoot() {
+		folder, err := newHostScratch(opts.Scratch)
+		if err != nil {
+			return 0, fmt.Errorf("make a scratch folder: %w", err)
+		}
+		defer folder.remove()
+		opts.Scratch = folder.path
 	}
-	// Locks need not reach across a shared filesystem, so each host sweeps its own.
-	folder, err := newScratch(opts.Scratch, ".ckpt-scratch-"+host+"@")
-	if err != nil {
-		return 0, fmt.Errorf("make a scratch folder: %w", err)
-	}
-	defer folder.remove()
-	opts.Scratch = folder.path
 
 	s := &supervisor{Options: opts, forward: make(chan syscall.Signal, 16)}
 	endWatch := s.watchSignals(ctx)
@@ -238,11 +240,8 @@ func (s *supervisor) restartUntilDone() (int, error) {
 	pauses := backoff.NewExponentialBackOff()
 	pauses.InitialInterval, pauses.Multiplier, pauses.MaxInterval = s.Backoff, 2, max(s.Backoff, time.Minute)
 	for restarts := 0; ; restarts++ {
-		if err := s.openSaver(); err != nil {
-			return s.startFailure(err)
-		}
 		a := &attempt{supervisor: s, keeper: newKeeper(s), restarts: restarts}
-		if err := cmp.Or(a.keeper.restore(), s.stopping.Err()); err != nil {
+		if err := cmp.Or(a.prepare(), s.stopping.Err()); err != nil {
 			return s.startFailure(err)
 		}
 		a.keeper.record = a.keeper.newRecord()
@@ -251,7 +250,7 @@ func (s *supervisor) restartUntilDone() (int, error) {
 		if err == nil {
 			err = a.keeper.finishUploads(code)
 		}
-		if err != nil || code == 0 || restarts >= s.MaxRestarts || s.stopping.Err() != nil {
+		if err != nil || code == 0 || a.hasStopped || restarts >= s.MaxRestarts || s.stopping.Err() != nil {
 			return code, err
 		}
 

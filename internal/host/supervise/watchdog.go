@@ -17,7 +17,7 @@ type watchdog struct {
 }
 
 // startWatchdog runs command, which calls [Watch] with the argument that is added
-// to it. run is the attempt's value of RunVar.
+// to it. run is the attempt's value of attemptVar.
 func startWatchdog(command []string, run string) (*watchdog, error) {
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.Args = append(cmd.Args, run)
@@ -47,7 +47,7 @@ func (w *watchdog) dismiss() {
 }
 
 // Watch is the work of [Options.Watchdog]. Once input has ended, it kills the
-// child's process group, each process that was started with run in [RunVar], and
+// child's process group, each process that was started with run in attemptVar, and
 // their descendants. Ancestry alone cannot tell: the orphans now belong to init.
 func Watch(input io.Reader, run string) {
 	// Some schedulers send these to every process of a job.
@@ -75,7 +75,7 @@ func findAbandoned(tree processTree, group int, run string) []process {
 	var found []process
 	for _, siblings := range tree {
 		for _, p := range siblings {
-			if group > 1 && p.group == group || run != "" && p.getenv(RunVar) == run {
+			if group > 1 && p.group == group || run != "" && p.getenv(attemptVar) == run {
 				found = append(found, p)
 			}
 		}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from . import _peers
 from ._engine.position import Ending
 from ._engine.session import Outcome, Session
-from ._engine.stop_signals import StopSignals, launchers_grace
-from ._errors import Error, FencedError, UsageError, log
+from ._engine.stop_signals import StopSignals, launchers_grace, report_stop
+from ._errors import Error, FencedError, Stopped, UsageError, log
 from ._types import check_positive
 
 DEFAULT_MAX_FAILED_SAVES = 3
@@ -121,6 +121,11 @@ class Schedule:
     def save_last(self, step: int, save: Save) -> None:
         """Returns once this step is in the store. It has two tries."""
         self._store_last(step, save, save)
+
+    def stopped(self, step: int) -> Stopped:
+        """Returns what to raise after the last save. A `ckpt run` above then exits with 75 too."""
+        report_stop()
+        return Stopped(step)
 
     def _store_last(self, step: int, first_try: Save | None, second_try: Save) -> None:
         self._is_storing_last = True

@@ -5,7 +5,7 @@ from typing import SupportsFloat
 
 from ._engine.session import Outcome, Session
 from ._engine.status import Status
-from ._errors import Stopped, UsageError, log
+from ._errors import UsageError, log
 from ._schedule import Decision, Schedule, ScheduleOptions
 from ._state import buckets, training
 from ._state.encode import encode
@@ -139,7 +139,7 @@ class Steps:
         decision = self._schedule.decide(self.step, wants_save=wants_save)
         if decision is Decision.STOP:
             self._schedule.finish(self.step, self._save)
-            raise Stopped(self.step)
+            raise self._schedule.stopped(self.step)
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(self.step, self._save)
             self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import signal
+import socket
 import threading
 import time
 import weakref
@@ -35,6 +36,15 @@ def _seconds(variable: str) -> float | None:
     if text:
         log.warning("%s is %r, which is no number of seconds", variable, text)
     return None
+
+
+def report_stop() -> None:
+    """Tells the `ckpt run` above this process, if any, what torchrun's exit status would hide."""
+    if folder := os.environ.get("CKPT_ATTEMPT"):
+        with socket.socket(socket.AF_UNIX) as supervisor, contextlib.suppress(OSError):
+            supervisor.settimeout(_MARGIN)
+            supervisor.connect(os.path.join(folder, "stop"))
+            supervisor.recv(1)  # it hangs up once it has taken note
 
 
 class StopSignals:

@@ -10,7 +10,7 @@ import torch
 from .._engine.load import Candidate, Staged
 from .._engine.session import Encoded, Outcome
 from .._engine.status import Status
-from .._errors import Error, IncompatibleError, Stopped, log
+from .._errors import Error, IncompatibleError, log
 from .._saver import Saver, session_of
 from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state import global_generators
@@ -137,7 +137,7 @@ class Fit:
             self._schedule.finish(step, self._save)
             # Lightning's launcher would kill this process, its parent, once another rank has exited with 75.
             getattr(self._trainer.strategy.launcher, "procs", []).clear()
-            raise Stopped(step)
+            raise self._schedule.stopped(step)
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(step, self._save)
         elif self._untried_until >= 0:

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from .._engine.session import Session
 from .._engine.status import Status
-from .._errors import Error, Stopped, UsageError
+from .._errors import Error, UsageError
 from .._schedule import Decision, Save, Schedule, ScheduleOptions
 from .._state.trainers.wrappers import Wrappers
 from .._state.values import Value
@@ -200,7 +200,7 @@ class Callback(TrainerCallback):
         if not self._is_stopping or step >= state.max_steps:
             return
         if not _is_jit(args):
-            raise Stopped(step)
+            raise self._schedule.stopped(step)
         trainer.control.should_training_stop = self._has_stopped = True
 
     def _metrics_of(self, state: TrainerState) -> dict[str, float]:
