@@ -74,23 +74,30 @@ func TestRootRestoredFromABackupOpensWithItsOldCache(t *testing.T) {
 // The first release wrote testdata/cache-d196374. It saved steps 1 to 3 incrementally
 // to a memory bucket, and was killed while it uploaded the second.
 func leftByTheFirstRelease(t *testing.T) (fs.FS, checkpoint.Options) {
+	return leftByRelease(t, "d196374")
+}
+
+// The second release wrote its folder in the same way, but in an outage that began after the first step.
+func leftByRelease(t *testing.T, release string) (fs.FS, checkpoint.Options) {
 	bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: t.TempDir()}
-	require.NoError(t, fs.Upload(t.Context(), "testdata/cache-d196374/root", bucket, "."))
-	require.NoError(t, os.CopyFS(options.CacheDir, os.DirFS("testdata/cache-d196374/cache")))
+	require.NoError(t, fs.Upload(t.Context(), "testdata/cache-"+release+"/root", bucket, "."))
+	require.NoError(t, os.CopyFS(options.CacheDir, os.DirFS("testdata/cache-"+release+"/cache")))
 	return bucket, options
 }
 
-func TestCacheOfTheFirstReleaseIsRecovered(t *testing.T) {
-	bucket, options := leftByTheFirstRelease(t)
-	require.NoError(t, startAlone(t, bucket, options).Close())
+func TestCachesOfEarlierReleasesAreRecovered(t *testing.T) {
+	for _, test := range []struct{ release, spelling string }{{"d196374", "memory:"}, {"0860677", "memory:"}, {"0860677", "s3://other"}} {
+		bucket, options := leftByRelease(t, test.release)
+		require.NoError(t, startAlone(t, respell(bucket, test.spelling), options).Close())
 
-	var step int64
-	var frozen string
-	_, err := checkpoint.Store{FS: bucket}.Load(t.Context(), checkpoint.Newest,
-		checkpoint.Part{Name: "step", State: checkpoint.JSON(&step)}, checkpoint.Part{Name: "frozen", State: checkpoint.JSON(&frozen)})
-	require.NoError(t, err)
-	require.EqualValues(t, 3, step)
-	require.Equal(t, "frozen", frozen)
+		var step int64
+		var frozen string
+		_, err := checkpoint.Store{FS: bucket}.Load(t.Context(), checkpoint.Newest,
+			checkpoint.Part{Name: "step", State: checkpoint.JSON(&step)}, checkpoint.Part{Name: "frozen", State: checkpoint.JSON(&frozen)})
+		require.NoError(t, err)
+		require.EqualValues(t, 3, step, test)
+		require.Equal(t, "frozen", frozen)
+	}
 }
 
 func TestFirstReleasesCacheThatCannotBeRecoveredIsReported(t *testing.T) {

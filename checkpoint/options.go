@@ -36,7 +36,7 @@ type Options struct {
 	// lands or a newer save takes its place. Open finishes uploads that a crash cut short.
 	CacheDir string
 	// CacheSize is how many checkpoints the cache keeps, besides one being written.
-	// A save waits while so many are still uploading, unless uploads are failing.
+	// A save waits while so many are still uploading, unless the store is down or the job is stopping.
 	// The default is 2.
 	//
 	// In an outage a lone writer's newer saves replace its older ones. Ranks cannot

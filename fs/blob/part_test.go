@@ -5,10 +5,13 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
+	"testing/iotest"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 func TestPartsCoverAnyObject(t *testing.T) {
@@ -58,5 +61,19 @@ func TestPartsStayEqualOnR2(t *testing.T) {
 			require.Equal(t, grows, u.nextPartSize() > usualPartSize, name)
 			return err
 		}))
+	}
+}
+
+func TestPartNotesProgressUntilItIsSentAgain(t *testing.T) {
+	notes := 0
+	p, err := newPart(wait.WithProgress(t.Context(), func() { notes++ }), 10, make(slots, 1), nil)
+	require.NoError(t, err)
+	defer p.free()
+	_, err = p.fill(make([]byte, 10))
+	require.NoError(t, err)
+	for _, want := range []int{10, 20, 20} { // for a checksum, for the request, and for its retry
+		_, err := io.Copy(io.Discard, iotest.OneByteReader(p.reader()))
+		require.NoError(t, err)
+		require.Equal(t, want, notes)
 	}
 }

@@ -6,15 +6,21 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
 
-// racers is how many requests race for one name in an object store.
-const racers = 4
+// An object store gets a few races, since the first is spoilt by setting up connections. A store
+// that makes racers queue for a lock gets only one.
+const (
+	racers, races = 3, 4
+	raceTime      = 250 * time.Millisecond
+)
 
 // Probe refuses a store on which two rivals could both publish. n is a number that the caller
 // has claimed. checkClaim fails once a higher one is in use, after which a prune may sweep the probe.
@@ -39,7 +45,17 @@ func (t Tree) Probe(ctx context.Context, n int64, checkClaim func(context.Contex
 }
 
 // isCreateExclusive races its creates, since some stores refuse a name only once it is complete.
-func (t Tree) isCreateExclusive(ctx context.Context, name string) (bool, error) {
+func (t Tree) isCreateExclusive(ctx context.Context, dir string) (bool, error) {
+	began := time.Now()
+	for race := 0; race < races && time.Since(began) < raceTime; race++ {
+		if isExclusive, err := t.hasOneWinner(ctx, path.Join(dir, strconv.Itoa(race))); !isExclusive || err != nil {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+func (t Tree) hasOneWinner(ctx context.Context, name string) (bool, error) {
 	var winners atomic.Int64
 	var failures [racers]error
 	var racing sync.WaitGroup
