@@ -55,9 +55,9 @@ The verdict is exact, differs or not-repeatable. The exit code is 0 for exact, a
 func describeRehearsal(t *table, result rehearse.Result) {
 	switch result.Verdict {
 	case rehearse.Exact:
-		t.linef("exact: %d steps are as in an unbroken run, with kills after steps %s", result.Steps, some(result.Kills))
+		t.linef("exact: %d steps are as in an unbroken run, %s", result.Steps, describeKills(result.Kills))
 	case rehearse.Differs:
-		t.linef("differs: at step %d, with kills after steps %s", *result.Step, some(result.Kills))
+		t.linef("differs: at step %d, %s", *result.Step, describeKills(result.Kills))
 	case rehearse.NotRepeatable:
 		t.linef("not-repeatable: two unbroken runs differ at step %d", *result.Step)
 	}
@@ -68,6 +68,16 @@ func describeRehearsal(t *table, result rehearse.Result) {
 		t.linef("What does repeat differs after a kill, at step %d:", *rest.Step)
 		describeFindings(t, *rest)
 	}
+}
+
+func describeKills(steps []int64) string {
+	switch len(steps) {
+	case 0:
+		return "before any kill"
+	case 1:
+		return "with a kill after step " + some(steps)
+	}
+	return "with kills after steps " + some(steps)
 }
 
 func describeFindings(t *table, result rehearse.Result) {

@@ -153,6 +153,22 @@ def test_what_training_freezes_stays_frozen(tmp_path):
     assert weights_only[1].training and weights_only[1].weight.requires_grad
 
 
+def test_what_the_script_freezes_after_its_load_is_its_own_choice(root):
+    def frozen_at_each_step(total, freezes):
+        model, seen = mlp(), []
+        with ckpt.Saver(root) as saver:
+            steps = saver.steps({"model": model}, total)
+            model[0].requires_grad_(not freezes)
+            for step in steps:
+                seen.append(not model[0].weight.requires_grad)
+                if step == 2:
+                    model[0].requires_grad_(True)
+        return seen
+
+    runs = [(1, True), (2, False), (3, True), (4, True), (5, True)]
+    assert [frozen_at_each_step(*each) for each in runs] == [[True], [False], [True], [False], [False]]
+
+
 def test_inner_wrappers_leave_no_trace_in_names(tmp_path):
     def wrapped():
         model = mlp()

@@ -52,6 +52,7 @@ class Steps:
         session = self._session
         self._restore = Restore(self._state, session.ranks, self._generators, self._history, goes_back)
         self._go_on_from(load_state(session, self._restore, None))
+        self._after_load: Survey | None = Survey(self._state)
         if self._restore.keys_left_out:
             log.warning("the state lacks %s, so the next checkpoints will too", self._restore.keys_left_out)
 
@@ -74,15 +75,14 @@ class Steps:
             self._go_on_from(rollback.to)
         else:
             self._load(goes_back=True)  # or the next save would hold parts of the abandoned state
-        self._restore = None
+        self._restore = self._after_load = None
         return True
 
     def __iter__(self) -> Iterator[int]:
         self._follow_rollback()
         if self._restore:
-            # The code since the load has drawn what a first run drew before its first step.
-            self._restore.restore_generators()
-            self._restore = None
+            self._outlast_set_up(self._restore)
+        self._restore = self._after_load = None
         self._session.begin(self.step)
         self._schedule.signals.catch()
         try:
@@ -91,6 +91,15 @@ class Steps:
         finally:
             self._history.loop = None
             self._schedule.close()
+
+    def _outlast_set_up(self, restore: Restore) -> None:
+        """The code since the load has drawn, and frozen, what a first run did before its first step."""
+        restore.restore_generators()
+        assert self._after_load
+        survey = Survey(self._state)
+        self._history.note_choices(self._state, self._after_load, survey)
+        for set_flag in training.flag_setters(survey, restore.changes):
+            set_flag()
 
     def _remaining_steps(self) -> Iterator[int]:
         if self.step >= self._total:

@@ -94,13 +94,7 @@ class TorchKind(ArrayKind):
 
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
-        increment = sys.modules["torch"].autograd.graph.increment_version
-        try:
-            increment(arrays)
-        except (TypeError, RuntimeError):  # before PyTorch 2.5, one at a time
-            for tensor in arrays:
-                if not tensor.is_inference():
-                    increment(tensor)
+        sys.modules["torch"].autograd.graph.increment_version(arrays)
 
     def set_aside(self, array: Array) -> Callable[[], Array]:
         aside, device = array.detach().to("cpu", copy=True), array.device

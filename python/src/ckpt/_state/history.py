@@ -53,6 +53,16 @@ class History:
                 if start.value is not None and start.value is state.get(key)
             }
 
+    def note_choices(self, state: Value, after_load: Survey, now: Survey) -> None:
+        """The flags that a script sets between its load and its loop are its own choice too."""
+        for key, facts in now.facts_by_key.items():
+            start = self._start_of(state, key)
+            if start is None:
+                continue
+            chosen = changes.compare(after_load.facts_by_key.get(key, {}), facts, going_back=False)
+            for flag in changes.FLAGS:
+                start.facts.setdefault(flag, {}).update(chosen.get(flag, {}))
+
     def is_certain(self, state: Value, survey: Survey) -> bool:
         """Reports whether the state's objects were seen before they were trained."""
         starts = (self._start_of(state, key) for key in survey.facts_by_key if key is not BARE)

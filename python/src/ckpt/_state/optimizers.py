@@ -33,18 +33,11 @@ class OptimizerKind(ObjectKind):
         writer = walk.writers.get(id(value), writer)
         unmatched = dict(names.members)
         node = walk.encode(by_name(value.state_dict(), unmatched, names), path, writer)
-        # A wrapper's state_dict often leaves out the optimizer within it, or keys its own state by addresses.
         for where, member in unmatched.items():
-            entries = vars(member).get("state", {})
-            arrays = list(_arrays_in(list(entries.values())))
-            if where and not (arrays and all(map(walk.holds, arrays))):
-                walk.encode_extra(
-                    by_name(member.state_dict(), {"": member}, names), f"{path}.{where}", writer
-                )
-            elif not where and (
-                named := {names.of(p): entries[p] for p in parameters_of(member) if p in entries}
-            ):
-                walk.encode_extra(named, f"{path}.state", writer)
+            if where:
+                _encode_wrapped(walk, member, names, f"{path}.{where}", writer)
+            else:
+                _encode_entries(walk, member, names, f"{path}.state", writer)
         return node
 
     def _describe(self, walk: Saving, value: Value, path: str) -> Names:
@@ -95,6 +88,25 @@ class OptimizerKind(ObjectKind):
 
 def _base() -> Value:
     return sys.modules["torch.optim"].Optimizer
+
+
+def _encode_wrapped(walk: Saving, optimizer: Value, names: Names, path: str, writer: Writer) -> None:
+    """A wrapper's state_dict often leaves out the optimizer within it."""
+    arrays = list(_arrays_in(list(vars(optimizer).get("state", {}).values())))
+    if not (arrays and all(map(walk.holds, arrays))):
+        walk.encode_extra(by_name(optimizer.state_dict(), {"": optimizer}, names), path, writer)
+
+
+def _encode_entries(walk: Saving, optimizer: Value, names: Names, path: str, writer: Writer) -> None:
+    """A layout of its own may key the state by addresses, which no load can find again."""
+    entries = vars(optimizer).get("state", {})
+    named = {
+        names.of(parameter): entries[parameter]
+        for parameter in parameters_of(optimizer)
+        if parameter in entries
+    }
+    if named:
+        walk.encode_extra(named, path, writer)
 
 
 def _encode_own_parameters(walk: Saving, names: Names) -> None:

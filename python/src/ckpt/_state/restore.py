@@ -11,6 +11,7 @@ from .._engine.session import Session
 from .._errors import IncompatibleError, UsageError, log
 from .._types import Checkpoint, Number, Ranks
 from . import buckets, global_generators, resize, training
+from .changes import Changes
 from .encode import FORMAT, FORMAT_WITH_TRAINING
 from .estimate import reserve_memory
 from .families import optimizers_of
@@ -42,6 +43,8 @@ class Restore:
             self.history.note_start(self.state, self._survey, is_certain=True)
         # The checkpoint's keys that the state does not ask for.
         self.keys_left_out: list[Value] = []
+        # What training had changed by then, if the load repeats that.
+        self.changes: Changes = {}
         self._generators: Node = None
         self._generators_before: Node = None
         self._plan = Plan()
@@ -82,6 +85,7 @@ class Restore:
             if history and not is_resized:
                 buckets.fill(planner)
             training.fill(planner)
+            self.changes = planner.stored_changes
         if is_resized:
             paths = resize.differing_paths(
                 candidate, self.ranks, document, wanted, planner.extras_read, plan.replicated_paths

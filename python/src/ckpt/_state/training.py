@@ -2,13 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from .._arrays.dtensor import is_dtensor
 from .._arrays.lookup import derives_from
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array
 from . import families
+from .changes import FLAGS, Changes
 from .composites import SPARSE
 from .families import optimizers_of
 from .gradient_watch import LoopWatch, is_spent, is_zero
@@ -60,7 +61,7 @@ def encode_gradients(walk: Saving, loop: LoopWatch | None) -> None:
 
 def fill(walk: Filling) -> None:
     parameters = parameters_of(walk.survey, walk.stored_changes.get("trainable", {}))
-    _fill_flags(walk, parameters)
+    walk.plan.last += flag_setters(walk.survey, _merged_flags(walk))
     cleared = set(walk.document.get("cleared_gradients", ()))
     for name, parameter in parameters.items():
         path = _gradient_path(name)
@@ -94,17 +95,22 @@ def _zero_gradient(parameter: Array) -> None:
         parameter.grad = sys.modules["torch"].zeros_like(parameter)
 
 
-def _fill_flags(walk: Filling, parameters: dict[str, Array]) -> None:
-    """Repeats what training did to them. The others stay as the script has set them."""
-    live, stored = walk.live_changes, walk.stored_changes
-    for path, is_trainable in (live.get("trainable", {}) | stored.get("trainable", {})).items():
-        parameter = walk.survey.arrays.get(path, parameters.get(path))
-        if parameter is not None and parameter.is_leaf:
-            walk.plan.last.append(functools.partial(setattr, parameter, "requires_grad", is_trainable))
-    modes = live.get("training", {}) | stored.get("training", {})
-    for path, module in _modules_of(walk.survey) if modes else ():
+def _merged_flags(walk: Filling) -> Changes:
+    return {flag: walk.live_changes.get(flag, {}) | walk.stored_changes.get(flag, {}) for flag in FLAGS}
+
+
+def flag_setters(survey: Surveyed, changes: Changes) -> list[Callable[[], object]]:
+    """Returns what repeats those changes of flags. The others stay as the script has set them."""
+    setters: list[Callable[[], object]] = []
+    for path, is_trainable in changes.get("trainable", {}).items():
+        parameter = survey.arrays.get(path)
+        if getattr(parameter, "is_leaf", False):
+            setters.append(functools.partial(setattr, parameter, "requires_grad", is_trainable))
+    modes = changes.get("training", {})
+    for path, module in _modules_of(survey) if modes else ():
         if path in modes:
-            walk.plan.last.append(functools.partial(setattr, module, "training", modes[path]))
+            setters.append(functools.partial(setattr, module, "training", modes[path]))
+    return setters
 
 
 def _modules_of(survey: Surveyed) -> Iterator[tuple[str, Value]]:
