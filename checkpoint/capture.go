@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
-	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
@@ -42,7 +41,7 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *ca
 	c.writer = chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
 	hasContinuer := slices.ContainsFunc(p.parts, Part.isContinuer)
 	previous := s.possibleBase(hasContinuer)
-	c.tier, err = s.admit(ctx, p.save, previous)
+	c.tier, err = tier.Admit(ctx, s.tiers, p.save, previous)
 	if err := cmp.Or(errors.Join(checkParts(p.parts), p.save.Receipt.Status.Validate()), err); err != nil {
 		return c, err
 	}
@@ -56,19 +55,6 @@ func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *ca
 		mayBeDeltas = s.previous.parts
 	}
 	return c, s.snapshotParts(ctx, c, mayBeDeltas)
-}
-
-// admit returns the nearest tier that takes the next save, or nil if none does.
-func (s *Saver) admit(ctx context.Context, save, base *commit.Save) (tier.Tier, error) {
-	var failure error
-	for _, t := range s.tiers {
-		takes, err := t.Admit(ctx, save, base)
-		failure = cmp.Or(failure, err)
-		if takes {
-			return t, failure
-		}
-	}
-	return nil, failure
 }
 
 func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Part) error {

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path"
-	"slices"
 	"strings"
 
 	"golang.org/x/sync/semaphore"
@@ -57,7 +55,7 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 	background := store.watchRetries(context.WithoutCancel(ctx))
 	ctx, end := store.begin(ctx)
 	defer end()
-	if err := checkNotACheckpoint(ctx, fsys); err != nil {
+	if err := ledger.CheckNotACheckpoint(ctx, fsys); err != nil {
 		return nil, err
 	}
 	used, unused, tierErr := tier.Check(ctx, options.tierKinds())
@@ -78,19 +76,6 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 		return nil, err
 	}
 	return s, nil
-}
-
-// checkNotACheckpoint refuses to make a checkpoint's folder a new root, in which
-// training would start afresh.
-func checkNotACheckpoint(ctx context.Context, fsys fs.FS) error {
-	if !strings.HasPrefix(path.Base(fsys.String()), format.CheckpointPrefix) {
-		return nil
-	}
-	dirs, files, err := fs.ListNames(ctx, fsys, ".")
-	if slices.Contains(files, format.ManifestFile) && !slices.ContainsFunc(dirs, format.IsReserved) {
-		return errors.New("it is one checkpoint; the root is the folder above it")
-	}
-	return err
 }
 
 // takeOverRoot runs on rank 0, once all ranks have arrived.

@@ -72,7 +72,7 @@ func (c *capture) write(ctx context.Context, to atomicfs.Tree, dir string, recei
 	if err != nil {
 		return err
 	}
-	c.listAncestors(receipt)
+	receipt.ListAncestors(c.base)
 	err = c.writeDetails(ctx, to, dir, receipt)
 	receipt.SetVersion()
 	return err
@@ -153,22 +153,6 @@ func (c *capture) describeShards(receipt *format.Manifest) {
 				block.Checksum = sum[:]
 			}
 			receipt.Shares[i].Blocks = append(receipt.Shares[i].Blocks, block)
-		}
-	}
-}
-
-func (c *capture) listAncestors(receipt *format.Manifest) {
-	add := func(id string) {
-		if id != "" && receipt.NumberOf(id) == 0 {
-			receipt.Ancestors = append(receipt.Ancestors, format.Ancestor{Number: c.base.NumberOf(id), UUID: id})
-		}
-	}
-	for _, share := range receipt.Shares {
-		add(share.Base)
-	}
-	for _, file := range receipt.Files() {
-		for _, source := range file.Sources() {
-			add(source.UUID)
 		}
 	}
 }

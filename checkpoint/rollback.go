@@ -139,7 +139,11 @@ func (s *Saver) rollBack(ctx context.Context, number int64, parts []Part) (Info,
 	s.writer.Advance()
 	s.previous, s.mayAdopt = nil, false
 
-	held, err := s.waitUntilQuiet(ctx)
+	var held tier.Offers
+	err := s.waitUntilWritten(ctx)
+	if err == nil {
+		held, err = tier.BeginRollback(ctx, s.tiers)
+	}
 	notReady := cmp.Or(s.store.checkLoadable(parts), err)
 	target, err := collective.Decide(ctx, op, draft.Number, notReady, func(numbers []int64) (int64, error) {
 		if slices.Min(numbers) != slices.Max(numbers) {
@@ -154,21 +158,6 @@ func (s *Saver) rollBack(ctx context.Context, number int64, parts []Part) (Info,
 	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), held: held}
 	l.beforeApply = func(ctx context.Context) error { return s.commitRollback(ctx, op, rollback, held) }
 	return l.loadCandidate(ctx, candidate{Number: target})
-}
-
-// waitUntilQuiet returns what the tiers hold, once nothing is left to write or upload.
-func (s *Saver) waitUntilQuiet(ctx context.Context) (offers tier.Offers, _ error) {
-	if err := s.waitUntilWritten(ctx); err != nil {
-		return nil, err
-	}
-	for _, t := range s.tiers {
-		held, err := t.BeginRollback(ctx)
-		if err != nil {
-			return nil, err
-		}
-		offers = append(offers, held)
-	}
-	return offers, nil
 }
 
 // claimAndHold runs on rank 0, and returns the number of the target.

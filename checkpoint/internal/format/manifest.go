@@ -193,3 +193,20 @@ func (m *Manifest) checkSharedState() error {
 	}
 	return nil
 }
+
+// ListAncestors adds the checkpoints that m's shares read from, under the numbers that its base has for them.
+func (m *Manifest) ListAncestors(base *Manifest) {
+	add := func(id string) {
+		if id != "" && m.NumberOf(id) == 0 {
+			m.Ancestors = append(m.Ancestors, Ancestor{Number: base.NumberOf(id), UUID: id})
+		}
+	}
+	for _, share := range m.Shares {
+		add(share.Base)
+	}
+	for _, file := range m.Files() {
+		for _, source := range file.Sources() {
+			add(source.UUID)
+		}
+	}
+}

@@ -3,6 +3,9 @@ package ledger
 import (
 	"context"
 	"errors"
+	"path"
+	"slices"
+	"strings"
 
 	"github.com/google/uuid"
 
@@ -109,4 +112,17 @@ func (l Ledger) sealClaimsBelow(ctx context.Context, n int64) error {
 		}
 	}
 	return nil
+}
+
+// CheckNotACheckpoint refuses to make a checkpoint's folder a new root, in which
+// training would start afresh.
+func CheckNotACheckpoint(ctx context.Context, fsys fs.FS) error {
+	if !strings.HasPrefix(path.Base(fsys.String()), format.CheckpointPrefix) {
+		return nil
+	}
+	dirs, files, err := fs.ListNames(ctx, fsys, ".")
+	if slices.Contains(files, format.ManifestFile) && !slices.ContainsFunc(dirs, format.IsReserved) {
+		return errors.New("it is one checkpoint; the root is the folder above it")
+	}
+	return err
 }

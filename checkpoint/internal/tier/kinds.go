@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 )
 
@@ -53,4 +54,17 @@ func GiveUp(ctx context.Context, unused []Kind, root ledger.Ledger, owner ledger
 		lost = append(lost, lostThere...)
 	}
 	return lost, nil
+}
+
+// Admit returns the nearest tier that takes the next save, or nil if none does.
+func Admit(ctx context.Context, tiers []Tier, save, base *commit.Save) (Tier, error) {
+	var failure error
+	for _, t := range tiers {
+		takes, err := t.Admit(ctx, save, base)
+		failure = cmp.Or(failure, err)
+		if takes {
+			return t, failure
+		}
+	}
+	return nil, failure
 }

@@ -1,6 +1,7 @@
 package tier
 
 import (
+	"context"
 	"maps"
 	"slices"
 
@@ -10,6 +11,18 @@ import (
 
 // Offers are the Holdings of all tiers, the nearest first.
 type Offers []Holdings
+
+// BeginRollback returns what the tiers hold, once nothing is left to upload.
+func BeginRollback(ctx context.Context, tiers []Tier) (offers Offers, _ error) {
+	for _, t := range tiers {
+		held, err := t.BeginRollback(ctx)
+		if err != nil {
+			return nil, err
+		}
+		offers = append(offers, held)
+	}
+	return offers, nil
+}
 
 // Copies returns the nearest copy of each save.
 func (o Offers) Copies() map[string]chunk.Folder {
