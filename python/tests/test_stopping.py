@@ -157,3 +157,20 @@ def test_a_failed_allocation_leaves_the_saver_usable(processes):
     )
     assert "cannot map" in read_line(trainer)
     succeed(trainer)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_a_rank_that_fails_does_not_wait_for_a_lost_node(processes, cache) -> None:
+    survivor, _ = processes.start_ranks(
+        2,
+        f"""
+        ckpt._saver._PATIENCE_AFTER_FAILURE = 0.1
+        with ckpt.Saver(ROOT, cache_dir={cache!r}) as saver:
+            if RANK == 1:
+                input()  # it says nothing more, as if its machine had gone
+            saver.save({{"x": 1}}, step=1, background=True)
+            raise ConnectionError
+        """,
+    )
+    assert survivor.wait(120) == 1

@@ -86,6 +86,8 @@ func (u *uploader) confirmCached(ctx context.Context, save *commit.Save, myErr e
 		return err
 	}
 	save.Chain.End() // another rank may lack it, so nothing may build on it
-	u.logger.Warn("a checkpoint is in this rank's cache, but the other ranks have not confirmed theirs", "number", save.Receipt.Number, "error", err)
+	if myErr == nil {
+		u.logger.Warn("a checkpoint is in this rank's cache, but the other ranks have not confirmed theirs", "number", save.Receipt.Number, "error", err)
+	}
 	return nil
 }

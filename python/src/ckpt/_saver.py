@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import SupportsFloat, SupportsIndex
 
@@ -26,6 +27,7 @@ from ._steps import Steps
 from ._types import Checkpoint, Event, Keep, Lag, Message, Number, Progress, Ranks, State, check_positive
 
 _DEFAULT_TIMEOUT = 600  # seconds, as in the host
+_PATIENCE_AFTER_FAILURE = 60  # seconds, as the host has after its trainer has died
 
 
 class Saver:
@@ -204,6 +206,9 @@ class Saver:
         """Like wait, and then frees the shared memory. It may be called again."""
         if self._closed or self._session.host.is_inherited:
             return
+        if self.ranks.world_size > 1 and isinstance(sys.exc_info()[1], Exception) and not self._session.grace:
+            # The failure may be the loss of another node, and the job cannot restart while this rank waits.
+            self._session.give_up_after(_PATIENCE_AFTER_FAILURE)
         try:
             self.wait()
         except Error:
