@@ -9,14 +9,16 @@ RUN go mod download
 COPY . .
 RUN CGO_ENABLED=0 go build -trimpath -o /out/ckpt ./cmd/ckpt
 
-FROM python:3.12-slim
+FROM python:3.12-slim-bookworm
+RUN apt-get update && apt-get install -y --no-install-recommends dataset-fashion-mnist && rm -rf /var/lib/apt/lists
 RUN pip install --no-cache-dir torch numpy
 COPY python /src/python
 RUN pip install --no-cache-dir /src/python
 COPY --from=build /out/ckpt /usr/local/bin/ckpt
-COPY examples/pytorch/train.py /app/train.py
+COPY examples/pytorch/fashion.py /app/fashion.py
 RUN useradd --create-home --uid 1000 trainer
 USER 1000
 WORKDIR /home/trainer
-# The exec form, so that SIGTERM reaches the trainer and not a shell.
-CMD ["python", "/app/train.py"]
+# The exec form, so that ckpt run is the first process and gets SIGTERM.
+ENTRYPOINT ["ckpt", "run", "--"]
+CMD ["python", "/app/fashion.py"]

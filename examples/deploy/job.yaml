@@ -1,9 +1,9 @@
-# The PyTorch example on four pods, with its checkpoints in S3. Set the image and the
-# bucket, and create the secret "s3" with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and
+# The PyTorch example on two pods of eight GPUs, with its checkpoints in S3. Set the image and
+# the bucket, and create the secret "s3" with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and
 # AWS_REGION.
 #
-# When one pod dies the others fail at their next step, and the Job replaces them all.
-# The new pods agree on a launch ID over torch.distributed, since a Job provides none.
+# When one pod is evicted, all ranks save and both pods exit with 75. When one dies, the other
+# fails at its next step. Either way the Job replaces both, and they resume.
 apiVersion: v1
 kind: Service
 metadata:
@@ -20,9 +20,9 @@ metadata:
   name: train
 spec:
   completionMode: Indexed
-  completions: 4
-  parallelism: 4
-  backoffLimit: 40
+  completions: 2 # as --nnodes
+  parallelism: 2
+  backoffLimit: 20 # each pod of a failed start counts, and those of a preempted one do not
   # Start a replacement only when the old pod has finished its last checkpoint.
   podReplacementPolicy: Failed
   podFailurePolicy:
@@ -44,30 +44,41 @@ spec:
         - name: trainer
           image: ckpt-example
           imagePullPolicy: IfNotPresent
-          command: [python, /app/train.py, --root=s3://my-bucket/runs/exp1, --steps=100000]
-          env:
-            - name: RANK
-              valueFrom:
-                fieldRef:
-                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-            - name: WORLD_SIZE
-              value: "4" # as completions
-            - name: MASTER_ADDR
-              value: train-0.train
-            - name: MASTER_PORT
-              value: "29500"
+          command:
+            # As the first process, ckpt run keeps the pod alive until the last upload has ended.
+            - ckpt
+            - run
+            - --grace=280s
+            - --
+            - torchrun
+            - --nnodes=2
+            - --nproc-per-node=gpu
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --master-addr=train-0.train
+            - /app/fashion.py
+            - --root=s3://my-bucket/runs/exp1
+            - --cache-dir=/cache
+            - --steps=100000
           envFrom:
             - secretRef:
                 name: s3
           resources:
             requests:
-              cpu: "1"
-              memory: 2Gi
-          # Checkpoints pass through the working directory.
-          workingDir: /scratch
+              cpu: "16"
+              memory: 64Gi # with room for a copy of each rank's state
+            limits:
+              nvidia.com/gpu: 8
           volumeMounts:
-            - name: scratch
-              mountPath: /scratch
+            - name: cache
+              mountPath: /cache
+            - name: shm
+              mountPath: /dev/shm
       volumes:
-        - name: scratch
+        # On the node's disk, and deleted with the pod. A volume that outlasts the pod also
+        # keeps a save that was made while S3 was down.
+        - name: cache
           emptyDir: {}
+        # For NCCL and the workers of data loaders.
+        - name: shm
+          emptyDir:
+            medium: Memory

@@ -2,7 +2,7 @@
 
     python fashion.py --root runs/fashion --data /usr/share/datasets/fashion-mnist
 
-Under torchrun it shards the model and the optimizer with FSDP2:
+It uses a GPU if there is one. Under torchrun it shards the model and the optimizer with FSDP2:
 
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 fashion.py --root runs/fsdp
 
@@ -43,7 +43,7 @@ def digest(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:
     for weight in model.parameters():
         for tensor in (weight, *(value for _, value in sorted(optimizer.state[weight].items()))):
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            sha.update(whole.detach().numpy().tobytes())
+            sha.update(whole.detach().cpu().numpy().tobytes())
     return sha.hexdigest()
 
 
@@ -52,6 +52,8 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--root", default="runs/fashion", help="path or URL")
+    parser.add_argument("--cache-dir", help="a local folder that takes each save before the root does")
+    parser.add_argument("--ddp", action="store_true", help="under torchrun, use DDP in place of FSDP2")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--examples", type=int, default=60_000, help="how many to train on")
     parser.add_argument("--steps", type=int, default=3000)
@@ -61,13 +63,21 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+    model: nn.Module = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Dropout(0.2), nn.Linear(128, 10))
+    model.to(device)
     rank, world_size = 0, 1
     if "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        fully_shard(model, mesh=init_device_mesh("cpu", (world_size,)))
+        if args.ddp:
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            fully_shard(model, mesh=init_device_mesh(device.type, (world_size,)))
         torch.manual_seed(1 + rank)  # each rank drops different units
 
     examples = TensorDataset(*(tensor[: args.examples] for tensor in read_split(args.data, "train")))
@@ -76,10 +86,10 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
-    with ckpt.Saver(args.root, keep=ckpt.Keep(last=3)) as saver:
+    with ckpt.Saver(args.root, keep=ckpt.Keep(last=3), cache_dir=args.cache_dir) as saver:
         steps = saver.steps(state, total=args.steps, every=args.save_every)
         for _ in steps:
-            images, labels = next(data)
+            images, labels = (tensor.to(device) for tensor in next(data))
             loss = nn.functional.cross_entropy(model(images / 255), labels)
             optimizer.zero_grad()
             torch.autograd.backward(loss)
@@ -89,7 +99,7 @@ def main() -> None:
 
     result = {"step": steps.step, "resumed_from": steps.resumed.step if steps.resumed else 0}
     fingerprint = digest(model, optimizer)
-    images, labels = read_split(args.data, "t10k")
+    images, labels = (tensor.to(device) for tensor in read_split(args.data, "t10k"))
     accuracy = float((model.eval()(images / 255).argmax(1) == labels).float().mean())
     if rank == 0:
         print(json.dumps(result | {"accuracy": accuracy, "digest": fingerprint}), flush=True)
