@@ -11,6 +11,7 @@ import (
 // A Python Saver keeps a record of its own, so this one waits to see what the child is.
 type record struct {
 	recorder *journal.Recorder
+	aborted  <-chan struct{}
 
 	mu       sync.Mutex
 	position journal.Position
@@ -23,7 +24,7 @@ func (k *keeper) newRecord() *record {
 		return nil
 	}
 	now := journal.Point{Step: k.resumed.Status.Step, Time: time.Now()}
-	r := &record{position: journal.Position{First: now, Last: now}}
+	r := &record{aborted: k.aborting.Done(), position: journal.Position{First: now, Last: now}}
 	r.recorder = journal.NewRecorder(k.aborting, k.Store, journal.Options{Position: r.get})
 	return r
 }
@@ -65,5 +66,13 @@ func (r *record) end(code int, isStopping, savesFolders bool) {
 	r.mu.Lock()
 	r.position.Ending, r.isShown = ending, r.isShown || savesFolders
 	r.mu.Unlock()
-	r.recorder.Close()
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		r.recorder.Close()
+	}()
+	select {
+	case <-closed:
+	case <-r.aborted: // a dead store must not use up the time to report a failed upload
+	}
 }
