@@ -88,7 +88,7 @@ func describeFindings(t *table, result rehearse.Result) {
 		t.linef("  likely cause: %s", cause)
 	}
 	if len(result.StartOver) > 0 {
-		t.linef("  not restored, and without effect in these steps: %s", some(result.StartOver))
+		t.linef("  not restored: %s. That had no effect in these steps; if it can later, put it in the state", some(result.StartOver))
 	}
 }
 

@@ -64,7 +64,7 @@ time that went into steps which were kept.`,
 				return err
 			}
 			if len(starts) == 0 {
-				return fmt.Errorf("%w in %s", errNoStart, store.FS)
+				return fmt.Errorf("%w in %s; 'ckpt status' lists the roots below a path", errNoStart, store.FS)
 			}
 			report := journal.Summarize(starts)
 			if svg != "" {
@@ -93,7 +93,7 @@ func newReportRecord(r journal.Report) reportRecord {
 	for _, life := range r.Lives {
 		record.History = append(record.History, lifeRecord{
 			Number: life.Number, Time: life.First.Time, Seconds: life.Ran().Seconds(), FromStep: life.First.Step, ToStep: life.Last.Step,
-			StepsLost: life.Lost, Saves: life.Saves, StallSeconds: life.Stall.Seconds(), Ending: life.Ending,
+			StepsLost: life.Lost, Saves: life.Saves, StallSeconds: life.Stalled().Seconds(), Ending: life.Ending,
 		})
 	}
 	return record
@@ -103,7 +103,7 @@ func reportTable(t *table, r journal.Report) {
 	t.row("START", "BEGAN", "RAN", "FROM", "TO", "LOST", "SAVES", "STALL", "ENDED")
 	for _, life := range r.Lives {
 		t.row(life.Number, life.First.Time.Local().Format(time.DateTime), duration(life.Ran()), life.First.Step, life.Last.Step,
-			life.Lost, life.Saves, duration(life.Stall), cmp.Or(life.Ending, "running, or killed"))
+			life.Lost, life.Saves, duration(life.Stalled()), cmp.Or(life.Ending, "running, or killed"))
 	}
 	t.linef("")
 	t.row("starts", r.Starts)

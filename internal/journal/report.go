@@ -60,7 +60,7 @@ func Summarize(starts []Start) (r Report) {
 		if life.Ending == Killed || life.Ending == Failed || life.Lost > 0 && life.Ending == Left {
 			r.Failures++
 		}
-		stall := min(life.Stall-life.StallAtEnd, life.Ran())
+		stall := life.Stalled()
 		made := max(0, life.Last.Step-life.First.Step+life.RolledBack)
 		perStep := max(0, life.Ran()-stall-life.RollbackTime).Seconds() / float64(max(made, 1))
 		kept = append(cutAt(kept, life.Lowest), stretch{life.Lowest, life.Last.Step, perStep})
@@ -82,6 +82,9 @@ func Summarize(starts []Start) (r Report) {
 
 // Ran is the time from its first step to its last.
 func (l Life) Ran() time.Duration { return max(0, l.Last.Time.Sub(l.First.Time)) }
+
+// Stalled is how long saves held it up between its first step and its last.
+func (l Life) Stalled() time.Duration { return min(l.Stall-l.StallAtEnd, l.Ran()) }
 
 // endBefore completes a record that was last written some time before its start ended.
 func (l *Life) endBefore(next Start) {

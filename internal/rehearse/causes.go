@@ -32,7 +32,7 @@ func causes(keys, lost []key, want, got moment) (found []string) {
 
 func describeLeftOut(k key, want, got item) string {
 	values := ""
-	if want.isShown() && got.isShown() && want.Sort != object && want.Type != "list" {
+	if want.isShown() && got.isShown() && want.Sort != object {
 		values = fmt.Sprintf(": it is %s, and %s in an unbroken run", got.Digest, want.Digest)
 	}
 	what := map[sort]string{counter: "a counter", generator: "a random generator"}[want.Sort]
@@ -64,7 +64,8 @@ func otherCauses(keys []key, want, got moment) (found []string) {
 		}
 	}
 	if generators := paths(ofSort(keys, want, got, generator)); len(generators) > 0 {
-		found = append(found, fmt.Sprintf("%s has drawn other numbers. Load with generators=True, and let nothing draw only after a restart", generators[0]))
+		found = append(found, fmt.Sprintf("%s has drawn other numbers. Look for something outside the state that draws from it, such as a loader. "+
+			"In a loop of your own, load with generators=True", generators[0]))
 	}
 	return found
 }

@@ -286,6 +286,46 @@ def test_a_container_that_is_shared_here_and_was_not_gets_both_contents(root):
     assert state == {"rows": [[1], [2]]} and state["rows"][0] is row
 
 
+def test_what_is_in_two_places_is_one_object_again(tmp_path):
+    def trainer():
+        episodes, state = [], {}
+        state |= {"episodes": episodes, "current": [], "seen": torch.zeros(2), "last": None}
+
+        def step(number):
+            if number % 4 == 0:
+                state["current"] = []
+                episodes.append(state["current"])
+                state["last"] = state["seen"]
+            state["current"].append(number)
+            state["seen"] += 1
+
+        return state, step, lambda: state
+
+    assert_resumes(tmp_path, trainer)
+
+
+def test_an_array_that_training_replaces_is_filled_only_if_it_has_no_other_use(tmp_path):
+    def trainer():
+        zeros, own = torch.zeros(2), types.SimpleNamespace(total=np.zeros(2))
+        state = {"hidden": zeros, "total": own.total}
+
+        def step(number):
+            state["hidden"] = zeros if number == 3 else state["hidden"] + 1
+            state["total"] = own.total = own.total + number  # it never reads this from the state
+
+        return state, step, lambda: state
+
+    assert_resumes(tmp_path, trainer)
+
+
+def test_one_array_that_becomes_two_is_refused_after_the_first_step(root):
+    state = dict.fromkeys("hc", torch.zeros(2))
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.UsageError, match="c began as the same array as h"):
+        for step in saver.steps(state, 9):
+            assert step == 0
+            state.update(h=state["h"] + 1, c=state["c"] + 2)
+
+
 @pytest.mark.parametrize("placeholder", [{"average": None}, {}])
 def test_an_object_that_training_makes_is_refused_by_its_path(root, placeholder):
     def trainer(extra):

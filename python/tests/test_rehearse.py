@@ -75,6 +75,26 @@ def test_a_counter_that_is_left_out_is_named(tmp_path):
     assert rehearse(tmp_path, *command, flags=()).stdout.startswith("differs: at step 2")
 
 
+def test_a_replay_buffer_is_exact_in_the_state_and_missed_outside_it(tmp_path):
+    text = """
+        import ckpt, numpy
+        replay = []
+        state = {"seen": numpy.zeros(2), "replay": REPLAY}
+        with ckpt.Saver("root") as saver:
+            for step in saver.steps(state, 99):
+                replay.append((state["seen"], state["seen"] + 1))
+                state["seen"] = replay[-1][1]
+    """
+    results = [
+        verdict(rehearse(tmp_path, *script(tmp_path, text.replace("REPLAY", held)), steps=3))
+        for held in ("replay", "0")
+    ]
+    assert [(result["verdict"], result["paths"][:1]) for result in results] == [
+        ("exact", []),
+        ("differs", ["replay"]),
+    ]
+
+
 def test_a_loop_of_ones_own_that_reads_its_root_first(tmp_path, root):
     text = """
         import ckpt

@@ -180,8 +180,8 @@ class Saver:
         dead store or rank; the default follows the launcher. Up to max_failed_saves periodic
         saves in a row may fail, each with a warning.
         """
-        if operator.index(total) < 0:
-            raise UsageError("total must not be negative")
+        if not hasattr(total, "__index__") or operator.index(total) < 0:
+            raise UsageError(f"total must be a whole number from 0, not {total!r}")
         options = ScheduleOptions(
             every=every,
             every_seconds=every_seconds,

@@ -28,10 +28,21 @@ _PLACE_IN_DATA = re.compile(r"\.(epoch|batches|fingerprint)$")  # of a Batches
 def of_state(encoded: Encoded, memory: Memory) -> Items:
     document, blocks = json.loads(encoded.values), encoded.blocks
     document = document.get("values", document)  # where DCP's plug-in has it
-    digests = dict(_flatten_node(document["state"], ""))
+    tensors = {
+        name: items.of_bytes(memory.bytes_at(position, view.form.size))
+        for name, position, view in zip(blocks.names, blocks.positions, blocks.views, strict=True)
+    }
+    # By path where there is one, since equal tensors may be stored once in one run and twice in another.
+    digests, named = {}, set()
+    for path, node in _leaves(document["state"], ""):
+        kind = kind_of_tag(tag_of(node))
+        if kind is None:
+            digests[path] = items.of_text(json.dumps(node))
+        elif node[kind.tag] in tensors:  # else another rank has written it
+            digests[path] = tensors[node[kind.tag]]
+            named.add(node[kind.tag])
+    digests |= {re.sub(r"^rank-\d+/", "", name): tensors[name] for name in tensors.keys() - named}
     digests |= {f"generators.{name}": items.of_value(state) for name, state in document["generators"].items()}
-    for name, position, view in zip(blocks.names, blocks.positions, blocks.views, strict=True):
-        digests[re.sub(r"^rank-\d+/", "", name)] = items.of_bytes(memory.bytes_at(position, view.form.size))
     return _sorted(digests, tuple(f"{path}." for path in document.get("loaders", ())))
 
 
@@ -53,13 +64,13 @@ def _sorted(digests: dict[str, str], loaders: tuple[str, ...]) -> Items:
     return {path: Item(sort=sort_of(path), digest=digest, type="") for path, digest in digests.items()}
 
 
-def _flatten_node(node: Node, path: str) -> Iterator[tuple[str, str]]:
+def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
     children = children_of(node)
-    if children is not None and not _is_long_and_flat(children):
-        for key, child in children.items():
-            yield from _flatten_node(child, child_path(path, key))
-    elif not kind_of_tag(tag_of(node)):
-        yield path, items.of_text(json.dumps(node))
+    if children is None or _is_long_and_flat(children):
+        yield path, node
+        return
+    for key, child in children.items():
+        yield from _leaves(child, child_path(path, key))
 
 
 def _is_long_and_flat(children: dict[Value, Value]) -> bool:

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import inspect
+import itertools
+import math
 import random
 import sys
 import sysconfig
@@ -14,6 +16,7 @@ from .._arrays.lookup import derives_from
 from .._arrays.registry import is_array
 from .._state import generators
 from .._state.attributes import is_stateful
+from .._state.data.batches import Batches
 from .._state.values import Value
 from . import items
 from .items import Item, Items
@@ -75,7 +78,12 @@ def _describe(value: Value, in_module: bool) -> Item | None:
     if is_array(value):  # in a module it may be a cache
         return item("number" if in_module or value.ndim == 0 or value.shape == (1,) else "tensor", value)
     if isinstance(value, list | collections.deque | set):
-        return item("number", len(value))
+        # One that holds arrays is data, such as a replay buffer. Others may be only for a log.
+        is_data = any(map(_holds_array, itertools.islice(value, 1)))
+        return item("tensor" if is_data else "number", f"{len(value)} items")
+    if isinstance(value, Batches):
+        state = value.state_dict()
+        return item("object", (state["epoch"], state["batches"]))
     if generators.KIND.owns(type(value)) and not isinstance(value, random.SystemRandom):
         return item("generator", generators.KIND.get_state(value))
     if _is(value, "torch.utils.data", "DataLoader"):
@@ -89,6 +97,13 @@ def _describe(value: Value, in_module: bool) -> Item | None:
         state = value.state_dict()
         return item("object", {key: part for key, part in state.items() if not str(key).startswith("_")})
     return None
+
+
+def _holds_array(value: Value) -> bool:
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
+    return any(is_array(part) and math.prod(part.shape) > 1 for part in parts)
 
 
 def _parts(value: Value) -> list[tuple[Value, Value]]:

@@ -9,6 +9,7 @@ from typing import Literal
 
 Aspect = Literal[
     "form",  # the shape and type of an array, or the class of an object, in a container
+    "kept",  # an array that was replaced in its container, and that the script still uses
     "keys",  # of a container
     "late_key",  # a top-level key that the state lacked
     "parameter",  # the shape and type of one in a module

@@ -110,7 +110,7 @@ def _refill(container: Value, items: dict[Value, Value]) -> None:
 
 def replace(walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
     """Loads a plain value. One that can change stays the same object, since others may refer to it."""
-    new = walk.make(node, path, value)
+    new = walk.make_anew(node, path, value)
     if new is value:
         return None
     refill = _refiller(value) if type(new) is type(value) else None

@@ -20,12 +20,16 @@ from . import buckets, composites, containers, global_generators, optimizers, re
 from .history import History
 from .object_kind import ObjectKind, Surveyed, Writer
 from .registry import live_parts, object_kind
+from .sharing import can_be_shared
 from .survey import Survey
 from .values import Node, Value
 
 FORMAT = 1
 # Of a document that a release which knows only the first would load wrongly, and without a word.
 FORMAT_WITH_TRAINING = 2
+_HINT = (
+    "\nConvert these to plain values, give them state_dict and load_state_dict, or pass allow_pickle=True."
+)
 
 
 @collector.paused()
@@ -52,7 +56,7 @@ def encode(
     document["state"] = containers.KIND.encode(encoder, dict(state), "", Writer.EACH_RANK)
     encoder.end()
     if history:
-        _encode_training(encoder, state, survey, history)
+        _encode_training(encoder, state, survey, history, is_trial=trial is not None)
     document["generators"] = global_generators.capture()
     encoder.raise_refusals()
     if document["optimizers"] or document["extras"] or document.get("changed"):
@@ -62,9 +66,16 @@ def encode(
     return Encoded(encoder.blocks, text.encode(), shared)
 
 
-def _encode_training(encoder: "_Encoder", state: Value, survey: Survey, history: History) -> None:
+def _encode_training(
+    encoder: "_Encoder", state: Value, survey: Survey, history: History, *, is_trial: bool
+) -> None:
     history.note_start(state, survey, is_certain=False)
     encoder.document["changed"] = history.changes(state, survey)
+    if first_arrays := history.first_arrays(state):
+        if kept := first_arrays.kept_elsewhere(survey, encoder.holds):
+            encoder.document["changed"]["kept"] = kept
+        # A real save goes ahead, since an edited script can still load it.
+        encoder.refuse(first_arrays.parted(survey) if is_trial else [])
     if not history.is_certain(state, survey):
         encoder.document["start_unknown"] = True
     buckets.encode(encoder)
@@ -92,6 +103,7 @@ class _Encoder:
         self._held: set[object] = set()
         self._replicated: list[tuple[str, View, Writer]] = []
         self._within: set[int] = set()
+        self._containers: dict[int, tuple[str, Value]] = {}  # each with its first path
         self._objects_within = 0
         self._at_end: list[Callable[[], None]] = []
         for part in () if self._alone else survey.objects.values():
@@ -157,9 +169,12 @@ class _Encoder:
         finally:
             self._objects_within -= 1
 
+    def refuse(self, problems: list[str]) -> None:
+        self._refusals += problems
+
     def raise_refusals(self) -> None:
         if self._refusals:
-            hint = "\nConvert these to plain values, or pass allow_pickle=True." if self._could_pickle else ""
+            hint = _HINT if self._could_pickle else ""
             raise UsageError("the state cannot be saved:\n  " + "\n  ".join(self._refusals) + hint)
 
     def _encode_unusual(self, value: Value, path: str, writer: Writer, what: Unsupported) -> Node:
@@ -189,6 +204,10 @@ class _Encoder:
     def _encode_container(self, kind: ObjectKind, value: Value, path: str, writer: Writer) -> Node:
         if id(value) in self._within:
             raise Unsupported("a container that holds itself")
+        if not self._objects_within and can_be_shared(value):
+            first = self._containers.setdefault(id(value), (path, value))[0]
+            if first != path:
+                self.document.setdefault("shared", {})[path] = first
         self._within.add(id(value))
         try:
             return kind.encode(self, value, path, writer)

@@ -7,6 +7,7 @@ from . import changes, gradient_watch
 from .changes import Changes, Facts
 from .families import optimizers_of
 from .gradient_watch import LoopWatch
+from .rebinding import FirstArrays
 from .survey import BARE, Survey
 from .values import Value
 
@@ -30,6 +31,7 @@ class History:
         self.is_equal_on_all_ranks = is_equal_on_all_ranks
         self.loop: LoopWatch | None = None  # while one runs
         self._starts: dict[Value, _Start] = {}
+        self._first_arrays: FirstArrays | None = None
         self._loop_state: Value = None
         self._loop_keys: set[Value] = set()
         gradient_watch.watch([])
@@ -39,6 +41,8 @@ class History:
         gradient_watch.watch(list(optimizers_of(survey).values()) if is_certain else [])
         if self._start_of(state, BARE):  # what is new in it, training has put there
             return
+        if BARE not in self._starts:
+            self._first_arrays = FirstArrays(survey)
         for key, facts in survey.facts_by_key.items():
             if key not in self._starts:
                 self._starts[key] = _Start(state, state.get(key), facts, is_certain)
@@ -84,6 +88,9 @@ class History:
         if not is_between_steps and survey.objects.keys() & found.get("training", {}).keys():
             del found["training"]
         return found
+
+    def first_arrays(self, state: Value) -> FirstArrays | None:
+        return self._first_arrays if self._start_of(state, BARE) else None
 
     def close(self) -> None:
         self._starts, self._loop_state = {}, None

@@ -28,6 +28,7 @@ class Surveyed(Protocol):
 
     arrays: dict[str, Array]
     objects: dict[str, Value]
+    containers: dict[str, Value]
 
     def path_of(self, value: Value) -> str | None:
         """Returns the first path of an array or an object."""
@@ -98,6 +99,9 @@ class Filling(Protocol):
         They are placed as those at the same paths in like are, or as parameter is. With reuse, like's
         own arrays are filled where they fit. Stateful objects are never made: like's are filled.
         """
+
+    def make_anew(self, node: Node, path: str, like: Value = None) -> Value:
+        """Is make for the value that is being filled, even if the state holds that in other places too."""
 
     def extra(self, path: str) -> Node:
         """Returns what encode_extra stored, or None."""

@@ -43,6 +43,9 @@ class Plan:
         first = self._claims.setdefault(id(container), (container, node))[1]
         return first is node or bool(first == node)
 
+    def release(self, container: Value) -> None:
+        del self._claims[id(container)]
+
     def read(self, name: str, view: View, path: str, group: list[int]) -> None:
         """group is live or new."""
         group.append(len(self.paths))

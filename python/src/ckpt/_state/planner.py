@@ -15,6 +15,8 @@ from .changes import Aspect, Changes
 from .object_kind import Replacement, Surveyed
 from .plan import Plan
 from .registry import live_parts, object_kind
+from .replicated import Replicated
+from .sharing import SharedContainers
 from .values import Node, Value, child_path, children_of, tag_of
 
 
@@ -46,6 +48,9 @@ class Planner:
         self._object_path: str | None = None  # of the one that is being filled
         self._by_address: dict[int, int] = {}
         self._made: dict[tuple[str, str], Array] = {}
+        self._filled: dict[str, Array] = {}  # the containers' own arrays, by stored name
+        self._kept = self.stored_changes.get("kept", {})
+        self._shared = SharedContainers(self)
 
     def fill_state(self, state: Value, stored: dict[Value, Node]) -> None:
         """Plans for the keys that stored has. The state loses those others that training has added."""
@@ -92,15 +97,23 @@ class Planner:
         return is_same_type and stored.shape == (form.shape if form.whole is None else form.whole)
 
     def fill(self, value: Value, node: Node, path: str) -> Replacement | None:
+        if path in self._shared and not isinstance(value, Replicated):
+            shared = self._shared.load(node, path, self._fill_alone, self.make_anew)
+            return None if shared is value else lambda: shared
+        return self._fill_alone(value, node, path)
+
+    def _fill_alone(self, value: Value, node: Node, path: str) -> Replacement | None:
         try:
             if path in self._reformed and not self._can_fill(value, node, path):
                 return self._replace(value, node, path)
             library = array_kind(type(value))
             if library and type(node) is dict and library.tag in node:  # by far the most common
                 view = library.view(value)
-                if not view.is_writable and self.fits(value, node):
+                if (not view.is_writable or path in self._kept) and self.fits(value, node):
                     return self._replace(value, node, path)
                 self._fill_view(view, node[library.tag], node, path)
+                if self._object_path is None:
+                    self._filled[node[library.tag]] = value
             elif library and tag_of(node) != "$pickle":
                 self._fill_from_other_kind(library, value, node, path)
             elif kind := object_kind(type(value)):
@@ -159,6 +172,13 @@ class Planner:
 
     def make(
         self, node: Node, path: str, like: Value = None, parameter: Array = None, *, reuse: bool = False
+    ) -> Value:
+        if path in self._shared:
+            return self._shared.load(node, path, self._fill_alone, self.make_anew)
+        return self.make_anew(node, path, like, parameter, reuse)
+
+    def make_anew(
+        self, node: Node, path: str, like: Value = None, parameter: Array = None, reuse: bool = False
     ) -> Value:
         try:
             if path in self._objects and self._fill_object(node, path, like):
@@ -220,6 +240,14 @@ class Planner:
         name = node[kind.tag]
         if (kind.tag, name) in self._made:
             return self._made[kind.tag, name]  # tied, as it was
+        if (
+            name in self._filled
+            and self._object_path is None
+            and array_kind(type(self._filled[name])) is kind
+        ):
+            return self._filled[
+                name
+            ]  # the same, but not for an object, which would see it before it is filled
         stored = self._stored(name)
         dtype = node.get("dtype") or LIBRARY_NAMES[stored.dtype]
         shape = stored.shape[:-1] if "dtype" in node else stored.shape

@@ -23,7 +23,9 @@ class Survey:
     @collector.paused()
     def __init__(self, state: dict[Value, Value]) -> None:
         self.arrays: dict[str, Array] = {}
+        self.loose_arrays: dict[str, Array] = {}  # those in containers, and not in modules
         self.objects: dict[str, Value] = {}
+        self.containers: dict[str, Value] = {}
         # For each top-level key that holds a container or an object. The others are together, under BARE.
         self.facts_by_key: dict[Value, Facts] = {BARE: {}}
         self._within: set[int] = set()
@@ -47,6 +49,7 @@ class Survey:
 
     def _add_arrays(self, library: ArrayKind, arrays: dict[str, Array]) -> None:
         self.arrays.update(arrays)
+        self.loose_arrays.update(arrays)
         self.facts("form").update(zip(arrays, library.outlines(arrays.values()), strict=True))
         if library.holds_weights:
             self.facts("trainable").update(
@@ -58,7 +61,9 @@ class Survey:
         if library := array_kind(cls):
             self._add_arrays(library, {path: value})
         elif (kind := object_kind(cls)) and id(value) not in self._within:
-            if not kind.is_container:
+            if kind.is_container:
+                self.containers[path] = value
+            else:
                 self.objects[path] = value
                 self.facts("form")[path] = "object"
             self._within.add(id(value))
