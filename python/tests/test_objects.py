@@ -1,6 +1,7 @@
 """Modules, objects and containers resume exactly, also where training changes their form."""
 
 import collections
+import copy
 import dataclasses
 import os
 import signal
@@ -316,6 +317,75 @@ def test_an_array_that_training_replaces_is_filled_only_if_it_has_no_other_use(t
         return state, step, lambda: state
 
     assert_resumes(tmp_path, trainer)
+
+
+def test_a_load_leaves_alone_what_the_state_has_only_pointed_to(tmp_path):
+    def trainer():
+        model, rows, phases = mlp(), torch.arange(16.0).reshape(8, 2), [[0.9], [0.5]]
+        state = {"best": model.state_dict(), "model": model, "row": rows[0], "phase": phases[0], "sum": 0.0}
+
+        def step(number):
+            state.update(
+                row=rows[number], phase=phases[number // 2 % 2], best=copy.deepcopy(model.state_dict())
+            )
+            state["sum"] += state["phase"][0] + state["row"][0].item()
+            model[0].bias.data += 1
+
+        return state, step, lambda: (state["best"], state["sum"], rows, phases)
+
+    assert_resumes(tmp_path, trainer, stops=(1, 3, 5))
+
+
+class Logger:
+    """It refers to itself, and to a list in the state."""
+
+    def __init__(self, lines):
+        self.lines, self.count, self.hook = lines, 0, self.write
+
+    def write(self):
+        self.count += 1
+        self.lines.append(self.count)
+
+
+def test_a_pickled_object_keeps_its_references(tmp_path):
+    def trainer():
+        logger = Logger(lines := [])
+        return {"lines": lines, "logger": logger}, lambda _: logger.hook(), lambda: (lines, logger.count)
+
+    assert_resumes(tmp_path, trainer, allow_pickle=True)
+
+
+def test_the_order_and_the_loss_of_keys_come_back(tmp_path):
+    def trainer():
+        recent, space = collections.OrderedDict(a=torch.zeros(1), b=torch.ones(1)), types.SimpleNamespace()
+        state = {"recent": recent, "space": space, "warm_up": 1}
+
+        def step(number):
+            recent.move_to_end(oldest := next(iter(recent)))
+            recent[oldest] += number + getattr(space, "late", 0) + state.pop("warm_up", 0)
+            if number == 4:
+                space.late = 7
+
+        return state, step, lambda: list(recent.values())
+
+    assert_resumes(tmp_path, trainer)
+
+
+def test_an_object_that_training_replaces_by_another_sort_is_refused(root):
+    def trainer():
+        state, _, result = trainer_of(mlp)()
+        state["scheduler"] = lr_scheduler.LinearLR(state["optimizer"])
+
+        def step(_):
+            state["scheduler"], state["model"][1] = lr_scheduler.StepLR(state["optimizer"], 2), nn.Dropout()
+
+        return state, step, result
+
+    run(root, trainer, stop_at=2)
+    with pytest.raises(
+        ckpt.IncompatibleError, match="(?s)model.1 is Tanh here, and Dropout.*scheduler is LinearLR"
+    ):
+        run(root, trainer)
 
 
 def test_one_array_that_becomes_two_is_refused_after_the_first_step(root):

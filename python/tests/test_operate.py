@@ -177,6 +177,7 @@ def test_status_lists_the_runs_below_a_path(reader: ckpt.Reader, root: Path, tmp
     assert (run.checkpoints, run.stored_bytes) == (3, sum(c.stored_bytes for c in checkpoints))
     assert (run.stale, run.problem) == (False, None)
     assert (started.step, started.time, started.stale) == (None, None, True)
-    assert all(timed.save_seconds >= timed.stall_seconds > 0 for timed in (run, *checkpoints))
+    assert all(timed.save_seconds >= timed.stall_seconds > 0 for timed in checkpoints)
+    assert run.stall_seconds == max(timed.stall_seconds for timed in checkpoints) and run.save_seconds > 0
     (tmp_path / "empty").mkdir()
     assert ckpt.status(tmp_path / "empty") == []

@@ -191,6 +191,13 @@ def leave_a_layer_out_at_times(model, optimizer, number):
     optimizer.step()
 
 
+def apply_in_the_next_step(model, optimizer, number):
+    if number < 4 or number % 3 == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+    backward(model)
+
+
 def accumulate_by_hand(model, _, number):
     backward(model)
     if number % 3 == 2:
@@ -205,6 +212,7 @@ def accumulate_by_hand(model, _, number):
         accumulate_and_clear_after,
         accumulate_and_clear_before,
         never_clear,
+        apply_in_the_next_step,
         leave_a_layer_out_at_times,
         accumulate_by_hand,
     ],

@@ -31,6 +31,13 @@ def test_sigusr1_stops_unless_the_trainer_handles_it(tmp_path):
     assert (stored_steps(tmp_path / "stopped"), stored_steps(tmp_path / "handled"), heard) == ([4], [9], [1])
 
 
+def test_a_signal_in_the_last_step_is_not_swallowed(root):
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.Stopped):
+        for _ in saver.steps({}, 1):
+            signal.raise_signal(signal.SIGTERM)
+    assert stored_steps(root) == [1]
+
+
 def test_a_step_that_outlasts_the_grace_period_is_saved(root):
     with pytest.raises(ckpt.Stopped):
         stop_at(root, signal.SIGTERM, lambda: time.sleep(0.05), grace=0.001)
@@ -104,8 +111,17 @@ def test_other_children_can_be_terminated(root, method):
 def test_workers_that_began_before_the_saver_outlive_a_signal_to_all(processes, tmp_path):
     trainer = processes.start(
         """
-        import torch
-        batches = iter(torch.utils.data.DataLoader(range(999), num_workers=1, multiprocessing_context="fork"))
+        import subprocess, torch
+
+        def decode(batch):  # what a worker starts can still be terminated
+            if batch == [0]:
+                with subprocess.Popen(["sleep", "600"]) as tool:
+                    tool.terminate()
+            return batch
+
+        options = {"num_workers": 1, "multiprocessing_context": "fork", "collate_fn": decode}
+        batches = iter(torch.utils.data.DataLoader(range(999), **options))
+        next(batches)
         with ckpt.Saver(ROOT) as saver:
             for step in saver.steps({}, 9):
                 os.killpg(0, signal.SIGTERM)

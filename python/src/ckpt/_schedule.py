@@ -137,7 +137,8 @@ class Schedule:
                 raise
             log.warning("trying the last save again: %s", error)
             self._save_and_wait(second_try)
-        self._stored_step, self._started_step, self._is_storing_last = step, None, False
+        self._stored_step = self._tried_step = step
+        self._started_step, self._is_storing_last = None, False
         self._note_end()
 
     def _note_end(self) -> None:

@@ -85,9 +85,12 @@ class Steps:
         self._restore = self._after_load = None
         self._session.begin(self.step)
         self._schedule.signals.catch()
+        has_steps = self.step < self._total
         try:
             yield from self._remaining_steps()
             self._schedule.finish(self.step, self._save)
+            if has_steps:  # the code after the loop may be another loop
+                self._after_step(wants_save=True)
         finally:
             self._history.loop = None
             self._schedule.close()

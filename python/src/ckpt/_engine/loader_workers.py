@@ -1,7 +1,7 @@
 """Shields the workers of PyTorch's loaders from a stop signal that is meant for their trainer.
 
 torchrun and Slurm signal every process. Workers that died of it would fail the step that is to
-be saved. So they block those signals. But SIGTERM is also how the trainer ends them as it exits,
+be saved. So they pass over those signals. But SIGTERM is also how the trainer ends them as it exits,
 so its terminate() sends them another signal instead.
 """
 
@@ -70,8 +70,26 @@ def _run_worker(process: Process) -> None:
         os._exit(0)  # as PyTorch's own handler does
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
+    _pass_over_stops_once_started()
     threading.Thread(target=end_when_told, name="ckpt-end", daemon=True).start()
     type(process).run(process)
+
+
+def _pass_over_stops_once_started() -> None:
+    """A program that the dataset starts would inherit the mask. It does not inherit a handler."""
+    # private: this is where a worker sets PyTorch's own handlers, which would replace ours
+    handling: Any = importlib.import_module("torch.utils.data._utils.signal_handling")
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_handlers_and_ours() -> None:
+        set_handlers()
+        for number in STOPS:
+            signal.signal(number, lambda *_: None)
+            signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+
+    handling._set_worker_signal_handlers = set_handlers_and_ours
 
 
 def _run_unshielded(process: Process) -> None:

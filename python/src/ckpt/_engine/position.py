@@ -52,3 +52,8 @@ class Position:
         if not self._has_ended:
             self._has_ended = True
             _ENDING.pack_into(self._data, _ENDING_AT, ending)
+
+    def close(self) -> None:
+        data, self._data = self._data, bytearray(_SIZE)
+        if isinstance(data, mmap.mmap):
+            data.close()

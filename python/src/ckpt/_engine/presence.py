@@ -42,6 +42,7 @@ class Presence:
         """Is for when the host has finished. It removes the file itself, unless it is killed."""
         with contextlib.suppress(OSError):
             os.unlink(self.path)
+        self.position.close()
         if self._release:
             self._release()
 

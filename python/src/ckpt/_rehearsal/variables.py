@@ -9,6 +9,7 @@ import random
 import sys
 import sysconfig
 import threading
+import types
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -118,6 +119,8 @@ def _parts(value: Value) -> list[tuple[Value, Value]]:
         # Its tensors are described as a whole. What is left is what its own code has added.
         own = [(name, part) for name, part in value.named_modules() if _is_of_trainers_class(part)]
         return [(f"{name}.{key}".lstrip("."), item) for name, part in own for key, item in _public(part)]
+    if isinstance(value, types.SimpleNamespace):
+        return list(vars(value).items())
     if _is_of_trainers_class(value) and not _is(value, "torch.utils.data", "Dataset"):
         return list(getattr(value, "__dict__", {}).items())
     return []

@@ -5,13 +5,14 @@ training made the difference, and a load repeats it, or the script has been edit
 of the first kind can tell the two apart.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 Aspect = Literal[
-    "form",  # the shape and type of an array, or the class of an object, in a container
+    "form",  # the shape and type of an array in a container, or that there is an object
+    "class",  # of an object, or of a module's layer
     "kept",  # an array that was replaced in its container, and that the script still uses
     "keys",  # of a container
-    "late_key",  # a top-level key that the state lacked
+    "late_key",  # a top-level key that the state lacked, or with False has lost
     "parameter",  # the shape and type of one in a module
     "buffer",
     "trainable",  # requires_grad
@@ -19,8 +20,8 @@ Aspect = Literal[
     "groups",  # which parameters an optimizer has
 ]
 Facts = dict[Aspect, dict[str, object]]  # by path
-# The paths that have changed. A flag comes with its value, and all else with whether the path is new.
-Changes = dict[Aspect, dict[str, bool]]
+# The paths that have changed. A flag or a class comes with its value, and all else with whether it is new.
+Changes = dict[Aspect, dict[str, Any]]
 
 FLAGS: tuple[Aspect, ...] = ("trainable", "training")
 _MISSING = object()
@@ -33,10 +34,10 @@ def compare(start: Facts, now: Facts, *, going_back: bool) -> Changes:
         before, after = start.get(aspect, {}), now.get(aspect, {})
         if before == after:
             continue
-        if aspect in FLAGS:
+        if aspect in FLAGS or aspect == "class":
             values = before if going_back else after
             changes[aspect] = {
-                path: bool(values[path]) for path in after if before.get(path, after[path]) != after[path]
+                path: values[path] for path in after if before.get(path, after[path]) != after[path]
             }
         else:
             counts_new = going_back or aspect in ("parameter", "buffer")

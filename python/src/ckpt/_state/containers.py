@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from .._arrays.view import LacksData
 from . import values
 from .object_kind import Filling, ObjectKind, Replacement, Saving, Surveying, Writer
-from .references import name_of_code
 from .values import Node, Value, child_path
 
 _MUTABLE = (dict, list, set, collections.deque)
@@ -20,7 +19,7 @@ class ContainerKind(ObjectKind):
         return cls in values.CONTAINERS
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
-        walk.facts("keys")[path] = frozenset(value) if isinstance(value, dict) else len(value)
+        walk.facts("keys")[path] = tuple(value) if isinstance(value, dict) else len(value)
         for key, item in walk.visit_arrays(dict(values.items_of(value) or ()), path).items():
             walk.visit(item, child_path(path, key))
 
@@ -113,31 +112,17 @@ def replace(walk: Filling, value: Value, node: Node, path: str) -> Replacement |
     new = walk.make_anew(node, path, value)
     if new is value:
         return None
-    refill = _refiller(value) if type(new) is type(value) else None
-    if refill is None or not walk.plan.claim(value, node):
+    is_refilled = type(new) is type(value) and isinstance(value, (*_MUTABLE, bytearray))
+    if not is_refilled or not walk.plan.claim(value, node):
         return lambda: new
-    walk.plan.last.append(functools.partial(refill, value, new))
+    walk.plan.last.append(functools.partial(_take_contents, value, new))
     return None
-
-
-def _refiller(value: Value) -> Callable[[Value, Value], None] | None:
-    if isinstance(value, (*_MUTABLE, bytearray)):
-        return _take_contents
-    # A pickled object is all in its attributes, unless its class pickles it in a way of its own.
-    cls: Value = type(value)
-    is_ordinary = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
-    is_data = hasattr(value, "__dict__") and name_of_code(value) is None
-    return _take_attributes if is_ordinary and is_data else None
 
 
 def _take_contents(old: Value, new: Value) -> None:
     _refill(old, dict(new.items() if isinstance(new, dict) else enumerate(new)))
-    if hasattr(old, "__dict__"):
-        _take_attributes(old, new)
-
-
-def _take_attributes(old: Value, new: Value) -> None:
-    _refill(vars(old), dict(vars(new)))
+    if hasattr(old, "__dict__"):  # a subclass, which was pickled
+        _refill(vars(old), dict(vars(new)))
 
 
 KIND = ContainerKind()

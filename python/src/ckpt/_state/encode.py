@@ -71,11 +71,11 @@ def _encode_training(
 ) -> None:
     history.note_start(state, survey, is_certain=False)
     encoder.document["changed"] = history.changes(state, survey)
-    if first_arrays := history.first_arrays(state):
-        if kept := first_arrays.kept_elsewhere(survey, encoder.holds):
+    if first_values := history.first_values(state):
+        if kept := first_values.kept_elsewhere(survey, encoder.holds):
             encoder.document["changed"]["kept"] = kept
         # A real save goes ahead, since an edited script can still load it.
-        encoder.refuse(first_arrays.parted(survey) if is_trial else [])
+        encoder.refuse(first_values.parted(survey) if is_trial else [])
     if not history.is_certain(state, survey):
         encoder.document["start_unknown"] = True
     buckets.encode(encoder)

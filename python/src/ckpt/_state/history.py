@@ -7,7 +7,7 @@ from . import changes, gradient_watch
 from .changes import Changes, Facts
 from .families import optimizers_of
 from .gradient_watch import LoopWatch
-from .rebinding import FirstArrays
+from .rebinding import FirstValues
 from .survey import BARE, Survey
 from .values import Value
 
@@ -31,7 +31,7 @@ class History:
         self.is_equal_on_all_ranks = is_equal_on_all_ranks
         self.loop: LoopWatch | None = None  # while one runs
         self._starts: dict[Value, _Start] = {}
-        self._first_arrays: FirstArrays | None = None
+        self._first_values: FirstValues | None = None
         self._loop_state: Value = None
         self._loop_keys: set[Value] = set()
         gradient_watch.watch([])
@@ -42,7 +42,7 @@ class History:
         if self._start_of(state, BARE):  # what is new in it, training has put there
             return
         if BARE not in self._starts:
-            self._first_arrays = FirstArrays(survey)
+            self._first_values = FirstValues(survey)
         for key, facts in survey.facts_by_key.items():
             if key not in self._starts:
                 self._starts[key] = _Start(state, state.get(key), facts, is_certain)
@@ -73,8 +73,11 @@ class History:
         return all(start and start.is_certain for start in starts)
 
     def changes(self, state: Value, survey: Survey, *, going_back: bool = False) -> Changes:
-        late = state.keys() - self._loop_keys if state is self._loop_state else set()
-        found: Changes = {"late_key": {str(key): True for key in state if key in late}} if late else {}
+        found: Changes = {}
+        if state is self._loop_state and state.keys() != self._loop_keys:
+            found["late_key"] = {
+                str(key): key in state for key in sorted(state.keys() ^ self._loop_keys, key=str)
+            }
         for key, facts in survey.facts_by_key.items():
             start = self._start_of(state, key)
             # Such a key was not there, or held no container or object.
@@ -85,15 +88,21 @@ class History:
                     found.setdefault(aspect, {}).update(paths)
         # A loop of the user's own may save in the middle of an evaluation, where no restart goes on.
         is_between_steps = going_back or state is self._loop_state
-        if not is_between_steps and survey.objects.keys() & found.get("training", {}).keys():
-            del found["training"]
+        if not is_between_steps and "training" in found:
+            evaluated = tuple(f"{path}." for path in survey.objects.keys() & found["training"].keys())
+            found["training"] = {
+                path: mode for path, mode in found["training"].items() if not f"{path}.".startswith(evaluated)
+            }
+        first = self.first_values(state)
+        if going_back and first:
+            found["kept"] = first.kept_elsewhere(survey, survey.is_saved_by_itself) | first.borrowed(survey)
         return found
 
-    def first_arrays(self, state: Value) -> FirstArrays | None:
-        return self._first_arrays if self._start_of(state, BARE) else None
+    def first_values(self, state: Value) -> FirstValues | None:
+        return self._first_values if self._start_of(state, BARE) else None
 
     def close(self) -> None:
-        self._starts, self._loop_state = {}, None
+        self._starts, self._loop_state, self._first_values = {}, None, None
 
     def _start_of(self, state: Value, key: Value) -> _Start | None:
         start = self._starts.get(key)

@@ -17,9 +17,9 @@ class ModuleKind(ObjectKind):
         return derives_from(cls, "torch.nn", "Module")
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
-        modes, trainable = walk.facts("training"), walk.facts("trainable")
+        modes, trainable, classes = walk.facts("training"), walk.facts("trainable"), walk.facts("class")
         for prefix, module in submodules(value, path):
-            modes[prefix] = module.training
+            modes[prefix], classes[prefix] = module.training, wrappers.plain_class(module)
             # private: the public lists leave out those that are None, and are slow
             members: dict[Aspect, Value] = {"parameter": module._parameters, "buffer": module._buffers}
             for aspect, tensors in members.items():

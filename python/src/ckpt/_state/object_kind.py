@@ -33,6 +33,9 @@ class Surveyed(Protocol):
     def path_of(self, value: Value) -> str | None:
         """Returns the first path of an array or an object."""
 
+    def anchors(self) -> dict[str, Value]:
+        """Returns what any restart has too: objects, parameters, and top-level containers and arrays."""
+
     def is_saved_by_itself(self, value: Value) -> bool:
         """Is False for what was found only through another object's attributes, or not at all."""
 

@@ -49,16 +49,18 @@ class Planner:
         self._by_address: dict[int, int] = {}
         self._made: dict[tuple[str, str], Array] = {}
         self._filled: dict[str, Array] = {}  # the containers' own arrays, by stored name
-        self._kept = self.stored_changes.get("kept", {})
+        self._kept = self.stored_changes.get("kept", {}) | self.live_changes.get("kept", {})
         self._shared = SharedContainers(self)
 
     def fill_state(self, state: Value, stored: dict[Value, Node]) -> None:
-        """Plans for the keys that stored has. The state loses those others that training has added."""
-        added = self.live_changes.get("late_key", {})
-        dropped = [key for key in state if key not in stored and str(key) in added]
+        """Plans for the keys that stored has. The state loses others that training added or removed."""
+        dropped = [key for key in state if key not in stored and self.has_changed("late_key", str(key))]
         for key in state:
             if key not in stored and key not in dropped:
-                self.plan.misfit(str(key), "is not in the checkpoint")
+                advice = "; to add it, load the other keys with saver.load, and save them all once"
+                self.plan.misfit(
+                    str(key), "is not in the checkpoint" + (advice if self._is_for_trainer else "")
+                )
         new_items = containers.fill_items(self, dict(state), stored, "")
 
         def change() -> None:
@@ -104,12 +106,15 @@ class Planner:
 
     def _fill_alone(self, value: Value, node: Node, path: str) -> Replacement | None:
         try:
+            if path in self._kept and not isinstance(value, Replicated):
+                new = self.make_anew(node, path, value if arrays.is_array(value) else None)
+                return lambda: new
             if path in self._reformed and not self._can_fill(value, node, path):
                 return self._replace(value, node, path)
             library = array_kind(type(value))
             if library and type(node) is dict and library.tag in node:  # by far the most common
                 view = library.view(value)
-                if (not view.is_writable or path in self._kept) and self.fits(value, node):
+                if not view.is_writable and self.fits(value, node):
                     return self._replace(value, node, path)
                 self._fill_view(view, node[library.tag], node, path)
                 if self._object_path is None:
@@ -222,7 +227,10 @@ class Planner:
         if tag == "$pickle":
             if not self._candidate.allow_pickle:
                 raise Unsupported("pickled; pass allow_pickle=True if you trust the checkpoint")
-            return references.decode_pickle(node[tag], self.survey)
+            # An object's own load_state_dict decides what becomes of the values in its state.
+            value, fill = references.decode_pickle(node, self.survey, None if self._object_path else like)
+            self.plan.last += [fill] if fill else []
+            return value
         if tag in ("$code", "$elsewhere", "$lazy"):
             here = references.name_of_code(like) if tag == "$code" else type(like).__qualname__
             if self._is_for_trainer and tag != "$lazy" and here != node[tag]:

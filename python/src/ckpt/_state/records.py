@@ -47,6 +47,11 @@ class RecordKind(ObjectKind):
         if _is_named_tuple(type(value)):
             return lambda: _build(type(value), new_fields())
         walk.plan.last.append(lambda: _set_fields(value, new_fields()))
+        if walk.has_changed("keys", path):
+            walk.plan.last += [
+                functools.partial(vars(value).pop, name)
+                for name in getattr(value, "__dict__", {}).keys() - stored.keys()
+            ]
         return None
 
     def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:

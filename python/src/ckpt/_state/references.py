@@ -1,14 +1,18 @@
 """Values that are not data: code in an object's state_dict, and pickles that refer to the live state."""
 
 import base64
+import copyreg
 import functools
 import inspect
 import io
 import pickle
+from collections.abc import Callable
 
 from .._arrays.view import Unsupported
 from .object_kind import Surveyed
 from .values import Node, Value, encode_bytes
+
+_ITSELF = ""
 
 
 def name_of_code(value: Value) -> str | None:
@@ -19,23 +23,70 @@ def name_of_code(value: Value) -> str | None:
 
 
 def encode_pickle(value: Value, survey: Surveyed) -> Node:
-    """The state's own objects and parameters stay out of it, or a load would hand back copies of them."""
+    """An ordinary object is stored as its class and its state, so that a load can fill a live one."""
+    anchors = {id(anchor): path for path, anchor in reversed(survey.anchors().items()) if anchor is not value}
+    state = _ordinary_state(value)
+    if state is None:
+        return {"$pickle": _dump(value, anchors)}
+    return {"$pickle": _dump(type(value), {}), "state": _dump(state, anchors | {id(value): _ITSELF})}
+
+
+def decode_pickle(node: Node, survey: Surveyed, live: Value) -> tuple[Value, Callable[[], object] | None]:
+    """Returns a new value, or else live with what fills it."""
+    anchors = survey.anchors()
+    value = _load(node["$pickle"], anchors)
+    if "state" not in node:
+        return value, None
+    target = live if type(live) is value else value.__new__(value)
+    fill = functools.partial(_set_state, target, _load(node["state"], anchors | {_ITSELF: target}))
+    if target is live:
+        return live, fill
+    fill()
+    return target, None
+
+
+def _ordinary_state(value: Value) -> Value:
+    """Returns None if pickle would do more than make an empty object and give it a state."""
+    if name_of_code(value) is not None:
+        return None
+    make, arguments, state, *items = (*value.__reduce_ex__(pickle.DEFAULT_PROTOCOL), None)
+    is_ordinary = make is getattr(copyreg, "__newobj__", None) and arguments == (type(value),)
+    return (
+        state
+        if is_ordinary
+        and all(each is None for each in items)
+        and (isinstance(state, dict) or hasattr(value, "__setstate__"))
+        else None
+    )
+
+
+def _set_state(value: Value, state: Value) -> None:
+    if hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+        return
+    # What a __getstate__ has left out, such as a lock, stays.
+    if getattr(type(value), "__getstate__", None) is getattr(object, "__getstate__", None):
+        vars(value).clear()
+    vars(value).update(state)
+
+
+def _dump(value: Value, anchors: dict[int, str]) -> str:
+    """The state's own objects stay out of it, or a load would hand back copies of them."""
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, part: Value) -> str | None:
-            return survey.path_of(part) if part is not value and survey.is_saved_by_itself(part) else None
+            return anchors.get(id(part))
 
     file = io.BytesIO()
     Pickler(file).dump(value)
-    return {"$pickle": encode_bytes(file.getvalue())}
+    return encode_bytes(file.getvalue())
 
 
-def decode_pickle(text: str, survey: Surveyed) -> Value:
+def _load(text: str, anchors: dict[str, Value]) -> Value:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, path: str) -> Value:
-            found = survey.objects.get(path, survey.arrays.get(path))
-            if found is None:
+            if path not in anchors:
                 raise Unsupported(f"pickled with a reference to {path}, which must be loaded with it")
-            return found
+            return anchors[path]
 
     return Unpickler(io.BytesIO(base64.b64decode(text))).load()

@@ -80,10 +80,6 @@ class Restore:
         )
         plan, wanted = planner.plan, self._choose_keys(stored, planner.stored_changes.get("late_key", {}))
         planner.fill_state(self.state, {key: stored[key] for key in wanted})
-        if history and not self.goes_back and len(wanted) < len(self.state):
-            plan.misfits.append(
-                "To add a key to a run, load the others with saver.load, and save them all once."
-            )
         # Weights alone are for an evaluation, or for another stage of training.
         if optimizers_of(survey) or (history and not self.keys_left_out):
             if history and not is_resized:
@@ -238,7 +234,7 @@ def _wrongly_tied(memory: Memory, plan: Plan) -> list[str]:
         ).cast("B")
 
     return [
-        f"{plan.paths[second]} is tied to {plan.paths[first]} here, and differs from it in the checkpoint; untie them"
+        f"{plan.paths[second]} is tied to {plan.paths[first]} here, and differs from it in the checkpoint"
         for first, second in plan.must_match
         if staged(first) != staged(second)
     ]

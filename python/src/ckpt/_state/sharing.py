@@ -27,7 +27,12 @@ class SharedContainers:
         self._loaded: dict[str, Value] = {}
         for path in sorted(self._first_path, key=len):  # the trainer most likely has a name for the outermost
             first, live = self._first_path[path], walk.survey.containers.get(path)
-            if first not in self._live and can_be_shared(live) and walk.plan.claim(live, first):
+            if (
+                first not in self._live
+                and can_be_shared(live)
+                and not walk.has_changed("kept", path)
+                and walk.plan.claim(live, first)
+            ):
                 self._live[first] = live
 
     def __contains__(self, path: str) -> bool:

@@ -47,6 +47,9 @@ class StatefulKind(ObjectKind):
             arrangement.undo(lambda: current is None or set_state(bring_back()))
 
         state = walk.make(node, path, current)
+        # It may read the weights of a module in its state, which are filled only later.
+        if any(hasattr(part, "named_parameters") for part in walk.live_parts(current)):
+            walk.plan.last.append(functools.partial(set_state, state))
         walk.plan.calls.append(Call(path, load, state, functools.partial(set_aside, walk, current), undo))
 
 

@@ -12,7 +12,9 @@ from .._engine import collector
 from . import attributes
 from .changes import Aspect, Facts
 from .registry import object_kind
+from .sharing import can_be_shared
 from .values import Value
+from .wrappers import plain_class
 
 BARE = object()
 
@@ -66,6 +68,7 @@ class Survey:
             else:
                 self.objects[path] = value
                 self.facts("form")[path] = "object"
+                self.facts("class")[path] = plain_class(value)
             self._within.add(id(value))
             kind.survey(self, value, path)
             self._within.remove(id(value))
@@ -88,6 +91,16 @@ class Survey:
 
     def path_of(self, value: Value) -> str | None:
         return self._paths.get(id(value))
+
+    def anchors(self) -> dict[str, Value]:
+        return self._anchors
+
+    @functools.cached_property
+    def _anchors(self) -> dict[str, Value]:
+        own = {path: v for path, v in (self.arrays | self.objects).items() if self.is_saved_by_itself(v)}
+        loose = {path: v for path, v in self.containers.items() if can_be_shared(v)} | self.loose_arrays
+        nested = {path for path, v in loose.items() if "." in path and not getattr(v, "requires_grad", False)}
+        return {path: value for path, value in (own | loose).items() if path not in nested}
 
     def is_saved_by_itself(self, value: Value) -> bool:
         return id(value) in self._saved_by_themselves

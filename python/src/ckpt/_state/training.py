@@ -16,6 +16,7 @@ from .gradient_watch import LoopWatch, is_spent, is_zero
 from .modules import submodules
 from .object_kind import Filling, Saving, Surveyed, Writer
 from .values import Value, tag_of
+from .wrappers import plain_class
 
 
 def parameters_of(survey: Surveyed, unfrozen: Container[str] = ()) -> dict[str, Array]:
@@ -61,6 +62,7 @@ def encode_gradients(walk: Saving, loop: LoopWatch | None) -> None:
 
 def fill(walk: Filling) -> None:
     parameters = parameters_of(walk.survey, walk.stored_changes.get("trainable", {}))
+    _check_classes(walk)
     walk.plan.last += flag_setters(walk.survey, _merged_flags(walk))
     cleared = set(walk.document.get("cleared_gradients", ()))
     for name, parameter in parameters.items():
@@ -93,6 +95,18 @@ def _zero_gradient(parameter: Array) -> None:
         parameter.grad.detach().zero_()
     elif getattr(parameter, "grad_dtype", parameter.dtype) in (None, parameter.dtype):
         parameter.grad = sys.modules["torch"].zeros_like(parameter)
+
+
+def _check_classes(walk: Filling) -> None:
+    """A scheduler would take the state of another sort, and a layer may have none to tell it by."""
+    wanted = walk.live_changes.get("class", {}) | walk.stored_changes.get("class", {})
+    live = dict(_modules_of(walk.survey)) | walk.survey.objects if wanted else {}
+    for path, name in wanted.items():
+        if path in live and plain_class(live[path]) != name:
+            problem = (
+                f"is {plain_class(live[path])} here, and {name} in the checkpoint, since training replaces it"
+            )
+            walk.plan.misfit(path, f"{problem}; put one there before the load")
 
 
 def _merged_flags(walk: Filling) -> Changes:

@@ -79,3 +79,9 @@ def _hides_gradients(module: Value) -> bool:
         for group in groups
         for parameter in group.fsdp_params
     )
+
+
+def plain_class(value: Value) -> str:
+    """Returns the name of its class, as it is before PyTorch wraps, shards or initializes it."""
+    name = type(unwrap(value)).__name__
+    return name.removeprefix("FSDP").removeprefix("Parametrized").removeprefix("Lazy")
