@@ -49,7 +49,7 @@ class RecordKind(ObjectKind):
         walk.plan.last.append(lambda: _set_fields(value, new_fields()))
         if walk.has_changed("keys", path):
             walk.plan.last += [
-                functools.partial(vars(value).pop, name)
+                functools.partial(value.__dict__.pop, name)
                 for name in getattr(value, "__dict__", {}).keys() - stored.keys()
             ]
         return None

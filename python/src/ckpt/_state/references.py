@@ -49,15 +49,11 @@ def _ordinary_state(value: Value) -> Value:
     """Returns None if pickle would do more than make an empty object and give it a state."""
     if name_of_code(value) is not None:
         return None
-    make, arguments, state, *items = (*value.__reduce_ex__(pickle.DEFAULT_PROTOCOL), None)
-    is_ordinary = make is getattr(copyreg, "__newobj__", None) and arguments == (type(value),)
-    return (
-        state
-        if is_ordinary
-        and all(each is None for each in items)
-        and (isinstance(state, dict) or hasattr(value, "__setstate__"))
-        else None
-    )
+    reduced: Value = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    if reduced[:2] != (getattr(copyreg, "__newobj__", None), (type(value),)) or len(reduced) < 3:
+        return None
+    state, has_items = reduced[2], any(items is not None for items in reduced[3:])
+    return state if not has_items and (isinstance(state, dict) or hasattr(value, "__setstate__")) else None
 
 
 def _set_state(value: Value, state: Value) -> None:
@@ -66,8 +62,8 @@ def _set_state(value: Value, state: Value) -> None:
         return
     # What a __getstate__ has left out, such as a lock, stays.
     if getattr(type(value), "__getstate__", None) is getattr(object, "__getstate__", None):
-        vars(value).clear()
-    vars(value).update(state)
+        value.__dict__.clear()
+    value.__dict__.update(state)
 
 
 def _dump(value: Value, anchors: dict[int, str]) -> str:

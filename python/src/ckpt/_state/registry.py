@@ -27,12 +27,14 @@ KINDS: list[ObjectKind] = [importlib.import_module(f".{name}", __package__).KIND
 object_kind = first_owner(KINDS)  # of a class, or None for that of an array or a plain value
 
 
-def live_parts(value: Value) -> Iterator[Value]:
+def live_parts(value: Value, within: tuple[int, ...] = ()) -> Iterator[Value]:
     """Yields the arrays and stateful objects in value, looking through containers."""
     kind = object_kind(type(value))
     if kind and kind.is_container:
-        for item in kind.contents(value):
-            yield from live_parts(item)
+        if id(value) not in within:  # one that holds itself is refused elsewhere
+            within = (*within, id(value))
+            for item in kind.contents(value):
+                yield from live_parts(item, within)
     elif kind or is_array(value):
         yield value
 
