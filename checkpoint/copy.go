@@ -180,7 +180,7 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	root, err := ledger.Establish(ctx, c.to.FS)
+	root, err := ledger.Establish(ctx, c.to.ledger().Tree.FS)
 	if err != nil {
 		return Info{}, err
 	}

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 
 	"golang.org/x/sync/semaphore"
 
@@ -20,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/rehearse/realroot"
 )
 
 // Open makes the caller the writer of the root at fsys. From then on no earlier
@@ -43,9 +42,8 @@ func (o Options) tierKinds() []tier.Kind {
 }
 
 func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
-	// Whatever `ckpt rehearse` starts is killed on purpose, and must fence no real job.
-	if scratch := os.Getenv("CKPT_REHEARSAL"); scratch != "" && !strings.HasPrefix(fsys.String(), scratch+"/") {
-		return nil, errors.New("CKPT_REHEARSAL is set, and a rehearsal writes to no real root; only the Python package can be rehearsed")
+	if err := realroot.CheckWritable(fsys); err != nil {
+		return nil, err
 	}
 	store := Store{FS: fsys, Logger: options.Logger, Progress: options.Progress, Events: options.Events}
 	group := options.Ranks.group(store)

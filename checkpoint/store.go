@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/rehearse/realroot"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
@@ -35,7 +36,10 @@ type Store struct {
 // estimate, and never less than Done.
 type Progress struct{ Done, Total int64 }
 
-func (s Store) ledger() ledger.Ledger { return ledger.New(atomicfs.Tree{FS: s.FS}, nil) }
+// ledger is the way by which every write of a Store reaches its root.
+func (s Store) ledger() ledger.Ledger {
+	return ledger.New(atomicfs.Tree{FS: realroot.Guard(s.FS)}, nil)
+}
 
 func (s Store) logger() *slog.Logger { return cmp.Or(s.Logger, slog.New(slog.DiscardHandler)) }
 

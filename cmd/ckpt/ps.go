@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/internal/host/target"
+	"github.com/ckpt/ckpt/internal/rehearse/realroot"
 	"github.com/ckpt/ckpt/ps/client"
 )
 
@@ -45,6 +46,10 @@ func onJob(cmd *cobra.Command, run func(context.Context, *client.Client) error) 
 		}
 		if timeout <= 0 {
 			return usagef("--timeout must be positive")
+		}
+		isDryRun, _ := flags.GetBool("dry-run") // false if there is no such flag
+		if err := realroot.CheckNoRehearsal(); err != nil && cmd.Name() != "status" && !isDryRun {
+			return err
 		}
 		c, err := job.Dial(cmd.Context(), 0, timeout)
 		if err != nil {

@@ -44,6 +44,10 @@ func TestPSActsOnARunningJob(t *testing.T) {
 		require.Equal(t, code, got, "%s", &out)
 		return out.String()
 	}
+	t.Setenv("CKPT_REHEARSAL", t.TempDir())
+	for _, write := range []string{"save", "shrink", "export"} {
+		require.Contains(t, run(1, write), "a rehearsal writes to no real root")
+	}
 	require.Regexp(t, `state +idle\ncheckpoint +none`, run(0, "status"))
 
 	c, err := client.Dial(ctx, []string{ready.Address}, client.Options{Trainer: 0, Token: "secret"})
@@ -55,6 +59,8 @@ func TestPSActsOnARunningJob(t *testing.T) {
 	require.NoError(t, c.Report(ctx, trainstatus.Status{Step: 42}))
 
 	require.Contains(t, run(0, "shrink --dry-run"), "users: would multiply the counts of 2 rows by 0.5")
+	t.Setenv("CKPT_REHEARSAL", "")
+
 	require.Equal(t, "users: deleted 1 of 2 rows\n", run(0, "shrink --day 2026-12-31"))
 	require.Contains(t, run(0, "shrink --day 20261231"), "has been ended already")
 	require.JSONEq(t, `[{"table": "users", "rows": 1, "shrunk": true, "deleted": 0}]`, run(0, "shrink --json"))

@@ -15,10 +15,8 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/internal/host/supervise"
+	"github.com/ckpt/ckpt/internal/rehearse/realroot"
 )
-
-// folderVar names the scratch folder. Package checkpoint opens no root outside it.
-const folderVar = "CKPT_REHEARSAL"
 
 // A stage starts the trainer, and answers its requests.
 type stage struct {
@@ -82,7 +80,7 @@ func (s *stage) start(ctx context.Context, saves int) (life, error) {
 		return life{}, err
 	}
 	cmd := exec.Command(s.Command[0], s.Command[1:]...)
-	cmd.Env = append(os.Environ(), folderVar+"="+s.folder)
+	cmd.Env = append(os.Environ(), realroot.ScratchVar+"="+s.folder)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = s.Output, s.Output, time.Second
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	if err := cmd.Start(); err != nil {
