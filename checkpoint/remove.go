@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
-	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 )
 
@@ -23,6 +22,7 @@ type RemoveOptions struct {
 // checkpoint that stays, and such a refusal changes nothing.
 //
 // Removing the newest checkpoint fences the root's writer, whose next save may build on it.
+// That is refused while a writer's cache may hold newer saves, which only Rollback gives up.
 func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOptions) (removed []Info, err error) {
 	ctx, end := s.begin(ctx)
 	defer end()
@@ -40,6 +40,7 @@ func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOption
 	doomed, err := s.selectForRemoval(p.infos, numbers)
 	if err == nil && slices.Contains(numbers, newest) {
 		err = protectSuccessor(p.infos, numbers, func(n int64) error { return p.ledger.Marks.CheckNotDoomed(ctx, n) })
+		err = errors.Join(err, upload.CheckNoneWaiting(ctx, p.ledger))
 	}
 	switch {
 	case err != nil:
@@ -125,7 +126,7 @@ func (s Store) selectForRemoval(infos []Info, numbers []int64) (doomed []Info, r
 	return doomed, nil
 }
 
-// removeWithNewest fences the writer, and gives up the saves in its cache only once the removal has succeeded.
+// removeWithNewest fences the writer first, which leaves its cached saves recoverable.
 func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, error) {
 	saver, err := s.fenceWriter(ctx)
 	if err != nil {
@@ -133,20 +134,16 @@ func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, e
 	}
 	defer saver.Close() // it has nothing in the background
 	root, owner := saver.writer.Ledger, saver.writer.Owner
-	removed, err := s.removeNumbers(ctx, numbers, func(p *pruner) error {
+	return s.removeNumbers(ctx, numbers, func(p *pruner) error {
+		// A writer with a cache may have opened between the first check and the fence.
+		if err := upload.CheckNoneWaiting(ctx, root); err != nil {
+			return err
+		}
 		if err := protectSuccessor(p.infos, numbers, func(n int64) error { return root.Marks.Hold(ctx, n, owner.Opened) }); err != nil {
 			return err
 		}
 		return upload.ForgetOvertaken(ctx, root, owner)
 	})
-	if err != nil {
-		return removed, err
-	}
-	lost, err := tier.GiveUp(ctx, Options{}.tierKinds(), root, owner)
-	for _, loss := range lost {
-		s.logger().Warn(loss)
-	}
-	return removed, err
 }
 
 // protectSuccessor runs protect on the checkpoint that will be the newest, which a running prune may have planned to delete.

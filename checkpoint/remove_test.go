@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -51,6 +52,9 @@ func TestRemovingTheNewestFencesAWriterThatBuildsOnIt(t *testing.T) {
 		options.Deltas = true
 		j := startRanks(t, options, fsys)
 		j.mustStore(t, 1, 2)
+		if options.CacheDir != "" {
+			mustRollBack(t, fsys, 2)
+		}
 		require.NoError(t, remove(t, fsys, checkpoint.Newest))
 		_, err := j[0].save(t.Context(), 3)
 		if err == nil {
@@ -89,6 +93,61 @@ func TestRemovingARollbacksTargetDoesNotReviveWhatItAbandoned(t *testing.T) {
 	require.Equal(t, []int64{3}, abandonedSteps(t, disk))
 }
 
+func TestRemovingTheNewestIsRefusedWhileACacheMayHoldNewerSaves(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir(), Deltas: true}
+		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 0)
+		dieInAnOutage(t, fsys, options, 1)
+		before := allFiles(t, fsys, ".")
+		for _, dryRun := range []bool{true, false} {
+			_, err := checkpoint.Store{FS: fsys}.Remove(t.Context(), []int64{2}, checkpoint.RemoveOptions{DryRun: dryRun})
+			require.ErrorContains(t, err, "ckpt rollback")
+			require.Equal(t, before, allFiles(t, fsys, "."))
+		}
+		j := startRanks(t, options, fsys)
+		j.mustLoad(t, 3, 0)
+		require.NoError(t, j[0].Close())
+		require.NoError(t, remove(t, fsys, checkpoint.Newest))
+	})
+}
+
+func TestRemovingTheNewestSparesTheCacheOfAWriterThatOpensBeforeTheFence(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: t.TempDir()}
+		mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 1)
+		var hasOpened atomic.Bool
+		view := failWhen(bucket, errInjected, func(call fstest.Call) bool {
+			if strings.Contains(call.Name, ".ckpt/caches") && call.Phase == fstest.After && !hasOpened.Swap(true) {
+				plugged, unplugged := pluggable(bucket)
+				j := startRanks(t, options, plugged)
+				unplugged.Store(true)
+				j.mustSave(t, 2)
+				j.kill()
+			}
+			return false
+		})
+		require.ErrorContains(t, remove(t, view, 1), "ckpt rollback")
+		startRanks(t, options, bucket).mustLoad(t, 2, 0)
+	})
+}
+
+func TestRollbackGivesUpCachedSavesSoThatTheNewestCanBeRemoved(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 7)
+		dieInAnOutage(t, fsys, options, 1)
+		mustRollBack(t, fsys, 2)
+		require.NoError(t, remove(t, fsys, 2))
+		startRanks(t, options, fsys).mustLoad(t, 7, 0)
+	})
+}
+
+// removeAfterLosingTheCache first starts a job without the cache, which lifts the refusal.
+func removeAfterLosingTheCache(t *testing.T, fsys fs.FS, number int64) {
+	mustOpen(t, fsys, checkpoint.Options{})
+	require.NoError(t, remove(t, fsys, number))
+}
+
 // dieUnawareOfCommit runs a job that commits checkpoint 2, but never learns that.
 func dieUnawareOfCommit(t *testing.T, fsys fs.FS, options checkpoint.Options, ranks int) {
 	var unplugged atomic.Bool
@@ -113,7 +172,7 @@ func TestRemovedCheckpointDoesNotComeBackFromACache(t *testing.T) {
 				inBubbles(t, func(t *testing.T, fsys fs.FS) {
 					options := checkpoint.Options{CacheDir: t.TempDir(), Deltas: deltas}
 					dieUnawareOfCommit(t, fsys, options, ranks)
-					require.NoError(t, remove(t, fsys, 2))
+					removeAfterLosingTheCache(t, fsys, 2)
 
 					j := startRanks(t, options, slices.Repeat([]fs.FS{fsys}, ranks)...)
 					j.mustLoad(t, 1, 0)
@@ -131,7 +190,7 @@ func TestRemovedCheckpointWithADamagedManifestDoesNotComeBack(t *testing.T) {
 			options := checkpoint.Options{CacheDir: t.TempDir()}
 			dieUnawareOfCommit(t, fsys, options, ranks)
 			rewrite(t, fsys, "ckpt-00000002/manifest.json", flip)
-			require.NoError(t, remove(t, fsys, 2))
+			removeAfterLosingTheCache(t, fsys, 2)
 			startRanks(t, options, slices.Repeat([]fs.FS{fsys}, ranks)...).mustLoad(t, 1, 0)
 		})
 	}
@@ -149,7 +208,7 @@ func TestRemovedCheckpointThatARecoveryRenumberedDoesNotComeBack(t *testing.T) {
 	}), options)
 	require.Error(t, err)
 	rewrite(t, bucket, "ckpt-00000003/manifest.json", flip)
-	require.NoError(t, remove(t, bucket, 3))
+	removeAfterLosingTheCache(t, bucket, 3)
 	startRanks(t, options, bucket).mustLoad(t, 1, 0)
 }
 
@@ -183,22 +242,20 @@ func TestRefusedOperationWritesNothing(t *testing.T) {
 	}
 }
 
-func TestFailedOperationLeavesCachedSavesRecoverable(t *testing.T) {
-	for name, operate := range operations {
-		for n, hasFailed := int64(1), true; hasFailed; n += 7 {
-			synctest.Test(t, func(t *testing.T) {
-				bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: testenv.MemoryDir(t)}
-				mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 0)
-				dieInAnOutage(t, bucket, options, 1)
-				var calls atomic.Int64
-				err := operate(t, failWhen(bucket, errInjected, func(fstest.Call) bool { return calls.Add(1) >= n }))
-				newest, _ := checkpoint.Store{FS: bucket}.Describe(t.Context(), checkpoint.Newest)
-				hasFailed = newest.Number == 2
-				if hasFailed {
-					require.Error(t, err, "%s, call %d", name, n)
-					startRanks(t, options, bucket).mustLoad(t, 3, 0)
-				}
-			})
-		}
+func TestFailedRollbackLeavesCachedSavesRecoverable(t *testing.T) {
+	for n, hasFailed := int64(1), true; hasFailed; n += 7 {
+		synctest.Test(t, func(t *testing.T) {
+			bucket, options := memfs.NewBucket(), checkpoint.Options{CacheDir: testenv.MemoryDir(t)}
+			mustOpen(t, bucket, checkpoint.Options{}).mustSave(t, 0)
+			dieInAnOutage(t, bucket, options, 1)
+			var calls atomic.Int64
+			err := operations["rollback"](t, failWhen(bucket, errInjected, func(fstest.Call) bool { return calls.Add(1) >= n }))
+			newest, _ := checkpoint.Store{FS: bucket}.Describe(t.Context(), checkpoint.Newest)
+			hasFailed = newest.Number == 2
+			if hasFailed {
+				require.Error(t, err, "call %d", n)
+				startRanks(t, options, bucket).mustLoad(t, 3, 0)
+			}
+		})
 	}
 }

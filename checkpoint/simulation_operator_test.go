@@ -19,7 +19,7 @@ func (h *simRun) operate() {
 		if len(listed) == 0 {
 			return
 		}
-		// The operator fences the writer, and costs it its cached saves only by a change that takes effect.
+		// The operator fences the writer, and costs it its cached saves only by a rollback that takes effect.
 		h.jobs++
 		operator := h.jobs
 		h.oracle.beginFence(operator)
@@ -76,7 +76,11 @@ func (h *simRun) removeNewest(ctx context.Context, store checkpoint.Store, liste
 	if err == nil {
 		end(done)
 	}
-	if !slices.ContainsFunc(h.listSound(), func(info checkpoint.Info) bool { return info.UUID == newest.UUID }) {
+	left := h.listSound()
+	if err == nil && !newest.Abandoned && !slices.ContainsFunc(left, func(info checkpoint.Info) bool { return info.Number > newest.Number }) {
+		h.oracle.checkNewestRemoved(newest.Status.Step)
+	}
+	if !slices.ContainsFunc(left, func(info checkpoint.Info) bool { return info.UUID == newest.UUID }) {
 		h.oracle.beginOpen(h.jobs, "")
 	}
 	h.oracle.beginRemoval(newest.Status.Step, h.listSound()) // a prune may have run meanwhile

@@ -22,6 +22,7 @@ import (
 //     never fences its successor.
 //  3. After a rollback, no load gets what that abandoned, and the first rule holds for
 //     the rest. The same goes for a checkpoint that was removed.
+//  4. A removal costs no newer save that a restart would have recovered.
 type oracle struct {
 	t    *testing.T
 	log  *scheduler
@@ -224,9 +225,20 @@ func (o *oracle) beginRemoval(removed int64, listed []checkpoint.Info) (end func
 	defer o.lock()()
 	for step, save := range o.saves {
 		isListed := slices.ContainsFunc(listed, func(info checkpoint.Info) bool { return info.Status.Step == step })
-		save.stored, save.acknowledged = save.stored && isListed, save.acknowledged && isListed
+		if !isListed && (step <= removed || save.stored || save.stranded) {
+			save.stored, save.acknowledged = false, false
+		}
 	}
 	return o.beginChange(lostItsNewest, standings{removed: abandoned})
+}
+
+// checkNewestRemoved is for a removal after which the store has no newer checkpoint.
+func (o *oracle) checkNewestRemoved(removed int64) {
+	defer o.lock()()
+	for step, save := range o.saves {
+		isWaiting := save.acknowledged && !save.stored && !save.stranded && save.standing == live && save.job >= o.firstInRoot
+		o.check(step <= removed || !isWaiting || o.isDamaged, "step %d was removed while a cache held step %d", removed, step)
+	}
 }
 
 func (o *oracle) beginChange(event string, after standings) (end func(outcome)) {

@@ -19,7 +19,8 @@ if one is pinned, or is the base of a checkpoint that stays.
 ` + selectorHelp + `
 
 Removing the newest checkpoint fences the writer of ROOT, whose next save may build
-on it. To resume from an older one, 'ckpt rollback' is safer, as it can be undone.`,
+on it. That is refused while a writer's cache may hold newer saves. To resume from
+an older checkpoint, use 'ckpt rollback', which gives those up and can be undone.`,
 		Example: "  ckpt rm runs/exp1 41 42 --dry-run",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
