@@ -5,7 +5,8 @@ import copy
 from .._errors import IncompatibleError
 from .data import batches, ranks
 from .data.dealing import Progress
-from .object_kind import Filling, ObjectKind, Saving, Writer
+from .data.steering import only_integers
+from .object_kind import Filling, ObjectKind, Saving, Surveying, Writer
 from .plan import Call
 from .values import Node, Value
 
@@ -14,9 +15,13 @@ class BatchesKind(ObjectKind):
     def owns(self, cls: type) -> bool:
         return issubclass(cls, batches.Batches)
 
+    def survey(self, walk: Surveying, value: Value, path: str) -> None:
+        batches.note_start(value)
+
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         state = value.state_dict()
-        ranks.write_notes(walk, path, {"progress": vars(batches.position_in(state).progress())})
+        progress = vars(batches.position_in(state).progress())
+        ranks.write_notes(walk, path, {"progress": progress, "steering": only_integers(state["steering"])})
         return walk.encode(state, path, writer)
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> None:
@@ -40,7 +45,8 @@ def _dealt_anew(walk: Filling, value: Value, path: str) -> Value:
     if takes_rank_0s or notes is None or "progress" not in notes:  # or no Batches saved it
         return None
     saved = ranks.notes_of_ranks(walk, path, every_rank=batches.needs_every_rank(value))
-    return batches.state_on_other_ranks(value, [Progress(**each["progress"]) for each in saved])
+    progress = [Progress(**each["progress"]) for each in saved]
+    return batches.state_on_other_ranks(value, progress, notes.get("steering"))
 
 
 KIND = BatchesKind()

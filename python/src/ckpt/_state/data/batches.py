@@ -16,6 +16,7 @@ from .draws import Generators
 from .epoch import Epoch, Position
 from .indexed import IndexedEpoch, is_indexed, samplers_of
 from .leftovers import Leftovers
+from .steering import Steering, only_integers
 from .streamed import StreamedEpoch
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Batches(Generic[T]):
         # Python's own iterators cannot begin again. Other classes may, in their __iter__.
         self._is_one_shot = isinstance(loader, Iterator) and type(loader).__module__ in _PYTHONS_OWN
         self._leftovers: Leftovers | None = None
+        self._steering: Steering | None = None
         self._beginning = Position()
         self._current: Epoch | None = None
         self._unused: _Unused | None = None
@@ -93,7 +95,7 @@ class Batches(Generic[T]):
             self._leftovers = Leftovers(samplers_of(loader) if self._is_indexed else parts.chain_of(loader))
         self._leftovers.put_back(beginning.counters)
         beginning = dataclasses.replace(beginning.beginning(), deal=self._deal())
-        return self._sort(loader, self._leftovers, beginning)
+        return self._sort(loader, self._leftovers, note_start(self), beginning)
 
     def _deal(self) -> Node:
         return deal_of(self._loader) if self._is_indexed else None
@@ -101,7 +103,8 @@ class Batches(Generic[T]):
     def state_dict(self) -> dict[str, Any]:
         if self._lost:
             raise UsageError(f"Batches lost its place in a failed load: {self._lost}")
-        return _FORMAT | vars(self._current.describe() if self._current else self._beginning)
+        position = self._current.describe() if self._current else self._beginning
+        return _FORMAT | vars(position) | {"steering": note_start(self).describe()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = Position()
@@ -111,9 +114,12 @@ class Batches(Generic[T]):
             saved = position_in(state)
             deal = self._deal()
             if saved.deal and deal and saved.deal["ranks"] != deal["ranks"]:
-                saved = Position(*carry_over([saved.progress()], deal), deal)
+                saved = Position(
+                    *carry_over([saved.progress()], deal), deal, steering=only_integers(saved.steering)
+                )
             self._lost = "it was interrupted"
-            self._go_to(saved)
+            with note_start(self).replaying(saved.steering):
+                self._go_to(saved)
         except PlaceLost as why:
             self._lost = str(why)
             self._wait_at(_start_over(self, saved.epoch, why))
@@ -139,6 +145,7 @@ class Batches(Generic[T]):
         for way in self._sort.ways_to(saved):
             self._current = None  # which ends its workers
             current = self._current = self._open(saved)
+            note_start(self).rewind()
             try:
                 if way(current, saved):
                     has_earlier_epochs = saved.origin["epoch"] < saved.epoch
@@ -198,6 +205,12 @@ def _start_over(batches: Batches[Value], epoch: int, why: PlaceLost) -> Position
     return Position(epoch)
 
 
+def note_start(batches: Batches[Value]) -> Steering:
+    """What changes in the loader's samplers after the first call counts as changed by training."""
+    batches._steering = batches._steering or Steering(batches._loader)
+    return batches._steering
+
+
 def needs_every_rank(batches: Batches[Value]) -> bool:
     """A refusal on one rank reaches the others. A fresh start does not, so all must decide alike."""
     return batches._may_restart_epoch
@@ -207,7 +220,9 @@ def position_in(state: Mapping[str, Any]) -> Position:
     return Position(**{key: value for key, value in state.items() if key not in _FORMAT})
 
 
-def state_on_other_ranks(batches: Batches[Value], saved: Sequence[Progress]) -> dict[str, Any]:
+def state_on_other_ranks(
+    batches: Batches[Value], saved: Sequence[Progress], steering: Node
+) -> dict[str, Any]:
     """Raises IncompatibleError if the ranks' places cannot be carried over."""
     deal = batches._deal()
     try:
@@ -216,4 +231,4 @@ def state_on_other_ranks(batches: Batches[Value], saved: Sequence[Progress]) -> 
         position = _start_over(
             batches, saved[0].epoch, PlaceLost(f"the number of ranks has changed, and {why}")
         )
-    return _FORMAT | vars(position)
+    return _FORMAT | vars(position) | {"steering": steering}

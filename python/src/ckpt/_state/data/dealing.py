@@ -41,8 +41,15 @@ class Order:
         outer = index_sampler(loader)
         self.is_cut = is_batch_sampler(outer)
         self.sampler = outer.sampler if self.is_cut else outer
-        self.batch_size: int = outer.batch_size if self.is_cut else 1
-        self.smallest_batch = self.batch_size if self.is_cut and outer.drop_last else 1
+        self._outer = outer
+
+    @property
+    def batch_size(self) -> int:
+        return int(self._outer.batch_size) if self.is_cut else 1
+
+    @property
+    def smallest_batch(self) -> int:
+        return self.batch_size if self.is_cut and self._outer.drop_last else 1
 
     def indices(self, offset: int) -> Iterator[Value]:
         """With an offset, it is this rank's share of what follows so many examples of all ranks."""

@@ -11,6 +11,7 @@ from .dealing import Progress
 from .draws import Draws, Generators, Snapshot
 from .leftovers import Leftovers
 from .parts import set_epoch
+from .steering import Steering
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Position:
     orders: dict[str, int] = field(default_factory=dict)
     # The states of the parts that have a state_dict.
     own: Value = None
+    # What training has changed in the samplers.
+    steering: Node = None
 
     def beginning(self) -> "Position":
         return Position(
@@ -53,9 +56,9 @@ Way = Callable[[Value, Position], bool]
 class Epoch(ABC):
     """Touches the loader only once a batch is asked for. take and skip raise StopIteration at its end."""
 
-    def __init__(self, loader: Value, leftovers: Leftovers, beginning: Position) -> None:
+    def __init__(self, loader: Value, leftovers: Leftovers, steering: Steering, beginning: Position) -> None:
         self.position = beginning
-        self._loader, self._leftovers = loader, leftovers
+        self._loader, self._leftovers, self._steering = loader, leftovers, steering
         self._draws = Draws(Generators(loader), beginning.generators, beginning.epoch)
 
     @abstractmethod
@@ -85,7 +88,7 @@ class Epoch(ABC):
             offset=0,
             generators=self._draws.next_start(),
         )
-        return type(self)(self._loader, self._leftovers, beginning)
+        return type(self)(self._loader, self._leftovers, self._steering, beginning)
 
     @contextlib.contextmanager
     def _first_fetch(self) -> Iterator[None]:
@@ -97,7 +100,8 @@ class Epoch(ABC):
                 "offset": position.offset,
                 "generators": position.generators,
             }
-            set_epoch(self._loader, position.epoch)
+            with self._steering.beginning():
+                set_epoch(self._loader, position.epoch)
             position.counters = self._leftovers.counters()
             orders = self._leftovers.orders()
             with self._leftovers.watch():

@@ -1,6 +1,7 @@
 """An epoch of a PyTorch loader over a map dataset. Its place is found from the indices alone."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import sys
@@ -8,11 +9,13 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..._errors import UsageError
 from ..values import Value
 from . import fingerprints, parts
 from .dealing import Order, is_distributed
 from .epoch import Epoch, Position, Way
 from .leftovers import Leftovers
+from .steering import Steering
 from .workers import Fetcher, Job, WorkerInit, keep_queues_open, unchanged
 
 _REPLAYED_AT_ONCE = 1 << 16  # indices
@@ -48,8 +51,8 @@ class _Feed:
 
 
 class IndexedEpoch(Epoch):
-    def __init__(self, loader: Value, leftovers: Leftovers, beginning: Position) -> None:
-        super().__init__(loader, leftovers, beginning)
+    def __init__(self, loader: Value, leftovers: Leftovers, steering: Steering, beginning: Position) -> None:
+        super().__init__(loader, leftovers, steering, beginning)
         self._order = Order(loader)
         samplers = samplers_of(loader)
         self._stateful = {
@@ -62,7 +65,14 @@ class IndexedEpoch(Epoch):
             parts.is_from_pytorch(part) and getattr(part, "generator", None) is None
             for part in samplers.values()
         )
+        # PyTorch's own look at nothing but the dataset's length.
+        self._may_read_dataset = not all(
+            parts.is_from_pytorch(part) or is_distributed(part) for part in samplers.values()
+        )
         self._states_at_start: Value = None
+        self._dataset_at_start: Value = None
+        self._drawn, self._has_ended = 0, False  # of the sampler's indices
+        self._cut_to: int | None = None  # the batch size of those ahead
         self._indices: Iterator[Value] | None = None
         self._is_empty = False
         self._ahead: collections.deque[_Drawn] = collections.deque()  # not yet taken
@@ -71,7 +81,8 @@ class IndexedEpoch(Epoch):
         self._batches: Iterator[Value] | None = None
 
     def take(self) -> Value:
-        if not self._ahead and not self._draw():
+        self._follow_batch_size()
+        if not self._has_batch(0):
             raise StopIteration
         is_direct = not (self._loader.num_workers or self._loader.pin_memory)
         try:
@@ -88,7 +99,8 @@ class IndexedEpoch(Epoch):
         return batch
 
     def skip(self) -> None:
-        if not self._ahead and not self._draw():
+        self._follow_batch_size()
+        if not self._has_batch(0):
             raise StopIteration
         self._count()
         self._batches = None
@@ -106,11 +118,15 @@ class IndexedEpoch(Epoch):
         position.fingerprint = drawn.fingerprint
 
     def _begin(self) -> Iterator[Value]:
+        if self._may_read_dataset:
+            with contextlib.suppress(AttributeError):  # it has no state until it is read
+                self._dataset_at_start = copy.deepcopy(self._dataset_state())
         with self._first_fetch():
             self.position.seeds = self.position.seeds or self._first_seeds()
             self._states_at_start = self._sampler_states()
-            self._open_sampler()
-            return self._start_sampler()
+            with self._steering.drawing(0):
+                self._open_sampler()
+                return self._start_sampler()
 
     def _open_sampler(self) -> None:
         loader, position, torch = self._loader, self.position, sys.modules["torch"]
@@ -141,19 +157,40 @@ class IndexedEpoch(Epoch):
 
     def _next_items(self, count: int) -> list[Value]:
         indices = self._begin() if self._indices is None else self._indices
-        if not self._draws_later:
-            return list(itertools.islice(indices, count))
-        with self._draws.generators, self._leftovers.watch():
-            return list(itertools.islice(indices, count))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._steering.drawing(self._drawn))
+            if self._draws_later:
+                stack.enter_context(self._draws.generators)
+                stack.enter_context(self._leftovers.watch())
+            items = list(itertools.islice(indices, count))
+        self._drawn += len(items)
+        self._has_ended = len(items) < count
+        return items
 
-    def _draw(self) -> bool:
-        """Adds a batch to those ahead, unless the sampler has ended."""
-        items = self._next_items(self._order.batch_size)
-        if len(items) < self._order.smallest_batch:
-            return False
-        before = self._ahead[-1].fingerprint if self._ahead else self.position.fingerprint
-        self._ahead.append(_Drawn(items, fingerprints.of_indices(items, before)))
-        return True
+    def _has_batch(self, place: int) -> bool:
+        """Draws that batch of those ahead, if it is the next."""
+        if place == len(self._ahead):
+            self._add_ahead(self._next_items(self._order.batch_size))
+        return place < len(self._ahead) and len(self._ahead[place].items) >= self._order.smallest_batch
+
+    def _add_ahead(self, items: list[Value]) -> None:
+        if items:
+            before = self._ahead[-1].fingerprint if self._ahead else self.position.fingerprint
+            self._ahead.append(_Drawn(items, fingerprints.of_indices(items, before)))
+
+    def _follow_batch_size(self) -> None:
+        """A new size holds from the next batch, however far the workers have read ahead."""
+        size = self._order.batch_size
+        if size == self._cut_to:
+            return
+        if size < 1:
+            raise UsageError(f"the loader's batch size is {size}, and must be at least 1")
+        items = [item for drawn in self._ahead for item in drawn.items]
+        items += self._next_items(-len(items) % size) if len(items) % size else []
+        self._ahead.clear()
+        for start in range(0, len(items), size):
+            self._add_ahead(items[start : start + size])
+        self._cut_to, self._batches = size, None
 
     def _job(self, place: int) -> Job:
         """Returns the job for that batch of those ahead."""
@@ -173,7 +210,7 @@ class IndexedEpoch(Epoch):
 
     def job_numbered(self, number: int) -> Job | None:
         place = number - self.position.batches
-        return self._job(place) if place < len(self._ahead) or self._draw() else None
+        return self._job(place) if self._has_batch(place) else None
 
     @classmethod
     def ways_to(cls, saved: Position) -> list[Way]:
@@ -183,11 +220,12 @@ class IndexedEpoch(Epoch):
         own, position = saved.own, self.position
         if self._indices is None:
             self._load_samplers(own["at_start"] or {})
+            self._load_dataset(copy.deepcopy(own.get("dataset_at_start", own["dataset"])))
             self._begin()
             if self._is_empty and self._stateful:
                 self._begin()  # their states were still those of the last epoch's end
         while position.taken < saved.taken:
-            items = self._next_items(min(saved.taken - position.taken, _REPLAYED_AT_ONCE))
+            items = self._replay_items(min(saved.taken - position.taken, _REPLAYED_AT_ONCE))
             if not items:
                 return False
             position.taken += len(items)
@@ -195,15 +233,28 @@ class IndexedEpoch(Epoch):
         if position.fingerprint != saved.fingerprint:
             return False
         position.batches = saved.batches
-        if own["samplers"] is not None and not self._replay_ahead(own):
+        drawn, has_ended = _drawn_by(saved)
+        ahead = self._replay_items(drawn - saved.taken + has_ended)
+        if own["samplers"] is None:
+            self._add_ahead(ahead)
+        elif not self._replay_ahead(own, iter(ahead)):
             return False
-        self._load_dataset(own)
+        self._load_dataset(own["dataset"])
         return True
 
-    def _replay_ahead(self, own: Value) -> bool:
+    def _replay_items(self, count: int) -> list[Value]:
+        items: list[Value] = []
+        while len(items) < count:
+            more = self._next_items(self._steering.unchanged_after(self._drawn, count - len(items)))
+            if not more:
+                break
+            items += more
+        return items
+
+    def _replay_ahead(self, own: Value, ahead: Iterator[Value]) -> bool:
         """The trainer may have changed the samplers' states, so they get them once they have drawn as far."""
-        for _ in own["ahead"]:
-            self._draw()
+        for items, _ in own["ahead"]:
+            self._add_ahead(list(itertools.islice(ahead, len(items))))
         if [drawn.fingerprint for drawn in self._ahead] != [fingerprint for _, fingerprint in own["ahead"]]:
             return False
         with self._draws.generators:
@@ -219,29 +270,46 @@ class IndexedEpoch(Epoch):
 
         def reopen() -> None:
             parts.set_epoch(self._loader, saved.epoch)
+            self._load_dataset(own["dataset"])
             self._load_samplers(own["samplers"])
             self._open_sampler()
 
         self.position, self._states_at_start = copy.copy(saved), own["at_start"]
         self._draws.go_on_from(own["draws"], reopen, self._start_sampler)
         self._ahead.extend(_Drawn(*drawn) for drawn in own["ahead"])
-        self._load_dataset(own)
+        self._drawn, self._has_ended = _drawn_by(saved)
+        self._dataset_at_start = own.get("dataset_at_start", copy.deepcopy(own["dataset"]))
+        self._steering.catch_up(self._drawn)
+        self._load_dataset(own["dataset"])
         return True
 
-    def _load_dataset(self, own: Value) -> None:
-        if own["dataset"] is not None and parts.is_stateful(self._loader.dataset):
-            self._loader.dataset.load_state_dict(own["dataset"])
+    def _dataset_state(self) -> Value:
+        dataset = self._loader.dataset
+        return dataset.state_dict() if parts.is_stateful(dataset) else None
+
+    def _load_dataset(self, state: Value) -> None:
+        if state is not None and parts.is_stateful(self._loader.dataset):
+            self._loader.dataset.load_state_dict(state)
 
     def describe(self) -> Position:
-        dataset, position = self._loader.dataset, self.position
-        own = {"dataset": dataset.state_dict() if parts.is_stateful(dataset) else None}
+        position = self.position
+        own = {"dataset": self._dataset_state(), "drawn": [self._drawn, self._has_ended]}
         own |= {"at_start": self._states_at_start, "samplers": None}
+        if self._may_read_dataset and not fingerprints.are_equal(self._dataset_at_start, own["dataset"]):
+            own["dataset_at_start"] = self._dataset_at_start
         if self._stateful and self._indices:
             with self._draws.generators:
                 own |= {"samplers": self._sampler_states(), "draws": self._draws.describe()}
             own["ahead"] = [list(drawn) for drawn in self._ahead]
         is_done = position.taken > 0 and self._order.is_done(position.offset, position.taken)
         return self._described(is_done=is_done, own=own)
+
+
+def _drawn_by(saved: Position) -> tuple[int, bool]:
+    """Returns how many indices the sampler had given, and whether it had ended."""
+    ahead = sum(len(items) for items, _ in saved.own.get("ahead", ()))
+    count, has_ended = saved.own.get("drawn", (saved.taken + ahead, False))
+    return count, has_ended
 
 
 def _jobs(epoch: IndexedEpoch, first: int) -> Iterator[Job]:

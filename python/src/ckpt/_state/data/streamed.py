@@ -9,13 +9,14 @@ from . import fingerprints, parts, watching
 from .draws import Generators
 from .epoch import Epoch, Position, Way
 from .leftovers import Leftovers
+from .steering import Steering
 from .watch import drop_unread_iterator
 from .workers import Reseeded, WorkerInit
 
 
 class StreamedEpoch(Epoch):
-    def __init__(self, loader: Value, leftovers: Leftovers, beginning: Position) -> None:
-        super().__init__(loader, leftovers, beginning)
+    def __init__(self, loader: Value, leftovers: Leftovers, steering: Steering, beginning: Position) -> None:
+        super().__init__(loader, leftovers, steering, beginning)
         self._read: Value = None  # the loader, or a copy that stands in for it
         self._batches: Iterator[Value] | None = None
         # What has been fetched and not taken: a batch, or the error that came in its place.
@@ -60,10 +61,11 @@ class StreamedEpoch(Epoch):
 
     def _fetch(self) -> None:
         assert self._batches is not None
-        try:
-            self._ahead = [(next(self._batches), None)]
-        except Exception as error:  # noqa: BLE001 (take raises it)
-            self._ahead = [(None, error.with_traceback(None) if type(error) is StopIteration else error)]
+        with self._steering.drawing(self.position.taken):
+            try:
+                self._ahead = [(next(self._batches), None)]
+            except Exception as error:  # noqa: BLE001 (take raises it)
+                self._ahead = [(None, error.with_traceback(None) if type(error) is StopIteration else error)]
 
     def _prepare(self) -> Value:
         """Returns the object whose state_dict holds the place, or None."""
@@ -147,6 +149,7 @@ class StreamedEpoch(Epoch):
                 self._batches = iter(self._read)
 
         def fetch() -> None:
+            self._steering.catch_up(saved.taken)
             if own["next"] is not None or saved.is_done:
                 self._fetch()
 
