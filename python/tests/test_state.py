@@ -23,7 +23,7 @@ from torch import nn
 import ckpt
 from ckpt._engine.load import Candidate
 from ckpt._reader import reading
-from ckpt._state.restore import NothingToApply, read_values
+from ckpt._state.stored.reading import NothingToApply, read_values
 
 State = dict[Any, Any]
 

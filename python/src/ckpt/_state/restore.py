@@ -1,6 +1,6 @@
 """Loads a checkpoint into a state, all of it or none."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 
 from .._arrays.memory import Memory
@@ -12,12 +12,12 @@ from .._errors import IncompatibleError, UsageError, log
 from .._types import Checkpoint, Number, Ranks
 from . import buckets, global_generators, resize, training
 from .changes import Changes
-from .encode import FORMAT, FORMAT_WITH_TRAINING
 from .estimate import reserve_memory
 from .families import optimizers_of
 from .history import History
 from .plan import Call, Plan
 from .planner import Planner
+from .stored.documents import as_state, read_document
 from .survey import Survey
 from .values import Node, Value, children_of, valid_text
 
@@ -63,8 +63,9 @@ class Restore:
 
     @collector.paused()
     def _read(self, candidate: Candidate) -> None:
+        candidate = as_state(candidate, self.state, self._survey, self.ranks)
         is_resized = candidate.world_size != self.ranks.world_size
-        document = _read_document(candidate, 0 if is_resized else self.ranks.rank)
+        document = read_document(candidate, 0 if is_resized else self.ranks.rank)
         stored = children_of(document["state"]) or {}
         survey, history = self._survey, self.history
         live_changes = (
@@ -148,43 +149,13 @@ def load_state(session: Session, restore: Restore, number: Number | None) -> Che
     return found
 
 
-def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
-    """Returns the wanted keys of an encoded state, as new values with their tensors on the CPU."""
-    planner = Planner(candidate, document, Ranks(), Survey({}))
-    stored = children_of(document["state"]) or {}
-    values = {key: planner.make(node, key) for key, node in stored.items() if wanted(key)}
-    plan = planner.plan
-    if plan.misfits:
-        raise IncompatibleError("it cannot be loaded:\n  " + "\n  ".join(plan.misfits))
-    if plan.new:
-        plan.blocks.copy_in(candidate.read(plan.blocks), plan.new)
-    return values
-
-
-class NothingToApply:
-    """What a load has staged, if it changes no live state."""
-
-    def overwrite(self) -> None: ...
-
-    def undo(self) -> None: ...
-
-    def apply(self) -> None: ...
-
-
-def _read_document(candidate: Candidate, rank: int) -> Node:
-    document = candidate.values(rank)
-    if not isinstance(document, dict) or document.get("format") not in (FORMAT, FORMAT_WITH_TRAINING):
-        raise IncompatibleError("it was not saved by ckpt.Saver.save, or needs a newer release of ckpt")
-    return document
-
-
 def _read_generators(candidate: Candidate, rank: int, document: Node, is_resized: bool) -> Node:
     if rank >= candidate.world_size:
         log.warning(
             "rank %d keeps its random generators: only %d ranks saved theirs", rank, candidate.world_size
         )
         return None
-    return (_read_document(candidate, rank) if is_resized and rank > 0 else document)["generators"]
+    return (read_document(candidate, rank) if is_resized and rank > 0 else document)["generators"]
 
 
 def _describe_differing(paths: list[str], saved: int, loading: int) -> list[str]:

@@ -29,7 +29,7 @@ from .._engine.load import Candidate, Staged
 from .._errors import IncompatibleError, NoCheckpointError, UsageError
 from .._reader import Reader, reading
 from .._saver import Saver, session_of
-from .._state.restore import NothingToApply, read_values
+from .._state.stored.reading import NothingToApply, read_values
 from .._state.values import Node, children_of
 from .._types import Checkpoint, Number, check_number
 from ._fitting import Fitting, Stored, deal_unread

@@ -16,7 +16,7 @@ from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
-from .._state.restore import NothingToApply, read_values
+from .._state.stored.reading import NothingToApply, read_values
 from .._state.trainers.groups import Unaveraged
 from .._state.trainers.model import restore_gradients
 from .._state.trainers.wrappers import Wrappers

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, as one tree of paths, whoever wrote it."""
