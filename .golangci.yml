@@ -21,19 +21,19 @@ linters:
             - {pkg: github.com/ckpt/ckpt/role, desc: fs knows only bytes}
         below-checkpoint:
           files:
-            - "${config-path}/{fs,trainstatus,role}/**"
+            - "${config-path}/{fs,trainstatus,health,role}/**"
             - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/checkpoint, desc: imports point down}
         below-tensor:
           files:
-            - "${config-path}/{fs,trainstatus,role,checkpoint}/**"
+            - "${config-path}/{fs,trainstatus,health,role,checkpoint}/**"
             - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/tensor, desc: imports point down}
         below-ps:
           files:
-            - "${config-path}/{fs,trainstatus,role,checkpoint,tensor}/**"
+            - "${config-path}/{fs,trainstatus,health,role,checkpoint,tensor}/**"
             - "!$test"
           deny:
             - {pkg: github.com/ckpt/ckpt/ps, desc: imports point down}
@@ -109,7 +109,7 @@ linters:
           list-mode: lax
           files:
             - "${config-path}/internal/**"
-            - "!${config-path}/internal/{testing,host,journal,rehearse,tableformat}/**"
+            - "!${config-path}/internal/{testing,host,journal,rehearse,tableformat,finite}/**"
           allow:
             - github.com/ckpt/ckpt/internal/
           deny:
@@ -144,7 +144,7 @@ linters:
         light-core:
           files:
             - "${config-path}/{fs,ps}/*.go"
-            - "${config-path}/{trainstatus,role,checkpoint,tensor,internal,dataset,ps/internal/tiered}/**"
+            - "${config-path}/{trainstatus,health,role,checkpoint,tensor,internal,dataset,ps/internal/tiered}/**"
             - "!${config-path}/{internal/testing,internal/host,internal/rehearse,checkpoint/prom}/**"
             - "!$test"
           deny:

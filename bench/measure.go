@@ -76,6 +76,9 @@ func newModel(w workload) (m *model, err error) {
 	for name, shape := range w.shapes() {
 		t := tensor.New(tensor.F32, shape...)
 		_, _ = rng.Read(t.Bytes()) // never fails
+		for data, i := t.Bytes(), 3; i < len(data); i += 4 {
+			data[i] &^= 0x40 // so that every value is finite
+		}
 		m.tensors, err = append(m.tensors, t.Bytes()), errors.Join(err, m.scope.Add(name, t))
 	}
 	m.sum = m.checksum()

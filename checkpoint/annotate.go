@@ -24,6 +24,10 @@ func (s Store) Annotate(ctx context.Context, number int64, metrics trainstatus.M
 	if len(metrics)+len(labels) == 0 {
 		return Info{}, errors.New("an annotation needs a metric or a label")
 	}
+	return s.annotate(ctx, number, format.Annotation{Metrics: metrics, Labels: labels})
+}
+
+func (s Store) annotate(ctx context.Context, number int64, annotation format.Annotation) (Info, error) {
 	ctx, end := s.begin(ctx)
 	defer end()
 	slot, err := s.readNumberOrNewest(ctx, number)
@@ -31,7 +35,7 @@ func (s Store) Annotate(ctx context.Context, number int64, metrics trainstatus.M
 		return Info{}, errors.Join(err, slot.Unreadable)
 	}
 	infos := []Info{s.describe(slot.Manifest.Summarize())}
-	if err := s.ledger().Annotations.Add(ctx, infos[0].reference(), format.Annotation{Metrics: metrics, Labels: labels}); err != nil {
+	if err := s.ledger().Annotations.Add(ctx, infos[0].reference(), annotation); err != nil {
 		return Info{}, fmt.Errorf("annotate checkpoint %d: %w", slot.Number, err)
 	}
 	_, err = s.applyAnnotations(ctx, s.ledger(), infos)
@@ -60,6 +64,9 @@ func (s Store) applyAnnotations(ctx context.Context, root ledger.Ledger, infos [
 			if annotation.Problem != nil {
 				s.logger().Warn("ignoring a damaged annotation", "number", infos[i].Number, "error", annotation.Problem)
 				applied.incomplete = append(applied.incomplete, infos[i].Number)
+			}
+			if !infos[i].Health.Scanned {
+				infos[i].Health = annotation.Health
 			}
 			status := &infos[i].Status
 			status.Metrics, status.Labels = merged(status.Metrics, annotation.Metrics), merged(status.Labels, annotation.Labels)

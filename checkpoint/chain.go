@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/grace"
+	"github.com/ckpt/ckpt/health"
 )
 
 // possibleBase returns the previous save, if the next may build on it.
@@ -36,7 +37,8 @@ func (s *Saver) chooseBase(ctx context.Context, previous *commit.Save, hasContin
 	s.mayAdopt = false
 	// Going by numbers makes all ranks end a chain together, whatever each has seen.
 	period := int64(s.options.MaxChain) + 1
-	if base == nil || (base.Number-1)/period != (s.writer.Next()-1)/period {
+	// The scan of a delta would not see the values that it keeps of a diverged base.
+	if base == nil || base.Health.Is(health.Diverged) || (base.Number-1)/period != (s.writer.Next()-1)/period {
 		return nil, new(commit.Chain), err
 	}
 	return base, c, nil
@@ -67,6 +69,7 @@ func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
 		return nil, err
 	}
 	receipt := *c.manifest
+	receipt.Health = c.Info.Health
 	receipt.Shares = slices.DeleteFunc(slices.Clone(receipt.Shares), func(share format.Share) bool { return share.Rank != rank })
 	if !s.options.Incremental {
 		return &receipt, nil // a delta takes no chunks, and rank 0 looks for the files

@@ -215,6 +215,12 @@ func (c *copier) copyPinAndAnnotations(ctx context.Context, original, duplicate 
 		}
 		duplicate.Pinned = true
 	}
+	if original.Health.Scanned && !duplicate.Health.Scanned {
+		if err := c.to.RecordHealth(ctx, duplicate.Number, original.Health); err != nil {
+			return duplicate, err
+		}
+		duplicate.Health = original.Health
+	}
 	if duplicate.Status.Equal(original.Status) {
 		return duplicate, nil
 	}

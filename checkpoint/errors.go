@@ -15,6 +15,9 @@ var (
 	// ErrIncompatible means a checkpoint is intact, but has other parts, shapes
 	// or a newer format than the loader.
 	ErrIncompatible = format.ErrIncompatible
+	// ErrDiverged means that weights or optimizer state are not finite: in a save, which ends
+	// a Loop, or in every checkpoint that a load of the newest could take.
+	ErrDiverged = format.ErrDiverged
 	// ErrFenced means a newer writer has opened the root. It is final.
 	ErrFenced = format.ErrFenced
 	// ErrUnknownOutcome means a save may or may not have been committed. Either

@@ -19,7 +19,9 @@ const (
 	EventUpload EventKind = "upload"
 	// EventLoad ends a load. One that finds no checkpoint is no event.
 	EventLoad EventKind = "load"
-	// EventFallback is a load passing over a damaged checkpoint.
+	// EventUnhealthy follows the EventSave of a checkpoint that is unhealthy. Err says why.
+	EventUnhealthy EventKind = "unhealthy"
+	// EventFallback is a load passing over a damaged or diverged checkpoint.
 	EventFallback EventKind = "fallback"
 	// EventRetry is a storage call that failed, and will be tried again after Duration.
 	EventRetry EventKind = "retry"

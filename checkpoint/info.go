@@ -7,6 +7,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -37,7 +38,9 @@ type Info struct {
 	// ErrCorrupt or ErrIncompatible. If its manifest is unreadable, UUID is empty
 	// and only Number, Path and Pinned are known.
 	Problem error
-	// Skipped holds the damage that a load met in newer checkpoints. A Saver's load
+	// Health is what its save has found in its values.
+	Health health.Report
+	// Skipped holds the damage and divergence that a load met in newer checkpoints. A Saver's load
 	// adds the newer saves that were, or may have been, lost from a cache.
 	Skipped []error
 	// Uploading means that a save is durable in the cache but not yet in the store.
@@ -61,7 +64,7 @@ func (s Store) describe(c format.Summary) Info {
 	return Info{
 		Number: c.Number, UUID: c.UUID, Time: c.Time, Status: c.Status.Clone(), WorldSize: c.WorldSize,
 		Bytes: c.Bytes, StoredBytes: c.StoredBytes, Path: s.pathOf(c.Number), Ancestors: slices.Clone(c.Ancestors),
-		SaveTime: c.Timing.Save, Stall: c.Timing.Stall, Origin: Origin(c.Origin),
+		SaveTime: c.Timing.Save, Stall: c.Timing.Stall, Origin: Origin(c.Origin), Health: c.Health,
 	}
 }
 
@@ -74,6 +77,11 @@ func (info *Info) reference() format.Ancestor {
 }
 
 func (info *Info) hasUnreadableManifest() bool { return info.Problem != nil && info.UUID == "" }
+
+// canResume reports whether a load of the newest would take the checkpoint, if there were no newer one.
+func (info *Info) canResume() bool {
+	return !info.Abandoned && info.Problem == nil && !info.Health.Is(health.Diverged)
+}
 
 // newestOf returns the last of infos that is not abandoned, or the zero Info.
 func newestOf(infos []Info) Info {

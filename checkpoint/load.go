@@ -12,10 +12,11 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/health"
 )
 
-// LoadCheckpoint restores the parts from the newest checkpoint that verifies, and
-// reports the damaged ones it passed in Info.Skipped. On a first run it returns
+// LoadCheckpoint restores the parts from the newest checkpoint that verifies and has not
+// diverged, and reports those that it passed in Info.Skipped. On a first run it returns
 // ErrNoCheckpoint. Otherwise it is like [Store.Load].
 func (s *Saver) LoadCheckpoint(ctx context.Context, parts ...Part) (Info, error) {
 	return s.LoadNumber(ctx, Newest, parts...)
@@ -44,6 +45,9 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (_ 
 	}
 	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), writer: &s.writer.Ledger}
 	info, err := s.store.timeLoad(ctx, number, func(ctx context.Context, number int64) (Info, error) { return l.loadNearest(ctx, s.tiers, number) })
+	if err == nil {
+		s.history.startFrom(info)
+	}
 	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
 		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)
 	}
@@ -67,7 +71,7 @@ func (s *Saver) lostSavesAbove(n int64) (lost []error) {
 
 // Load restores the given parts, which need not be all that were saved, from one
 // checkpoint, without writing to the store. For Newest it falls back past damaged
-// checkpoints; a number never falls back. If it fails, live state is unchanged,
+// and diverged checkpoints; a number never falls back. If it fails, live state is unchanged,
 // unless a part has opted to load in place.
 func (s Store) Load(ctx context.Context, number int64, parts ...Part) (Info, error) {
 	if err := s.checkLoadable(parts); err != nil {
@@ -100,7 +104,7 @@ type loader struct {
 	beforeApply func(context.Context) error
 }
 
-// A failedLoad is a checkpoint that turned out to have missing or wrong bytes.
+// A failedLoad is a checkpoint that turned out to have missing or wrong bytes, or to have diverged.
 type failedLoad struct {
 	slot ledger.Slot // only rank 0 has more than its number
 	err  error
@@ -121,6 +125,10 @@ func (l loader) loadNearest(ctx context.Context, tiers []tier.Tier, number int64
 	var damage []error
 	for _, m := range l.held.Unstored() {
 		if number != Newest && number != m.Number {
+			continue
+		}
+		if number == Newest && m.Health.Is(health.Diverged) {
+			damage = append(damage, l.store.passDiverged(l.store.describe(m.Summarize())))
 			continue
 		}
 		c, err := l.store.openManifest(ctx, m, l.held, l.held.Unstored())
@@ -159,6 +167,9 @@ func (l loader) load(ctx context.Context, number int64) (Info, error) {
 		if next.LastDamaged {
 			damaged = append(damaged, last)
 		}
+		for _, info := range next.Diverged {
+			damaged = append(damaged, failedLoad{ledger.Slot{Number: info.Number}, l.store.passDiverged(info)})
+		}
 		if next.Number == 0 {
 			return Info{}, cmp.Or(errors.Join(damageAbove(0, damaged)...), l.store.errEmpty())
 		}
@@ -196,6 +207,8 @@ type candidate struct {
 	Number int64
 	// LastDamaged says that the previous candidate failed by damage, not by a prune.
 	LastDamaged bool
+	// Diverged are the checkpoints that rank 0 has passed on the way.
+	Diverged []Info `json:",omitempty"`
 
 	slot ledger.Slot // only rank 0 has read it
 }
@@ -220,7 +233,7 @@ func (l loader) pickCandidate(ctx context.Context, number int64, last failedLoad
 		}
 	}
 	if number == Newest {
-		next.slot, err = l.store.ledger().Slots.ReadNewest(ctx, skip)
+		next.slot, next.Diverged, err = l.store.readNewestUndiverged(ctx, skip)
 	} else if !next.LastDamaged {
 		next.slot, err = l.store.ledger().Slots.ReadCheckpoint(ctx, number)
 	}

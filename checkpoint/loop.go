@@ -33,6 +33,10 @@ type LoopOptions struct {
 	// MaxFailedSaves is how many periodic saves in a row may fail, each with a
 	// warning, before the Loop ends. ErrFenced and a failed last save always end it.
 	MaxFailedSaves int
+	// OnDiverged, if set, takes the place of ending with ErrDiverged. The Loop rolls back to the last
+	// healthy checkpoint, calls it with 1, 2 or 3, saves what it has changed and goes on.
+	// After three attempts from one step it gives up. A first run also saves step 0.
+	OnDiverged func(attempt int)
 }
 
 // A Loop is a training loop that resumes where it stopped. Range over Steps, or over
@@ -40,7 +44,7 @@ type LoopOptions struct {
 // when its body returns; leaving the loop by break saves nothing more.
 //
 // While it runs it catches SIGTERM. If any rank gets one, all save at the same step
-// and end with ErrStopped.
+// and end with ErrStopped. Once a save has found weights that are not finite, all end with ErrDiverged.
 type Loop struct {
 	// Status is saved with every checkpoint. The Loop advances Step, Epoch and
 	// Position; the rest is the trainer's to set.
@@ -63,6 +67,7 @@ type Loop struct {
 	signalled   atomic.Bool
 	failedSaves int // in a row
 	rollbackTo  *int64
+	healing     healing
 	meetings    *meeting.Run // nil between runs
 	record      *loopRecord
 }
@@ -95,13 +100,18 @@ func (l *Loop) rollBackIfAsked() {
 	if l.rollbackTo == nil || l.err != nil {
 		return
 	}
-	number := *l.rollbackTo
-	l.rollbackTo = nil
+	number, cause := *l.rollbackTo, l.healing.cause
+	l.rollbackTo, l.healing.cause = nil, nil
 	info, err := l.saver.Rollback(l.ctx, number, l.parts...)
 	if err == nil {
 		l.Status, l.Resumed = info.Status.Clone(), info
 		l.latest, l.unsaved, l.lastSave = nil, false, time.Now()
 		l.record.rollBack(l.Status.Step)
+	}
+	if cause != nil && err == nil {
+		err = l.heal()
+	} else if cause != nil {
+		err = errors.Join(cause, err)
 	}
 	l.err = err
 }
@@ -125,40 +135,45 @@ func (l *Loop) Batches(total int64) iter.Seq[int64] {
 
 func (l *Loop) count(counter *int64, total int64, isStep bool, advance func()) iter.Seq[int64] {
 	return func(yield func(int64) bool) {
-		outermost := !l.running
-		if outermost {
-			defer l.startRun()()
-			l.rollBackIfAsked()
+		if l.running {
+			l.iterate(counter, total, isStep, advance, yield)
+			return
 		}
-		for l.err == nil && *counter < total {
-			if !yield(*counter) || l.err != nil {
-				if outermost {
-					l.rollBackIfAsked()
-				}
+		defer l.startRun()()
+		l.rollBackIfAsked()
+		if l.err == nil && *counter < total {
+			l.err = l.saveStart()
+		}
+		for l.err == nil {
+			isBreak := l.iterate(counter, total, isStep, advance, yield)
+			if !isBreak && l.rollbackTo == nil && l.err == nil {
+				l.err = l.healOrKeep(l.finish())
+				l.isComplete = l.rollbackTo == nil
+			}
+			l.rollBackIfAsked()
+			if isBreak || l.isComplete || l.err != nil {
 				return
 			}
-			if l.rollbackTo != nil {
-				// The end of an epoch must run before the rollback, not on its state.
-				if !outermost {
-					return
-				}
-				l.rollBackIfAsked()
-				if l.err == nil {
-					l.err = l.afterIteration(false) // a stop must not wait for another step
-				}
-				continue
-			}
-			*counter++
-			advance()
-			l.unsaved = true
-			l.record.reach(l.Status.Step)
-			l.err = l.afterIteration(isStep)
-		}
-		if outermost && l.err == nil {
-			l.isComplete = true
-			l.err = l.finish()
+			l.err = l.healOrKeep(l.afterIteration(false)) // a stop must not wait for another step
 		}
 	}
+}
+
+// iterate also ends at a failure, and when a rollback is asked for. That is left to the outermost
+// loop, since the end of an epoch must run before the rollback, and not on its state.
+func (l *Loop) iterate(counter *int64, total int64, isStep bool, advance func(), yield func(int64) bool) (isBreak bool) {
+	for l.err == nil && l.rollbackTo == nil && *counter < total {
+		isBreak = !yield(*counter)
+		if isBreak || l.err != nil || l.rollbackTo != nil {
+			return isBreak
+		}
+		*counter++
+		advance()
+		l.unsaved = true
+		l.record.reach(l.Status.Step)
+		l.err = l.healOrKeep(l.afterIteration(isStep))
+	}
+	return false
 }
 
 // startRun watches for SIGTERM and for the other ranks, until end is called.
@@ -229,11 +244,12 @@ func (l *Loop) stepsToSave() int64 {
 }
 
 func (l *Loop) isTimeToSave() bool {
-	return l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
+	// A save is where the ranks act on a divergence.
+	return l.saver.Diverged() != nil || l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
 }
 
 func (l *Loop) mayGoOnAfter(err error) bool {
-	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, errClosed) || errors.Is(err, meeting.ErrMissedStop) || errors.Is(err, grace.ErrOver)
+	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, ErrDiverged) || errors.Is(err, errClosed) || errors.Is(err, meeting.ErrMissedStop) || errors.Is(err, grace.ErrOver)
 	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !isFinal
 }
 
@@ -252,11 +268,17 @@ func (l *Loop) countFailure(err error) error {
 }
 
 func (l *Loop) save(request SaveRequest) (err error) {
-	request.Status, request.Parts = l.Status, l.parts
-	defer func(began time.Time) { l.record.save(l.Status.Step, began, l.latest != nil) }(time.Now())
+	request.Status, request.Parts, request.Began = l.Status, l.parts, time.Now()
+	if err := l.awaitVerdict(); err != nil {
+		return err
+	}
+	defer func() { l.record.save(l.Status.Step, request.Began, l.latest != nil) }()
 	// A save that is durable in the cache has not failed, however its upload fares.
 	l.latest, err = l.saver.save(l.ctx, request, hasNoUpload)
 	l.unsaved, l.lastSave = l.latest == nil, time.Now()
+	if err == nil && !request.Async {
+		return l.awaitVerdict()
+	}
 	return err
 }
 
@@ -273,7 +295,7 @@ func (l *Loop) finish() (err error) {
 	case mustSave:
 		return l.saveAndFlush(SaveRequest{})
 	}
-	return l.waitForLatest()
+	return cmp.Or(l.waitForLatest(), l.awaitVerdict())
 }
 
 // saveAndFlush returns once the state as it is now is in the store. Only that save

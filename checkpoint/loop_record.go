@@ -45,6 +45,12 @@ func (r *loopRecord) save(step int64, began time.Time, hasStarted bool) {
 	}
 }
 
+func (r *loopRecord) diverge(err error) {
+	if r != nil {
+		r.FoundUnhealthy(err)
+	}
+}
+
 func (r *loopRecord) rollBack(to int64) {
 	if r != nil {
 		last := r.get().Last

@@ -73,6 +73,9 @@ func (p *Pending) WaitLocal(ctx context.Context) (Info, error) {
 	return p.local, p.localErr
 }
 
+// Written is closed once WaitLocal would return at once.
+func (p *Pending) Written() <-chan struct{} { return p.written }
+
 func (p *Pending) finishWriting(info Info, err error) {
 	if err == nil {
 		p.local = info

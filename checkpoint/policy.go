@@ -7,11 +7,13 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/ckpt/ckpt/health"
 )
 
 // A Policy says which checkpoints to keep: those that any of its rules selects.
-// The newest, the newest sound one, pinned ones and whatever a kept one reads from
-// always stay. The zero Policy keeps everything.
+// The newest, the newest sound one, pinned ones, the way back from unhealthy ones, and
+// whatever a kept one reads from always stay. The zero Policy keeps everything.
 type Policy struct {
 	// Last keeps so many of the newest.
 	Last int
@@ -23,7 +25,7 @@ type Policy struct {
 	// Unscored keeps so many of the newest that lack the metric BestBy, which gives an
 	// evaluator time to add it with [Store.Annotate].
 	Unscored int
-	// Every keeps those whose step is a multiple of it.
+	// Every keeps one for each so many steps: those at a multiple of it, or else the first after it.
 	Every int64
 	// Within keeps those that are no older than this.
 	Within time.Duration
@@ -64,7 +66,7 @@ type Verdict struct {
 }
 
 // Plan gives a verdict on each checkpoint, oldest first, with no I/O. One that has a
-// Problem, or is Abandoned, counts toward no rule.
+// Problem, is Abandoned or has diverged counts toward no rule.
 func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 	verdicts := make([]Verdict, len(infos))
 	for i, info := range infos {
@@ -94,14 +96,23 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 		v.keepIf(len(sound) == 0, "no sound checkpoint")
 		v.keepIf(p.keepsAll(), "no rule")
 	}
-	for i, v := range sound {
+	keepWayBack(sound)
+	// A run goes on from a suspect checkpoint, so the rules may keep one. But it takes no other's place.
+	resumable, trusted := milderThan(health.Diverged, sound), milderThan(health.Suspect, sound)
+	for i, v := range trusted {
 		v.keepIf(i < p.Last, fmt.Sprint("last ", p.Last))
-		v.keepIf(p.Every > 0 && v.Status.Step%p.Every == 0, fmt.Sprintf("every %d steps", p.Every))
+	}
+	if p.Every > 0 {
+		p.keepEvery(trusted)
+		p.keepEvery(resumable)
+	}
+	for _, v := range resumable {
 		v.keepIf(p.Within > 0 && now.Sub(v.Time) <= p.Within, fmt.Sprint("within ", p.Within))
 	}
 	if p.Best > 0 {
-		p.keepBest(sound)
-		p.keepUnscored(sound)
+		p.keepBest(trusted)
+		p.keepBest(resumable)
+		p.keepUnscored(resumable)
 	}
 	keepAncestors(verdicts)
 	return verdicts
@@ -115,8 +126,43 @@ func (p Policy) competitiveRules() Policy {
 func (p Policy) keepsAll() bool { return p.Last <= 0 && p.Best <= 0 && p.Every <= 0 && p.Within <= 0 }
 
 func (v *Verdict) keepIf(condition bool, reason string) {
-	if condition {
+	if condition && !slices.Contains(v.Reasons, reason) {
 		v.Reasons = append(v.Reasons, reason)
+	}
+}
+
+func milderThan(severity health.Severity, verdicts []*Verdict) []*Verdict {
+	return slices.DeleteFunc(slices.Clone(verdicts), func(v *Verdict) bool { return v.Health.Is(severity) })
+}
+
+// keepWayBack keeps the last checkpoint before each new finding, and so also the newest
+// healthy one. It keeps two unhealthy ones as evidence.
+func keepWayBack(sound []*Verdict) {
+	var unhealthy []*Verdict
+	for i, v := range sound {
+		v.keepIf(i > 0 && v.Health.IsWayBackFrom(sound[i-1].Health), "way back")
+		if v.Health.Is(health.Suspect) {
+			unhealthy = append(unhealthy, v)
+		}
+	}
+	if len(unhealthy) > 0 {
+		unhealthy[0].keepIf(true, "newest unhealthy")
+		unhealthy[len(unhealthy)-1].keepIf(true, "first unhealthy")
+	}
+}
+
+func (p Policy) keepEvery(sound []*Verdict) {
+	reason := fmt.Sprintf("every %d steps", p.Every)
+	earliest := map[int64]*Verdict{} // of each stretch of steps
+	for _, v := range sound {
+		step := v.Status.Step
+		v.keepIf(step%p.Every == 0, reason)
+		if other := earliest[step/p.Every]; other == nil || step < other.Status.Step {
+			earliest[step/p.Every] = v
+		}
+	}
+	for stretch, v := range earliest {
+		v.keepIf(stretch > 0, reason)
 	}
 }
 
@@ -159,8 +205,7 @@ func keepAncestors(verdicts []Verdict) {
 	for i := range slices.Backward(verdicts) {
 		v := &verdicts[i]
 		child, needed := neededBy[v.Number]
-		reason := fmt.Sprint("base of ", child)
-		v.keepIf(needed && !slices.Contains(v.Reasons, reason), reason)
+		v.keepIf(needed, fmt.Sprint("base of ", child))
 		if len(v.Reasons) > 0 {
 			for _, n := range v.Ancestors {
 				neededBy[n] = v.Number

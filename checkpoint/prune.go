@@ -125,7 +125,8 @@ func (p *pruner) takeCensus(ctx context.Context) (err error) {
 		info.Abandoned = p.census.Rollbacks.Abandons(n)
 		p.infos = append(p.infos, info)
 	}
-	if p.policy.Best > 0 || !p.isWriters() {
+	isUnscanned := func(info Info) bool { return !info.Health.Scanned }
+	if p.policy.Best > 0 || !p.isWriters() || slices.ContainsFunc(p.infos, isUnscanned) {
 		p.annotations, err = p.store.applyAnnotations(ctx, p.ledger, p.infos)
 	}
 	if p.policy.Best == 0 {
@@ -163,7 +164,7 @@ func (p *pruner) plan(ctx context.Context) ([]Verdict, error) {
 func (p *pruner) warnOfUnknownMetric() {
 	hasMetric := func(info Info) bool {
 		_, isMeasured := info.Status.Metrics[p.policy.BestBy]
-		return isMeasured && info.Problem == nil && !info.Abandoned
+		return isMeasured && info.canResume()
 	}
 	if p.policy.Best > 0 && len(p.infos) > p.policy.Unscored && !slices.ContainsFunc(p.infos, hasMetric) {
 		p.store.logger().Warn("no checkpoint has the metric to keep the best by, so no sound one is pruned", "metric", p.policy.BestBy)
@@ -246,7 +247,7 @@ func (p *pruner) checkKept(ctx context.Context, verdicts []Verdict, checked map[
 		case !checked[v.Number] && (!p.isWriters() || len(competing[i].Reasons) > 0):
 			problem = p.ledger.Objects.CheckNumberPresent(ctx, v.Number)
 		}
-		checked[v.Number], isNewest = true, false
+		checked[v.Number], isNewest = true, isNewest && !v.canResume()
 		switch {
 		case problem == nil:
 		case errors.Is(problem, ErrCorrupt) || errors.Is(problem, ErrNoCheckpoint):

@@ -10,6 +10,8 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/parallel"
 	"github.com/ckpt/ckpt/internal/shards"
 )
@@ -67,11 +69,12 @@ func (c *capture) write(ctx context.Context, to atomicfs.Tree, dir string, recei
 	var describing sync.WaitGroup
 	records := receipt.Files()
 	describing.Go(func() { c.describeShards(receipt) })
-	err := c.writeFiles(ctx, to, dir, records)
+	report, err := c.writeFiles(ctx, to, dir, records)
 	describing.Wait()
 	if err != nil {
 		return err
 	}
+	receipt.Health = report
 	receipt.ListAncestors(c.base)
 	err = c.writeDetails(ctx, to, dir, receipt)
 	receipt.SetVersion()
@@ -98,27 +101,39 @@ func (c *capture) planShares() (shares []format.Share) {
 }
 
 // writeFiles completes the records, which are those of the snapshots' files in order.
-func (c *capture) writeFiles(ctx context.Context, to atomicfs.Tree, dir string, records []*format.File) error {
+func (c *capture) writeFiles(ctx context.Context, to atomicfs.Tree, dir string, records []*format.File) (health.Report, error) {
 	var files []File
-	for _, snapshot := range c.snapshots {
-		files = append(files, snapshot.Files...)
+	var parts []string // of the files
+	var reports []health.Report
+	for i, snapshot := range c.snapshots {
+		for _, file := range snapshot.Files {
+			files, parts = append(files, file), append(parts, c.parts[i].Name)
+			c.writer.Meter.Expect(file.SizeHint)
+		}
+		reports = append(reports, finite.Report(c.parts[i].Name, c.rank, snapshot.Findings))
 	}
-	for _, file := range files {
-		c.writer.Meter.Expect(file.SizeHint)
-	}
-	return parallel.Each(ctx, chunk.ParallelFiles, len(files), func(ctx context.Context, i int) error {
-		return writeFile(ctx, c.writer, to, dir, files[i], records[i])
+	ofFiles := make([]health.Report, len(files))
+	err := parallel.Each(ctx, chunk.ParallelFiles, len(files), func(ctx context.Context, i int) error {
+		findings, err := writeFile(ctx, c.writer, to, dir, files[i], records[i])
+		ofFiles[i] = finite.Report(parts[i], c.rank, findings)
+		return err
 	})
+	return health.Join(append(reports, ofFiles...)...), err
 }
 
-func writeFile(ctx context.Context, writer chunk.Writer, to atomicfs.Tree, dir string, file File, record *format.File) error {
+func writeFile(ctx context.Context, writer chunk.Writer, to atomicfs.Tree, dir string, file File, record *format.File) ([]health.Finding, error) {
+	var scanner health.Scanner
 	err := to.CreatePrivate(ctx, path.Join(dir, record.Path), file.SizeHint, func(out io.Writer) error {
-		return writer.Write(out, record, func(w io.Writer) error { return file.Write(ctx, w) })
+		scanner = finite.File(file.Name, file.SizeHint)
+		if file.Scan != nil {
+			scanner = file.Scan()
+		}
+		return writer.Write(out, scanner, record, func(w io.Writer) error { return file.Write(ctx, w) })
 	})
 	if err != nil {
-		return fmt.Errorf("write %s: %w", record.Path, err)
+		return nil, fmt.Errorf("write %s: %w", record.Path, err)
 	}
-	return nil
+	return scanner.Findings(), nil
 }
 
 // writeDetails goes by the sizes that were written, since a SizeHint may be missing.
@@ -138,7 +153,8 @@ func (c *capture) writeDetails(ctx context.Context, to atomicfs.Tree, dir string
 			return fmt.Errorf("part %q: %w", share.Part, err)
 		}
 		share.Detail = format.PlanDetail(share, c.worldSize)
-		return writeFile(ctx, chunk.Writer{}, to, dir, fileOf("", data), share.Detail)
+		_, err = writeFile(ctx, chunk.Writer{}, to, dir, fileOf("", data), share.Detail)
+		return err
 	})
 }
 

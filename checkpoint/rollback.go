@@ -40,9 +40,10 @@ type RolledBack struct {
 //
 // The checkpoints that came after it are abandoned: no load falls back to them, and they
 // count toward no keep rule. Until a prune deletes them, they can be rolled back to.
+// Here Newest is the newest that has not diverged.
 func (s Store) Rollback(ctx context.Context, number int64, options RollbackOptions) (RolledBack, error) {
 	ctx = s.watchRetries(ctx)
-	slot, err := s.readNumberOrNewest(ctx, number)
+	slot, err := s.readRollbackTarget(ctx, number)
 	if err != nil {
 		return RolledBack{}, err
 	}
@@ -129,6 +130,7 @@ func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (_ In
 	if err != nil {
 		return Info{}, fmt.Errorf("roll back: %w", err)
 	}
+	s.history.startFrom(info)
 	return info, nil
 }
 
@@ -162,7 +164,7 @@ func (s *Saver) rollBack(ctx context.Context, number int64, parts []Part) (Info,
 
 // claimAndHold runs on rank 0, and returns the number of the target.
 func (s *Saver) claimAndHold(ctx context.Context, claim, number int64) (int64, error) {
-	target, err := s.store.readNumberOrNewest(ctx, number)
+	target, err := s.store.readRollbackTarget(ctx, number)
 	if err != nil {
 		return 0, err
 	}

@@ -134,6 +134,9 @@ func (s *Saver) writeSave(ctx context.Context, p *Pending, c *capture, captureEr
 	}
 	s.writer.NoteFailure(err)
 	s.store.emit(p.event(info, err))
+	if err == nil {
+		s.noteHealth(info)
+	}
 	return info, err
 }
 
@@ -151,7 +154,7 @@ func (s *Saver) saveToTier(ctx context.Context, p *Pending, c *capture, captureE
 		return Info{}, err
 	}
 	info := s.store.describe(p.save.Receipt.Summarize())
-	info.Uploading = true
+	info.Uploading, info.Health = true, p.save.Health
 	return info, nil
 }
 

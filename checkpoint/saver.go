@@ -25,6 +25,7 @@ type Saver struct {
 	retention *retention
 	meetings  *meeting.Series
 	clock     *grace.Clock
+	history   healthHistory
 	// inherited describes the saves of earlier writers that Open could not recover,
 	// and first is the number of this writer's first save.
 	inherited []error

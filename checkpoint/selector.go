@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/health"
 )
 
 // A Selector picks a checkpoint. The zero value picks the newest.
@@ -19,9 +20,10 @@ type Selector struct {
 	step     int64
 	metric   string
 	maximize bool
+	healthy  bool
 }
 
-// ParseSelector accepts a checkpoint's number or the name of its folder, "latest",
+// ParseSelector accepts a checkpoint's number or the name of its folder, "latest", "healthy",
 // "step=STEP", "best=METRIC:min" and "best=METRIC:max".
 func ParseSelector(text string) (Selector, error) {
 	key, value, hasValue := strings.Cut(text, "=")
@@ -29,6 +31,8 @@ func ParseSelector(text string) (Selector, error) {
 	switch {
 	case key == "latest" && !hasValue:
 		return Selector{}, nil
+	case key == "healthy" && !hasValue:
+		return Selector{healthy: true}, nil
 	case key == "step":
 		step, err := strconv.ParseInt(value, 10, 64)
 		if err != nil {
@@ -44,16 +48,17 @@ func ParseSelector(text string) (Selector, error) {
 	}
 	n, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(key, format.CheckpointPrefix), "/"), 10, 64)
 	if err != nil || n < 1 || hasValue {
-		return Selector{}, fmt.Errorf("%q is not a checkpoint number, which start at 1, nor latest, step=STEP or best=METRIC:min|max", text)
+		return Selector{}, fmt.Errorf("%q is not a checkpoint number, which start at 1, nor latest, healthy, step=STEP or best=METRIC:min|max", text)
 	}
 	return Selector{number: n}, nil
 }
 
 // Select returns the number that selector picks, or Newest for "latest". It picks no
-// abandoned or damaged checkpoint by its step or its metric, and the newer of two that tie.
+// abandoned or damaged checkpoint by its step or its metric, no diverged one by its metric, and
+// the newer of two that tie.
 // If none fits, the error is ErrNoCheckpoint.
 func (s Store) Select(ctx context.Context, selector Selector) (int64, error) {
-	if !selector.byStep && selector.metric == "" {
+	if !selector.byStep && !selector.healthy && selector.metric == "" {
 		return selector.number, nil
 	}
 	infos, err := s.List(ctx)
@@ -63,7 +68,19 @@ func (s Store) Select(ctx context.Context, selector Selector) (int64, error) {
 	if selector.byStep {
 		return s.selectStep(infos, selector.step)
 	}
+	if selector.healthy {
+		return s.selectHealthy(infos)
+	}
 	return s.selectBest(infos, selector)
+}
+
+func (s Store) selectHealthy(infos []Info) (int64, error) {
+	for _, info := range slices.Backward(infos) {
+		if info.canResume() && !info.Health.Is(health.Minor) {
+			return info.Number, nil
+		}
+	}
+	return 0, fmt.Errorf("%w that is healthy in %s", ErrNoCheckpoint, s.FS)
 }
 
 func (s Store) selectStep(infos []Info, step int64) (int64, error) {
@@ -104,7 +121,7 @@ func bestOf(infos []Info, metric string, maximize bool) (best int64) {
 		if maximize {
 			value = -value
 		}
-		competes := isMeasured && !math.IsNaN(value) && !info.Abandoned && info.Problem == nil
+		competes := isMeasured && !math.IsNaN(value) && info.canResume()
 		if competes && (best == 0 || value <= bestValue) {
 			best, bestValue = info.Number, value
 		}

@@ -21,6 +21,8 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/testing/mounts"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -64,6 +66,8 @@ type rankState struct {
 	counter
 	t           *testing.T
 	failCapture bool
+	// isPoisoned makes its saves diverge, until it is loaded again.
+	isPoisoned bool
 	// pause lets the scheduler order the trainer's calls with the work in the background.
 	pause func(before string)
 }
@@ -73,7 +77,11 @@ func (s *rankState) Capture(ctx context.Context, req checkpoint.CaptureRequest) 
 	if s.failCapture {
 		return nil, errInjected
 	}
-	return s.counter.Capture(ctx, req)
+	snapshot, err := s.counter.Capture(ctx, req)
+	weight := textFile("weight", map[bool]string{false: "\x00", true: "\xff"}[s.isPoisoned])
+	weight.Scan = func() health.Scanner { return finite.Arrays(finite.Array{Name: "w", DType: "F8_E4M3", Size: 1}) }
+	snapshot.Files = append(snapshot.Files, weight)
+	return snapshot, err
 }
 
 // Restore also reads a file of every rank, as a load of replicated state does.
@@ -85,7 +93,11 @@ func (s *rankState) Restore(ctx context.Context, src *checkpoint.Source) (*check
 		}
 		assert.Equal(s.t, frozenText, string(text))
 	}
-	return s.counter.Restore(ctx, src)
+	staged, err := s.counter.Restore(ctx, src)
+	if err != nil {
+		return nil, err
+	}
+	return &checkpoint.Staged{Apply: func() { staged.Apply(); s.isPoisoned = false }}, nil
 }
 
 func (s *rankState) part() checkpoint.Part { return checkpoint.Part{Name: "counter", State: s} }
@@ -248,6 +260,9 @@ func (j *simJob) train() {
 		if j.oneIn(8) {
 			j.states[j.script.IntN(j.worldSize)].failCapture = true
 		}
+		if j.oneIn(7) {
+			j.states[j.script.IntN(j.worldSize)].isPoisoned = true
+		}
 		j.isStopping = j.oneIn(5)
 		// Without a barrier between saves, a rank that fails fast runs ahead.
 		j.save(1+j.script.IntN(4)/3*2, j.oneIn(6))
@@ -300,7 +315,7 @@ func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
 	state.value = 10*step + int64(rank)
 	defer func() { state.failCapture = false }()
 	state.pause("save")
-	j.oracle.beginSave(j.index, step, j.worldSize)
+	j.oracle.beginSave(j.index, step, j.worldSize, state.isPoisoned)
 	finish := func(info checkpoint.Info, err error) {
 		j.logf("job %d rank %d saves step %d as %d: %v", j.index, rank, step, info.Number, err)
 		if !j.processes[rank].dead.Load() {
@@ -334,6 +349,7 @@ func (j *simJob) trainInLoop() {
 	if j.oneIn(2) {
 		signalAt, options.Grace = first+j.script.Int64N(steps), 8*time.Second>>j.script.IntN(5)
 	}
+	poisonAt := first + j.script.Int64N(3*steps)
 	errs := eachRank(j.worldSize, func(rank int) error {
 		loop, err := j.savers[rank].Resume(j.processes[rank].ctx, options, j.states[rank].part())
 		if err != nil {
@@ -349,7 +365,8 @@ func (j *simJob) trainInLoop() {
 			}
 			time.Sleep(time.Second)
 			j.states[rank].value = 10*(step+1) + int64(rank)
-			j.oracle.beginSave(j.index, step+1, j.worldSize)
+			j.states[rank].isPoisoned = j.states[rank].isPoisoned || step == poisonAt && rank == victim%j.worldSize
+			j.oracle.beginSave(j.index, step+1, j.worldSize, j.states[rank].isPoisoned)
 		}
 		if errors.Is(loop.Err(), checkpoint.ErrStopped) {
 			stoppedAt[rank] = loop.Status.Step
@@ -506,7 +523,7 @@ func TestSimulatedJobs(t *testing.T) {
 	})
 	t.Log(seen)
 	if count >= 200 {
-		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced, rolledBack, undidRollback, lostItsNewest} {
+		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced, rolledBack, undidRollback, lostItsNewest, fellBackFromPoison} {
 			require.Positive(t, seen[event], "no schedule in which a job %s", event)
 		}
 	}

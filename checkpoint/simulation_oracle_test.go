@@ -23,6 +23,8 @@ import (
 //  3. After a rollback, no load gets what that abandoned, and the first rule holds for
 //     the rest. The same goes for a checkpoint that was removed.
 //  4. A removal costs no newer save that a restart would have recovered.
+//  5. The first rule is about healthy states, however many poisoned ones follow. No load gets
+//     a poisoned state, unless a rollback has asked for it.
 type oracle struct {
 	t    *testing.T
 	log  *scheduler
@@ -47,7 +49,9 @@ type simSave struct {
 	acknowledged, stored bool
 	// stranded means that a copy in the cache may be out of reach.
 	stranded bool
-	standing standing
+	// isWanted means that a rollback has named it.
+	isPoisoned, isWanted bool
+	standing             standing
 	// lineage is how the earlier saves stood when this one began.
 	lineage standings
 }
@@ -67,13 +71,14 @@ type standings map[int64]standing // by step
 type tally map[string]int
 
 const (
-	resumed          = "resumed"
-	resumedFromCache = "resumed from a save not known to be uploaded"
-	toldOfLoss       = "was told of a loss"
-	savedWhileFenced = "saved while fenced"
-	rolledBack       = "was rolled back"
-	undidRollback    = "had a rollback undone"
-	lostItsNewest    = "had its newest checkpoint removed"
+	resumed            = "resumed"
+	resumedFromCache   = "resumed from a save not known to be uploaded"
+	toldOfLoss         = "was told of a loss"
+	savedWhileFenced   = "saved while fenced"
+	rolledBack         = "was rolled back"
+	undidRollback      = "had a rollback undone"
+	fellBackFromPoison = "fell back past a poisoned save"
+	lostItsNewest      = "had its newest checkpoint removed"
 )
 
 func newOracle(t *testing.T, log *scheduler, seen tally) *oracle {
@@ -138,11 +143,12 @@ func (o *oracle) damage() {
 	o.isDamaged = true
 }
 
-func (o *oracle) beginSave(job int, step int64, worldSize int) {
+func (o *oracle) beginSave(job int, step int64, worldSize int, isPoisoned bool) {
 	defer o.lock()()
 	if o.saves[step] == nil {
 		o.saves[step] = &simSave{job: job, missing: worldSize, lineage: o.standings()}
 	}
+	o.saves[step].isPoisoned = o.saves[step].isPoisoned || isPoisoned
 	// A save is not complete until its last rank has captured its state.
 	if job < o.firstAlive {
 		o.saves[step].forbidden = true
@@ -208,6 +214,7 @@ const (
 func (o *oracle) beginRollback(target int64) (end func(outcome)) {
 	defer o.lock()()
 	event, after := rolledBack, standings{}
+	o.saves[target].isWanted = true
 	if o.saves[target].standing == abandoned {
 		event = undidRollback
 	}
@@ -264,7 +271,7 @@ type promise struct{ acknowledged, stored int64 }
 func (o *oracle) promise() (p promise) {
 	defer o.lock()()
 	for step, save := range o.saves {
-		if save.job < o.firstInRoot || save.standing != live {
+		if save.job < o.firstInRoot || save.standing != live || save.isPoisoned {
 			continue
 		}
 		if save.acknowledged {
@@ -291,6 +298,8 @@ func (o *oracle) checkLoad(job int, p promise, infos []checkpoint.Info, errs []e
 			o.checkResumed(infos[rank].Status.Step, p, wasTold)
 		case errors.Is(err, checkpoint.ErrCorrupt):
 			o.check(o.isDamaged || p.acknowledged > 0 && o.saves[p.acknowledged].stranded, "damage was reported where there is none: %v", err)
+		case errors.Is(err, checkpoint.ErrDiverged):
+			o.checkResumed(0, p, true)
 		default:
 			canTrain = false
 		}
@@ -303,7 +312,11 @@ func (o *oracle) checkResumed(step int64, p promise, wasTold bool) {
 		o.check(!save.forbidden, "step %d was loaded, which its job saved after it was fenced", step)
 		o.check(save.job >= o.firstInRoot, "step %d was loaded, which belongs to the root before it was emptied", step)
 		o.check(save.standing != abandoned, "step %d was loaded, which a rollback had abandoned or an operator removed", step)
+		o.check(!save.isPoisoned || save.isWanted, "step %d was loaded, which is poisoned", step)
 		o.seen[resumed]++
+		if next := o.saves[step+1]; next != nil && next.isPoisoned && next.stored {
+			o.seen[fellBackFromPoison]++
+		}
 		if save.acknowledged && !save.stored {
 			o.seen[resumedFromCache]++
 		}

@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
+	"github.com/ckpt/ckpt/health"
 )
 
 // A Part is one named piece of training state. A name has up to 100 letters,
@@ -72,6 +73,8 @@ type Snapshot struct {
 	// Shards lists the blocks of larger arrays that this rank holds. The save fails
 	// unless the ranks' shards cover each array, and overlap only as exact replicas.
 	Shards []Shard
+	// Findings are those that no file's Scan can make, such as replicas that differ.
+	Findings []health.Finding
 	// Files are written concurrently.
 	Files []File
 	// Release, if set, is called once when the files are no longer needed,
@@ -101,6 +104,9 @@ type File struct {
 	// and must give the same bytes until Release. Large page-aligned slices reach
 	// a local disk without being copied.
 	Write func(ctx context.Context, w io.Writer) error
+	// Scan, if set, returns what looks at the contents for values that are not finite.
+	// Without it, only a safetensors file with the right SizeHint is looked at.
+	Scan func() health.Scanner
 }
 
 // A Source is one part of a stored checkpoint, as Restore sees it.

@@ -26,7 +26,7 @@ type Run struct {
 	// Root is its path or URL.
 	Root string
 	// Checkpoints is what List returned, and Newest the last of them that is neither
-	// abandoned nor known to be damaged. Its Number is 0 if there is none.
+	// abandoned, diverged nor known to be damaged. Its Number is 0 if there is none.
 	Checkpoints []Info
 	Newest      Info
 	// SaveTime is the median of the last few checkpoints'. Stall is the longest, of those that
@@ -102,7 +102,7 @@ func (s Store) describeRun(ctx context.Context) *Run {
 		case info.Abandoned:
 		case info.Problem != nil:
 			run.Problem = errors.Join(run.Problem, info.Problem)
-		default:
+		case info.canResume():
 			run.Newest = info
 		}
 	}
@@ -112,7 +112,7 @@ func (s Store) describeRun(ctx context.Context) *Run {
 		report := journal.Summarize(starts)
 		run.Starts, run.Goodput, run.Stall = report.Starts, report.Goodput(), max(run.Stall, starts[len(starts)-1].LongestStall)
 	}
-	run.Problem = errors.Join(run.Problem, err, s.checkRunCanResume(ctx, run.Newest))
+	run.Problem = errors.Join(run.Problem, err, errUnhealthy(newestOf(run.Checkpoints)), s.checkRunCanResume(ctx, run.Newest))
 	return run
 }
 

@@ -58,7 +58,7 @@ func (v value) Capture(context.Context, CaptureRequest) (*Snapshot, error) {
 }
 
 func fileOf(name string, data []byte) File {
-	return File{name, int64(len(data)), func(_ context.Context, w io.Writer) error {
+	return File{Name: name, SizeHint: int64(len(data)), Write: func(_ context.Context, w io.Writer) error {
 		_, err := w.Write(data)
 		return err
 	}}

@@ -7,6 +7,8 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
@@ -50,7 +52,7 @@ func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*ch
 	if p := c.pass; p != nil {
 		meta.InPass, meta.Ending = true, p.ending
 		snapshot.Delta = req.Delta && p.savedBy != "" && p.savedBy == req.Writer && !p.ending
-		snapshot.Files, err = p.snapshotFiles(ctx, snapshot.Delta)
+		snapshot.Files, err = p.snapshotFiles(ctx, snapshot.Delta, finite.RecordLayout{Weights: c.config.Rule.WeightState(), Total: c.config.Rule.RowWidth()})
 		if err != nil {
 			return nil, err
 		}
@@ -69,7 +71,7 @@ func (c *Cache) workerPlace(rank, worldSize int) (worker, workers int) {
 }
 
 // snapshotFiles copies the changed rows out of the back end.
-func (p *pass) snapshotFiles(ctx context.Context, delta bool) ([]checkpoint.File, error) {
+func (p *pass) snapshotFiles(ctx context.Context, delta bool, layout finite.RecordLayout) ([]checkpoint.File, error) {
 	keys, fetched := make([][]uint64, len(p.shards)), make([][]float32, len(p.shards))
 	changed, trained := make([][]uint64, len(p.shards)), make([][]float32, len(p.shards))
 	for i, s := range p.shards {
@@ -88,7 +90,9 @@ func (p *pass) snapshotFiles(ctx context.Context, delta bool) ([]checkpoint.File
 	if err != nil {
 		return nil, err
 	}
-	files := []checkpoint.File{arrayFile(changedFile, changed), arrayFile(trainedFile, trained)}
+	rows := arrayFile(trainedFile, trained)
+	rows.Scan = func() health.Scanner { return finite.Records("rows", layout) }
+	files := []checkpoint.File{arrayFile(changedFile, changed), rows}
 	if !delta {
 		files = append(files, arrayFile(keysFile, keys), arrayFile(fetchedFile, fetched))
 	}

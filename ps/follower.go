@@ -12,6 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/health"
 )
 
 // damageRetry is how long a damaged version is left alone. It may be repaired meanwhile, or a
@@ -131,14 +132,14 @@ func (f *Follower) Close() {
 	}
 }
 
-// catchUp moves to the newest version or, if that is damaged, to the newest sound one.
+// catchUp moves to the newest version or, if that is damaged or has diverged, to the newest sound one.
 func (f *Follower) catchUp(ctx context.Context) error {
 	began := time.Now()
 	if began.After(f.retryAt) {
 		clear(f.damaged)
 	}
 	err := f.moveTo(ctx, checkpoint.Newest)
-	if errors.Is(err, checkpoint.ErrCorrupt) {
+	if errors.Is(err, checkpoint.ErrCorrupt) || errors.Is(err, checkpoint.ErrDiverged) {
 		err = errors.Join(err, f.fallBack(ctx))
 	}
 	f.mu.Lock()
@@ -164,7 +165,7 @@ func (f *Follower) fallBack(ctx context.Context) error {
 		if info.Number < served.Number && !isAbandoned {
 			break
 		}
-		if info.Abandoned || info.Problem != nil {
+		if info.Abandoned || info.Problem != nil || info.Health.Is(health.Diverged) {
 			continue
 		}
 		if err := f.moveTo(ctx, info.Number); !errors.Is(err, checkpoint.ErrCorrupt) {
@@ -183,6 +184,9 @@ func (f *Follower) moveTo(ctx context.Context, number int64) error {
 	var tried string
 	err := f.store.Read(ctx, number, func(c *checkpoint.Checkpoint) error {
 		tried = c.Info.UUID
+		if c.Info.Health.Is(health.Diverged) {
+			return fmt.Errorf("%w in checkpoint %d: %v", checkpoint.ErrDiverged, c.Info.Number, c.Info.Health)
+		}
 		next, err := f.stageVersion(ctx, c)
 		if err == nil {
 			f.switchTo(next)
@@ -190,7 +194,7 @@ func (f *Follower) moveTo(ctx context.Context, number int64) error {
 		}
 		return err
 	})
-	if tried != "" && (errors.Is(err, checkpoint.ErrCorrupt) || errors.Is(err, checkpoint.ErrIncompatible)) {
+	if tried != "" && (errors.Is(err, checkpoint.ErrCorrupt) || errors.Is(err, checkpoint.ErrIncompatible) || errors.Is(err, checkpoint.ErrDiverged)) {
 		f.damaged[tried], f.retryAt = err, time.Now().Add(damageRetry)
 	}
 	return err

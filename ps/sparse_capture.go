@@ -1,6 +1,7 @@
 package ps
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/google/uuid"
@@ -55,6 +56,6 @@ func (t *SparseTable) Capture(ctx context.Context, req checkpoint.CaptureRequest
 }
 
 func (t *SparseTable) snapshotOfView(view rowstore.Frozen, meta tableformat.SparseMeta) (*checkpoint.Snapshot, error) {
-	meta.Place, meta.RowWidth = tableformat.Place(t.place), t.format.RowWidth
+	meta.Place, meta.RowWidth, meta.Weights = tableformat.Place(t.place), t.format.RowWidth, cmp.Or(t.format.WeightState, t.format.Dim)
 	return meta.SnapshotOfView(t.config, view)
 }

@@ -5,6 +5,8 @@ import (
 	"io"
 	"slices"
 
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
@@ -17,6 +19,7 @@ type file struct {
 	variables []*variable
 	entries   []safetensors.Entry
 	data      [][]byte
+	roles     []health.Role
 }
 
 // layOut puts whole pages first, so that they stay aligned for direct I/O, and then
@@ -31,7 +34,7 @@ func layOut(variables []*variable) (*file, error) {
 	f := &file{variables: slices.Clone(variables), entries: make([]safetensors.Entry, len(variables)), data: make([][]byte, len(variables))}
 	slices.SortStableFunc(f.variables, func(a, b *variable) int { return cmp.Compare(alignment(b), alignment(a)) })
 	for i, v := range f.variables {
-		f.data[i] = v.value.data
+		f.data[i], f.roles = v.value.data, append(f.roles, v.role)
 		f.entries[i] = safetensors.Entry{Name: v.name, DType: string(v.dtype), Shape: v.shape, Size: int64(len(v.value.data))}
 		f.size += f.entries[i].Size
 	}
@@ -51,4 +54,12 @@ func (f *file) write(w io.Writer) error {
 		_, err = w.Write(f.data[i])
 	}
 	return err
+}
+
+func (f *file) scan() health.Scanner {
+	arrays := make([]finite.Array, len(f.entries))
+	for i, e := range f.entries {
+		arrays[i] = finite.Array{Name: e.Name, DType: e.DType, Offset: e.Offset, Size: e.Size, Role: f.roles[i]}
+	}
+	return finite.Arrays(arrays...)
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
 
@@ -32,6 +33,7 @@ type variable struct {
 	shape []int64
 	value *Tensor // nil for a temporary that is not alive
 	shard *Shard
+	role  health.Role
 
 	temporary bool
 }
@@ -98,6 +100,16 @@ func (s *Scope) add(v *variable) error {
 	if !v.temporary {
 		s.persistables = append(s.persistables, v)
 	}
+	return nil
+}
+
+// SetRole says what a variable is for, so that a save can judge values in it that are not
+// finite. The default is health.Model.
+func (s *Scope) SetRole(name string, role health.Role) error {
+	if s.variables[name] == nil {
+		return fmt.Errorf("unknown variable %q", name)
+	}
+	s.variables[name].role = role
 	return nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 )
 
 func (a *app) lsCommand() *cobra.Command {
@@ -79,6 +80,8 @@ func notes(info checkpoint.Info) string {
 	}
 	add(errors.Is(info.Problem, checkpoint.ErrCorrupt), "DAMAGED")
 	add(errors.Is(info.Problem, checkpoint.ErrIncompatible), "NEWER FORMAT")
+	add(info.Health.Is(health.Diverged), "DIVERGED")
+	add(info.Health.Is(health.Minor) && !info.Health.Is(health.Diverged), "UNHEALTHY")
 	add(info.Abandoned, "abandoned")
 	add(info.Pinned, "pinned")
 	add(info.WorldSize > 1, fmt.Sprint(info.WorldSize, " ranks"))

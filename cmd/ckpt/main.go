@@ -23,6 +23,7 @@ const (
 	exitFenced       = 5
 	exitStale        = 6
 	exitNotExact     = 7
+	exitDiverged     = 8
 )
 
 // A usageError is a mistake in the command line.
@@ -89,6 +90,8 @@ func exitCode(err error) int {
 		return exitFenced
 	case errors.Is(err, checkpoint.ErrCorrupt):
 		return exitDamage
+	case errors.Is(err, checkpoint.ErrDiverged):
+		return exitDiverged
 	case errors.Is(err, checkpoint.ErrNoCheckpoint), errors.Is(err, errNoStart):
 		return exitNoCheckpoint
 	}

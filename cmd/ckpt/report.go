@@ -19,6 +19,8 @@ var errNoStart = errors.New("no start of a training loop is on record")
 type reportRecord struct {
 	Starts              int64        `json:"starts"`
 	Failures            int          `json:"failures"`
+	UnhealthySaves      int          `json:"unhealthy_saves"`
+	LastUnhealthy       string       `json:"last_unhealthy,omitempty"`
 	StepsKept           int64        `json:"steps_kept"`
 	StepsRedone         int64        `json:"steps_redone"`
 	ElapsedSeconds      float64      `json:"elapsed_seconds"`
@@ -88,7 +90,7 @@ func newReportRecord(r journal.Report) reportRecord {
 		Starts: r.Starts, Failures: r.Failures, StepsKept: r.StepsKept, StepsRedone: r.StepsRedone,
 		ElapsedSeconds: r.Elapsed.Seconds(), RedoneSeconds: r.Redone.Seconds(), DowntimeSeconds: r.Downtime.Seconds(),
 		StallSeconds: r.Stall.Seconds(), LongestStallSeconds: r.LongestStall.Seconds(), Goodput: r.Goodput(),
-		SuggestedSeconds: r.Interval.Seconds(), SuggestedSteps: r.IntervalSteps,
+		SuggestedSeconds: r.Interval.Seconds(), SuggestedSteps: r.IntervalSteps, UnhealthySaves: r.Unhealthy, LastUnhealthy: r.LastUnhealthy,
 	}
 	for _, life := range r.Lives {
 		record.History = append(record.History, lifeRecord{
@@ -111,6 +113,9 @@ func reportTable(t *table, r journal.Report) {
 	t.row("downtime", duration(r.Downtime))
 	t.row("stall", fmt.Sprintf("%s, at most %s at once", duration(r.Stall), duration(r.LongestStall)))
 	t.row("goodput", fmt.Sprintf("%s of %s", percent(r.Goodput()), duration(r.Elapsed)))
+	if r.Unhealthy > 0 {
+		t.row("unhealthy saves", fmt.Sprintf("%d, the last: %s", r.Unhealthy, r.LastUnhealthy))
+	}
 	if r.Interval > 0 {
 		t.row("save every", fmt.Sprintf("%s, or %d steps, at this cost and rate of failures", duration(r.Interval), r.IntervalSteps))
 	}

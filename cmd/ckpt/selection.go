@@ -9,11 +9,11 @@ import (
 	"github.com/ckpt/ckpt/checkpoint"
 )
 
-const selectorHelp = "N is a number, latest, step=STEP or best=METRIC:min (or :max)."
+const selectorHelp = "N is a number, latest, healthy, step=STEP or best=METRIC:min (or :max)."
 
 // addNumberFlag defines --number, which is the newest unless given.
 func addNumberFlag(flags *pflag.FlagSet, selector *checkpoint.Selector, usage string) {
-	flags.Func("number", usage+"; or latest, step=STEP, best=METRIC:min|max", func(text string) (err error) {
+	flags.Func("number", usage+"; or latest, healthy, step=STEP, best=METRIC:min|max", func(text string) (err error) {
 		*selector, err = checkpoint.ParseSelector(text)
 		return err
 	})

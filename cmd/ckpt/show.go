@@ -138,7 +138,7 @@ func showStatus(t *table, info checkpoint.Info) {
 	t.row("position", status.Position)
 	t.row("examples", status.Examples)
 	info.Status.Metrics = nil // they get a row of their own
-	for _, row := range [][2]string{{"metrics", pairs(status.Metrics, "%v")}, {"labels", pairs(status.Labels, "%s")}, {"notes", notes(info)}} {
+	for _, row := range [][2]string{{"metrics", pairs(status.Metrics, "%v")}, {"labels", pairs(status.Labels, "%s")}, {"notes", notes(info)}, {"unhealthy", info.Health.String()}} {
 		if row[1] != "" {
 			t.row(row[0], row[1])
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"time"
 
@@ -99,7 +100,11 @@ func newRunRecord(run checkpoint.Run, maxAge time.Duration) runRecord {
 }
 
 func statusTable(t *table, runs []checkpoint.Run, records []runRecord, metric string, withSparkline bool) {
+	hasStarts := slices.ContainsFunc(runs, func(run checkpoint.Run) bool { return run.Starts > 0 })
 	row := func(cells []any, metricCell, problem string) {
+		if !hasStarts {
+			cells = slices.Delete(cells, 5, 7)
+		}
 		if metric != "" {
 			cells = append(cells, metricCell)
 		}

@@ -60,7 +60,7 @@ func TestS3PruneAbortsTheUploadsOfAKilledWriter(t *testing.T) {
 	prune(r)
 	require.Equal(t, 1, r.countUploads(t, name), "the newest writer may be alive")
 
-	require.NoError(t, saveStep(t, openSaver(t, r.open(t), checkpoint.Options{}), 2, 10))
+	require.NoError(t, saveStep(t, openSaver(t, r.openRetrying(t), checkpoint.Options{}), 2, 10))
 	denied, proxy := r.viaHTTP(t)
 	proxy.SetWhen(func(r *http.Request) bool { return r.URL.Query().Has("uploads") }, s3Failure(http.StatusForbidden, "AccessDenied"))
 	prune(denied)

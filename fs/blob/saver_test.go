@@ -177,7 +177,7 @@ func requireOutage(t *testing.T, err error) {
 func TestFailedReadIsNeverAVerdict(t *testing.T) {
 	onEveryServer(t, func(t *testing.T, s server) {
 		r := s.newRoot(t)
-		saver := openSaver(t, r.open(t), checkpoint.Options{Compress: true})
+		saver := openSaver(t, r.openRetrying(t), checkpoint.Options{Compress: true})
 		require.NoError(t, saveStep(t, saver, 1, 1000))
 		require.NoError(t, saveStep(t, saver, 2, 1000))
 

@@ -85,6 +85,13 @@ func (r *Recorder) Saved(step int64, took, stall time.Duration, isDurable bool) 
 	}
 }
 
+// FoundUnhealthy takes a save that is unhealthy. It is written with the next save, or at the end.
+func (r *Recorder) FoundUnhealthy(why error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.start.Unhealthy, r.start.LastUnhealthy = r.start.Unhealthy+1, why.Error()
+}
+
 // RolledBack takes a rollback that has just been made.
 func (r *Recorder) RolledBack(from, to int64, took time.Duration) {
 	r.mu.Lock()

@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"time"
@@ -20,6 +21,9 @@ type Report struct {
 
 	// Failures counts the starts that ended without a last save.
 	Failures int
+	// Unhealthy and LastUnhealthy are as in Start.
+	Unhealthy     int
+	LastUnhealthy string
 	// Interval is the time between saves that would lose least. It is 0 without a failure or a save.
 	Interval      time.Duration
 	IntervalSteps int64
@@ -66,6 +70,7 @@ func Summarize(starts []Start) (r Report) {
 		kept = append(cutAt(kept, life.Lowest), stretch{life.Lowest, life.Last.Step, perStep})
 
 		r.Starts, r.Lives = max(life.Number, r.Starts+1), append(r.Lives, life)
+		r.Unhealthy, r.LastUnhealthy = r.Unhealthy+life.Unhealthy, cmp.Or(life.LastUnhealthy, r.LastUnhealthy)
 		r.StepsRedone += life.Lost + max(0, life.RolledBack)
 		r.Stall, r.LongestStall = r.Stall+stall, max(r.LongestStall, life.LongestStall)
 		training, saveTime, saves = training+life.Ran()-stall, saveTime+life.SaveTime, saves+life.Saves

@@ -68,6 +68,9 @@ type Start struct {
 	RolledBack   int64         `json:"rolled_back"`
 	Lowest       int64         `json:"lowest"`
 	RollbackTime time.Duration `json:"rollback_ns"`
+	// Unhealthy counts such saves, and LastUnhealthy describes the last.
+	Unhealthy     int    `json:"unhealthy,omitempty"`
+	LastUnhealthy string `json:"last_unhealthy,omitempty"`
 	// Marks are spread over the start, and thinned out as they grow many.
 	Marks []Mark `json:"marks"`
 }

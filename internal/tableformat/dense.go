@@ -8,6 +8,8 @@ import (
 	"io"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
@@ -62,6 +64,9 @@ func DenseSnapshot(place Place, config any, scalars Scalars, floats int, write f
 		return nil, fmt.Errorf("describe dense table: %w", err)
 	}
 	file := checkpoint.File{Name: stateFile, SizeHint: int64(floats) * floatBytes, Write: write}
+	file.Scan = func() health.Scanner {
+		return finite.Arrays(finite.Array{Name: stateFile, DType: "F32", Size: file.SizeHint, Role: health.Weights})
+	}
 	return &checkpoint.Snapshot{Kind: DenseKind, Meta: meta, Files: []checkpoint.File{file}}, nil
 }
 

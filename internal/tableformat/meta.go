@@ -86,6 +86,8 @@ type SparseMeta struct {
 	Deleted []int64 `json:"deleted,omitempty"`
 	// Waiting is the SparseMeta of the counts for admission.
 	Waiting json.RawMessage `json:"waiting,omitempty"`
+	// Weights counts the floats of a row before its optimizer state, or is 0 if that is not known.
+	Weights int `json:"-"`
 }
 
 // Stride is the number of floats in a key and its row.

@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
@@ -49,6 +51,9 @@ func (m *SparseMeta) Snapshot(config any, writeSegments func(ctx context.Context
 			Name:     rowsFile(i),
 			SizeHint: Sum(m.Records[from:to]) * m.RecordBytes(),
 			Write:    func(ctx context.Context, w io.Writer) error { return writeSegments(ctx, w, from, to) },
+			Scan: func() health.Scanner {
+				return finite.Records("rows", finite.RecordLayout{Key: rowstore.KeyWidth, Weights: m.Weights, Total: m.Stride()})
+			},
 		})
 	}
 	return snapshot, nil

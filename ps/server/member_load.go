@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -55,7 +56,7 @@ func (m *member) heldNumber(ctx context.Context) int64 {
 func (m *member) newestNumber(ctx context.Context) (int64, error) {
 	infos, err := m.store().List(ctx)
 	for _, info := range slices.Backward(infos) {
-		if !info.Abandoned {
+		if !info.Abandoned && !info.Health.Is(health.Diverged) {
 			return info.Number, err
 		}
 	}

@@ -15,7 +15,9 @@ const minOverlap = 256 << 10
 
 // A digester checksums bytes while the next writer is busy with them.
 type digester struct {
-	next      io.Writer
+	next io.Writer
+	// scanner reads each chunk while hashing it has left it in the cache.
+	scanner   io.Writer
 	chunkSize int64
 	digest    format.Digest
 	partial   xxh3.Hasher
@@ -46,6 +48,7 @@ func (d *digester) hash(p []byte) {
 		} else {
 			d.hashPartOfChunk(p[:n])
 		}
+		_, _ = d.scanner.Write(p[:n]) // cannot fail
 		p = p[n:]
 	}
 }

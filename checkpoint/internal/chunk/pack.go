@@ -35,6 +35,7 @@ func NewIndex(m *format.Manifest) Index {
 // rest, a block's worth at a time.
 type packer struct {
 	out      *digester
+	scanner  io.Writer
 	compress bool
 	known    Index
 	gathered []byte
@@ -43,8 +44,8 @@ type packer struct {
 }
 
 // pack sends what write produces to out, and returns how to get it back.
-func pack(out *digester, compress bool, known Index, write func(io.Writer) error) (*format.Packing, error) {
-	p := &packer{out: out, compress: compress, known: known, gathered: mem.GetBlock()[:0], scratch: mem.GetBlock()}
+func pack(out *digester, scanner io.Writer, compress bool, known Index, write func(io.Writer) error) (*format.Packing, error) {
+	p := &packer{out: out, scanner: scanner, compress: compress, known: known, gathered: mem.GetBlock()[:0], scratch: mem.GetBlock()}
 	defer mem.PutBlock(p.gathered)
 	defer mem.PutBlock(p.scratch)
 	if err := write(p); err != nil {
@@ -91,6 +92,7 @@ func (p *packer) encodeBlock(block []byte) (chunks [][]byte, sums []format.Check
 			}
 		})
 	}
+	_, _ = p.scanner.Write(block) // cannot fail
 	workers.Wait()
 	return chunks, sums
 }

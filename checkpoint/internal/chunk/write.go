@@ -31,12 +31,13 @@ func (w Writer) Plan(name, storedPath string, sizeHint int64) format.File {
 }
 
 // Write sends what produce writes to out in its stored form, and completes the
-// record that Plan began. It may be repeated.
-func (w Writer) Write(out io.Writer, record *format.File, produce func(io.Writer) error) (err error) {
-	stored := &digester{next: out, chunkSize: record.ChunkSize}
+// record that Plan began. scanner is written the plain bytes as they are checksummed. It may be repeated.
+func (w Writer) Write(out, scanner io.Writer, record *format.File, produce func(io.Writer) error) (err error) {
+	stored := &digester{next: out, scanner: scanner, chunkSize: record.ChunkSize}
 	metered := func(to io.Writer) error { return produce(w.Meter.watch(to)) }
 	if w.packs() {
-		record.Packed, err = pack(stored, w.Compress, w.Known, metered)
+		stored.scanner = io.Discard
+		record.Packed, err = pack(stored, scanner, w.Compress, w.Known, metered)
 	} else {
 		err = metered(stored)
 	}

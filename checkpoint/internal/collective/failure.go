@@ -22,7 +22,7 @@ var ErrMovedOn = errors.New("another rank has given up on this call, and gone on
 // relayedKinds are the errors that a failure still matches on the other ranks.
 var relayedKinds = []error{
 	format.ErrNoCheckpoint, format.ErrCorrupt, format.ErrIncompatible, format.ErrFenced, format.ErrUnknownOutcome,
-	format.ErrUnfit, format.ErrBaseDamaged, format.ErrOvertaken, ErrMovedOn, context.DeadlineExceeded,
+	format.ErrDiverged, format.ErrUnfit, format.ErrBaseDamaged, format.ErrOvertaken, ErrMovedOn, context.DeadlineExceeded,
 }
 
 func newFailure(rank int, err error) *failure {

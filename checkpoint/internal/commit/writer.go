@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -69,6 +70,8 @@ type Save struct {
 	Receipt  *format.Manifest
 	Chain    *Chain
 	HasDelta bool
+	// Health is that of all ranks' shares once a tier has the save, or this rank's if they could not meet.
+	Health health.Report
 	// IsLast means that the job stops after this save.
 	IsLast bool
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -19,6 +20,8 @@ type Annotation struct {
 	Nonce   string              `json:"nonce"`
 	Metrics trainstatus.Metrics `json:"metrics,omitempty"`
 	Labels  map[string]string   `json:"labels,omitempty"`
+	// Health is for a checkpoint whose manifest has none.
+	Health health.Report `json:"health,omitzero"`
 	// Problem says why a stored annotation cannot be read. It matches ErrCorrupt.
 	Problem error `json:"-"`
 }

@@ -13,6 +13,7 @@ var (
 	ErrNoCheckpoint   = errors.New("no checkpoint")
 	ErrCorrupt        = errors.New("checkpoint is damaged")
 	ErrIncompatible   = incompatible.Err
+	ErrDiverged       = errors.New("training has diverged")
 	ErrFenced         = errors.New("fenced by a newer writer")
 	ErrUnknownOutcome = errors.New("outcome of the commit is unknown")
 )

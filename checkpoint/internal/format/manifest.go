@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -33,6 +34,7 @@ type Manifest struct {
 	WorldSize int                `json:"world_size"`
 	Timing    Timing             `json:"timing,omitzero"`
 	Origin    Origin             `json:"origin,omitzero"`
+	Health    health.Report      `json:"health,omitzero"`
 	// RollbackTo makes the manifest a rollback to that number, and no checkpoint.
 	RollbackTo int64 `json:"rollback_to,omitempty"`
 	// Ancestors are the checkpoints that shares refer to. All references are by
@@ -160,7 +162,9 @@ func (m *Manifest) Renumber(n int64, numbers map[string]int64) (*Manifest, error
 func Merge(receipts []*Manifest) (*Manifest, error) {
 	m := *receipts[0]
 	m.Shares, m.Ancestors = []Share{}, nil
-	for _, receipt := range receipts {
+	reports := make([]health.Report, len(receipts))
+	for rank, receipt := range receipts {
+		reports[rank] = receipt.Health
 		m.Shares = append(m.Shares, receipt.Shares...)
 		m.Timing = Timing{Save: max(m.Timing.Save, receipt.Timing.Save), Stall: max(m.Timing.Stall, receipt.Timing.Stall)}
 		for _, a := range receipt.Ancestors {
@@ -169,6 +173,7 @@ func Merge(receipts []*Manifest) (*Manifest, error) {
 			}
 		}
 	}
+	m.Health = health.Join(reports...)
 	m.SetVersion()
 	err := cmp.Or(Unfit(m.checkSharedState()), m.checkBlocks())
 	for i := range m.Shares {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -17,6 +18,7 @@ type Summary struct {
 	WorldSize int
 	Timing    Timing
 	Origin    Origin
+	Health    health.Report
 	// Bytes is the size of the files as written, and StoredBytes the room that they take.
 	Bytes, StoredBytes int64
 	// Ancestors are in ascending order.
@@ -29,7 +31,7 @@ type Summary struct {
 func (m *Manifest) Summarize() Summary {
 	s := Summary{
 		Number: m.Number, UUID: m.UUID, Time: m.Time, Status: m.Status, WorldSize: m.WorldSize,
-		Timing: m.Timing, Origin: m.Origin, Ancestors: m.AncestorNumbers(),
+		Timing: m.Timing, Origin: m.Origin, Health: m.Health, Ancestors: m.AncestorNumbers(),
 	}
 	files := m.Files()
 	s.IsEmptyFolder = len(files) == 0 && slices.ContainsFunc(m.Shares, func(s Share) bool { return s.Kind == DirKind })

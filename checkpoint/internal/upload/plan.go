@@ -3,6 +3,8 @@ package upload
 import (
 	"math"
 	"slices"
+
+	"github.com/ckpt/ckpt/health"
 )
 
 // A waitingSave is a cached save that the store lacks, as one rank offers it.
@@ -10,6 +12,8 @@ type waitingSave struct {
 	Number, Step int64
 	// Ancestors are the checkpoints that this rank's shares read from.
 	Ancestors []int64 `json:",omitempty"`
+	// Health is that of this rank's shares.
+	Health health.Report `json:",omitzero"`
 	// Stalled means that an upload has failed while it waited.
 	Stalled bool `json:",omitempty"`
 	// Urgent means that the job stops, so that there may be time for only one upload.
@@ -26,7 +30,7 @@ type plan struct {
 
 // planUpload picks from the ranks' queues, which are in order and not empty. Saves go
 // in order while all is well. After a failure, and when the job stops, the newest matters
-// most, so the saves that it does not build on are passed over.
+// most, so the saves that it does not need are passed over.
 func planUpload(queues [][]waitingSave) plan {
 	common := commonSaves(queues)
 	if len(common) == 0 {
@@ -55,6 +59,7 @@ func commonSaves(queues [][]waitingSave) (common []waitingSave) {
 				holders++
 				merged.Stalled = merged.Stalled || queue[i].Stalled
 				merged.Urgent = merged.Urgent || queue[i].Urgent
+				merged.Health = health.Join(merged.Health, queue[i].Health)
 				merged.Ancestors = append(merged.Ancestors, queue[i].Ancestors...)
 			}
 		}
@@ -65,12 +70,12 @@ func commonSaves(queues [][]waitingSave) (common []waitingSave) {
 	return common
 }
 
-// neededByNewest returns, in order, the numbers of the newest count saves of queue
-// and of the others in it that those build on.
+// neededByNewest returns, in order, the numbers of the newest count saves of queue, of those
+// that are the way back from a worse one, and of the others in it that all these build on.
 func neededByNewest(queue []waitingSave, count int) (needed []int64) {
 	ancestors := map[int64]bool{}
 	for i, save := range slices.Backward(queue) {
-		if i < len(queue)-count && !ancestors[save.Number] {
+		if i < len(queue)-count && !ancestors[save.Number] && !save.Health.IsWayBackFrom(queue[i+1].Health) {
 			continue
 		}
 		needed = append(needed, save.Number)

@@ -124,7 +124,7 @@ func (u *uploader) describeQueue() []waitingSave {
 	for i, up := range u.queue {
 		receipt := up.entry.Receipt
 		queue[i] = waitingSave{
-			Number: receipt.Number, Step: receipt.Status.Step, Ancestors: receipt.AncestorNumbers(),
+			Number: receipt.Number, Step: receipt.Status.Step, Ancestors: receipt.AncestorNumbers(), Health: receipt.Health,
 			Stalled: up.err != nil, Urgent: up.save.IsLast || u.job.Clock.IsStopping(),
 		}
 	}

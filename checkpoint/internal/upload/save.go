@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
@@ -76,10 +77,14 @@ func (u *uploader) confirmCached(ctx context.Context, save *commit.Save, myErr e
 	defer cancel()
 	ctx, end := wait.WithLinger(limit)
 	defer end()
-	_, err := commit.JoinReceipts(ctx, save.Op, u.writer.Group.Rank, save.Receipt, format.Unfit(myErr), func(m *format.Manifest) (struct{}, error) {
+	ofAllRanks, err := commit.JoinReceipts(ctx, save.Op, u.writer.Group.Rank, save.Receipt, format.Unfit(myErr), func(m *format.Manifest) (health.Report, error) {
 		_, err := m.Encode()
-		return struct{}{}, err
+		return m.Health, err
 	})
+	save.Health = save.Receipt.Health
+	if err == nil {
+		save.Health = ofAllRanks
+	}
 	isAnswered := err == nil || errors.Is(err, format.ErrUnfit) || errors.Is(err, format.ErrFenced)
 	u.update(func() { u.isUnconfirmed = !isAnswered })
 	if isAnswered {

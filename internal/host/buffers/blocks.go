@@ -1,6 +1,7 @@
 package buffers
 
 import (
+	"cmp"
 	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/tensor"
@@ -42,6 +43,6 @@ func (b *Buffer) Scope(blocks wire.Blocks) (*tensor.Scope, error) {
 		default:
 			err = scope.Add(name, t)
 		}
-		return wire.AsUsage(err)
+		return wire.AsUsage(cmp.Or(err, scope.SetRole(name, form.Role)))
 	})
 }

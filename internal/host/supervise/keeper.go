@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/internal/host"
 	"github.com/ckpt/ckpt/internal/host/trainer"
 	"github.com/ckpt/ckpt/internal/host/wire"
@@ -36,7 +37,7 @@ type keeper struct {
 	mu         sync.Mutex
 	saved      *checkpoint.Pending // the last commit that the child was told is safe
 	lastErr    error               // of the last commit
-	progressed bool                // the child has saved something
+	progressed bool                // the child's last save is one to go on from
 }
 
 var errNotFolders = errors.New("this root holds the states of a Python ckpt.Saver, not folders; give this trainer a root of its own")
@@ -96,7 +97,7 @@ func (k *keeper) Serve(_ context.Context, r *wire.Request) (any, error) {
 	defer k.mu.Unlock()
 	began := time.Now()
 	info, err := k.commit(folder)
-	k.record.commit(folder.Status.Step, began, err == nil)
+	k.record.commit(folder.Status.Step, began, err == nil, info.Health)
 	k.lastErr = err
 	if errors.Is(err, checkpoint.ErrFenced) {
 		k.closeFence()
@@ -128,7 +129,7 @@ func (k *keeper) commit(folder *wire.SaveFolder) (info checkpoint.Info, err erro
 		info, err = pending.WaitLocal(k.aborting)
 	}
 	if err == nil {
-		k.saved, k.progressed = pending, true
+		k.saved, k.progressed = pending, !info.Health.Is(health.Diverged)
 	}
 	return info, err
 }
@@ -189,10 +190,13 @@ func (k *keeper) noteEvent(event checkpoint.Event, ranks checkpoint.Ranks) {
 	if errors.Is(event.Err, checkpoint.ErrFenced) {
 		k.noteFailure(event.Err)
 	}
-	if event.Kind == checkpoint.EventSave && event.Err == nil {
-		k.mu.Lock()
-		defer k.mu.Unlock()
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	switch {
+	case event.Kind == checkpoint.EventSave && event.Err == nil:
 		k.progressed = true
+	case event.Kind == checkpoint.EventUnhealthy && errors.Is(event.Err, checkpoint.ErrDiverged):
+		k.progressed = false // an exact resume is likely to diverge again
 	}
 }
 

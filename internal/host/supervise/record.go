@@ -1,9 +1,11 @@
 package supervise
 
 import (
+	"fmt"
 	"sync"
 	"time"
 
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/internal/journal"
 )
 
@@ -38,9 +40,12 @@ func (r *record) get() journal.Position {
 	return r.position
 }
 
-func (r *record) commit(step int64, began time.Time, isDurable bool) {
+func (r *record) commit(step int64, began time.Time, isDurable bool, report health.Report) {
 	if r == nil {
 		return
+	}
+	if report.Is(health.Minor) {
+		r.recorder.FoundUnhealthy(fmt.Errorf("step %d is unhealthy: %v", step, report))
 	}
 	r.mu.Lock()
 	r.position.Last, r.isShown = journal.Point{Step: step, Time: began}, true

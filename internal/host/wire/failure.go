@@ -41,6 +41,7 @@ var failureKinds = []struct {
 	{"fenced", checkpoint.ErrFenced},
 	{"incompatible", checkpoint.ErrIncompatible},
 	{"corrupt", checkpoint.ErrCorrupt},
+	{"diverged", checkpoint.ErrDiverged},
 	{"no_checkpoint", checkpoint.ErrNoCheckpoint},
 }
 

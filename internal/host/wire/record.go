@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -30,6 +31,9 @@ type Record struct {
 	StallSeconds float64             `json:"stall_seconds,omitempty"`
 	Origin       originRecord        `json:"origin,omitzero"`
 	Problem      string              `json:"problem,omitempty"`
+	Unhealthy    string              `json:"unhealthy,omitempty"`
+	Diverged     bool                `json:"diverged,omitempty"`
+	Health       health.Report       `json:"health"`
 	Skipped      []string            `json:"skipped,omitempty"`
 }
 
@@ -48,6 +52,7 @@ func NewRecord(info checkpoint.Info) Record {
 		Bytes: info.Bytes, StoredBytes: info.StoredBytes, WorldSize: info.WorldSize, Path: info.Path,
 		Ancestors: append([]int64{}, info.Ancestors...), Pinned: info.Pinned,
 		Abandoned: info.Abandoned, SaveSeconds: info.SaveTime.Seconds(), StallSeconds: info.Stall.Seconds(), Origin: originRecord(info.Origin),
+		Unhealthy: info.Health.String(), Diverged: info.Health.Is(health.Diverged), Health: info.Health,
 	}
 	maps.Copy(r.Labels, status.Labels)
 	for _, skipped := range info.Skipped {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -21,7 +22,7 @@ var requestTypes = map[string]func() any{
 
 	"borrow": newOf[Borrow], "reserve": newOf[Reserve],
 	"save": newOf[Save], "filled": newOf[Filled], "save_folder": newOf[SaveFolder], "fail_save": newOf[FailSave],
-	"wait": newOf[Wait], "deadline": newOf[Deadline], "lag": newOf[AskLag],
+	"wait": newOf[Wait], "deadline": newOf[Deadline], "lag": newOf[AskLag], "verdict": newOf[AskVerdict],
 	"load": newOf[Load], "rollback": newOf[Rollback], "watch": newOf[Watch],
 
 	// These follow a Phase.
@@ -86,12 +87,26 @@ type Save struct {
 	Blocks     Blocks             `json:"blocks"`
 	// Shared describes what the ranks split among them. All must give the same.
 	Shared string `json:"shared"`
+	// Drifts are the replicas that differ from those which are stored.
+	Drifts []Drift `json:"drifts"`
 	// Elapsed is how long the trainer has spent on the save before this request.
 	Elapsed Seconds `json:"elapsed"`
 	// Filling says that the buffer is still being filled, from its start.
 	Filling bool `json:"filling"`
 	// Last marks the save at a stop, which goes before those that wait in the cache.
 	Last bool `json:"last"`
+}
+
+// A Drift names a tensor, and a rank that has other values in it.
+type Drift struct {
+	Name string `json:"name"`
+	Rank int    `json:"rank"`
+}
+
+// AskVerdict fails if the last save that is written has diverged. It gets a Verdict.
+type AskVerdict struct {
+	// Wait first waits until the last save is written, so that all ranks get the same answer.
+	Wait bool `json:"wait"`
 }
 
 // Filled tells a Save how far the buffer is filled, or why it never will be. It has no reply.
@@ -107,6 +122,9 @@ type SaveFolder struct {
 	Background bool               `json:"background"`
 	Folder     Path               `json:"folder"`
 	Last       bool               `json:"last"`
+	// These are as in Save.
+	Drifts  []Drift `json:"drifts"`
+	Elapsed Seconds `json:"elapsed"`
 }
 
 // FailSave takes this rank's turn in a save, and fails it on all ranks.
@@ -189,6 +207,8 @@ type Form struct {
 	Shape []int64      `json:"shape"`
 	// Shard is nil for a whole tensor.
 	Shard *tensor.Shard `json:"shard"`
+	// Role matters only in a save.
+	Role health.Role `json:"role"`
 }
 
 // KeepRules are by name, as [checkpoint.Policy.Set] takes them.

@@ -39,6 +39,11 @@ type Saved struct {
 	Earlier *Failure `json:"earlier,omitempty"`
 }
 
+// A Verdict is not final while a save is still being written.
+type Verdict struct {
+	IsFinal bool `json:"final"`
+}
+
 // Found has a Record or a Resumed.
 type Found struct {
 	Checkpoint any `json:"checkpoint,omitempty"`

@@ -70,6 +70,8 @@ func (r *record) observe(event checkpoint.Event) {
 	switch {
 	case event.Kind == checkpoint.EventSave:
 		r.recorder.Saved(event.Step, event.Duration, event.Stall, event.Err == nil)
+	case event.Kind == checkpoint.EventUnhealthy:
+		r.recorder.FoundUnhealthy(event.Err)
 	case event.Kind == checkpoint.EventRollback && event.Err == nil:
 		if p := readPosition(r.presence); !p.First.Time.IsZero() {
 			r.recorder.RolledBack(p.Last.Step, event.Step, event.Duration)

@@ -9,6 +9,7 @@ import (
 	"github.com/ckpt/ckpt/internal/host/buffers"
 	"github.com/ckpt/ckpt/internal/host/trainer"
 	"github.com/ckpt/ckpt/internal/host/wire"
+	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // saveState makes a call to the Saver whatever is wrong with the request, so that the
@@ -33,6 +34,12 @@ func (j *Job) saveState(ctx context.Context, args *wire.Save, values []byte) (wi
 	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: parts, Async: args.Background, Last: args.Last, Began: began})
 }
 
+func (j *Job) saveFolder(ctx context.Context, args *wire.SaveFolder) (wire.Saved, error) {
+	folder := trainer.WithDrifts(trainer.FolderPart(string(args.Folder), false), args.Drifts)
+	began := time.Now().Add(-max(0, args.Elapsed.Duration()))
+	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: []checkpoint.Part{folder}, Async: args.Background, Last: args.Last, Began: began})
+}
+
 // failSave takes this rank's turn in a save. In a hurry it does not wait for the other ranks.
 func (j *Job) failSave(ctx context.Context, cause error, hurry bool) error {
 	j.settleLastSave(ctx)
@@ -46,9 +53,6 @@ func (j *Job) failSave(ctx context.Context, cause error, hurry bool) error {
 }
 
 func (j *Job) save(ctx context.Context, request checkpoint.SaveRequest) (wire.Saved, error) {
-	if request.Began.IsZero() {
-		request.Began = time.Now()
-	}
 	j.settleLastSave(ctx)
 	pending, err := j.saver.Save(ctx, request)
 	switch {
@@ -77,6 +81,17 @@ func (j *Job) settleLastSave(ctx context.Context) {
 		j.unheard = errors.Join(j.unheard, err)
 	}
 	j.pending, j.saved = nil, nil
+}
+
+// verdict leaves a save's failure for the next save or wait to report.
+func (j *Job) verdict(ctx context.Context, mustWait bool) (wire.Verdict, error) {
+	if j.pending != nil && mustWait {
+		if err := wait.For(ctx, j.pending.Written()); err != nil {
+			return wire.Verdict{}, err
+		}
+	}
+	isFinal := j.pending == nil || wait.IsClosed(j.pending.Written())
+	return wire.Verdict{IsFinal: isFinal}, j.saver.Diverged()
 }
 
 // withUnheard adds the failures that the trainer has not got, once.

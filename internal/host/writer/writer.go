@@ -44,8 +44,7 @@ func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 	case *wire.Save:
 		return j.saveState(ctx, args, r.Body)
 	case *wire.SaveFolder:
-		folder := trainer.FolderPart(string(args.Folder), false)
-		return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Async: args.Background, Last: args.Last, Parts: []checkpoint.Part{folder}})
+		return j.saveFolder(ctx, args)
 	case *wire.FailSave:
 		return nil, j.failSave(ctx, &args.Failure, args.Hurry)
 	case *wire.Wait:
@@ -54,6 +53,8 @@ func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 		return j.load(ctx, args, j.saver.LoadNumber)
 	case *wire.Rollback:
 		return j.rollBack(ctx, args)
+	case *wire.AskVerdict:
+		return j.verdict(ctx, args.Wait)
 	case *wire.AskLag:
 		return j.lag(), nil
 	}

@@ -11,6 +11,7 @@ Reader loads without disturbing the trainer. Store commits files that you write 
 from ._engine import loader_workers as _loader_workers
 from ._errors import (
     CorruptError,
+    DivergedError,
     Error,
     FencedError,
     IncompatibleError,
@@ -34,6 +35,7 @@ __all__ = [
     "Batches",
     "Checkpoint",
     "CorruptError",
+    "DivergedError",
     "Error",
     "Event",
     "Exported",

@@ -36,6 +36,12 @@ class FencedError(Error):
     exit_code = 5
 
 
+class DivergedError(Error):
+    """Weights or optimizer state are not finite: in a loop's save, or in all that a load could take."""
+
+    exit_code = 8
+
+
 class IncompatibleError(Error):
     """A checkpoint is intact, but does not fit the state that was to be filled."""
 
@@ -63,6 +69,7 @@ _KINDS = {
     "fenced": FencedError,
     "incompatible": IncompatibleError,
     "corrupt": CorruptError,
+    "diverged": DivergedError,
     "no_checkpoint": NoCheckpointError,
 }
 

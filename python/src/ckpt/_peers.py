@@ -9,9 +9,11 @@ import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from ._errors import Error
+
+T = TypeVar("T")
 
 # A rank may evaluate for hours between two steps. The trainer's own group judges what is too long.
 _NO_TIMEOUT = timedelta(days=30)
@@ -38,9 +40,40 @@ def largest(votes: list[int], patience: Callable[[], float | None]) -> list[int]
 
     It waits for ever while patience returns None, and from then on for so many seconds.
     """
+    return _reduce(votes, "MAX", patience)
+
+
+class Peers:
+    """All ranks of torch.distributed. Its methods are collective."""
+
+    def __init__(self, patience: Callable[[], float | None]) -> None:
+        dist = sys.modules["torch.distributed"]
+        self.rank: int = dist.get_rank()
+        self.world_size: int = dist.get_world_size()
+        self._patience = patience
+
+    def total(self, numbers: list[int]) -> list[int]:
+        return _reduce(numbers, "SUM", self._patience)
+
+    def broadcast(self, tensor: Any, source: int) -> None:  # noqa: ANN401
+        """Overwrites a contiguous tensor in main memory. Like gather, it has no time limit."""
+        torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
+        dist.broadcast(tensor.view(-1).view(torch.uint8), source, connect())
+
+    def gather(self, value: T) -> list[T]:
+        """It has no time limit, so call it only right after total."""
+        values = [value] * self.world_size
+        try:
+            sys.modules["torch.distributed"].all_gather_object(values, value, connect())
+        except RuntimeError as error:
+            raise Error(f"another rank has gone: {error}") from error
+        return values
+
+
+def _reduce(votes: list[int], operation: str, patience: Callable[[], float | None]) -> list[int]:
     torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
     tensor = torch.tensor(votes, dtype=torch.int64, device="cpu")
-    work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=connect(), async_op=True)
+    work = dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), group=connect(), async_op=True)
     since = time.monotonic()
     while not work.is_completed():
         with contextlib.suppress(RuntimeError):  # in short waits, between which signal handlers can run
@@ -54,8 +87,3 @@ def largest(votes: list[int], patience: Callable[[], float | None]) -> list[int]
     except RuntimeError as error:
         raise Error(f"another rank has gone: {error}") from error
     return list(tensor.tolist())
-
-
-def is_equal(number: int, patience: Callable[[], float | None]) -> bool:
-    most, least = largest([number, -number], patience)
-    return most == -least

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import SupportsFloat, SupportsIndex
 
-from . import _peers
 from ._engine import rehearsal
 from ._engine.command import Command
 from ._engine.connection import encode_path
@@ -19,14 +18,13 @@ from ._engine.status import Status
 from ._errors import Error, UsageError, log
 from ._rehearsal.observer import observe
 from ._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
-from ._state.encode import encode
+from ._state.encode import encode_for
 from ._state.history import History
 from ._state.pretrained import pretrained_files
 from ._state.restore import Restore, load_state
 from ._steps import Steps
 from ._types import Checkpoint, Event, Keep, Lag, Message, Number, Progress, Ranks, State, check_positive
 
-_DEFAULT_TIMEOUT = 600  # seconds, as in the host
 _PATIENCE_AFTER_FAILURE = 60  # seconds, as the host has after its trainer has died
 
 
@@ -98,7 +96,8 @@ class Saver:
             events=events,
         )
         observe(self._session)
-        self._history = History(_comparer(self._session, timeout or _DEFAULT_TIMEOUT))
+        self._session.timeout = timeout
+        self._history = History()
         self._closed = False
         self.metrics_address = self._session.metrics_address
 
@@ -132,7 +131,7 @@ class Saver:
         raised by wait or close, or by the next such save after that one has started.
         """
         return self._session.save(
-            lambda: encode(state, self.ranks, allow_pickle=self._session.allow_pickle, history=self._history),
+            lambda: encode_for(self._session, state, self._history),
             Status(step, epoch, metrics, labels),
             background=background,
         ).result()
@@ -172,6 +171,7 @@ class Saver:
         generators: bool = True,
         grace: float | None = None,
         max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
+        on_diverged: Callable[[int], object] | None = None,
     ) -> Steps:
         """Loads the state now, and returns the steps that remain up to total.
 
@@ -179,7 +179,13 @@ class Saver:
         SIGUSR1, which then raise Stopped. After such a signal it waits only grace seconds for a
         dead store or rank; the default follows the launcher. Up to max_failed_saves periodic
         saves in a row may fail, each with a warning.
+
+        Once a save has found weights or optimizer state that are not finite, it raises DivergedError.
+        With on_diverged it instead rolls back to the last healthy checkpoint, calls that with 1, 2
+        or 3, saves what that has changed and goes on. After three attempts from one step it gives up.
         """
+        if not (on_diverged is None or callable(on_diverged)):
+            raise UsageError(f"on_diverged must be a function, not {on_diverged!r}")
         if not hasattr(total, "__index__") or operator.index(total) < 0:
             raise UsageError(f"total must be a whole number from 0, not {total!r}")
         options = ScheduleOptions(
@@ -189,7 +195,7 @@ class Saver:
             grace=grace,
             max_failed_saves=max_failed_saves,
         )
-        return Steps(self._session, self._history, state, total, options, generators)
+        return Steps(self._session, self._history, state, total, options, generators, on_diverged)
 
     def wait(self) -> Checkpoint | None:
         """Waits until every save is in the store, and raises the failures not yet seen.
@@ -220,12 +226,6 @@ class Saver:
         self._closed = True
         self._history.close()
         self._session.close()
-
-
-def _comparer(session: Session, timeout: float) -> Callable[[int], bool] | None:
-    if session.ranks.world_size == 1 or _peers.world_size() != session.ranks.world_size:
-        return None
-    return lambda number: _peers.is_equal(number, lambda: min(timeout, session.grace or timeout))
 
 
 def session_of(saver: Saver) -> Session:

@@ -1,5 +1,6 @@
 """When a training loop saves and stops. Saver.steps and every plug-in that has a loop go by it."""
 
+import contextlib
 import enum
 import math
 import operator
@@ -11,11 +12,12 @@ from . import _peers
 from ._engine.position import Ending
 from ._engine.session import Outcome, Session
 from ._engine.stop_signals import StopSignals, launchers_grace, report_stop
-from ._errors import Error, FencedError, Stopped, UsageError, log
+from ._errors import DivergedError, Error, FencedError, Stopped, UsageError, log
 from ._types import check_positive
 
 DEFAULT_MAX_FAILED_SAVES = 3
 _MEETING_INTERVAL = 0.25  # seconds
+_VERDICT_INTERVAL = 0.02  # seconds between two questions to the host, while a save is being written
 
 # Starts the save of the current step, in the background or not. It may be called twice.
 Save = Callable[[bool], Outcome]
@@ -64,6 +66,10 @@ class Schedule:
         self._started_step: int | None = None  # of a save that has not been waited for
         self._tried_at = time.monotonic()
         self._failures = 0
+        # The last step whose save has not diverged, and the one whose verdict is still to come.
+        self.healthy_step = step
+        self._unjudged_step: int | None = None
+        self._asked_at, self._has_diverged = 0.0, False
         self._meetings.start_from(step)
 
     def _start_grace(self, number: int) -> None:
@@ -86,6 +92,7 @@ class Schedule:
         every = 1 if self._session.observer else every
         is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
         is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
+        is_overdue |= self._knows_of_divergence()  # a save is where the ranks act on it
         stop, is_overdue = self._meetings.agree(step, self.signals.is_received, is_overdue, is_planned)
         if stop:
             self.signals.note()  # the signal may have gone to another rank
@@ -93,11 +100,30 @@ class Schedule:
             return Decision.STOP
         return Decision.SAVE if step > self._tried_step and (is_planned or is_overdue) else Decision.GO_ON
 
+    def _knows_of_divergence(self) -> bool:
+        if self._unjudged_step is not None and time.monotonic() - self._asked_at >= _VERDICT_INTERVAL:
+            self._asked_at = time.monotonic()
+            with contextlib.suppress(DivergedError):
+                self._judge(wait=False)
+        return self._has_diverged
+
+    def _judge(self, *, wait: bool) -> None:
+        """Raises DivergedError if the last save has. With wait, all ranks do."""
+        if self._unjudged_step is None:
+            return
+        try:
+            if self._session.check_verdict(wait=wait):
+                self.healthy_step, self._unjudged_step = self._unjudged_step, None
+        except DivergedError:
+            self._has_diverged = True
+            raise
+
     def save_and_go_on(self, step: int, save: Save) -> None:
         """Makes a periodic save. Up to max_failed_saves in a row may fail, each with a warning."""
+        self._judge(wait=True)
         try:
             failure = save(self._options.background).earlier
-            self._started_step = step
+            self._started_step = self._unjudged_step = step
         except Error as error:
             if isinstance(error, UsageError) or not self._session.usable:
                 raise  # no later save would fare better
@@ -108,6 +134,8 @@ class Schedule:
             raise failure
         if failure:
             log.warning("training goes on after %d failed save(s) in a row: %s", self._failures, failure)
+        if not self._options.background:
+            self._judge(wait=True)
 
     def finish(self, step: int, save: Save) -> None:
         """Like save_last, but a save of this step that was already made or started counts."""
@@ -128,6 +156,7 @@ class Schedule:
         return Stopped(step)
 
     def _store_last(self, step: int, first_try: Save | None, second_try: Save) -> None:
+        self._judge(wait=True)
         self._is_storing_last = True
         self._session.position.note_save(step)
         try:
@@ -139,6 +168,8 @@ class Schedule:
             self._save_and_wait(second_try)
         self._stored_step = self._tried_step = step
         self._started_step, self._is_storing_last = None, False
+        self._unjudged_step = step
+        self._judge(wait=True)
         self._note_end()
 
     def _note_end(self) -> None:

@@ -1,23 +1,26 @@
 """A training loop that resumes where it stopped."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import SupportsFloat
 
 from ._engine.session import Outcome, Session
 from ._engine.status import Status
-from ._errors import UsageError, log
+from ._errors import DivergedError, Error, UsageError, log
 from ._schedule import Decision, Schedule, ScheduleOptions
 from ._state import buckets, training
-from ._state.encode import encode
+from ._state.encode import encode_for
 from ._state.estimate import reserve_memory
 from ._state.families import optimizers_of, parameters_of
 from ._state.gradient_watch import LoopWatch
 from ._state.history import History
 from ._state.restore import Restore, load_state
+from ._state.roles import find_exemptions
 from ._state.survey import Survey
 from ._state.trial import try_state
 from ._state.values import Value, child_path
 from ._types import Checkpoint, State
+
+_MAX_HEAL_ATTEMPTS = 3  # from one step
 
 
 class Steps:
@@ -37,11 +40,13 @@ class Steps:
         total: int,
         options: ScheduleOptions,
         generators: bool,
+        on_diverged: Callable[[int], object] | None,
     ) -> None:
         _refuse_optimizer_copies(state, "", set())
         self._session, self._history, self._state, self._total = session, history, state, total
         self._schedule = Schedule(session, options)
-        self._generators = generators
+        self._generators, self._on_diverged = generators, on_diverged
+        self._healed_step, self._heal_attempts = -1, 0
         self._rollback_seen = session.last_rollback
         self._restore: Restore | None = None
         if isinstance(state, dict):
@@ -87,13 +92,52 @@ class Steps:
         self._schedule.signals.catch()
         has_steps = self.step < self._total
         try:
-            yield from self._remaining_steps()
-            self._schedule.finish(self.step, self._save)
+            yield from self._train_to_the_end()
             if has_steps:  # the code after the loop may be another loop
                 self._after_step(wants_save=True)
         finally:
             self._history.loop = None
             self._schedule.close()
+
+    def _train_to_the_end(self) -> Iterator[int]:
+        cause: DivergedError | None = None
+        while True:
+            try:
+                if cause:
+                    self._heal(cause)
+                yield from self._remaining_steps()
+                self._schedule.finish(self.step, self._save)
+                return
+            except DivergedError as error:
+                if self._on_diverged is None:
+                    raise
+                if not self._has_attempt_left():
+                    raise DivergedError(f"gave up after {_MAX_HEAL_ATTEMPTS} attempts: {error}") from None
+                cause = error
+
+    def _has_attempt_left(self) -> bool:
+        if self._schedule.healthy_step > self._healed_step:
+            self._healed_step, self._heal_attempts = self._schedule.healthy_step, 0
+        self._heal_attempts += 1
+        return self._heal_attempts <= _MAX_HEAL_ATTEMPTS
+
+    def _heal(self, cause: DivergedError) -> None:
+        """It saves what on_diverged has changed, for a restart and for the next attempt."""
+        assert self._on_diverged
+        restore = Restore(self._state, self._session.ranks, self._generators, self._history, goes_back=True)
+        try:
+            self._session.roll_back(restore.stage, "latest", self._state)
+        except Error as failure:
+            self._on_diverged = None
+            raise DivergedError(f"{cause}\nIt could not go back: {failure}") from failure
+        self._follow_rollback()
+        log.warning(
+            "training has diverged, and goes back to step %d (attempt %d)", self.step, self._heal_attempts
+        )
+        self._on_diverged(self._heal_attempts)
+        self._follow_rollback()  # it may have gone further back
+        self._schedule.save_and_go_on(self.step, self._save)
+        self._after_step(wants_save=True)  # this only lets ranks stop
 
     def _outlast_set_up(self, restore: Restore) -> None:
         """The code since the load has drawn, and frozen, what a first run did before its first step."""
@@ -101,6 +145,8 @@ class Steps:
         assert self._after_load
         survey = Survey(self._state)
         self._history.note_choices(self._state, self._after_load, survey)
+        if self.resumed is None:  # it may have loaded weights
+            self._history.exemptions = find_exemptions(survey, is_resumed=False)
         for set_flag in training.flag_setters(survey, restore.changes):
             set_flag()
 
@@ -108,6 +154,8 @@ class Steps:
         if self.step >= self._total:
             return
         self._try_state(is_trained=False)
+        if self._on_diverged and self.resumed is None and self.step == 0:  # a step to go back to
+            self._schedule.save_and_go_on(self.step, self._save)
         survey = Survey(self._state)
         optimizers = list(optimizers_of(survey).values())
         gradients = self._history.loop = LoopWatch(list(training.parameters_of(survey).values()), optimizers)
@@ -157,11 +205,8 @@ class Steps:
             self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint
 
     def _save(self, background: bool) -> Outcome:
-        session = self._session
-        return session.save(
-            lambda: encode(
-                self._state, session.ranks, allow_pickle=session.allow_pickle, history=self._history
-            ),
+        return self._session.save(
+            lambda: encode_for(self._session, self._state, self._history),
             Status(self.step, self.epoch, self.metrics, self.labels),
             background=background,
         )

@@ -16,7 +16,7 @@ from ._errors import Error, UsageError
 State = dict[Any, Any]
 Message = dict[str, Any]
 Progress = Callable[[int, int], object]
-# A checkpoint's number, or a selector: "latest", "step=STEP", "best=METRIC:min" or "best=METRIC:max".
+# A checkpoint's number, or a selector: "latest", "healthy", "step=STEP", or "best=METRIC:min" (or max).
 Number = int | str
 
 
@@ -88,6 +88,9 @@ class Checkpoint:
     pinned: bool = field(default=False, kw_only=True)
     # Why it cannot be loaded, if that is known. Its other fields may then be empty.
     problem: str | None = field(default=None, kw_only=True)
+    # What is not finite, or which replica differs. If it has diverged, a load of the newest passes it.
+    unhealthy: str | None = field(default=None, kw_only=True)
+    diverged: bool = field(default=False, kw_only=True)
     # A rollback has gone back past it.
     abandoned: bool = field(default=False, kw_only=True)
     # How long the save took, and how long it held up training. 0 if they were not recorded.
@@ -130,7 +133,7 @@ class Keep:
 class Event:
     """Something that has happened. Fields that do not apply to its kind are zero."""
 
-    kind: str  # save, upload, load, fallback, retry, prune or rollback
+    kind: str  # save, unhealthy, upload, load, fallback, retry, prune or rollback
     number: int
     step: int
     seconds: float
@@ -174,6 +177,8 @@ def checkpoint_fields(record: Mapping[str, Any]) -> dict[str, Any]:
         "labels": record.get("labels") or {},
         "pinned": record.get("pinned", False),
         "problem": record.get("problem"),
+        "unhealthy": record.get("unhealthy"),
+        "diverged": record.get("diverged", False),
         "abandoned": record.get("abandoned", False),
         "save_seconds": record.get("save_seconds", 0.0),
         "stall_seconds": record.get("stall_seconds", 0.0),

@@ -10,6 +10,9 @@ from .view import Array, Shape, View
 
 Decoders = Mapping[str, Callable[[Any], object]]
 
+CHECKSUM_PIECES = 16
+CHECKSUM_BYTES = 8 * CHECKSUM_PIECES
+
 
 class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every array
     """Each is the KIND of a module that registry.py lists. It imports its library only to make a value."""
@@ -34,6 +37,13 @@ class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every a
     @abstractmethod
     def copy(self, memory: Memory, blocks: Sequence[tuple[View, int]], *, to_memory: bool) -> None:
         """Copies views that have a layout to or from their positions, and has ended when it returns."""
+
+    @abstractmethod
+    def checksums(self, arrays: Sequence[Array]) -> list[bytes]:
+        """Sums each array's 64-bit words where it lives, in CHECKSUM_PIECES equal pieces.
+
+        The bytes that are left over follow as they are. A smaller array has only those.
+        """
 
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Hears of the arrays that a load has overwritten."""
@@ -67,5 +77,5 @@ class DistributedKind(ArrayKind):
     def ranks(self, array: Array) -> list[int]: ...
 
     @abstractmethod
-    def is_writer(self, array: Array, name: str) -> bool:
-        """Is True on just one of the ranks that hold the same part."""
+    def holders(self, array: Array) -> list[int]:
+        """Returns the ranks that hold the same part as this one, in order."""

@@ -7,7 +7,7 @@ from .array_kind import ArrayKind
 from .memmove import move
 from .memory import Memory
 from .registry import kind_of
-from .view import Form, View
+from .view import Form, Role, View
 
 _PAGE, _CACHE_LINE = 4096, 64
 _LARGE = 16 * _PAGE  # from this size a block starts on a page, for direct I/O
@@ -20,21 +20,26 @@ class Blocks:
         self.names: list[str] = []
         self.views: list[View] = []
         self.positions: list[int] = []
+        self.roles: list[Role] = []
         self.size = 0
 
-    def add(self, name: str, view: View) -> None:
+    def add(self, name: str, view: View, role: Role = Role.OTHER) -> None:
         size = view.form.size
         alignment = _PAGE if size >= _LARGE else _CACHE_LINE
         position = (self.size + alignment - 1) & -alignment
         self.names.append(name)
         self.views.append(view)
         self.positions.append(position)
+        self.roles.append(role)
         self.size = position + size
 
     def message(self) -> Message:
-        indexes: dict[Form, int] = {}
-        form_indexes = [indexes.setdefault(view.form, len(indexes)) for view in self.views]
-        forms = [_form_message(form) for form in indexes]
+        indexes: dict[tuple[Form, Role], int] = {}
+        form_indexes = [
+            indexes.setdefault((view.form, role), len(indexes))
+            for view, role in zip(self.views, self.roles, strict=True)
+        ]
+        forms = [_form_message(form, role) for form, role in indexes]
         return {
             "names": self.names,
             "positions": self.positions,
@@ -86,6 +91,6 @@ def space_for(size: int) -> int:
     return size + (_PAGE if size >= _LARGE else -size % _CACHE_LINE)
 
 
-def _form_message(form: Form) -> Message:
+def _form_message(form: Form, role: Role) -> Message:
     shard = None if form.whole is None else {"whole": form.whole, "offset": form.offset}
-    return {"dtype": form.dtype, "shape": form.shape, "shard": shard}
+    return {"dtype": form.dtype, "shape": form.shape, "shard": shard, "role": role}

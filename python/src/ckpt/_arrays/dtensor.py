@@ -1,8 +1,7 @@
-"""PyTorch's DTensors: where a local part lies in the whole, and which rank writes it."""
+"""PyTorch's DTensors: where a local part lies in the whole, and which ranks hold it."""
 
 import importlib
 import sys
-import zlib
 from collections.abc import Sequence
 
 from .array_kind import DistributedKind
@@ -49,15 +48,11 @@ class DTensorKind(TorchKind, DistributedKind):
     def ranks(self, array: Array) -> list[int]:
         return list(array.device_mesh.mesh.flatten().tolist())
 
-    def is_writer(self, array: Array, name: str) -> bool:
-        """Going by name spreads the work."""
-        mesh, choice = array.device_mesh, zlib.crc32(name.encode(errors="replace"))
-        for dim, placement in enumerate(array.placements):
-            if placement.is_replicate():
-                choice, chosen = divmod(choice, mesh.size(dim))
-                if mesh.get_coordinate()[dim] != chosen:
-                    return False
-        return True
+    def holders(self, array: Array) -> list[int]:
+        mesh = array.device_mesh
+        places = zip(array.placements, mesh.get_coordinate(), strict=True)
+        same_part = tuple(slice(None) if placement.is_replicate() else at for placement, at in places)
+        return sorted(mesh.mesh[same_part].flatten().tolist())
 
 
 def is_dtensor(value: object) -> bool:

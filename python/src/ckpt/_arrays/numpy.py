@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from .array_kind import ArrayKind, Decoders
+from .array_kind import CHECKSUM_BYTES, CHECKSUM_PIECES, ArrayKind, Decoders
 from .lookup import derives_from
 from .memory import Memory
 from .view import Array, Form, Shape, Unsupported, View, form_of
@@ -45,6 +45,14 @@ def _decode_scalar(dtype: str, data: str) -> object:
     return importlib.import_module("numpy").frombuffer(base64.b64decode(data), _dtype_named(dtype))[0]
 
 
+def _checksum(array: Array) -> bytes:
+    numpy = sys.modules["numpy"]
+    data = numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
+    whole = len(data) - len(data) % CHECKSUM_BYTES
+    sums = data[:whole].view(numpy.uint64).reshape(CHECKSUM_PIECES, -1).sum(1).tobytes() if whole else b""
+    return bytes(sums + data[whole:].tobytes())
+
+
 class NumPyKind(ArrayKind):
     tag, library = "$array", "numpy"
     decoders: ClassVar[Decoders] = {
@@ -72,6 +80,9 @@ class NumPyKind(ArrayKind):
             shared = sys.modules["numpy"].ndarray(array.shape, array.dtype, buffer)
             target, source = (shared, array) if to_memory else (array, shared)
             target[...] = source
+
+    def checksums(self, arrays: Sequence[Array]) -> list[bytes]:
+        return list(map(_checksum, arrays))
 
     def encode_scalar(self, value: object) -> dict[str, Any] | None:
         if derives_from(type(value), "numpy", "dtype"):

@@ -57,3 +57,12 @@ def note_filled(arrays: Sequence[Array]) -> None:
         owned = {cls for cls in classes if array_kind(cls) is kind}
         if owned:
             kind.note_filled([array for array in arrays if type(array) in owned])
+
+
+def checksums(arrays: Sequence[Array]) -> list[bytes]:
+    kinds = list(map(kind_of, arrays))
+    by_kind = {
+        kind: iter(kind.checksums([array for array, own in zip(arrays, kinds, strict=True) if own is kind]))
+        for kind in set(kinds)
+    }
+    return [next(by_kind[kind]) for kind in kinds]

@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import io
+import math
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from . import cuda
-from .array_kind import ArrayKind, Decoders
+from .array_kind import CHECKSUM_BYTES, CHECKSUM_PIECES, ArrayKind, Decoders
 from .lookup import derives_from
 from .memory import Memory
 from .view import Array, Form, LacksData, Shape, Unsupported, View, form_of
@@ -92,6 +94,14 @@ class TorchKind(ArrayKind):
                     target.copy_(source)
             cuda.copy(on_gpu, memory.streams)
 
+    def checksums(self, arrays: Sequence[Array]) -> list[bytes]:
+        torch, pieces = sys.modules["torch"], list(map(_checksum, arrays))
+        on_host: dict[object, io.BytesIO] = {}
+        for device in {piece.device for piece in pieces}:  # one wait for each
+            joined = torch.cat([piece for piece in pieces if piece.device == device])
+            on_host[device] = io.BytesIO(bytes(joined.tolist()))
+        return [on_host[piece.device].read(len(piece)) for piece in pieces]
+
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
         sys.modules["torch"].autograd.graph.increment_version(arrays)
@@ -138,21 +148,43 @@ def outline(tensor: Array) -> object:
         return "no shape"
 
 
-def checksums(tensors: Sequence[Array]) -> list[int]:
-    """Returns a sum of each tensor's bits, made on its own device."""
-    torch, sums = sys.modules["torch"], []
+def _checksum(tensor: Array) -> Array:
+    torch = sys.modules["torch"]
+    # private: values() wants it coalesced
+    dense = (
+        (tensor._values() if tensor.is_sparse else tensor).detach().resolve_conj().resolve_neg().contiguous()
+    )
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    whole = len(data) - len(data) % CHECKSUM_BYTES
+    if not whole:
+        return data
+    data = data.clone() if data.storage_offset() % 8 else data
+    sums = data[:whole].view(torch.int64).view(CHECKSUM_PIECES, -1).sum(1).view(torch.uint8)
+    return sums if whole == len(data) else torch.cat([sums, data[whole:]])
+
+
+def _plain_part(tensor: Array) -> Array | None:
+    """Returns the dense tensor that holds this process's values, if there is one."""
+    local: Array = getattr(tensor, "_local_tensor", tensor)  # private: to_local goes through autograd
+    is_plain = not (is_wrapper_class(type(local)) or is_lazy(local) or local.is_meta or local.is_nested)
+    return local if is_plain and local.layout is sys.modules["torch"].strided else None
+
+
+def address_of(tensor: Array) -> int:
+    """Returns that of its View, or 0."""
+    local = _plain_part(tensor)
+    return 0 if local is None else int(local.data_ptr())
+
+
+def count_not_finite(tensors: Iterable[Array]) -> Iterator[tuple[int, int, int]]:
+    """Yields how many of each tensor's values are NaN, how many are infinite, and how many it has."""
     for tensor in tensors:
-        data = (
-            (tensor._values() if tensor.is_sparse else tensor)
-            .detach()
-            .reshape(-1)
-            .contiguous()
-            .view(torch.uint8)
-        )  # private: values() wants it coalesced
-        whole_words = len(data) - len(data) % 8
-        data = data.clone() if data.storage_offset() % 8 else data
-        sums.append(data[:whole_words].view(torch.int64).sum() + data[whole_words:].sum())
-    return [int(total) for total in sums]
+        local = _plain_part(tensor)
+        can_sum = local is not None and local.is_floating_point() and local.dtype.itemsize > 1
+        if local is None or not can_sum or math.isfinite(local.detach().sum()):
+            yield 0, 0, 0
+        else:
+            yield int(local.isnan().sum()), int(local.isinf().sum()), local.numel()
 
 
 def _check_subclass(tensor: Array) -> None:

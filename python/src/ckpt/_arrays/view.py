@@ -1,5 +1,6 @@
 """What an array of any library looks like as a stored tensor."""
 
+import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,15 @@ LIBRARY_NAMES = {stored: name for name, stored in STORED_NAMES.items()}
 # Safetensors lacks these, so each element becomes a last dimension of two. Any other
 # type that it lacks becomes a last dimension of bytes.
 _PAIRS = {"complex32": "F16", "complex128": "F64"}
+
+
+class Role(enum.IntEnum):
+    """What an array is for. Package health, in Go, has the same numbers and says what follows."""
+
+    MODEL = 0
+    WEIGHTS = 1
+    OTHER = 2
+    EXEMPT = 3
 
 
 class Unsupported(Exception):

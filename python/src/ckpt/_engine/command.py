@@ -11,10 +11,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from .._errors import CorruptError, Error, FencedError, NoCheckpointError, UsageError, log
+from .._errors import CorruptError, DivergedError, Error, FencedError, NoCheckpointError, UsageError, log
 from .._types import Checkpoint, checkpoint_fields
 
-_ERRORS = {cls.exit_code: cls for cls in (UsageError, NoCheckpointError, CorruptError, FencedError)}
+_ERRORS = {
+    cls.exit_code: cls for cls in (UsageError, NoCheckpointError, CorruptError, FencedError, DivergedError)
+}
 
 
 def flags(**values: object) -> list[str]:

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from .. import _peers
 from .._arrays.blocks import Blocks
 from .._arrays.memory import Memory
 from .._errors import Error, NoCheckpointError, from_failure, to_failure
@@ -26,6 +27,7 @@ from .load import Stage, load
 from .position import Ending, Position
 from .status import Status
 
+_DEFAULT_TIMEOUT = 600  # seconds, as in the host
 _ALL_OF_IT = 2**62  # bytes: the host may have more memory than this process has mapped
 
 
@@ -38,6 +40,8 @@ class Encoded:
     values: bytes
     # Describes the tensors that the ranks split among them. All must give the same.
     shared: str = ""
+    # By the name of a tensor, a rank whose replica differs from the one that is stored.
+    drifts: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,10 @@ class Session:
         self.last_rollback: Rollback | None = None
         self.position = Position()
         self.grace: float | None = None
+        self.timeout: float | None = None
+        # Whether the last checkpoint that was loaded is known to hold only finite values.
+        self.has_loaded_finite = False
+        self._waited_for_verdict = 0.0  # seconds, which count toward the next save's stall
         # Once all ranks have agreed to stop, a save goes before those that wait in the cache.
         self.is_stopping = False
         # With one, loops save at every step, and no save is in the background.
@@ -103,6 +111,13 @@ class Session:
         """Is False once no later call could succeed."""
         return self.host.usable
 
+    def peers(self) -> _peers.Peers | None:
+        """Returns None unless several ranks save together, and are those of torch.distributed."""
+        if self.ranks.world_size == 1 or _peers.world_size() != self.ranks.world_size:
+            return None
+        timeout = self.timeout or _DEFAULT_TIMEOUT
+        return _peers.Peers(lambda: min(timeout, self.grace or timeout))
+
     def begin(self, step: int) -> None:
         """Says that training goes on from that step. It may be called again, closer to the first."""
         self.position.begin(step)
@@ -111,7 +126,7 @@ class Session:
 
     def save(self, encode: Callable[[], Encoded], status: Status, *, background: bool) -> Outcome:
         """Raises this save's failure. If this rank cannot encode its state, the others are told."""
-        host, began = self.host, time.monotonic()
+        host, began = self.host, time.monotonic() - self._take_wait()
         background = background and not self.observer
         with host.turn():
             with self._failing_on_all_ranks():
@@ -122,6 +137,7 @@ class Session:
                     "last": self.is_stopping,
                 }
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
+                args["drifts"] = _drifts_message(encoded.drifts)
                 memory = host.borrow_memory(encoded.blocks.size)
                 if background:
                     encoded.blocks.copy_out(memory)
@@ -145,7 +161,13 @@ class Session:
             return outcome
 
     def save_folder(
-        self, folder: str | os.PathLike[str], status: Status, *, background: bool, lock: int | None = None
+        self,
+        folder: str | os.PathLike[str],
+        status: Status,
+        *,
+        background: bool,
+        lock: int | None = None,
+        drifts: Mapping[str, int] = {},
     ) -> Outcome:
         """Like save, for a folder, as `ckpt commit` stores it. It must not change until it is written.
 
@@ -154,6 +176,7 @@ class Session:
         with self.host.turn():
             with self._failing_on_all_ranks():
                 args: Message = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
+                args |= {"drifts": _drifts_message(drifts), "elapsed": self._take_wait()}
             self.position.note_save(args["status"]["step"])
             background = background and not self.observer
             outcome = _started(
@@ -162,6 +185,18 @@ class Session:
             if self.observer:
                 self.observer.has_saved_folder(args["status"]["step"], folder)
             return outcome
+
+    def check_verdict(self, *, wait: bool) -> bool:
+        """Raises DivergedError if the last written save has diverged. Reports whether all are written."""
+        began = time.monotonic()
+        with self.host.turn():
+            is_final = bool(self.host.call("verdict", wait=wait)["final"])
+        self._waited_for_verdict = time.monotonic() - began
+        return is_final
+
+    def _take_wait(self) -> float:
+        waited, self._waited_for_verdict = self._waited_for_verdict, 0.0
+        return waited
 
     def skip_save(self, error: BaseException) -> None:
         """Fails the save that the other ranks are making, and does not wait for them."""
@@ -212,6 +247,7 @@ class Session:
         """Loads on all ranks or on none. Without a number it returns None if the store is empty."""
         with self._loading(number) as args:
             record = self._load("load", args, stage)
+            self.has_loaded_finite = record["health"] == {"scanned": True}
             if number is None:
                 self.begin(record["step"])
             return to_checkpoint(record)
@@ -275,3 +311,7 @@ def _started(saved: Message) -> Outcome:
         message = f"{earlier['message']} (an earlier save; this one has started)"
         earlier = from_failure(earlier | {"message": message})
     return Outcome(to_checkpoint(saved.get("checkpoint")), None, earlier)
+
+
+def _drifts_message(drifts: Mapping[str, int]) -> list[Message]:
+    return [{"name": name, "rank": rank} for name, rank in drifts.items()]

@@ -1,7 +1,5 @@
 """The walk of a save: it turns a state into blocks and the JSON of docs/reference/format.md."""
 
-import hashlib
-import heapq
 import json
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -13,13 +11,26 @@ from .._arrays.registry import array_kind
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array, LacksData, Unsupported, View
 from .._engine import collector
-from .._engine.session import Encoded
-from .._errors import UsageError
+from .._engine.session import Encoded, Session
+from .._errors import Error, UsageError
+from .._peers import Peers
 from .._types import Ranks
-from . import buckets, composites, containers, global_generators, optimizers, references, training, values
+from . import (
+    buckets,
+    composites,
+    containers,
+    global_generators,
+    optimizers,
+    references,
+    replicas,
+    training,
+    values,
+)
 from .history import History
 from .object_kind import ObjectKind, Surveyed, Writer
 from .registry import live_parts, object_kind
+from .replicas import Comparison, Replica
+from .roles import Roles
 from .sharing import can_be_shared
 from .survey import Survey
 from .values import Node, Value
@@ -39,31 +50,55 @@ def encode(
     *,
     allow_pickle: bool,
     history: History | None = None,
+    peers: Peers | None = None,
+    roles: Roles | None = None,
     trial: Literal["untrained", "trained"] | None = None,
 ) -> Encoded:
     """Raises UsageError, with every path, for the values that cannot be stored.
 
-    With a history it also stores what training has done beside the state_dicts. It is then
-    collective, unless it is only a trial.
+    With a history it also stores what training has done beside the state_dicts. With peers it
+    is collective, and compares the replicas. Without them, their first holder writes each.
     """
-    if not isinstance(state, dict):
-        raise UsageError(f"a state is a dict, not a {type(state).__qualname__}")
-    survey = Survey(state)
-    encoder = _Encoder(survey, ranks, allow_pickle, is_untrained=trial == "untrained")
-    if history and history.is_equal_on_all_ranks and encoder.writers and not trial:
-        encoder.writers |= optimizers.find_shared(survey, encoder.writers, history.is_equal_on_all_ranks)
+    try:
+        if not isinstance(state, dict):
+            raise UsageError(f"a state is a dict, not a {type(state).__qualname__}")
+        survey = Survey(state)
+        roles = roles or Roles(survey, history.exemptions if history else {})
+        encoder = _Encoder(survey, roles, ranks, allow_pickle, is_untrained=trial == "untrained")
+        known = optimizers.find_shared(survey, encoder.writers, peers) if peers and encoder.writers else {}
+        _encode_document(encoder, state, survey, history, is_trial=trial is not None)
+    except BaseException as error:
+        if peers and type(error) is not Error:  # or the other ranks would wait
+            replicas.compare([], peers, has_failed=True)
+        raise
+    comparison = replicas.compare(encoder.replicas, peers, known=known) if peers else Comparison()
+    writers, shared = replicas.deal(encoder.replicas, comparison, ranks.world_size)
+    for replica, writer in zip(encoder.replicas, writers, strict=True):
+        if writer == ranks.rank:
+            encoder.blocks.add(replica.name, replica.view, replica.role)
+    text = json.dumps(encoder.document, separators=(",", ":"), allow_nan=False, check_circular=False)
+    return Encoded(encoder.blocks, text.encode(), shared if ranks.world_size > 1 else "", comparison.drifts)
+
+
+def encode_for(session: Session, state: Value, history: History) -> Encoded:
+    """Is encode for a trainer's save."""
+    return encode(
+        state, session.ranks, allow_pickle=session.allow_pickle, history=history, peers=session.peers()
+    )
+
+
+def _encode_document(
+    encoder: "_Encoder", state: Value, survey: Survey, history: History | None, *, is_trial: bool
+) -> None:
     document = encoder.document
     document["state"] = containers.KIND.encode(encoder, dict(state), "", Writer.EACH_RANK)
     encoder.end()
     if history:
-        _encode_training(encoder, state, survey, history, is_trial=trial is not None)
+        _encode_training(encoder, state, survey, history, is_trial=is_trial)
     document["generators"] = global_generators.capture()
     encoder.raise_refusals()
     if document["optimizers"] or document["extras"] or document.get("changed"):
         document["format"] = FORMAT_WITH_TRAINING
-    shared = encoder.deal_replicated()
-    text = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False)
-    return Encoded(encoder.blocks, text.encode(), shared)
 
 
 def _encode_training(
@@ -85,14 +120,18 @@ def _encode_training(
 class _Encoder:
     """The Saving that kinds are handed."""
 
-    def __init__(self, survey: Survey, ranks: Ranks, allow_pickle: bool, *, is_untrained: bool) -> None:
+    def __init__(
+        self, survey: Survey, roles: Roles, ranks: Ranks, allow_pickle: bool, *, is_untrained: bool
+    ) -> None:
         self.blocks = Blocks()
         self.document: Node = {"format": FORMAT, "state": None, "replicated": []}
         self.document |= {"objects": {}, "optimizers": {}, "extras": {}}
         self.writers: dict[int, Writer] = {}
         self.ranks = ranks
         self.survey: Surveyed = survey
+        self.replicas: list[Replica] = []
 
+        self._roles = roles
         self._alone = ranks.world_size == 1
         self._allow_pickle, self._is_untrained = allow_pickle, is_untrained
         self._refusals: list[str] = []
@@ -101,7 +140,6 @@ class _Encoder:
         self._by_address: dict[int, tuple[View, Writer, str]] = {}
         self._others: list[View] = []  # the stored arrays that are not in _by_address
         self._held: set[object] = set()
-        self._replicated: list[tuple[str, View, Writer]] = []
         self._within: set[int] = set()
         self._containers: dict[int, tuple[str, Value]] = {}  # each with its first path
         self._objects_within = 0
@@ -230,12 +268,13 @@ class _Encoder:
         tied = self._by_address.get(array.address)
         if tied and tied[1] is writer and array.is_tied_to(tied[0]):
             return _reference(kind, tied[2], array)
+        role = self._roles.of(path, array)
         if self._alone or writer is Writer.EACH_RANK:
             name = self._new_name(path if self._alone else _owned_by(self.ranks.rank, path))
-            self.blocks.add(name, array)
+            self.blocks.add(name, array, role)
         else:
             name = self._new_name(path)
-            self._replicated.append((name, array, writer))
+            self.replicas.append(Replica(name, array, role, range(self.ranks.world_size), writer))
         if tied:
             self._others.append(array)
         else:
@@ -250,8 +289,11 @@ class _Encoder:
             )
         # Other meshes may hold other values under the same path, as pipeline stages do.
         name = self._new_name(path if len(mesh) == self.ranks.world_size else _owned_by(min(mesh), path))
-        if kind.is_writer(array, name):
-            self.blocks.add(name, local)
+        holders, role = kind.holders(array), self._roles.of(path, local)
+        if len(holders) == 1:
+            self.blocks.add(name, local, role)
+        else:
+            self.replicas.append(Replica(name, local, role, holders, None))
         self._others.append(local)
         return _reference(kind, name, local)
 
@@ -264,26 +306,6 @@ class _Encoder:
             name = f"{wanted}#{count}"
         self._names.add(name)
         return name
-
-    def deal_replicated(self) -> str:
-        """Takes this rank's part of the replicated tensors, and returns a digest of them all.
-
-        Each goes, largest first, to the rank with the fewest bytes so far. All ranks that
-        have the same digest make the same deal.
-        """
-        if self._alone:
-            return ""
-        digest = hashlib.sha256()
-        loads = [(0, rank) for rank in range(self.ranks.world_size)]
-        for name, array, writer in sorted(self._replicated, key=lambda item: (-item[1].form.size, item[0])):
-            digest.update(ascii((name, array.form.dtype, array.form.shape, writer.name)).encode())
-            rank = 0
-            if writer is Writer.ANY_RANK:
-                load, rank = loads[0]
-                heapq.heapreplace(loads, (load + array.form.size, rank))
-            if rank == self.ranks.rank:
-                self.blocks.add(name, array)
-        return digest.hexdigest()[:16]
 
 
 def _owned_by(rank: int, path: str) -> str:

@@ -1,6 +1,5 @@
 """What a writer has seen of the training that it saves."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import changes, gradient_watch
@@ -8,6 +7,7 @@ from .changes import Changes, Facts
 from .families import optimizers_of
 from .gradient_watch import LoopWatch
 from .rebinding import FirstValues
+from .roles import Exemptions
 from .survey import BARE, Survey
 from .values import Value
 
@@ -25,10 +25,8 @@ class _Start:
 
 
 class History:
-    """is_equal_on_all_ranks is collective. Without it, no optimizer's state counts as shared."""
-
-    def __init__(self, is_equal_on_all_ranks: Callable[[int], bool] | None = None) -> None:
-        self.is_equal_on_all_ranks = is_equal_on_all_ranks
+    def __init__(self) -> None:
+        self.exemptions: Exemptions = {}
         self.loop: LoopWatch | None = None  # while one runs
         self._starts: dict[Value, _Start] = {}
         self._first_values: FirstValues | None = None

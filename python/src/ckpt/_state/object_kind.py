@@ -27,6 +27,7 @@ class Surveyed(Protocol):
     """What a state holds, by path, as far as that shows without asking any object for its state."""
 
     arrays: dict[str, Array]
+    loose_arrays: dict[str, Array]  # those in containers, and not in modules
     objects: dict[str, Value]
     containers: dict[str, Value]
 

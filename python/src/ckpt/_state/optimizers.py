@@ -2,14 +2,13 @@
 
 import functools
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from .._arrays.lookup import derives_from
-from .._arrays.registry import can_be_weight
-from .._arrays.torch import checksums
+from .._arrays.registry import can_be_weight, checksums
 from .._arrays.view import Array
-from . import families, values
+from .._peers import Peers
+from . import families, replicas, values
 from .arrangement import Arrangement
 from .families import Names, parameters_of
 from .object_kind import Filling, ObjectKind, Saving, Surveyed, Surveying, Writer
@@ -135,13 +134,11 @@ def _put_entries(optimizer: Value, entries: dict[Array, Value]) -> None:
     optimizer.state.update(entries)
 
 
-def find_shared(
-    survey: Surveyed, writers: dict[int, Writer], is_equal_on_all_ranks: Callable[[int], bool]
-) -> dict[int, Writer]:
-    """Returns, by ID, the optimizers whose state is the same on all ranks. It is collective.
+def find_shared(survey: Surveyed, writers: dict[int, Writer], peers: Peers) -> dict[int, bytes]:
+    """Adds to writers the optimizers whose state all ranks share. It is collective.
 
     Equal parameters are no proof: ranks may average their weights and not their gradients,
-    or each update only a part of them.
+    or each update only a part of them. It returns the checksums that it has made, by ID.
     """
     shared = {}
     tensors: dict[str, Array] = {}
@@ -156,13 +153,14 @@ def find_shared(
                 value for group in optimizer.param_groups for key, value in group.items() if key != "params"
             ]
             tensors |= {ascii((path, i)): tensor for i, tensor in enumerate(_arrays_in(settings))}
-    names = sorted(tensors)
-    summary = ascii((names, checksums([tensors[name] for name in names]))).encode()
-    return shared if is_equal_on_all_ranks(zlib.crc32(summary)) else {}
+    table = dict(zip(tensors, checksums(list(tensors.values())), strict=True))
+    if replicas.is_meant_to_be_equal(table, peers):
+        writers |= shared
+    return {id(tensors[name]): checksum for name, checksum in table.items()}
 
 
 def _arrays_in(value: Value) -> Iterator[Array]:
-    if derives_from(type(value), "torch", "Tensor"):
+    if can_be_weight(value):
         yield value
     for _, item in values.items_of(value) or ():
         yield from _arrays_in(item)

@@ -12,10 +12,10 @@ T = TypeVar("T")
 
 @dataclass
 class Replicated(Generic[T]):
-    """Marks part of a state as the same on every rank. That is not checked.
+    """Marks part of a state as the same on every rank.
 
-    A save stores its tensors once. A load on another number of ranks gives all of them
-    rank 0's, and puts a plain value in .value.
+    A save stores its tensors once, and rank 0's where they differ. A load on another number of
+    ranks gives all of them rank 0's, and puts a plain value in .value.
     """
 
     value: T

@@ -17,6 +17,7 @@ from .families import optimizers_of
 from .history import History
 from .plan import Call, Plan
 from .planner import Planner
+from .roles import find_exemptions
 from .stored.documents import as_state, read_document
 from .survey import Survey
 from .values import Node, Value, children_of, valid_text
@@ -146,6 +147,8 @@ def load_state(session: Session, restore: Restore, number: Number | None) -> Che
     found = session.load(restore.stage, number)
     if found is None:  # else the load has made it ready
         reserve_memory(session, restore.state)
+    if restore.history and not (found and session.has_loaded_finite):
+        restore.history.exemptions = find_exemptions(Survey(restore.state), is_resumed=found is not None)
     return found
 
 

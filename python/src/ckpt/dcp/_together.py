@@ -42,7 +42,9 @@ def load_together(
 
 
 def _list_numbers(reader: Reader, group: dist.ProcessGroup | None) -> set[int]:
-    return set(_ask_first_rank(group, lambda: [c.number for c in reader.list() if not c.abandoned]))
+    return set(
+        _ask_first_rank(group, lambda: [c.number for c in reader.list() if not (c.abandoned or c.diverged)])
+    )
 
 
 def _ask_first_rank(group: dist.ProcessGroup | None, ask: Callable[[], object]) -> Any:  # noqa: ANN401

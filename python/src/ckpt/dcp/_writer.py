@@ -22,8 +22,10 @@ from .._engine.status import Status
 from .._errors import UsageError, log
 from .._saver import Saver, session_of
 from .._state.encode import encode
+from .._state.roles import guess_role
 from .._state.values import Node, Value, encode_bytes
 from .._types import Checkpoint
+from ._replicas import from_one_replica, with_checksums
 from ._trees import caller_variable, integer_keys
 
 FORMAT = 1
@@ -81,11 +83,13 @@ class StorageWriter(storage.StorageWriter):
         self._integer_keys = integer_keys(caller_variable("_save_state_dict", "state_dict") or {})
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
+        if self._saver.ranks.world_size == 1:
+            return plan
+        return with_checksums(plan, caller_variable("_save_state_dict", "planner"))
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         check_same_ranks(self._saver, len(plans))
-        return plans
+        return from_one_replica(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[storage.WriteResult]]:
         """Commits too, since the ranks do that together, and DCP calls finish on one."""
@@ -153,7 +157,7 @@ def _encode_plan(
         whole = item.tensor_data.size
         described[item.index.fqn] = {"dtype": name_of(tensor.dtype), "shape": list(whole)}
         if tensor.numel() > 0:
-            encoded.blocks.add(item.index.fqn, _view_chunk(item, tensor))
+            encoded.blocks.add(item.index.fqn, _view_chunk(item, tensor), guess_role(item.index.fqn))
     paths = plan.planner_data if isinstance(planner, DefaultSavePlanner) and plan.planner_data else {}
     written = {*described, *values, *opaque}
     document: dict[str, Any] = {
@@ -166,7 +170,7 @@ def _encode_plan(
     }
     if own := {name: integers[name] for name in document["paths"] if name in integers}:
         document["integer_keys"] = own
-    return Encoded(encoded.blocks, json.dumps(document).encode())
+    return Encoded(encoded.blocks, json.dumps(document).encode(), drifts=plan.storage_data or {})
 
 
 def _would_pickle(planner: SavePlanner) -> bool:

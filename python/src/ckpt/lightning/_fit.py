@@ -1,6 +1,7 @@
 """One call of Trainer.fit: what it loads, and when and what it saves."""
 
 import signal
+from collections.abc import Mapping
 from typing import Any
 
 import lightning
@@ -16,7 +17,10 @@ from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
+from .._state.roles import Exemptions, Roles, find_exemptions
 from .._state.stored.reading import NothingToApply, read_values
+from .._state.survey import Survey
+from .._state.trainers.drift import weights_of_majority
 from .._state.trainers.groups import Unaveraged
 from .._state.trainers.model import restore_gradients
 from .._state.trainers.wrappers import Wrappers
@@ -50,6 +54,7 @@ class Fit:
         self._position: Position | None = None
         self._untried_until = 0  # the step up to which the state may hold what cannot be stored
         self._unaveraged: Unaveraged | None = None
+        self._exemptions: Exemptions = {}
         self._validated_step: int | None = None
         self._older_metrics: dict[str, object] = {}
 
@@ -101,6 +106,7 @@ class Fit:
             raise Error(f"Lightning {lightning.__version__} has not resumed from step {self._resumed.step}")
         self._untried_until = self._trainer.global_step
         self._schedule.start_from(self._trainer.global_step)
+        self._exemptions = find_exemptions(self._survey_model(), is_resumed=self._resumed is not None)
         self._loop.start()
         # Lightning's own handler stops the ranks at different steps, and saves nothing.
         # Under Slurm it also takes SIGUSR1, to save a file of its own in mid-step.
@@ -171,7 +177,8 @@ class Fit:
             if value is not self._older_metrics.get(name) and torch.as_tensor(value).numel() == 1
         }
         status = Status(trainer.global_step, self._loop.completed_epochs(), metrics)
-        return self._session.save(self._encode, status, background=background)
+        with weights_of_majority(self._session, trainer.strategy.model) as drifts:
+            return self._session.save(lambda: self._encode(drifts), status, background=background)
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns what rank 0 stores for all, and what this rank stores for itself."""
@@ -184,12 +191,20 @@ class Fit:
             position["unaveraged"] = self._unaveraged.capture(self._trainer.optimizers)
         return checkpoint, {_POSITION: position}
 
-    def _encode(self) -> Encoded:
+    def _encode(self, drifts: Mapping[str, int]) -> Encoded:
         checkpoint, own = self._capture()
-        if self._saver.ranks.rank > 0:
-            encoded = encode(own, self._saver.ranks, allow_pickle=self._session.allow_pickle)
-            return Encoded(encoded.blocks, encoded.values)
-        return self._encode_alone({key: Replicated(value) for key, value in checkpoint.items()} | own)
+        is_first = self._saver.ranks.rank == 0
+        state = {key: Replicated(value) for key, value in checkpoint.items() if is_first} | own
+        encoded = encode(
+            state,
+            Ranks() if is_first else self._saver.ranks,
+            allow_pickle=self._session.allow_pickle,
+            roles=Roles(self._survey_model(), self._exemptions, exempt_prefix=f"{_POSITION}."),
+        )
+        return Encoded(encoded.blocks, encoded.values, drifts=drifts)
+
+    def _survey_model(self) -> Survey:
+        return Survey({"state_dict": self._trainer.lightning_module})
 
     def _encode_alone(self, state: dict[str, Any]) -> Encoded:
         return encode(state, Ranks(), allow_pickle=self._session.allow_pickle)

@@ -1,7 +1,7 @@
 """One call of Trainer.train: when it saves and stops."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from .._engine.session import Session
 from .._engine.status import Status
 from .._errors import Error, UsageError
 from .._schedule import Decision, Save, Schedule, ScheduleOptions
+from .._state.trainers.drift import weights_of_majority
 from .._state.trainers.wrappers import Wrappers
 from .._state.values import Value
 from .._types import Checkpoint
@@ -41,7 +42,8 @@ class Callback(TrainerCallback):
     ) -> None:
         self._trainer: Value = trainer
         self._args, self._resumed = trainer.args, resumed
-        self._schedule = Schedule(session, when)
+        self._session, self._schedule = session, Schedule(session, when)
+        self._drifts: Mapping[str, int] = {}  # when the last folder was written
         self._folders = Folders(session, trainer.args)
         self._wrappers = Wrappers()
         self._state = State(trainer, self._wrappers, session.allow_pickle)
@@ -55,9 +57,7 @@ class Callback(TrainerCallback):
 
         self._wrappers.add(trainer.callback_handler, "on_train_begin", before=self._state.before_start_hooks)
         self._wrappers.add(trainer.callback_handler, "on_epoch_begin", before=self._state.before_epoch_hooks)
-        self._wrappers.add(
-            trainer, "_save_checkpoint", before=lambda: self._folders.before_writing(self._folder())
-        )
+        self._wrappers.around(trainer, "_save_checkpoint", self._write_folder)
         self._wrappers.around(trainer, "_maybe_log_save_evaluate", self._come_to_rest)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -175,6 +175,11 @@ class Callback(TrainerCallback):
         finally:
             scratch.remove()
 
+    def _write_folder(self, write: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+        self._folders.before_writing(self._folder())
+        with weights_of_majority(self._session, self._trainer.model_wrapped) as self._drifts:
+            write(*args, **kwargs)
+
     def _folder(self) -> Path:
         return output_dir(self._args) / f"checkpoint-{self._trainer.state.global_step}"
 
@@ -191,7 +196,7 @@ class Callback(TrainerCallback):
         has_stopped_early = trainer.control.should_training_stop and is_early
         on_every_rank(args, lambda: self._state.write(folder, loss, has_stopped_early=has_stopped_early))
         status = Status(step, int(state.epoch or 0), self._metrics_of(state))
-        self._latest_save = self._folders.prepare_save(folder, status)
+        self._latest_save = self._folders.prepare_save(folder, status, self._drifts)
         self._stored_step, self._is_due = step, False
         if self._is_stopping or is_last:
             self._schedule.save_last(step, self._latest_save)

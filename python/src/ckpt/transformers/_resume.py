@@ -77,7 +77,11 @@ def _restore_best(
     step, target = step_of(old_path), output_dir(args) / Path(old_path).name
 
     def download() -> int | None:
-        found = [c.number for c in reader.list() if c.step == step and c.number <= newest and not c.abandoned]
+        found = [
+            c.number
+            for c in reader.list()
+            if c.step == step and c.number <= newest and not (c.abandoned or c.diverged)
+        ]
         for number in reversed(found):
             try:
                 return reader.restore_to(staging, number=number, merge=True).number

@@ -1,0 +1,84 @@
+"""What each array of a state is for, by which a save judges the values in it that are not finite."""
+
+import re
+from collections.abc import Mapping
+
+from .._arrays.lookup import derives_from
+from .._arrays.torch import address_of, count_not_finite
+from .._arrays.view import Array, Role, View
+from . import families
+from .object_kind import Surveyed
+
+# By path, the parameters that held such values before they were trained.
+Exemptions = Mapping[str, Role]
+
+_NAMES_MODEL = re.compile(r"(model|net|params|weights|opt|optim|optimizer)s?(_state(s|_dict)?)?|state_dict")
+_STATISTICS = ("running_mean", "running_var", "_extra_state")
+
+
+class Roles:
+    """Goes by the live objects. Where a state holds only their state_dicts, it goes by the keys."""
+
+    def __init__(self, survey: Surveyed, exemptions: Exemptions, exempt_prefix: str = "gradients.") -> None:
+        self._exempt_prefix = exempt_prefix
+        self._by_path: dict[str, Role] = {}
+        self._by_address: dict[int, Role] = {}
+        for path, parameter in _parameters(survey).items():
+            role = self._by_path[path] = exemptions.get(path, Role.WEIGHTS)
+            self._by_address[address_of(parameter)] = role
+        self._by_address.pop(0, None)
+        self._optimizers = tuple(f"{path}." for path, v in survey.objects.items() if families.is_optimizer(v))
+        # All of a module but its parameters is a buffer, or the like.
+        self._by_key = {
+            path: Role.OTHER
+            for path, v in survey.objects.items()
+            if derives_from(type(v), "torch.nn", "Module")
+        }
+
+    def of(self, path: str, view: View) -> Role:
+        known = self._by_path.get(path, self._by_address.get(view.address))
+        if known is not None:
+            return known
+        if path.startswith(self._exempt_prefix):
+            return Role.EXEMPT
+        if path.startswith(self._optimizers):
+            return Role.WEIGHTS if view.form.shape else Role.MODEL  # a scalar may be a best loss so far
+        key = path.partition(".")[0]
+        if key not in self._by_key:
+            self._by_key[key] = guess_role(key)
+        return Role.OTHER if path.endswith(_STATISTICS) else self._by_key[key]
+
+
+def guess_role(path: str) -> Role:
+    """Goes by the names in the path alone."""
+    is_model = any(_NAMES_MODEL.fullmatch(name) for name in path.lower().split("."))
+    return Role.MODEL if is_model and not path.endswith(_STATISTICS) else Role.OTHER
+
+
+def find_exemptions(survey: Surveyed, *, is_resumed: bool) -> Exemptions:
+    """A parameter may be infinite by design, as a forbidden transition is. A run that has been going
+    on with some NaNs in one, which it cannot be using, may go on too.
+    """
+    parameters = _parameters(survey)
+    exemptions = {}
+    for path, (nans, infinities, values) in zip(
+        parameters, count_not_finite(parameters.values()), strict=True
+    ):
+        if infinities and not nans:
+            exemptions[path] = Role.EXEMPT
+        elif is_resumed and 0 < nans < values:
+            exemptions[path] = Role.OTHER
+    return exemptions
+
+
+def _parameters(survey: Surveyed) -> dict[str, Array]:
+    found = {
+        path: array
+        for path, array in survey.arrays.items()
+        if derives_from(type(array), "torch.nn", "Parameter")
+        or path not in survey.loose_arrays
+        or (getattr(array, "requires_grad", False) and array.is_leaf)
+    }
+    for path, optimizer in families.optimizers_of(survey).items():
+        found |= families.Names(survey, optimizer, path).parameters
+    return found
