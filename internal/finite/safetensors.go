@@ -3,6 +3,7 @@ package finite
 import (
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/ckpt/ckpt/health"
@@ -26,11 +27,14 @@ func GuessRole(holder, tensor string) health.Role {
 func IsSafetensors(name string) bool { return strings.EqualFold(path.Ext(name), ".safetensors") }
 
 // File returns a Scanner of a safetensors file that any program may have written. It finds nothing in another file.
-func File(name string, size int64) health.Scanner {
+func File(name string, size int64, exempt ...string) health.Scanner {
 	if !IsSafetensors(name) {
 		return Arrays()
 	}
 	return Safetensors(size, func(tensor string) (string, health.Role) {
+		if slices.Contains(exempt, tensor) {
+			return name + ": " + tensor, health.Exempt
+		}
 		return name + ": " + tensor, GuessRole(path.Base(name), tensor)
 	})
 }

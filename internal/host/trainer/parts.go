@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/internal/host/buffers"
 	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/tensor"
@@ -33,7 +32,7 @@ func (t *Trainer) StateParts(args *wire.Save, text []byte, fill *buffers.Fill) (
 		return nil, err
 	}
 	tensors := sharedTensors{Scope: scope, buffer: t.Buffer, shared: args.Shared, fill: fill}
-	return []checkpoint.Part{WithDrifts(checkpoint.Part{Name: tensorsPart, State: tensors}, args.Drifts), {Name: valuesPart, State: values(text)}}, nil
+	return []checkpoint.Part{{Name: tensorsPart, State: examined{Snapshotter: tensors, findings: args.Findings}}, {Name: valuesPart, State: values(text)}}, nil
 }
 
 // PretrainedPart holds a model's configuration and tokenizer, for an export.
@@ -44,27 +43,6 @@ func PretrainedPart(contents map[string][]byte) checkpoint.Part {
 // FolderPart is a folder as `ckpt commit` stores it.
 func FolderPart(path string, merge bool) checkpoint.Part {
 	return checkpoint.Part{Name: checkpoint.DirPart, State: checkpoint.Dir{Path: path, Merge: merge}}
-}
-
-// WithDrifts makes the part's checkpoint record the replicas that the trainer has found to differ.
-func WithDrifts(part checkpoint.Part, drifts []wire.Drift) checkpoint.Part {
-	return checkpoint.Part{Name: part.Name, State: drifted{part.State, drifts}}
-}
-
-type drifted struct {
-	checkpoint.Snapshotter
-	drifts []wire.Drift
-}
-
-func (d drifted) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
-	snapshot, err := d.Snapshotter.Capture(ctx, req)
-	if err != nil {
-		return nil, err
-	}
-	for _, drift := range d.drifts {
-		snapshot.Findings = append(snapshot.Findings, health.Finding{Severity: health.Suspect, Name: drift.Name, Rank: drift.Rank, Differs: true})
-	}
-	return snapshot, nil
 }
 
 // FailingPart lets a rank take part in a save or load, and fail it on all ranks.

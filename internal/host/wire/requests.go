@@ -87,20 +87,14 @@ type Save struct {
 	Blocks     Blocks             `json:"blocks"`
 	// Shared describes what the ranks split among them. All must give the same.
 	Shared string `json:"shared"`
-	// Drifts are the replicas that differ from those which are stored.
-	Drifts []Drift `json:"drifts"`
+	// Findings are those that the trainer has made itself, such as replicas that differ.
+	Findings []health.Finding `json:"findings"`
 	// Elapsed is how long the trainer has spent on the save before this request.
 	Elapsed Seconds `json:"elapsed"`
 	// Filling says that the buffer is still being filled, from its start.
 	Filling bool `json:"filling"`
 	// Last marks the save at a stop, which goes before those that wait in the cache.
 	Last bool `json:"last"`
-}
-
-// A Drift names a tensor, and a rank that has other values in it.
-type Drift struct {
-	Name string `json:"name"`
-	Rank int    `json:"rank"`
 }
 
 // AskVerdict fails if the last save that is written has diverged. It gets a Verdict.
@@ -122,9 +116,11 @@ type SaveFolder struct {
 	Background bool               `json:"background"`
 	Folder     Path               `json:"folder"`
 	Last       bool               `json:"last"`
+	// Exempt names the tensors in its safetensors files that are not finite by design.
+	Exempt []string `json:"exempt"`
 	// These are as in Save.
-	Drifts  []Drift `json:"drifts"`
-	Elapsed Seconds `json:"elapsed"`
+	Findings []health.Finding `json:"findings"`
+	Elapsed  Seconds          `json:"elapsed"`
 }
 
 // FailSave takes this rank's turn in a save, and fails it on all ranks.

@@ -35,7 +35,7 @@ func (j *Job) saveState(ctx context.Context, args *wire.Save, values []byte) (wi
 }
 
 func (j *Job) saveFolder(ctx context.Context, args *wire.SaveFolder) (wire.Saved, error) {
-	folder := trainer.WithDrifts(trainer.FolderPart(string(args.Folder), false), args.Drifts)
+	folder := trainer.SavedFolderPart(args)
 	began := time.Now().Add(-max(0, args.Elapsed.Duration()))
 	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: []checkpoint.Part{folder}, Async: args.Background, Last: args.Last, Began: began})
 }

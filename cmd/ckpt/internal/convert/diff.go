@@ -15,7 +15,6 @@ import (
 	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
-	"github.com/ckpt/ckpt/trainstatus"
 )
 
 // A Diff lists what differs between two checkpoints, and counts what does not.
@@ -62,7 +61,7 @@ func (d *Diff) Empty() bool {
 func Compare(ctx context.Context, from, to *checkpoint.Checkpoint) (*Diff, error) {
 	d := &Diff{
 		From: from.Info.Number, To: to.Info.Number,
-		Status: compareText(statusFields(from.Info.Status), statusFields(to.Info.Status)),
+		Status: compareText(statusFields(from.Info), statusFields(to.Info)),
 		Parts:  compareText(partKinds(from), partKinds(to)),
 		Files:  []Change{}, Tensors: []TensorChange{}, Tables: []TableChange{},
 	}
@@ -157,7 +156,8 @@ func compareText(before, after map[string]string) []Change {
 	return changes
 }
 
-func statusFields(s trainstatus.Status) map[string]string {
+func statusFields(info checkpoint.Info) map[string]string {
+	s := info.Status
 	fields := map[string]string{
 		"epoch": fmt.Sprint(s.Epoch), "step": fmt.Sprint(s.Step),
 		"examples": fmt.Sprint(s.Examples), "position": fmt.Sprint(s.Position),
@@ -170,6 +170,9 @@ func statusFields(s trainstatus.Status) map[string]string {
 	}
 	for name, text := range s.Labels {
 		fields["labels."+name] = text
+	}
+	if why := info.Health.String(); why != "" {
+		fields["unhealthy"] = why
 	}
 	return fields
 }

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,6 +23,7 @@ from .._types import (
     to_lag,
 )
 from .connection import Connection, check, encode_path
+from .findings import Finding, drifted
 from .load import Stage, load
 from .position import Ending, Position
 from .status import Status
@@ -137,7 +138,7 @@ class Session:
                     "last": self.is_stopping,
                 }
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
-                args["drifts"] = _drifts_message(encoded.drifts)
+                args["findings"] = drifted(encoded.drifts)
                 memory = host.borrow_memory(encoded.blocks.size)
                 if background:
                     encoded.blocks.copy_out(memory)
@@ -167,16 +168,18 @@ class Session:
         *,
         background: bool,
         lock: int | None = None,
-        drifts: Mapping[str, int] = {},
+        findings: Sequence[Finding] = (),
+        exempt: Sequence[str] = (),
     ) -> Outcome:
         """Like save, for a folder, as `ckpt commit` stores it. It must not change until it is written.
 
         The host holds the descriptor lock until this call would have returned, even if this process dies.
+        exempt names the tensors in its safetensors files that are not finite by design.
         """
         with self.host.turn():
             with self._failing_on_all_ranks():
                 args: Message = {"status": status.message(), "folder": encode_path(os.path.abspath(folder))}
-                args |= {"drifts": _drifts_message(drifts), "elapsed": self._take_wait()}
+                args |= {"findings": findings, "exempt": exempt, "elapsed": self._take_wait()}
             self.position.note_save(args["status"]["step"])
             background = background and not self.observer
             outcome = _started(
@@ -311,7 +314,3 @@ def _started(saved: Message) -> Outcome:
         message = f"{earlier['message']} (an earlier save; this one has started)"
         earlier = from_failure(earlier | {"message": message})
     return Outcome(to_checkpoint(saved.get("checkpoint")), None, earlier)
-
-
-def _drifts_message(drifts: Mapping[str, int]) -> list[Message]:
-    return [{"name": name, "rank": rank} for name, rank in drifts.items()]

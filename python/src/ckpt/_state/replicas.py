@@ -18,6 +18,7 @@ Table = Mapping[str, bytes]
 # The name of an array that differs, and each holder's checksum.
 Variants = tuple[str, dict[int, bytes]]
 Group = tuple[int, int, int]
+_TRAINED = (Role.WEIGHTS, Role.MODEL)
 _WORD = 8  # bytes
 
 
@@ -70,8 +71,8 @@ def compare(
     except Exception:
         peers.total([1, 0, 0])
         raise
-    trained = [replica for replica in compared if replica.role is Role.WEIGHTS]
-    others = [replica for replica in compared if replica.role is not Role.WEIGHTS]
+    trained = [replica for replica in compared if replica.role in _TRAINED]
+    others = [replica for replica in compared if replica.role not in _TRAINED]
     tables = [_tables(part, sums) for part in (trained, others)]
     failures, *imbalances = peers.total([has_failed, *(_balance(part, peers.rank) for part in tables)])
     if failures:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from .._engine.findings import drifted
 from .._engine.session import Session
 from .._engine.status import Status
 from .._errors import Error, UsageError
@@ -16,6 +17,7 @@ from .._state.trainers.wrappers import Wrappers
 from .._state.values import Value
 from .._types import Checkpoint
 from ._folders import Folders
+from ._health import exempt_weights, scan_optimizer
 from ._ranks import on_every_rank
 from ._resume import new_scratch, output_dir, step_of
 from ._state import State
@@ -44,6 +46,7 @@ class Callback(TrainerCallback):
         self._args, self._resumed = trainer.args, resumed
         self._session, self._schedule = session, Schedule(session, when)
         self._drifts: Mapping[str, int] = {}  # when the last folder was written
+        self._exempt: list[str] = []
         self._folders = Folders(session, trainer.args)
         self._wrappers = Wrappers()
         self._state = State(trainer, self._wrappers, session.allow_pickle)
@@ -77,6 +80,7 @@ class Callback(TrainerCallback):
         on_every_rank(args, self._state.check)
         if self._resumed:
             args.eval_on_start = False  # an unbroken run would not evaluate here
+        self._exempt = exempt_weights(self._trainer)
         self._schedule.start_from(state.global_step)
         # The handler of enable_jit_checkpoint fires no on_save. It may also save in
         # mid-step, and at another step on each rank. So this one takes its place.
@@ -196,7 +200,8 @@ class Callback(TrainerCallback):
         has_stopped_early = trainer.control.should_training_stop and is_early
         on_every_rank(args, lambda: self._state.write(folder, loss, has_stopped_early=has_stopped_early))
         status = Status(step, int(state.epoch or 0), self._metrics_of(state))
-        self._latest_save = self._folders.prepare_save(folder, status, self._drifts)
+        findings = drifted(self._drifts) + scan_optimizer(trainer)
+        self._latest_save = self._folders.prepare_save(folder, status, findings, self._exempt)
         self._stored_step, self._is_due = step, False
         if self._is_stopping or is_last:
             self._schedule.save_last(step, self._latest_save)

@@ -2,11 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 
 from transformers import TrainingArguments
 
+from .._engine.findings import Finding
 from .._engine.scratch import Scratch
 from .._engine.session import Outcome, Session
 from .._engine.status import Status
@@ -28,7 +28,7 @@ class Folders:
             files = [folder / name for name in self._linked[1]]
             on_every_rank(self._args, lambda: [file.unlink(missing_ok=True) for file in files])  # type: ignore[func-returns-value]
 
-    def prepare_save(self, folder: Path, status: Status, drifts: Mapping[str, int]) -> Save:
+    def prepare_save(self, folder: Path, status: Status, findings: list[Finding], exempt: list[str]) -> Save:
         """Call it once all ranks have written their files."""
         names = self._deal_files(folder)
         scratch = new_scratch(self._args)
@@ -37,7 +37,9 @@ class Folders:
         on_every_rank(self._args, lambda: _link(folder, names, scratch.files))
 
         def save(background: bool) -> Outcome:
-            outcome = self._session.save_folder(scratch.files, status, background=background, drifts=drifts)
+            outcome = self._session.save_folder(
+                scratch.files, status, background=background, findings=findings, exempt=exempt
+            )
             while len(self._uploading) > 1:  # a save starts only once the one before is written
                 self._uploading.pop(0).remove()
             return outcome

@@ -1,0 +1,209 @@
+"""Values that are not finite, and replicas that differ. The ranks run health_ranks.py."""
+
+import json
+import math
+import random
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from rig import BINARY, command, stored_steps
+from runs import assert_same, mlp, train
+from torch import nn
+
+import ckpt
+
+TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex128]
+EIGHT_BITS = [getattr(torch, name) for name in dir(torch) if name.startswith("float8_")]
+
+
+def new_state():
+    torch.manual_seed(0)
+    model = mlp()
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+
+def poison(tensor, value=math.nan):
+    tensor.detach().view(-1)[0] = value
+
+
+def test_one_planted_value_is_found_in_any_type(root):
+    rng = random.Random(0)
+    with ckpt.Saver(root, compress=True, incremental=True) as saver:
+        for dtype in TYPES + EIGHT_BITS:
+            values = torch.rand(rng.randrange(8, 100_000)) + 1
+            assert saver.save({"x": values.to(dtype)}, step=1).unhealthy is None
+            values[rng.randrange(len(values))] = math.nan if dtype in EIGHT_BITS else -math.inf
+            saved = saver.save({"x": values.to(dtype)}, step=2)
+            assert saved.unhealthy.startswith("x (part tensors) is")
+            assert not saved.diverged
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("where", ["model.2.weight", "optimizer.state.model.2.weight.exp_avg_sq"])
+def test_a_loop_stops_and_a_restart_goes_on_from_the_last_healthy_step(
+    tmp_path, root, caplog, where, background
+):
+    def run(root, poisoned_step):
+        state = new_state()
+        weight = state["model"][2].weight
+        with ckpt.Saver(root, keep=ckpt.Keep(last=1), cache_dir=tmp_path / "cache") as saver:
+            for step in saver.steps(state, 20, every=3, background=background):
+                train(*state.values())
+                if step == poisoned_step:
+                    poison(
+                        weight
+                        if where.startswith("model")
+                        else state["optimizer"].state[weight]["exp_avg_sq"],
+                        math.inf,
+                    )
+        return state["model"].state_dict()
+
+    with pytest.raises(ckpt.DivergedError, match=f"by step 9 .*: {where} .* the last healthy step is 6"):
+        run(root, 8)
+    assert [(c.step, c.diverged) for c in ckpt.Reader(root).list()] == [(6, False), (9, True)]
+    assert ckpt.Reader(root).load(new_state(), number=3).unhealthy
+    assert ckpt.Reader(root).load(new_state(), number="healthy").step == 6
+    caplog.clear()
+    assert_same(run(root, None), run(tmp_path / "unbroken", None))
+    assert "falling back to the last healthy checkpoint" in caplog.text
+
+
+def test_a_loop_does_not_wait_for_its_next_save_to_stop(root):
+    state = new_state()
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.DivergedError, match="no healthy checkpoint"):
+        steps = saver.steps(state, 10**9, every=1000)
+        for _ in steps:
+            poison(state["model"][0].bias)
+            if steps.step == 1000:
+                saver.wait()
+    assert steps.step == 1001
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.DivergedError, match="load its number"):
+        saver.steps(new_state(), 10)
+
+
+def heal(root, diverges, *, stop_after_attempt=None):
+    """diverges takes the step and the learning rate."""
+    state, attempts = new_state(), []
+
+    def lower_the_rate(attempt):
+        attempts.append((steps.step, attempt))
+        state["optimizer"].param_groups[0]["lr"] /= 10
+
+    with ckpt.Saver(root, keep=ckpt.Keep(last=1)) as saver:
+        steps = saver.steps(state, 12, every=4, on_diverged=lower_the_rate)
+        for step in steps:
+            if len(attempts) == stop_after_attempt:
+                break
+            train(*state.values())
+            settings = state["optimizer"].param_groups
+            if diverges(step, settings[0]["lr"]):
+                poison(state["model"][0].bias)
+    return attempts, state["model"].state_dict()
+
+
+@pytest.mark.parametrize(("at", "back_to"), [(0, 0), (6, 4), (11, 8)])
+def test_a_loop_heals_itself_and_that_survives_a_restart(tmp_path, root, at, back_to):
+    def diverges(step, rate):
+        return step == at and rate > 2e-5
+
+    attempts, weights = heal(root, diverges)
+    assert attempts == [(back_to, 1), (back_to, 2)]
+    assert all(weight.isfinite().all() for weight in weights.values())
+    assert stored_steps(root) == [12]
+    heal(tmp_path / "broken", diverges, stop_after_attempt=1)
+    assert_same(heal(tmp_path / "broken", diverges), ([(back_to, 1)], weights))
+
+
+def test_a_loop_gives_up_at_one_place_but_not_at_many(tmp_path, root):
+    with pytest.raises(ckpt.DivergedError, match=r"gave up after 3 attempts: .* the last healthy step is 4"):
+        heal(root, lambda step, _: step == 6)
+    assert "diverged" in ckpt.status(root)[0].problem
+    attempts, _ = heal(tmp_path / "many", lambda step, rate: rate > 2e-5 / 100 ** (step // 4))
+    assert attempts == [(step, attempt) for step in (0, 4, 8) for attempt in (1, 2)]
+
+
+def test_other_tensors_neither_stop_nor_fall_back(root):
+    state = new_state() | {"history": torch.ones(9), "bare": np.ones(4)}
+    state["model"].register_buffer("statistic", torch.ones(2))
+    with ckpt.Saver(root, keep=ckpt.Keep(last=2)) as saver:
+        for step in saver.steps(state, 9, every=1):
+            if step == 2:
+                poison(state["history"])
+                poison(state["model"].statistic)
+            if step == 5:
+                state["bare"] *= np.inf
+        assert saver.load(state).step == 9
+    assert [(c.step, bool(c.unhealthy)) for c in ckpt.Reader(root).list()] == [
+        (2, False),
+        (5, True),
+        (8, True),
+        (9, True),
+    ]
+
+
+def test_what_is_not_finite_by_design_is_no_alarm(root):
+    def run(total):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).half()
+        model.register_buffer("mask", torch.full((8, 8), -math.inf).triu(1))
+        model.transitions = nn.Parameter(torch.tensor([1, 2, 3, 4, 5, -math.inf]))
+        weights = [nn.Parameter(torch.ones(4))]
+        state = {
+            "model": model,
+            "observer": torch.ao.quantization.MinMaxObserver(),
+            "best": torch.tensor(math.inf),
+        }
+        state |= {
+            "weights": weights,
+            "optimizer": torch.optim.Adam(weights),
+            "scaler": torch.amp.GradScaler("cpu", 2.0**20),
+        }
+        with ckpt.Saver(root) as saver:
+            for step in saver.steps(state, total, every=1):
+                state["scaler"].scale(model(weights[0].half()).float().sum()).backward()
+                if step % 2:  # so that every other save holds gradients that have overflowed
+                    state["scaler"].step(state["optimizer"])
+                    state["scaler"].update()
+                    state["optimizer"].zero_grad()
+        return state["scaler"].get_scale()
+
+    run(7)
+    assert run(20) < 2**18
+    assert [c.unhealthy for c in ckpt.Reader(root).list()] == [None] * 20
+
+
+def test_state_dicts_are_judged_by_their_keys(root):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    with ckpt.Saver(root) as saver:
+        poison(model[1].running_var)
+        assert not saver.save({"model": model.state_dict()}, step=1).diverged
+        poison(model[0].weight)
+        assert saver.save({"model": model.state_dict()}, step=2).diverged
+        assert not saver.save({"model_history": model.state_dict()}, step=3).diverged
+
+
+def test_every_view_of_a_run_tells_of_it(root):
+    state, events = new_state(), []
+    with ckpt.Saver(root, events=events.append) as saver, pytest.raises(ckpt.DivergedError):
+        for step in saver.steps(state, 2, every=1):
+            if step == 1:
+                poison(state["model"][0].bias)
+    assert [(e.step, type(e.error)) for e in events if e.kind == "unhealthy"] == [(2, ckpt.DivergedError)]
+    assert "DIVERGED" in command("ls", root)
+    for view in (("show", root), ("status", root), ("report", root), ("diff", root, 1, 2)):
+        assert "model.0.bias (part tensors) is NaN in 1 of 4 values" in command(*view), view
+    verified = subprocess.run([BINARY, "verify", "--json", root], capture_output=True, check=False)
+    assert (verified.returncode, [r["ok"] for r in json.loads(verified.stdout)]) == (8, [True, False])
+
+
+def test_replicas_on_three_ranks(processes):
+    processes.run_file(
+        3, Path(__file__).with_name("health_ranks.py"), "flips", "by_design", "one_rank_fails", "heals"
+    )
+
+
+@pytest.mark.long
+def test_hybrid_shards_on_six_ranks(processes):
+    processes.run_file(6, Path(__file__).with_name("health_ranks.py"), "hybrid_shards")
