@@ -12,7 +12,10 @@ from .object_kind import Surveyed
 # By path, the parameters that held such values before they were trained.
 Exemptions = Mapping[str, Role]
 
-_NAMES_MODEL = re.compile(r"(model|net|params|weights|opt|optim|optimizer)s?(_state(s|_dict)?)?|state_dict")
+_NAMES_OPTIMIZER = re.compile(r"(opt|optim|optimizer)s?(_state(s|_dict)?)?")
+_NAMES_MODEL = re.compile(
+    rf"(model|net|params|weights)s?(_state(_dict)?)?|state_dict|{_NAMES_OPTIMIZER.pattern}"
+)
 _STATISTICS = ("running_mean", "running_var", "_extra_state")
 
 
@@ -41,12 +44,13 @@ class Roles:
             return known
         if path.startswith(self._exempt_prefix):
             return Role.EXEMPT
-        if path.startswith(self._optimizers):
-            return Role.WEIGHTS if view.form.shape else Role.MODEL  # a scalar may be a best loss so far
         key = path.partition(".")[0]
         if key not in self._by_key:
-            self._by_key[key] = guess_role(key)
-        return Role.OTHER if path.endswith(_STATISTICS) else self._by_key[key]
+            self._by_key[key] = Role.WEIGHTS if _NAMES_OPTIMIZER.fullmatch(key) else guess_role(key)
+        role = self._by_key[key]
+        if role is Role.WEIGHTS or path.startswith(self._optimizers):
+            return Role.WEIGHTS if view.form.shape else Role.MODEL  # a scalar may be a best loss so far
+        return Role.OTHER if path.endswith(_STATISTICS) else role
 
 
 def guess_role(path: str) -> Role:
