@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	iofs "io/fs"
+	"math"
 	"math/rand/v2"
 	"regexp"
 	"slices"
@@ -360,4 +361,17 @@ func BenchmarkFollower(b *testing.B) {
 	}
 	b.ReportMetric(slowest.Seconds(), "slowest-s")
 	b.ReportMetric(float64(busyPulls)/busy.Seconds()/(float64(idlePulls)/idle.Seconds()), "pull-rate/idle")
+}
+
+func TestFollowerServesNoDivergedVersion(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := newFollowedJob(t)
+		j.train(1)
+		poisoned := tableformat.Converted(func(context.Context) (*checkpoint.Snapshot, error) {
+			return tableformat.DenseSnapshotOf(tableformat.Place{Servers: 1}, ps.DenseConfig{Size: 1}.WithDefaults(), tableformat.FreshScalars(), []float32{float32(math.NaN())})
+		})
+		_, err := j.saver.SaveCheckpoint(ctx, trainstatus.Status{Step: 2}, checkpoint.Part{Name: "layer", State: poisoned})
+		require.NoError(t, err)
+		require.EqualValues(t, 1, servedStep(t, j.follow(ps.FollowerOptions{})))
+	})
 }

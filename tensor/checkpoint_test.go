@@ -31,6 +31,9 @@ import (
 func noise(seed byte, dtype tensor.DType, shape ...int64) *tensor.Tensor {
 	t := tensor.New(dtype, shape...)
 	_, _ = rand.NewChaCha8([32]byte{seed}).Read(t.Bytes())
+	for i := range t.Bytes() {
+		t.Bytes()[i] = t.Bytes()[i]&^0x40 | 1 // so that no type has a value that is not finite
+	}
 	return t
 }
 

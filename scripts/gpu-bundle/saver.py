@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 import ckpt
+from ckpt._arrays.registry import checksums
+from ckpt._arrays.torch import count_not_finite
 
 
 def check_order_and_layouts(saver: ckpt.Saver, device: torch.device) -> None:
@@ -81,6 +83,18 @@ def check_other_gpus(saver: ckpt.Saver) -> None:
         assert torch.equal(torch.rand(4, device=index), drawn), f"the generator of GPU {index} differs"
 
 
+def check_health(saver: ckpt.Saver, device: torch.device) -> None:
+    """The checksums of replicas, and the look at a loaded model, run on the device."""
+    weight = torch.randn(1000, 333).to(torch.bfloat16)
+    layouts = [weight, weight.t(), weight[1:, 1:], weight[0, :5]]
+    assert checksums([tensor.to(device) for tensor in layouts]) == checksums(layouts), "the checksums differ"
+    model = torch.nn.Linear(8, 8, device=device)
+    model.bias.data[0] = -torch.inf
+    assert list(count_not_finite(model.parameters())) == [(0, 0, 0), (0, 1, 8)], "the infinity was not counted"
+    saved = saver.save({"poisoned": model}, step=5)
+    assert saved and saved.diverged, "the infinity was not found"
+
+
 def time_stall(saver: ckpt.Saver, device: torch.device, mib: int) -> None:
     state = {str(i): torch.ones(mib << 12, device=device) for i in range(64)}
     for step in (6, 7):  # the first allocates and pins
@@ -102,6 +116,7 @@ def main() -> None:
         check_fresh_optimizer(saver, args.device)
         check_accumulation_and_graph(saver, args.device)
         check_other_gpus(saver)
+        check_health(saver, args.device)
         time_stall(saver, args.device, args.mib)
 
 

@@ -39,7 +39,7 @@ func eachPace(t *testing.T, test func(t *testing.T, data []byte, read func(store
 	data := make([]byte, 9*testChunkSize+100)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data) // never fails
 	record := format.File{Path: "f", ChunkSize: testChunkSize}
-	require.NoError(t, Writer{}.Write(io.Discard, &record, func(w io.Writer) error {
+	require.NoError(t, Writer{}.Write(io.Discard, io.Discard, &record, func(w io.Writer) error {
 		_, err := w.Write(data)
 		return err
 	}))

@@ -49,7 +49,8 @@ func TestDiffOfTensors(t *testing.T) {
 	b := r.save(t, trainstatus.Status{Step: 2, Metrics: trainstatus.Metrics{"auc": math.NaN()}}, after.part(t, "m"))
 
 	d := compare(t, a, b)
-	require.Equal(t, []Change{{"metrics.loss", Removed, "2", ""}, {"step", Changed, "1", "2"}}, d.Status)
+	require.Equal(t, []Change{{"metrics.loss", Removed, "2", ""}, {"step", Changed, "1", "2"}}, d.Status[:2])
+	require.Equal(t, "unhealthy", d.Status[2].Name)
 	require.Equal(t, 1, d.SameTensors)
 	requireJSON(t, `[
 		{"name": "m/broken", "change": "changed", "before": "F32 [3]", "after": "F32 [3]",
