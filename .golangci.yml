@@ -60,6 +60,7 @@ linters:
           list-mode: lax
           files: ["${config-path}/checkpoint/internal/ledger/**", "!$test"]
           allow:
+            - github.com/ckpt/ckpt/checkpoint/internal/foreign
             - github.com/ckpt/ckpt/checkpoint/internal/format
             - github.com/ckpt/ckpt/checkpoint/internal/atomicfs
           deny:

@@ -53,7 +53,7 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 	background := store.watchRetries(context.WithoutCancel(ctx))
 	ctx, end := store.begin(ctx)
 	defer end()
-	if err := ledger.CheckNotACheckpoint(ctx, fsys); err != nil {
+	if err := ledger.CheckRoot(ctx, fsys, options.AllowForeign); err != nil {
 		return nil, err
 	}
 	used, unused, tierErr := tier.Check(ctx, options.tierKinds())

@@ -18,6 +18,8 @@ type Options struct {
 	Keep Policy
 	// Ranks is for jobs of several processes.
 	Ranks Ranks
+	// AllowForeign lets Open make a new root of a folder that holds another program's checkpoints.
+	AllowForeign bool
 
 	// Compress stores files losslessly compressed, so that only this package can
 	// read them.

@@ -12,18 +12,28 @@ import (
 // even when it fails.
 type stager func(ctx context.Context, c *Checkpoint) (stagedParts, error)
 
+// A wholeRestorer is a part's State that takes whatever parts a checkpoint has, as a Python load does.
+type wholeRestorer interface {
+	RestoreWhole(context.Context, *Checkpoint) (*Staged, error)
+}
+
 func stageParts(parts []Part, rank, worldSize int) stager {
 	return func(ctx context.Context, c *Checkpoint) (staged stagedParts, err error) {
 		for _, part := range parts {
-			if c.Source(part.Name) == nil {
+			if _, isWhole := part.State.(wholeRestorer); !isWhole && c.Source(part.Name) == nil {
 				return nil, incompatible.Errorf("it has no part %q, only %q", part.Name, c.Parts())
 			}
 		}
 		c.meter.Expect(c.Info.Bytes / int64(worldSize))
 		for _, part := range parts {
-			one, err := part.State.Restore(ctx, &Source{c.Source(part.Name).Shares, rank, worldSize})
+			var one *Staged
+			if whole, isWhole := part.State.(wholeRestorer); isWhole {
+				one, err = whole.RestoreWhole(ctx, c)
+			} else if one, err = part.State.Restore(ctx, &Source{c.Source(part.Name).Shares, rank, worldSize}); err != nil {
+				err = fmt.Errorf("part %q: %w", part.Name, err)
+			}
 			if err != nil {
-				return staged, fmt.Errorf("part %q: %w", part.Name, err)
+				return staged, err
 			}
 			if one != nil {
 				staged = append(staged, one)

@@ -59,6 +59,7 @@ folders are committed as one checkpoint.`,
 }
 
 func saveOnce(ctx context.Context, store checkpoint.Store, options checkpoint.Options, status trainstatus.Status, parts ...checkpoint.Part) (checkpoint.Info, error) {
+	options.AllowForeign = true // no training starts here, and the files may be just what is to be stored
 	saver, err := openSaver(ctx, store, options)
 	if err != nil {
 		return checkpoint.Info{}, err

@@ -31,7 +31,7 @@ func (m *member) ExportShare(ctx context.Context, req *wire.ExportShareRequest) 
 	}
 
 	// Exports are never pruned here: a consumer may still need any of them.
-	opts := checkpoint.Options{Compress: m.opts.Checkpoints.Compress, MaxChain: m.opts.Checkpoints.MaxChain, Logger: m.opts.Logger}
+	opts := checkpoint.Options{Compress: m.opts.Checkpoints.Compress, MaxChain: m.opts.Checkpoints.MaxChain, Logger: m.opts.Logger, AllowForeign: true}
 	saver, err := checkpoint.Open(ctx, m.opts.Exports, m.rankOptions(opts, req.Launch))
 	if err != nil {
 		return nil, err

@@ -318,7 +318,7 @@ def test_folders_for_plug_ins(root: Path, tmp_path: Path) -> None:
         saver._session.save_folder(tmp_path / "in", Status(3), background=True)
         assert saver._session.load_folder(tmp_path / "out", None, merge=False)
         with pytest.raises(ckpt.IncompatibleError):
-            saver.load({})
+            saver.load({"model": None})
     assert (tmp_path / "out/config.json").read_text() == "{}"
 
 

@@ -10,6 +10,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
+	"github.com/ckpt/ckpt/checkpoint/internal/foreign"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -114,9 +115,16 @@ func (l Ledger) sealClaimsBelow(ctx context.Context, n int64) error {
 	return nil
 }
 
-// CheckNotACheckpoint refuses to make a checkpoint's folder a new root, in which
-// training would start afresh.
-func CheckNotACheckpoint(ctx context.Context, fsys fs.FS) error {
+// CheckRoot refuses to make a new root, in which training would start afresh, of a folder
+// that is a checkpoint or holds another program's.
+func CheckRoot(ctx context.Context, fsys fs.FS, allowForeign bool) error {
+	if err := checkNotACheckpoint(ctx, fsys); err != nil || allowForeign {
+		return err
+	}
+	return foreign.Check(ctx, fsys)
+}
+
+func checkNotACheckpoint(ctx context.Context, fsys fs.FS) error {
 	if !strings.HasPrefix(path.Base(fsys.String()), format.CheckpointPrefix) {
 		return nil
 	}

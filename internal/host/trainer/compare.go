@@ -16,23 +16,24 @@ func (c *candidate) compare(ctx context.Context, pairs [][2]string) (different [
 		return nil, err
 	}
 	var left, right []*tensor.Stored
+	var names []string
 	for _, pair := range pairs {
 		a, b := c.byName[pair[0]], c.byName[pair[1]]
 		switch {
 		case a == nil || b == nil:
 			return nil, incompatible.Errorf("it lacks one of the tensors %q", pair)
 		case a.DType != b.DType || !slices.Equal(a.Shape, b.Shape):
-			different = append(different, a.Name)
+			different = append(different, pair[0])
 		case a.Size() > 0:
-			left, right = append(left, a), append(right, b)
+			left, right, names = append(left, a), append(right, b), append(names, pair[0])
 		}
 	}
-	inBytes, err := findDifferent(ctx, left, right)
+	inBytes, err := findDifferent(ctx, names, left, right)
 	return append(different, inBytes...), err
 }
 
 // findDifferent reads each side once, as one stream, since small tensors share chunks.
-func findDifferent(ctx context.Context, left, right []*tensor.Stored) (names []string, err error) {
+func findDifferent(ctx context.Context, names []string, left, right []*tensor.Stored) (different []string, err error) {
 	leftSums, err := checksums(ctx, left)
 	if err != nil {
 		return nil, err
@@ -41,12 +42,12 @@ func findDifferent(ctx context.Context, left, right []*tensor.Stored) (names []s
 	if err != nil {
 		return nil, err
 	}
-	for i, t := range left {
+	for i, name := range names {
 		if leftSums[i] != rightSums[i] {
-			names = append(names, t.Name)
+			different = append(different, name)
 		}
 	}
-	return names, nil
+	return different, nil
 }
 
 // checksums takes tensors that are not empty.

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/internal/host/wire"
+	"github.com/ckpt/ckpt/internal/incompatible"
+	"github.com/ckpt/ckpt/tensor"
 )
 
 // A load is a conversation, which starts only once no save reads the buffer. For each
@@ -21,7 +24,7 @@ type LoadFunc func(context.Context, int64, ...checkpoint.Part) (checkpoint.Info,
 // rank looks up the selector in store, and a Saver goes by rank 0's answer.
 func (t *Trainer) Load(ctx context.Context, args *wire.Load, store checkpoint.Store, load LoadFunc) (wire.Found, error) {
 	c := &conversation{trainer: t}
-	parts := []checkpoint.Part{{Name: valuesPart, State: restorer(c.noteValues)}, {Name: tensorsPart, State: restorer(c.stage)}}
+	parts := []checkpoint.Part{wholePart(c.stageWhole)}
 	number, notSelected := selectNumber(ctx, store, args.Selector)
 	switch {
 	case notSelected != nil:
@@ -44,20 +47,32 @@ func selectNumber(ctx context.Context, store checkpoint.Store, text string) (int
 	return store.Select(ctx, selector)
 }
 
-// ProbePart loads nothing, and fits only a checkpoint that holds a Python state.
+// ProbePart loads nothing, and fits only a checkpoint with tensors for a Python Saver, and no folder.
 func ProbePart() checkpoint.Part {
-	return checkpoint.Part{Name: valuesPart, State: restorer(new(conversation).noteValues)}
+	return wholePart(func(_ context.Context, c *checkpoint.Checkpoint) (*checkpoint.Staged, error) {
+		hasTensors := slices.ContainsFunc(c.Parts(), func(name string) bool { return c.Source(name).Shares[0].Kind == tensor.Kind })
+		if !hasTensors || c.Source(checkpoint.DirPart) != nil {
+			return nil, incompatible.Errorf("it holds no tensors")
+		}
+		return nil, nil
+	})
 }
 
-// A restorer is a part that can only be loaded.
-type restorer func(context.Context, *checkpoint.Source) (*checkpoint.Staged, error)
+// A wholeFunc loads from whatever parts a checkpoint has.
+type wholeFunc func(context.Context, *checkpoint.Checkpoint) (*checkpoint.Staged, error)
 
-func (restorer) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
-	return nil, errors.ErrUnsupported
+// A whole is a part that can only be loaded, and needs no stored part of its name.
+type whole struct {
+	failing
+	restore wholeFunc
 }
 
-func (r restorer) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
-	return r(ctx, src)
+func wholePart(restore wholeFunc) checkpoint.Part {
+	return checkpoint.Part{Name: valuesPart, State: whole{failing{errors.ErrUnsupported}, restore}}
+}
+
+func (w whole) RestoreWhole(ctx context.Context, c *checkpoint.Checkpoint) (*checkpoint.Staged, error) {
+	return w.restore(ctx, c)
 }
 
 type conversation struct {
@@ -65,13 +80,12 @@ type conversation struct {
 	candidate *candidate
 }
 
-func (c *conversation) noteValues(_ context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
-	c.candidate = &candidate{values: src}
-	return &checkpoint.Staged{}, nil
+func (c *conversation) stageWhole(ctx context.Context, stored *checkpoint.Checkpoint) (*checkpoint.Staged, error) {
+	c.candidate = newCandidate(stored)
+	return c.stage(ctx)
 }
 
-func (c *conversation) stage(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
-	c.candidate.tensors = src
+func (c *conversation) stage(ctx context.Context) (*checkpoint.Staged, error) {
 	c.candidate.startCatalog(ctx)
 	defer c.candidate.waitForCatalog() //nolint:errcheck // whoever needed it has seen the error
 	if err := c.runPhase(ctx, wire.PhaseStage); err != nil {
@@ -84,7 +98,7 @@ func (c *conversation) stage(ctx context.Context, src *checkpoint.Source) (*chec
 // host found it, whatever the trainer says, since it decides on falling back.
 func (c *conversation) runPhase(ctx context.Context, name string) error {
 	t := c.trainer
-	t.Reply(wire.Phase{Name: name, WorldSize: len(c.candidate.values.Shares)}, nil)
+	t.Reply(c.candidate.phase(name), nil)
 	var damage error
 	for r := t.Receive(nil); r != nil; r = t.Receive(nil) {
 		if end, isEnd := r.Args.(*wire.EndPhase); isEnd {
@@ -104,7 +118,13 @@ func (c *conversation) serve(ctx context.Context, r *wire.Request) (any, error) 
 	case *wire.ReadValues:
 		return c.candidate.readValues(ctx, args.Rank)
 	case *wire.ReadCatalog:
-		return c.candidate.listTensors()
+		err := c.candidate.waitForCatalog()
+		return c.candidate.catalog, err
+	case *wire.ReadContents:
+		err := c.candidate.waitForCatalog()
+		return c.candidate.contents, err
+	case *wire.ReadFile:
+		return c.candidate.readFile(ctx, args.ID)
 	case *wire.ReadBlocks:
 		err := c.candidate.readBlocks(ctx, args, c.trainer.Buffer)
 		return wire.Lent{Size: c.trainer.Buffer.Size()}, err

@@ -56,6 +56,9 @@ func (c *candidate) match(blocks wire.Blocks, buffer *buffers.Buffer) ([]tensor.
 		if form.Shard != nil {
 			block.Offset, whole = form.Shard.Offset, form.Shard.Whole
 		}
+		if block.From == nil && slices.Contains(whole, 0) {
+			return nil // DCP stores nothing for an empty tensor
+		}
 		if block.From == nil || block.From.DType != form.DType || !slices.Equal(block.From.Shape, whole) {
 			return incompatible.Errorf("it has no tensor %q of %s %v", name, form.DType, whole)
 		}

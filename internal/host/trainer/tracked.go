@@ -27,8 +27,18 @@ func (s *TrackedState) Renew() { s.captured = sync.OnceValues(s.capture) }
 func (s *TrackedState) Parts() []checkpoint.Part {
 	return []checkpoint.Part{
 		{Name: valuesPart, State: trackedPart{s.noteValues, s, valuesPart}},
-		{Name: tensorsPart, State: trackedPart{s.stage, s, tensorsPart}},
+		{Name: tensorsPart, State: trackedPart{s.stageTensors, s, tensorsPart}},
 	}
+}
+
+func (s *TrackedState) noteValues(_ context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	s.candidate = &candidate{values: src}
+	return &checkpoint.Staged{}, nil
+}
+
+func (s *TrackedState) stageTensors(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	s.candidate.tensors = src
+	return s.stage(ctx)
 }
 
 // capture has the trainer copy its state into the buffer.
@@ -53,9 +63,9 @@ func (s *TrackedState) capture() (map[string]checkpoint.Snapshotter, error) {
 }
 
 type trackedPart struct {
-	restorer
-	state *TrackedState
-	name  string
+	restore func(context.Context, *checkpoint.Source) (*checkpoint.Staged, error)
+	state   *TrackedState
+	name    string
 }
 
 func (p trackedPart) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
@@ -64,4 +74,8 @@ func (p trackedPart) Capture(ctx context.Context, req checkpoint.CaptureRequest)
 		return nil, err
 	}
 	return captured[p.name].Capture(ctx, req)
+}
+
+func (p trackedPart) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
+	return p.restore(ctx, src)
 }

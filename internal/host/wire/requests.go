@@ -26,7 +26,7 @@ var requestTypes = map[string]func() any{
 
 	// These follow a Phase.
 	"values": newOf[ReadValues], "catalog": newOf[ReadCatalog], "read": newOf[ReadBlocks],
-	"compare": newOf[Compare], "next": newOf[EndPhase],
+	"contents": newOf[ReadContents], "file": newOf[ReadFile], "compare": newOf[Compare], "next": newOf[EndPhase],
 
 	"ps.track": newOf[Track], "ps.load": newOf[LoadJob], "ps.rejoin": newOf[Rejoin],
 	"ps.end_step": newOf[EndStep], "ps.report": newOf[Report], "ps.save": newOf[SaveJob], "ps.finish": newOf[Finish],
@@ -39,17 +39,18 @@ func newOf[T any]() any { return new(T) }
 // OpenWriter makes the connection a root's writer, and gets Opened. A file that comes with the
 // request is a pipe for events.
 type OpenWriter struct {
-	Root        Path      `json:"root"`
-	Keep        KeepRules `json:"keep"`
-	Rank        int       `json:"rank"`
-	WorldSize   int       `json:"world_size"`
-	Launch      string    `json:"launch"`
-	Timeout     Seconds   `json:"timeout"`
-	Compress    bool      `json:"compress"`
-	Incremental bool      `json:"incremental"`
-	MaxChain    int       `json:"max_chain"`
-	CacheDir    Path      `json:"cache_dir"`
-	CacheSize   int       `json:"cache_size"`
+	Root         Path      `json:"root"`
+	Keep         KeepRules `json:"keep"`
+	Rank         int       `json:"rank"`
+	WorldSize    int       `json:"world_size"`
+	Launch       string    `json:"launch"`
+	Timeout      Seconds   `json:"timeout"`
+	Compress     bool      `json:"compress"`
+	Incremental  bool      `json:"incremental"`
+	MaxChain     int       `json:"max_chain"`
+	CacheDir     Path      `json:"cache_dir"`
+	CacheSize    int       `json:"cache_size"`
+	AllowForeign bool      `json:"allow_foreign"`
 	// Presence is the trainer's presence file, if it could make one.
 	Presence      Path   `json:"presence"`
 	MetricsListen string `json:"metrics_listen"`
@@ -155,6 +156,14 @@ type ReadValues struct {
 
 // ReadCatalog gets the Catalog.
 type ReadCatalog struct{}
+
+// ReadContents gets a StoredPart for each part of a checkpoint that holds no Python state.
+type ReadContents struct{}
+
+// ReadFile gets a StoredFile's bytes, as the reply's body.
+type ReadFile struct {
+	ID int `json:"id"`
+}
 
 // ReadBlocks grows the buffer to Size, fills those blocks, and gets Lent.
 type ReadBlocks struct {

@@ -55,6 +55,8 @@ type Phase struct {
 	Name string `json:"phase"`
 	// WorldSize counts the ranks that saved the checkpoint.
 	WorldSize int `json:"world_size,omitempty"`
+	// InParts means that it holds no Python state, and that ReadContents describes it.
+	InParts bool `json:"in_parts,omitempty"`
 }
 
 // The names of the phases. After the last reply of a load the trainer applies it, which
@@ -73,6 +75,25 @@ type StoredTensor struct {
 	Name  string       `json:"name"`
 	DType tensor.DType `json:"dtype"`
 	Shape []int64      `json:"shape"`
+}
+
+// A StoredPart has Tensors or Files. Prefix, and then the name of a tensor, is its name in the Catalog.
+type StoredPart struct {
+	Name    string       `json:"name"`
+	Kind    string       `json:"kind"`
+	Prefix  string       `json:"prefix"`
+	Tensors []string     `json:"tensors,omitempty"`
+	Files   []StoredFile `json:"files,omitempty"`
+}
+
+// A StoredFile is one rank's. If it is named as safetensors are, it has Tensors or a Problem.
+type StoredFile struct {
+	ID      int      `json:"id"`
+	Name    string   `json:"name"`
+	Rank    int      `json:"rank"`
+	Prefix  string   `json:"prefix"`
+	Tensors []string `json:"tensors,omitempty"`
+	Problem string   `json:"problem,omitempty"`
 }
 
 // Lag is a checkpoint.Lag.

@@ -77,7 +77,7 @@ func (j *Job) open(ctx context.Context, args *wire.OpenWriter, around Surroundin
 	options := checkpoint.Options{
 		Keep: keep, Compress: args.Compress, Incremental: args.Incremental, MaxChain: args.MaxChain,
 		Ranks:    checkpoint.Ranks{Rank: args.Rank, WorldSize: args.WorldSize, Launch: args.Launch, Timeout: args.Timeout.Duration()},
-		CacheDir: string(args.CacheDir), CacheSize: args.CacheSize,
+		CacheDir: string(args.CacheDir), CacheSize: args.CacheSize, AllowForeign: args.AllowForeign,
 		Logger: store.Logger, Progress: store.Progress, Events: monitor.observe,
 	}
 	if around.Supervisor != nil {

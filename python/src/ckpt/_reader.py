@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from ._engine import rehearsal
 from ._engine.command import Command, annotation_flags, flags, list_checkpoints, repeated
@@ -12,6 +12,7 @@ from ._engine.opening import open_reader
 from ._engine.session import Session
 from ._errors import NoCheckpointError
 from ._state.restore import Restore
+from ._state.stored.reading import PathRead
 from ._types import (
     Checkpoint,
     Exported,
@@ -55,6 +56,17 @@ class Reader:
         if found is None:
             raise NoCheckpointError(f"no checkpoint in {self.root}")
         return found
+
+    def read(self, path: str, number: Number | None = None, *, rank: int | None = None) -> Any:  # noqa: ANN401
+        """Returns the tensor, plain value or dict at a path such as "model.head.weight". It fetches no more.
+
+        The path "" is the whole. rank picks one rank's, where the ranks saved different values.
+        """
+        read = PathRead(path, rank)
+        with reading(self) as session:
+            if session.load(read.stage, number) is None:
+                raise NoCheckpointError(f"no checkpoint in {self.root}")
+        return read.value
 
     def restore_to(
         self,

@@ -40,6 +40,8 @@ class Saver:
     A state is a dict, nested at will, of tensors, DTensors, NumPy arrays, objects with
     state_dict and load_state_dict, and plain values.
 
+    A new root that holds another program's checkpoints is refused, unless allow_foreign is set.
+
     pretrained lists a Transformers model and its tokenizer, whose configuration is then
     saved with each state, for an export. events is called on another thread. Rank 0 serves
     Prometheus metrics on metrics_listen, a port on loopback or "HOST:PORT".
@@ -58,6 +60,7 @@ class Saver:
         ranks: Ranks | None = None,
         timeout: float | None = None,
         allow_pickle: bool = False,
+        allow_foreign: bool = False,
         pretrained: Sequence[object] = (),
         progress: Progress | None = None,
         events: Callable[[Event], object] | None = None,
@@ -83,6 +86,8 @@ class Saver:
             "cache_dir": cache_dir and encode_path(absolute_cache(cache_dir)),
             "cache_size": cache_size,
         }
+        if allow_foreign:
+            options["allow_foreign"] = True
         if self.ranks.rank == 0:
             options |= {
                 "pretrained": files,

@@ -214,7 +214,7 @@ class Store:
     def _open(self, launch: str) -> Session:
         if self._run:
             return attach(self.root, self.ranks)
-        options = self._options | {"launch": launch}
+        options = self._options | {"launch": launch, "allow_foreign": True}  # the work is done by now
         session = open_writer(self._command, self.root, self.ranks, options, owner="Store")
         observe(session)
         return session

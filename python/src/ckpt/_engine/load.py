@@ -1,7 +1,8 @@
 """The trainer's side of a load: it reads and checks each candidate that the host offers."""
 
+import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,14 +27,37 @@ class Stored:
 class Candidate:
     """A checkpoint that a load is trying. Its methods raise CorruptError for damage."""
 
-    def __init__(self, host: Connection, world_size: int, allow_pickle: bool) -> None:
+    def __init__(
+        self, host: Connection, world_size: int, allow_pickle: bool, *, is_in_parts: bool = False
+    ) -> None:
         self.allow_pickle = allow_pickle
+        self.is_in_parts = is_in_parts  # it holds no Python state, so only parts describes it
         self.world_size = world_size  # of the ranks that saved it
         self._host = host
         self._catalog: dict[str, Stored] | None = None
+        self._adapter: Callable[[int], Any] | None = None
+        self._unstored: Mapping[str, Stored] = {}
+
+    def adapted(self, values: Callable[[int], Any], empty: Mapping[str, Stored] | None = None) -> "Candidate":
+        """Returns the same checkpoint with other JSON, and with the empty tensors that it has not stored."""
+        other = copy.copy(self)
+        other._adapter = values
+        if empty:
+            other._unstored, other._catalog = empty, None
+        return other
+
+    def parts(self) -> list[Message]:
+        parts: list[Message] = self._host.call("contents") or []
+        return parts
+
+    def file(self, stored: Message) -> bytes:
+        """Takes one of the files that parts has listed."""
+        return bytes(self._host.call("file", id=stored["id"]) or b"")
 
     def values(self, rank: int) -> Any:  # noqa: ANN401
         """Returns the JSON that one rank saved."""
+        if self._adapter:
+            return self._adapter(rank)
         text = self._host.call("values", rank=rank)
         with _collector.paused():
             return json.loads(text)
@@ -43,6 +67,7 @@ class Candidate:
         if self._catalog is None:
             tensors = self._host.call("catalog")
             self._catalog = {t["name"]: Stored(t["dtype"], tuple(t["shape"])) for t in tensors}
+            self._catalog |= self._unstored
         return self._catalog
 
     def read(self, blocks: Blocks) -> Memory:
@@ -97,7 +122,8 @@ def load(
             try:
                 if reply.result["phase"] == "stage":
                     staged = own_error = None
-                    staged = stage(Candidate(host, reply.result["world_size"], allow_pickle))
+                    size, is_in_parts = reply.result["world_size"], reply.result.get("in_parts", False)
+                    staged = stage(Candidate(host, size, allow_pickle, is_in_parts=is_in_parts))
                 elif staged:
                     with interrupts.deferred():
                         staged.overwrite()

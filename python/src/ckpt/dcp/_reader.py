@@ -29,13 +29,15 @@ from .._engine.load import Candidate, Staged
 from .._errors import IncompatibleError, NoCheckpointError, UsageError
 from .._reader import Reader, reading
 from .._saver import Saver, session_of
+from .._state.stored.dcp import is_dcps
 from .._state.stored.reading import NothingToApply, read_values
-from .._state.values import Node, children_of
+from .._state.values import Node, Value, children_of
 from .._types import Checkpoint, Number, check_number
 from ._fitting import Fitting, Stored, deal_unread
+from ._from_state import as_dcp
 from ._together import load_together
 from ._trees import caller_variable
-from ._writer import FORMAT, check_same_ranks
+from ._writer import check_same_ranks
 
 
 class StorageReader(storage.StorageReader):
@@ -64,6 +66,7 @@ class StorageReader(storage.StorageReader):
         self._failure: Exception | None = None
         self._stored = Stored([])
         self._fitting: Fitting | None = None
+        self._state: Value = None  # the one that dcp.load is filling
 
     def has_checkpoint(self) -> bool:
         """Returns False on a first run, when dcp.load would fail. With a Saver it is collective."""
@@ -81,11 +84,12 @@ class StorageReader(storage.StorageReader):
 
     def read_metadata(self) -> Metadata:
         def stage(candidate: Candidate) -> Staged:
-            documents = _read_documents(candidate)
+            documents = self._read_documents(candidate)
             self._description, self._stored = _describe(documents), Stored(documents)
             return NothingToApply()
 
         self.loaded, self._description, self._failure = None, Metadata({}, planner_data={}), None
+        self._state = caller_variable("_load_state_dict", "state_dict")
         try:
             self._load(stage)
         except Exception as error:  # noqa: BLE001 (DCP would make it an AssertionError, so the next call raises it)
@@ -120,7 +124,7 @@ class StorageReader(storage.StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         def stage(candidate: Candidate) -> Staged:
-            documents = _read_documents(candidate)
+            documents = self._read_documents(candidate)
             whole = self._fitting.extend(plan, unread) if self._fitting else plan
             _check_plan_fits(whole, self._description, _describe(documents))
             return _StagedItems(candidate, documents, whole, planner, self._fitting)
@@ -130,10 +134,21 @@ class StorageReader(storage.StorageReader):
             self.loaded = load_together(self._source, stage, self._number, self._group, world_size)
         else:
             self.loaded = self._load(stage)
-        self._fitting = None
+        self._fitting = self._state = None
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _read_documents(self, candidate: Candidate) -> list[Node]:
+        if not candidate.is_in_parts and is_dcps(first := candidate.values(0)):
+            return [first, *map(candidate.values, range(1, candidate.world_size))]
+        if isinstance(self._source, Saver):
+            rank, size = self._source.ranks.rank, self._source.ranks.world_size
+        elif dist.is_initialized():
+            rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        else:
+            rank, size = 0, 1
+        return [as_dcp(candidate, self._state or {}, rank, size)]
 
     def _load(self, stage: Callable[[Candidate], Staged]) -> Checkpoint:
         if isinstance(self._source, Saver):
@@ -175,7 +190,7 @@ class _StagedItems(NothingToApply):
             )
             if list(item.lengths) != stored["shape"]:
                 block.form = block.form.as_shard(stored["shape"], item.storage_offsets)
-            self._blocks.add(item.storage_index.fqn, block)
+            self._blocks.add(stored.get("name", item.storage_index.fqn), block)
         self._memory = candidate.read(self._blocks)
 
     def apply(self) -> None:
@@ -189,13 +204,6 @@ class _StagedItems(NothingToApply):
             target = self._planner.resolve_tensor(item).detach()
             target.copy_(tensor_at(self._memory, position, block))
             self._planner.commit_tensor(item, target)
-
-
-def _read_documents(candidate: Candidate) -> list[Node]:
-    documents = [candidate.values(rank) for rank in range(candidate.world_size)]
-    if not all(isinstance(document, dict) and document.get("dcp") == FORMAT for document in documents):
-        raise IncompatibleError("it was not saved by ckpt.dcp, or needs a newer release of ckpt")
-    return documents
 
 
 def _describe(documents: list[Node]) -> Metadata:

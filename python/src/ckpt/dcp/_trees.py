@@ -41,6 +41,15 @@ def integer_keys(
     return found
 
 
+def empty_dicts(state: Value, path: Path = ()) -> Iterator[Path]:
+    """Yields the paths of those that DCP's flat state has no trace of."""
+    if path and isinstance(state, Mapping) and not state:
+        yield path
+    for key, child in _children(state):
+        if isinstance(child, Mapping | list):
+            yield from empty_dicts(child, (*path, key if type(state) is list else str(key)))
+
+
 class Tree:
     """Finds and changes the items of a nested state by DCP's paths."""
 

@@ -15,18 +15,19 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.futures import Future
 from torch.utils._pytree import tree_map  # private: it has no public form
 
+from .._arrays.blocks import Blocks
 from .._arrays.torch import KIND, name_of
 from .._arrays.view import Unsupported, View
 from .._engine.session import Encoded
 from .._engine.status import Status
 from .._errors import UsageError, log
 from .._saver import Saver, session_of
+from .._state import global_generators
 from .._state.encode import encode
+from .._state.stored.dcp import FORMAT
 from .._state.values import Node, Value, encode_bytes
 from .._types import Checkpoint
-from ._trees import caller_variable, integer_keys
-
-FORMAT = 1
+from ._trees import Path, caller_variable, empty_dicts, integer_keys
 
 
 class StorageWriter(storage.StorageWriter):
@@ -50,7 +51,9 @@ class StorageWriter(storage.StorageWriter):
         self.saved: Checkpoint | None = None
         self._saver = saver
         self._integer_keys: dict[str, list[int]] = {}
+        self._empty_dicts: list[Path] = []
         # Copied, since the trainer goes on while async_save runs.
+        self._generators = global_generators.capture()
         self._status = Status(step, epoch, dict(metrics or {}), dict(labels or {}))
 
     def __reduce__(self) -> NoReturn:
@@ -78,7 +81,8 @@ class StorageWriter(storage.StorageWriter):
         return False
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: object, **kwargs: object) -> None:
-        self._integer_keys = integer_keys(caller_variable("_save_state_dict", "state_dict") or {})
+        state = caller_variable("_save_state_dict", "state_dict") or {}
+        self._integer_keys, self._empty_dicts = integer_keys(state), list(empty_dicts(state))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -93,7 +97,7 @@ class StorageWriter(storage.StorageWriter):
             self.saved = (
                 session_of(self._saver)
                 .save(
-                    lambda: _encode_plan(plan, planner, self._saver, self._integer_keys),
+                    lambda: self._encode(plan, planner),
                     self._status,
                     background=False,
                 )
@@ -106,6 +110,15 @@ class StorageWriter(storage.StorageWriter):
         done: Future[list[storage.WriteResult]] = Future()
         done.set_result([storage.WriteResult(item.index, 0, None) for item in plan.items])
         return done
+
+    def _encode(self, plan: SavePlan, planner: SavePlanner) -> Encoded:
+        blocks, document = _encode_plan(plan, planner, self._saver, self._integer_keys)
+        document["values"]["generators"] = self._generators
+        if self._empty_dicts and document["paths"]:
+            document["empty_dicts"] = [
+                [path, self._integer_keys.get(".".join(map(str, path)), [])] for path in self._empty_dicts
+            ]
+        return Encoded(blocks, json.dumps(document).encode())
 
     def finish(self, metadata: Metadata, results: list[list[storage.WriteResult]]) -> None:
         pass
@@ -128,7 +141,7 @@ def check_same_ranks(saver: Saver, planned: int) -> None:
 
 def _encode_plan(
     plan: SavePlan, planner: SavePlanner, saver: Saver, integers: dict[str, list[int]]
-) -> Encoded:
+) -> tuple[Blocks, Node]:
     values: dict[str, Value] = {}
     opaque: dict[str, str] = {}
     tensors: list[tuple[WriteItem, torch.Tensor]] = []
@@ -166,7 +179,7 @@ def _encode_plan(
     }
     if own := {name: integers[name] for name in document["paths"] if name in integers}:
         document["integer_keys"] = own
-    return Encoded(encoded.blocks, json.dumps(document).encode())
+    return encoded.blocks, document
 
 
 def _would_pickle(planner: SavePlanner) -> bool:

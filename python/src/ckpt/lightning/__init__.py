@@ -5,6 +5,7 @@ trainer.fit(model, loader)  # resumes from the newest checkpoint, if there is on
 """
 
 import os
+import traceback
 from typing import Any
 
 import lightning
@@ -68,7 +69,8 @@ class Checkpoint(pl.callbacks.Checkpoint):
             return
         _check_trainer(trainer)
         ranks = Ranks.from_torch() if trainer.world_size > 1 else Ranks()
-        saver = Saver(self.root, keep=self._keep, ranks=ranks, **self._options)
+        options = {"allow_foreign": _has_ckpt_path()} | self._options
+        saver = Saver(self.root, keep=self._keep, ranks=ranks, **options)
         self._fit = Fit(trainer, saver, self._when, bool(self._keep and self._keep.best))
         self._fit.load()
 
@@ -101,6 +103,12 @@ class Checkpoint(pl.callbacks.Checkpoint):
         fit, self._fit = self._fit, None
         if fit:
             fit.close()
+
+
+def _has_ckpt_path() -> bool:
+    """Reports whether fit was given one. The Trainer itself tells only after setup."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_run")
+    return any(frame.f_locals.get("ckpt_path") for frame in frames)
 
 
 def _check_trainer(trainer: pl.Trainer) -> None:

@@ -16,6 +16,7 @@ from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
+from .._state.stored.documents import LIGHTNING_POSITION as _POSITION
 from .._state.stored.reading import NothingToApply, read_values
 from .._state.trainers.groups import Unaveraged
 from .._state.trainers.model import restore_gradients
@@ -25,8 +26,6 @@ from . import _gradients, _metrics
 from ._data import Position
 from ._loop import Loop
 from ._state import State
-
-_POSITION = "ckpt_position"
 
 
 class Fit:

@@ -54,6 +54,7 @@ def train(
     when = ScheduleOptions(grace=grace, max_failed_saves=max_failed_saves)
     keep = _keep_the_best(keep or (Keep(last=2) if rehearsal.is_on() else Keep()), args)
     ranks = Ranks.from_torch() if args.world_size > 1 else Ranks()
+    options.setdefault("allow_foreign", bool(resume_from_checkpoint))
 
     # The Saver closes first, since it may still be reading a scratch folder.
     with contextlib.ExitStack() as stack, Saver(root, keep=keep, ranks=ranks, **options) as saver:

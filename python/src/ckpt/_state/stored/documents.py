@@ -1,20 +1,54 @@
-"""The document that a load walks."""
+"""The document that a load walks. Each stored layout has an adapter that yields one."""
+
+from collections.abc import Callable
 
 from ..._engine.load import Candidate
 from ..._errors import IncompatibleError
 from ..._types import Ranks
 from ..encode import FORMAT, FORMAT_WITH_TRAINING
 from ..object_kind import Surveyed
-from ..values import Node, Value
+from ..values import Node, Value, children_of
+from . import dcp, parts
+
+# What each rank of ckpt.lightning saves for itself. Only rank 0 saves the other keys.
+LIGHTNING_POSITION = "ckpt_position"
 
 
 def as_state(candidate: Candidate, state: Value, survey: Surveyed, ranks: Ranks) -> Candidate:
-    """Returns the checkpoint as Saver.save would have stored it."""
-    return candidate
+    """Returns the checkpoint as Saver.save would have stored it.
+
+    The state says only what another layout leaves open, such as whose moments an optimizer has.
+    """
+    if candidate.is_in_parts:
+        return candidate.adapted(parts.Parts(candidate, survey, list(map(str, state))).document)
+    rank = ranks.rank if candidate.world_size == ranks.world_size else 0
+    own = candidate.values(rank)
+    if dcp.is_dcps(own):
+        return dcp.as_state(candidate, state, survey)
+
+    def stored(other: int) -> Node:
+        return own if other == rank else candidate.values(other)
+
+    if candidate.world_size > 1 and LIGHTNING_POSITION in (children_of(_checked(own)["state"]) or {}):
+        return candidate.adapted(_with_keys_of_first_rank(stored))
+    return candidate.adapted(stored)
 
 
 def read_document(candidate: Candidate, rank: int) -> Node:
-    document = candidate.values(rank)
+    return _checked(candidate.values(rank))
+
+
+def _checked(document: Node) -> Node:
     if not isinstance(document, dict) or document.get("format") not in (FORMAT, FORMAT_WITH_TRAINING):
-        raise IncompatibleError("it was not saved by ckpt.Saver.save, or needs a newer release of ckpt")
+        raise IncompatibleError("its values are not those of a state, or need a newer release of ckpt")
+    return document
+
+
+def _with_keys_of_first_rank(stored: Callable[[int], Node]) -> Callable[[int], Node]:
+    first = stored(0)
+
+    def document(rank: int) -> Node:
+        own = stored(rank) if rank else first
+        return first | {"state": first["state"] | own["state"], "generators": own["generators"]}
+
     return document

@@ -1,13 +1,20 @@
 """Reads stored values with no state to fill."""
 
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Sequence
 
-from ..._engine.load import Candidate
-from ..._errors import IncompatibleError
+from ..._engine.load import Candidate, Staged
+from ..._errors import IncompatibleError, UsageError
 from ..._types import Ranks
+from .. import resize
 from ..planner import Planner
 from ..survey import Survey
-from ..values import Node, Value, children_of
+from ..values import Node, Value, child_path, children_of
+from .documents import as_state, read_document
+from .nodes import dict_node, new_document
+from .parts import describe_passed_over, some
+
+_MOST_LISTED = 20  # keys in a message
 
 
 def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
@@ -23,6 +30,10 @@ def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bo
     return values
 
 
+def differing_among_ranks(candidate: Candidate, first: Node, keys: Sequence[Value]) -> list[str]:
+    return resize.differing_paths(candidate, Ranks(), first, keys, [], [])
+
+
 class NothingToApply:
     """What a load has staged, if it changes no live state."""
 
@@ -31,3 +42,71 @@ class NothingToApply:
     def undo(self) -> None: ...
 
     def apply(self) -> None: ...
+
+
+class PathRead:
+    """One Reader.read. Without a rank, all ranks that have the path must have saved the same there."""
+
+    def __init__(self, path: str, rank: int | None) -> None:
+        if not isinstance(path, str):
+            raise UsageError(f'a path is text, such as "model.head.weight", not {path!r}')
+        if rank is not None and (type(rank) is not int or rank < 0):
+            raise UsageError(f"rank must be a whole number from 0, not {rank!r}")
+        self._path, self._rank = path, rank
+        self.value: Value = None
+
+    def stage(self, candidate: Candidate) -> Staged:
+        path, rank = self._path, self._rank
+        if rank is not None and rank >= candidate.world_size:
+            raise IncompatibleError(f"it has no rank {rank}, since {candidate.world_size} saved it")
+        candidate = as_state(candidate, {path: None}, Survey({}), Ranks())
+        first = read_document(candidate, rank or 0)
+        found = {rank or 0: _find(first["state"], path)}
+        for other in range(1, candidate.world_size) if rank is None else ():
+            found[other] = _find(read_document(candidate, other)["state"], path)
+        nodes = {other: nodes[0] for other, nodes in found.items() if nodes}
+        if not nodes:
+            raise IncompatibleError(_describe_absent(first, path))
+        key, node = path or "the state", next(iter(nodes.values()))
+
+        def document(other: int) -> Node:
+            return new_document(dict_node({key: nodes.get(other, node)})) | {"replicated": replicated}
+
+        replicated = [key if f"{path}.".startswith(f"{each}.") else each for each in first["replicated"]]
+        if not path:
+            replicated = [child_path(key, each) for each in replicated]
+        if differing := differing_among_ranks(candidate.adapted(document), document(0), [key]):
+            raise IncompatibleError(
+                f"the ranks saved different values as {some(differing)}; pick one with rank="
+            )
+        self.value = read_values(candidate, document(0), lambda _: True)[key]
+        return NothingToApply()
+
+
+def _find(node: Node, path: str) -> list[Node]:
+    """Returns one node or none. A path may end within a key, as "layer" does in "layer.weight"."""
+    if not path:
+        return [node]
+    children = {str(key): child for key, child in (children_of(node) or {}).items()}
+    if path in children:
+        return [children[path]]
+    for key, child in children.items():
+        if path.startswith(f"{key}.") and (found := _find(child, path[len(key) + 1 :] or ".")):
+            return found
+    below = {key[len(path) + 1 :]: child for key, child in children.items() if key.startswith(f"{path}.")}
+    return [dict_node(below)] if below else []
+
+
+def _describe_absent(document: Node, path: str) -> str:
+    """Lists what lies at the longest start of the path that is there."""
+    start = path
+    while not (found := _find(document["state"], start)):
+        start = start.rpartition(".")[0]
+    keys = list(map(str, children_of(found[0]) or ()))
+    if not keys:
+        return f"it has no {path}: {start or 'its state'} holds nothing further"
+    rest = path[len(start) + 1 :] if start else path
+    close = difflib.get_close_matches(rest, keys, 3) if len(keys) > _MOST_LISTED else []
+    listed = some(list(dict.fromkeys((*close, *keys))), _MOST_LISTED)
+    others = describe_passed_over([] if start else document.get("passed_over", []))
+    return f"it has no {path}: {start or 'its top'} has {listed}{others}"
