@@ -14,6 +14,7 @@ import (
 type Job struct {
 	trainer *trainer.Trainer
 	store   checkpoint.Store
+	ranks   checkpoint.Ranks
 	closeFS func() error
 	// These are set once the watch has begun.
 	nextWatched func() (checkpoint.Info, error, bool)
@@ -26,18 +27,24 @@ func Open(ctx context.Context, t *trainer.Trainer, args *wire.OpenReader) (*Job,
 	if err != nil {
 		return nil, err
 	}
-	return &Job{trainer: t, store: store, closeFS: closeFS}, nil
+	ranks := checkpoint.Ranks{Rank: args.Rank, WorldSize: args.WorldSize, Launch: args.Launch, Timeout: args.Timeout.Duration()}
+	return &Job{trainer: t, store: store, ranks: ranks, closeFS: closeFS}, nil
 }
 
 // Serve implements host.Job.
 func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 	switch args := r.Args.(type) {
 	case *wire.Load:
-		return j.trainer.Load(ctx, args, j.store, j.store.Load)
+		// The wait for other ranks is not worth finishing for a trainer that has gone.
+		return j.trainer.Load(j.trainer.WhilePresent(ctx), args, j.store, j.load)
 	case *wire.Watch:
 		return j.watch(ctx, args)
 	}
 	return nil, r.Unexpected()
+}
+
+func (j *Job) load(ctx context.Context, number int64, parts ...checkpoint.Part) (checkpoint.Info, error) {
+	return j.store.LoadTogether(ctx, j.ranks, number, parts...)
 }
 
 func (j *Job) watch(ctx context.Context, args *wire.Watch) (wire.Found, error) {

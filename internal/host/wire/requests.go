@@ -58,9 +58,13 @@ type OpenWriter struct {
 	Pretrained map[string][]byte `json:"pretrained"`
 }
 
-// OpenReader lets the connection load and watch.
+// OpenReader lets the connection load and watch. With several ranks it may load once, with the others.
 type OpenReader struct {
-	Root Path `json:"root"`
+	Root      Path    `json:"root"`
+	Rank      int     `json:"rank"`
+	WorldSize int     `json:"world_size"`
+	Launch    string  `json:"launch"`
+	Timeout   Seconds `json:"timeout"`
 }
 
 // Attach lets the connection save folders through the Saver of `ckpt run`, and gets Attached.

@@ -10,15 +10,18 @@ from ._engine import rehearsal
 from ._engine.command import Command, annotation_flags, flags, list_checkpoints, repeated
 from ._engine.opening import open_reader
 from ._engine.session import Session
-from ._errors import NoCheckpointError
+from ._errors import NoCheckpointError, UsageError
+from ._state.bending.options import Bend
 from ._state.restore import Restore
 from ._state.stored.reading import PathRead
 from ._types import (
     Checkpoint,
     Exported,
+    Loaded,
     Number,
     Progress,
     Ranks,
+    Rename,
     Restored,
     State,
     check_number,
@@ -28,19 +31,28 @@ from ._types import (
 
 
 class Reader:
-    """Reads the checkpoints under a root. It writes only annotations there, fences nobody,
-    and acts alone under any launcher. It holds nothing between calls, so it needs no closing.
+    """Reads the checkpoints under a root, and fences nobody. It holds nothing between calls, so it
+    needs no closing.
+
+    It acts alone under any launcher, and writes only annotations. With ranks, load is collective: all
+    load the same checkpoint or none does. They meet in the root, and each waits up to timeout seconds.
     """
 
     def __init__(
         self,
         root: str | os.PathLike[str],
         *,
+        ranks: Ranks | None = None,
+        timeout: float | None = None,
         allow_pickle: bool = False,
         progress: Progress | None = None,
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
         self.root = rehearsal.place(root, writes=False)
+        if not isinstance(ranks, Ranks | None):
+            raise UsageError(f"ranks must be a Ranks, such as ckpt.Ranks.from_torch(), not {ranks!r}")
+        check_positive(timeout=timeout)
+        self.ranks, self._timeout = ranks or Ranks(), timeout
         self._command = Command(binary)
         self._allow_pickle = allow_pickle
         self._progress = progress
@@ -49,13 +61,31 @@ class Reader:
         """Returns the committed checkpoints, oldest first, damaged and abandoned ones too."""
         return list_checkpoints(self._command, self.root)
 
-    def load(self, state: State, *, number: Number | None = None, generators: bool = False) -> Checkpoint:
+    def load(
+        self,
+        state: State,
+        *,
+        number: Number | None = None,
+        generators: bool = False,
+        strict: bool = True,
+        cast: bool = False,
+        resize: bool = False,
+        rename: Rename | None = None,
+    ) -> Loaded:
         """Like Saver.load, but raises NoCheckpointError on an empty store."""
-        with reading(self) as session:
-            found = session.load(Restore(state, Ranks(), generators).stage, number)
+        restore = Restore(state, self.ranks, generators, bend=Bend(strict, cast, resize, rename))
+        with open_reader(
+            self._command,
+            self.root,
+            allow_pickle=self._allow_pickle,
+            progress=self._progress,
+            ranks=self.ranks,
+            timeout=self._timeout,
+        ) as session:
+            found = session.load(restore.stage, number)
         if found is None:
             raise NoCheckpointError(f"no checkpoint in {self.root}")
-        return found
+        return restore.result(found)
 
     def read(self, path: str, number: Number | None = None, *, rank: int | None = None) -> Any:  # noqa: ANN401
         """Returns the tensor, plain value or dict at a path such as "model.head.weight". It fetches no more.

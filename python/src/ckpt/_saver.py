@@ -19,12 +19,26 @@ from ._engine.status import Status
 from ._errors import Error, UsageError, log
 from ._rehearsal.observer import observe
 from ._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from ._state.bending.options import Bend
 from ._state.encode import encode
 from ._state.history import History
 from ._state.pretrained import pretrained_files
 from ._state.restore import Restore, load_state
 from ._steps import Steps
-from ._types import Checkpoint, Event, Keep, Lag, Message, Number, Progress, Ranks, State, check_positive
+from ._types import (
+    Checkpoint,
+    Event,
+    Keep,
+    Lag,
+    Loaded,
+    Message,
+    Number,
+    Progress,
+    Ranks,
+    Rename,
+    State,
+    check_positive,
+)
 
 _DEFAULT_TIMEOUT = 600  # seconds, as in the host
 _PATIENCE_AFTER_FAILURE = 60  # seconds, as the host has after its trainer has died
@@ -143,16 +157,32 @@ class Saver:
         ).result()
 
     def load(
-        self, state: State, *, number: Number | None = None, generators: bool = False
-    ) -> Checkpoint | None:
+        self,
+        state: State,
+        *,
+        number: Number | None = None,
+        generators: bool = False,
+        strict: bool = True,
+        cast: bool = False,
+        resize: bool = False,
+        rename: Rename | None = None,
+    ) -> Loaded | None:
         """Fills the state from the newest checkpoint that verifies, or returns None on a first run.
 
         Tensors and arrays are filled in place, and plain values are replaced. Only the keys
         that the state has are read. After a failure the state is as it was. A number never
         falls back, and raises NoCheckpointError if it is not there.
+
+        The other options are for a model that has changed, and optimizer state follows it. Without
+        strict it fills what matches, and the result lists the rest as missing or unexpected. cast
+        converts float types, and resize fills the block that both shapes share. rename maps
+        stored paths, or their starts, to the state's. Tensors on the meta device get memory.
         """
-        restore = Restore(state, self.ranks, generators, self._history)
-        return load_state(self._session, restore, number)
+        restore = Restore(
+            state, self.ranks, generators, self._history, bend=Bend(strict, cast, resize, rename)
+        )
+        found = load_state(self._session, restore, number)
+        return restore.result(found) if found else None
 
     def rollback(self, state: State, number: Number, *, generators: bool = False) -> Checkpoint:
         """Loads that checkpoint and makes every restart resume from it. This Saver stays the writer.

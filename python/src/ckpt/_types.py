@@ -5,7 +5,7 @@ import math
 import numbers
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ Message = dict[str, Any]
 Progress = Callable[[int, int], object]
 # A checkpoint's number, or a selector: "latest", "step=STEP", "best=METRIC:min" or "best=METRIC:max".
 Number = int | str
+# From a stored path, or the start of several, to the state's. None leaves it out.
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
 
 
 def check_number(number: Number | None) -> None:
@@ -94,6 +96,26 @@ class Checkpoint:
     save_seconds: float = field(default=0.0, kw_only=True)
     stall_seconds: float = field(default=0.0, kw_only=True)
     origin: Origin | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded(Checkpoint):
+    """A checkpoint that has been loaded. It equals the plain Checkpoint."""
+
+    # The state's paths that were left as they were, and the stored ones that had no place.
+    missing: list[str]
+    unexpected: list[str]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Checkpoint):
+            return NotImplemented
+        return all(
+            getattr(self, each.name) == getattr(other, each.name)
+            for each in fields(Checkpoint)
+            if each.compare
+        )
+
+    __hash__ = Checkpoint.__hash__
 
 
 @dataclass(frozen=True)

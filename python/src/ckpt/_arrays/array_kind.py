@@ -35,6 +35,21 @@ class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every a
     def copy(self, memory: Memory, blocks: Sequence[tuple[View, int]], *, to_memory: bool) -> None:
         """Copies views that have a layout to or from their positions, and has ended when it returns."""
 
+    def corner(self, array: Array, shape: Shape) -> Array:
+        """Returns the block of that shape at the array's start, sharing its memory."""
+        return array[(*map(slice, shape), ...)]
+
+    def check_converts(self, dtype: str) -> None:
+        """Raises Unsupported if copy could not convert from that stored type."""
+
+    def largest_finite(self, memory: Memory, view: View, position: int) -> float:
+        """Returns the largest magnitude among the stored numbers that copy would put in the view."""
+        raise NotImplementedError
+
+    def assign(self, array: Array, values: Array | float) -> None:
+        """Sets every element."""
+        array[...] = values
+
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Hears of the arrays that a load has overwritten."""
 

@@ -4,6 +4,7 @@ import ast
 import base64
 import functools
 import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from typing import Any, ClassVar
 from .array_kind import ArrayKind, Decoders
 from .lookup import derives_from
 from .memory import Memory
-from .view import Array, Form, Shape, Unsupported, View, form_of
+from .view import LIBRARY_NAMES, Array, Form, Shape, Unsupported, View, form_of
 
 DType = Any
 
@@ -41,6 +42,18 @@ def _dtype_named(name: str) -> DType:
         return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
 
 
+def _array_at(memory: Memory, position: int, view: View) -> Array:
+    """Returns an array over the memory. NumPy lacks bfloat16, so that gives a float32 copy."""
+    numpy, array, form = sys.modules["numpy"], view.array, view.form
+    buffer = memory.bytes_at(position, form.size)
+    if form.dtype == _form(array.dtype, array.shape).dtype:
+        return numpy.ndarray(array.shape, array.dtype, buffer)
+    if form.dtype == "BF16":
+        bits = numpy.ndarray(array.shape, numpy.uint16, buffer).astype(numpy.uint32)
+        return numpy.left_shift(bits, 16, out=bits).view(numpy.float32)
+    return numpy.ndarray(array.shape, _dtype_named(LIBRARY_NAMES[form.dtype]), buffer)
+
+
 def _decode_scalar(dtype: str, data: str) -> object:
     return importlib.import_module("numpy").frombuffer(base64.b64decode(data), _dtype_named(dtype))[0]
 
@@ -68,10 +81,20 @@ class NumPyKind(ArrayKind):
 
     def copy(self, memory: Memory, blocks: Sequence[tuple[View, int]], *, to_memory: bool) -> None:
         for view, position in blocks:
-            array, buffer = view.array, memory.bytes_at(position, view.form.size)
-            shared = sys.modules["numpy"].ndarray(array.shape, array.dtype, buffer)
+            array, shared = view.array, _array_at(memory, position, view)
             target, source = (shared, array) if to_memory else (array, shared)
             target[...] = source
+
+    def check_converts(self, dtype: str) -> None:
+        if dtype.startswith("F8") and importlib.util.find_spec("ml_dtypes") is None:
+            raise Unsupported(
+                f"{dtype} in the checkpoint, which NumPy converts only with the package ml_dtypes"
+            )
+
+    def largest_finite(self, memory: Memory, view: View, position: int) -> float:
+        numpy, stored = sys.modules["numpy"], _array_at(memory, position, view)
+        finite = numpy.isfinite(stored)
+        return max(float(stored.max(initial=0, where=finite)), -float(stored.min(initial=0, where=finite)))
 
     def encode_scalar(self, value: object) -> dict[str, Any] | None:
         if derives_from(type(value), "numpy", "dtype"):

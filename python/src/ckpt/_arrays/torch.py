@@ -10,9 +10,11 @@ from . import cuda
 from .array_kind import ArrayKind, Decoders
 from .lookup import derives_from
 from .memory import Memory
-from .view import Array, Form, LacksData, Shape, Unsupported, View, form_of
+from .view import LIBRARY_NAMES, Array, Form, LacksData, Shape, Unsupported, View, form_of
 
 DType = Any
+
+_AT_ONCE = 1 << 22  # elements, where a temporary is needed
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,10 +38,11 @@ def dtype_named(name: str) -> DType:
 
 
 def tensor_at(memory: Memory, position: int, view: View) -> Array:
-    """Returns a tensor over the memory, of the view's type and shape. The view must not be empty."""
+    """Returns a tensor over the memory, of the view's shape and stored type. The view must not be empty."""
     torch = sys.modules["torch"]
     data = torch.frombuffer(memory.bytes_at(position, view.form.size), dtype=torch.uint8)
-    return data.view(view.array.dtype).view(view.array.shape)
+    dtype = view.array.dtype if view.form.packed else getattr(torch, LIBRARY_NAMES[view.form.dtype])
+    return data.view(dtype).view(view.array.shape)
 
 
 class TorchKind(ArrayKind):
@@ -92,6 +95,21 @@ class TorchKind(ArrayKind):
                     target.copy_(source)
             cuda.copy(on_gpu, memory.streams)
 
+    def corner(self, array: Array, shape: Shape) -> Array:
+        return super().corner(array.detach(), shape)
+
+    def largest_finite(self, memory: Memory, view: View, position: int) -> float:
+        parts = tensor_at(memory, position, view).reshape(-1).split(_AT_ONCE)
+        wide = (part.float() if part.itemsize == 1 else part for part in parts)
+        return max(float(part.abs().nan_to_num_(0, 0).max()) for part in wide)
+
+    def assign(self, array: Array, values: Array | float) -> None:
+        with sys.modules["torch"].no_grad():
+            if getattr(values, "shape", None):
+                array.copy_(values)
+            else:
+                array.fill_(float(values))
+
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Autograd and weight caches go by a tensor's version, which a raw copy leaves as it was."""
         sys.modules["torch"].autograd.graph.increment_version(arrays)
@@ -129,6 +147,10 @@ def is_wrapper_class(cls: type) -> bool:
 
 def is_lazy(value: object) -> bool:
     return derives_from(type(value), "torch.nn.parameter", "UninitializedTensorMixin")
+
+
+def is_meta(value: object) -> bool:
+    return derives_from(type(value), "torch", "Tensor") and bool(value.is_meta)  # type: ignore[attr-defined]
 
 
 def outline(tensor: Array) -> object:

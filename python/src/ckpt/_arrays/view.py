@@ -1,6 +1,7 @@
 """What an array of any library looks like as a stored tensor."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,8 @@ STORED_NAMES = {
     "float8_e8m0fnu": "F8_E8M0",
 }
 LIBRARY_NAMES = {stored: name for name, stored in STORED_NAMES.items()}
+# In bytes. The first number in a name counts bits.
+ITEM_SIZES = {name: int(next(iter(re.findall(r"\d+", name)), 8)) // 8 for name in LIBRARY_NAMES}
 
 # Safetensors lacks these, so each element becomes a last dimension of two. Any other
 # type that it lacks becomes a last dimension of bytes.
@@ -48,6 +51,10 @@ class Form:
     packed: str | None = None
     whole: Shape | None = None
     offset: Shape | None = None
+
+    @property
+    def whole_shape(self) -> Shape:
+        return self.shape if self.whole is None else self.whole
 
     def as_shard(self, whole: Sequence[int], offset: Sequence[int]) -> "Form":
         last = self.shape[-1:] if self.packed else ()

@@ -89,13 +89,21 @@ def open_writer(
 
 @contextlib.contextmanager
 def open_reader(
-    command: Command, root: str, *, allow_pickle: bool, progress: Progress | None
+    command: Command,
+    root: str,
+    *,
+    allow_pickle: bool,
+    progress: Progress | None,
+    ranks: Ranks | None = None,
+    timeout: float | None = None,
 ) -> Iterator[Session]:
-    """Fences nobody. The session can only load and watch."""
+    """Fences nobody. The session can only load and watch. With several ranks, it loads once."""
+    ranks = ranks or Ranks()
+    place = {"rank": ranks.rank, "world_size": ranks.world_size, "launch": new_launch(root, ranks)}
     host = Connection(command.binary, progress, owner="Reader")
     try:
-        host.call("open_reader", root=encode_path(root))
-        yield Session(host, root, Ranks(), allow_pickle=allow_pickle)
+        host.call("open_reader", root=encode_path(root), timeout=timeout, **place)
+        yield Session(host, root, ranks, allow_pickle=allow_pickle)
     finally:
         host.kill()
 

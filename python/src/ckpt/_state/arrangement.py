@@ -3,19 +3,17 @@
 For the time of its load_state_dict, the groups are put as they were when it was saved.
 """
 
-import functools
 from collections.abc import Callable
 
 from .._arrays.lookup import derives_from
 from .._arrays.view import Array
-from .families import Names, shape_of
+from .bending.entries import Follower
+from .bending.groups import Group, Regrouping, plan_schedulers
+from .bending.options import Option
+from .families import Names, parameters_of, shape_of
 from .object_kind import Filling
 from .values import Value
 
-Group = dict[str, Value]
-
-# The lists in which PyTorch's schedulers keep one item for each group.
-_FOR_EACH_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 _MOST_NAMED = 3  # in a message
 
 
@@ -28,6 +26,9 @@ class Arrangement:
         self.members = self._names.members
         self.parameters: dict[str, Array] = {}  # by their stored names
         self.is_regrouped = False
+        self.resized: list[str] = []  # the parameters that the load resizes
+        self._regroupings: list[Regrouping] = []
+        self._group_of: dict[int, Group] | None = None
         self._stored_groups: dict[str, list[tuple[Group, list[Array]]]] = {}
         self._new_groups: dict[frozenset[int], Group] = {}
         self._keeps_stored_order: set[str] = set()
@@ -49,18 +50,50 @@ class Arrangement:
         claimed = set(map(id, self.parameters.values()))
         left = [p for p in self._names.parameters.values() if id(p) not in claimed]
         unknown = [name for name in shapes if name not in self.parameters]
+        if not self._walk.bend.strict:
+            left, unknown = self._only_nameless(left, unknown)
+            if len(left) != len(unknown):
+                self._misfit(
+                    f"has {len(left)} parameters without a name here, and {len(unknown)} in the checkpoint, "
+                    "and nothing tells which is which; put their module in the state"
+                )
+                return False
         if len(left) < len(unknown):
-            self._misfit(f"had {_some(unknown[len(left) :])} when it was saved, which this state lacks")
+            self._misfit(
+                f"had {_some(unknown[len(left) :])} when it was saved, which this state lacks", "strict"
+            )
             return False
-        for name, parameter in zip(unknown, left, strict=False):
-            self.parameters[name] = parameter
+        self.parameters.update(zip(unknown, left, strict=False))
+        for name, parameter in self.parameters.items():
             here, stored = shape_of(parameter), shapes[name]
-            if here != stored and None not in (here, stored):
-                self._misfit(f"has {here} as {name} here, and {stored} in the checkpoint")
+            if here is None or stored is None or here == stored:
+                continue
+            if self._walk.bend.resize and len(here) == len(stored):
+                self.resized.append(name)
+            elif name in unknown:
+                self._misfit(f"has {here} as {name} here, and {stored} in the checkpoint", "resize")
         return True
+
+    def _only_nameless(self, left: list[Array], unknown: list[str]) -> tuple[list[Array], list[str]]:
+        """Returns those that can go only by order. A new layer must not get the moments of a dropped one."""
+        own = f"{self._path}.parameters."
+        has_no_paths = all(self._walk.survey.path_of(parameter) is None for parameter in left)
+        if not self.parameters and (has_no_paths or all(name.startswith(own) for name in unknown)):
+            return left, unknown
+        left = [parameter for parameter in left if self._names.of(parameter) in self._names.numbered]
+        unknown = [name for name in unknown if name.startswith(f"{own}#")]
+        return (left, unknown) if left and unknown else ([], [])
 
     def _match_groups(self, where: str, names: list[list[str]]) -> None:
         member = self.members[where]
+        is_flat = derives_from(type(member), "torch.optim", "LBFGS")  # its history is one vector
+        if is_flat and self.resized:
+            self._misfit(
+                "keeps one history for all parameters, which cannot be resized; leave it out of the load"
+            )
+        if not all(name in self.parameters for group in names for name in group):
+            self._keep_live_groups(member, names, is_flat)
+            return
         stored = [[self.parameters[name] for name in group] for group in names]
         unmatched, matched = list(member.param_groups), []
         for parameters in stored:
@@ -69,12 +102,16 @@ class Arrangement:
             matched.append(None if place is None else unmatched.pop(place))
 
         if unmatched or None in matched:
-            if not self._may_regroup(where, only_adds=not unmatched):
-                self._misfit(_describe_difference(member, stored, names, self._names))
+            may_regroup = self._may_regroup(where, only_adds=not unmatched)
+            if not self._walk.bend.strict and (not may_regroup or self._has_new_parameter(member)):
+                self._keep_live_groups(member, names, is_flat)
+                return
+            if not may_regroup:
+                self._misfit(_describe_difference(member, stored, names, self._names), "strict")
                 return
             self.is_regrouped = True
             self._keeps_stored_order.add(where)
-        elif derives_from(type(member), "torch.optim", "LBFGS"):  # its history is one flat vector
+        elif is_flat:
             self._keeps_stored_order.add(where)
         else:
             self._plan_schedulers(member, matched)
@@ -82,6 +119,35 @@ class Arrangement:
             (group or self._other_group(member, unmatched, parameters), parameters)
             for group, parameters in zip(matched, stored, strict=True)
         ]
+
+    def _has_new_parameter(self, member: Value) -> bool:
+        known = _ids(list(self.parameters.values()))
+        others = (self._names.of(p) for p in parameters_of(member) if id(p) not in known)
+        return any(self._walk.stored_at(name) is None for name in others)
+
+    def _keep_live_groups(self, member: Value, names: list[list[str]], is_flat: bool) -> None:
+        if is_flat:
+            self._misfit(
+                "keeps one history for all parameters, so it cannot have others; leave it out of the load"
+            )
+            return
+        regrouping = Regrouping(self._walk, member, names, self.parameters)
+        regrouping.report(self._path, self._names)
+        regrouping.plan_schedulers()
+        self._regroupings.append(regrouping)
+
+    def regrouping(self, names: list[list[Value]]) -> Regrouping | None:
+        """Returns how the state of those stored groups is to be dealt, if the script has other groups."""
+        return next((each for each in self._regroupings if each.names == names), None)
+
+    def check_is_followed(self, *, can_resize: bool) -> None:
+        """Refuses a state that goes by position in a layout of its own, if the positions have changed."""
+        followed = [each.names for each in self._regroupings if each.is_followed]
+        if any(each.names not in followed for each in self._regroupings) or (self.resized and not can_resize):
+            self._misfit(
+                "lays out an optimizer's state in its own way, which cannot follow changed parameters; "
+                "leave it out of the load, or put the optimizer in the state by itself"
+            )
 
     def _may_regroup(self, where: str, *, only_adds: bool) -> bool:
         """Reports whether training made the difference, and not an edit of the script."""
@@ -101,14 +167,17 @@ class Arrangement:
     def _plan_schedulers(self, member: Value, matched: list[Group | None]) -> None:
         place = {id(group): i for i, group in enumerate(matched)}
         order = [place[id(group)] for group in member.param_groups]
-        if order == sorted(order):
-            return
-        for scheduler in self._walk.survey.objects.values():
-            if getattr(scheduler, "optimizer", None) is member and hasattr(scheduler, "last_epoch"):
-                self._walk.plan.last.append(functools.partial(_reorder_rates, scheduler, order))
+        if order != sorted(order):
+            plan_schedulers(self._walk, member, order, len(order))
 
-    def _misfit(self, problem: str) -> None:
-        self._walk.plan.misfit(self._path, problem)
+    def _misfit(self, problem: str, *options: Option) -> None:
+        self._walk.plan.misfit(self._path, problem, *options)
+
+    def follower(self, name: Value, parameter: Array) -> Follower:
+        if self._group_of is None:
+            groups = [group for member in self.members.values() for group in member.param_groups]
+            self._group_of = {id(p): group for group in groups for p in group["params"]}
+        return Follower(self._walk, parameter, name, self._group_of.get(id(parameter)))
 
     def group_with(self, parameters: list[Array]) -> Group | None:
         """Returns the group that is to have just these."""
@@ -186,13 +255,6 @@ def _refill(old: Value, new: Value) -> Value:
 
 def _ids(parameters: list[Array]) -> frozenset[int]:
     return frozenset(map(id, parameters))
-
-
-def _reorder_rates(scheduler: Value, order: list[int]) -> None:
-    for name in _FOR_EACH_GROUP:
-        items = vars(scheduler).get(name)
-        if isinstance(items, list) and len(items) == len(order):
-            setattr(scheduler, name, [items[i] for i in order])
 
 
 def _describe_difference(

@@ -38,7 +38,10 @@ class WrapperTensorKind(ObjectKind):
         if tag_of(node) != self.tag or node["class"][1] != type(value).__qualname__:
             raise Unsupported(f"a {type(value).__qualname__} here, and not in the checkpoint")
         stored, parts = children_of(node) or {}, _parts(value)
-        walk.plan.check_keys(parts, stored, path)
+        if parts.keys() != stored.keys():
+            raise Unsupported(f"made of {list(parts)} here, and of {list(stored)} in the checkpoint")
+        if node["shape"] != list(value.shape):  # its parts may be packed in any way, so it cannot be resized
+            raise Unsupported(f"of shape {list(value.shape)} here, and {node['shape']} in the checkpoint")
         containers.fill_items(walk, parts, stored, path)
         return None
 

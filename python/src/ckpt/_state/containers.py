@@ -53,11 +53,8 @@ class ContainerKind(ObjectKind):
                 return replace(walk, value, node, path)
             if not walk.plan.claim(value, node):
                 return _new(walk, node, path)
-        if is_live and not walk.has_changed("keys", path):
-            walk.plan.check_keys(items, stored, path)
-            stored = {key: stored[key] for key in items if key in stored}
-
-        new_items = fill_items(walk, items, stored, path)
+        fill = fill_matching if is_live and not walk.has_changed("keys", path) else fill_items
+        new_items = fill(walk, items, stored, path)
         if isinstance(value, _MUTABLE):
             walk.plan.last.append(lambda: _refill(value, new_items()))
             return None
@@ -87,6 +84,14 @@ def fill_items(
     return lambda: {
         key: replacement() if replacement else items[key] for key, replacement in replacements.items()
     }
+
+
+def fill_matching(
+    walk: Filling, items: dict[Value, Value], stored: dict[Value, Node], path: str
+) -> Callable[[], dict[Value, Value]]:
+    """Like fill_items, where the keys are to stay those of items."""
+    new_items = fill_items(walk, items, walk.plan.match_keys(items, stored, path), path)
+    return lambda: items | new_items()
 
 
 def _new(walk: Filling, node: Node, path: str) -> Replacement:

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from .._arrays.dtensor import is_dtensor
@@ -94,6 +95,7 @@ class ModuleLoad:
         self._assigned: list[tuple[_Slot, Array | None]] = []  # those that it would refuse to change
         self._unwritable: dict[str, Array] = {}
         self._before: list[_Before] = []
+        self._stored_ids: set[int] | None = None
 
     def plan(self, nodes: dict[str, Node]) -> None:
         stored = {plain_name(str(name)): node for name, node in nodes.items()}
@@ -102,9 +104,16 @@ class ModuleLoad:
             if name in stored:
                 self._plan_shared(name, key, stored[name])
             else:
-                self._plan_missing(name, key)
+                self._plan_missing(name, key, stored)
         for name in (name for name in stored if name not in keys):
             self._plan_unexpected(name, stored[name])
+
+        if keys and not self._walk.bend.strict and not self._handed and keys.keys().isdisjoint(stored):
+            here, there = next(iter(keys)), next(iter(stored), "none")
+            problem = f"would get nothing: it has keys such as {here}, and the checkpoint such as {there}"
+            self._walk.plan.misfit(self._path, problem, "rename")
+        self._walk.plan.filled += [self._current[key] for key in self._handed if key in self._current]
+        self._walk.plan.filled += [slot.get() for slot, _ in self._assigned]
 
         if self._handed or self._assigned or self._unwritable:
             # The weights are still the old ones in this call, which finds out whether
@@ -128,9 +137,12 @@ class ModuleLoad:
         elif tag_of(node) == "$lazy":
             if not is_lazy(current):
                 walk.plan.misfit(path, "is initialized here, and not yet in the checkpoint")
+        elif walk.converts(current, node) and not self._has_own_shape(slot, current, node, path):
+            walk.fill(current, node, path)
         elif is_lazy(current) or (self._has_own_way(name) and self._is_other_shape(current, node)):
             self._hand(key, node, path)
             self._reshaped.append(slot)
+            walk.plan.options_if_refused[self._path].update(() if is_lazy(current) else ["resize"])
         elif self._has_changed(path) and not walk.fits(current, node):
             self._new[key] = walk.make(node, path, current)
             self._assigned.append((slot, self._new[key]))
@@ -140,13 +152,19 @@ class ModuleLoad:
         else:
             walk.fill(current, node, path)
 
-    def _plan_missing(self, name: str, key: str) -> None:
+    def _plan_missing(self, name: str, key: str, stored: Collection[str]) -> None:
         path, slot = child_path(self._path, name), self._slot(name)
         if slot and self._walk.has_changed("buffer", path):
             self._assigned.append((slot, None))
             del self._new[key]
-        else:
-            self._walk.plan.misfit(path, "is not in the checkpoint")
+        elif not (slot and self._is_tied(slot, stored)):
+            self._walk.plan.note_missing(path)
+
+    def _is_tied(self, slot: _Slot, stored: Collection[str]) -> bool:
+        """Reports whether the tensor is filled under another name."""
+        if self._stored_ids is None:
+            self._stored_ids = {id(other.get()) for other in map(self._slot, stored) if other}
+        return slot.get() is not None and id(slot.get()) in self._stored_ids
 
     def _plan_unexpected(self, name: str, node: Node) -> None:
         walk, path, slot = self._walk, child_path(self._path, name), self._slot(name)
@@ -155,13 +173,14 @@ class ModuleLoad:
         if self._has_own_way(name) and not (slot and slot.is_registered):
             self._hand(key, node, path)
             self._reshaped += [slot] if slot else []
+            walk.plan.options_if_refused[self._path].add("strict")
         elif slot and walk.has_changed("buffer", path):
             self._new[key] = walk.make(node, path)
             self._assigned.append((slot, self._new[key]))
         elif self._has_changed(path):
-            walk.plan.misfit(path, "was added during training; add it before the load too")
+            walk.plan.note_unexpected(path, "was added during training; add it before the load too")
         else:
-            walk.plan.misfit(path, "is in the checkpoint, and not in the state")
+            walk.plan.note_unexpected(path)
 
     def _hand(self, key: str, node: Node, path: str) -> None:
         like = self._current.get(key)
@@ -181,6 +200,13 @@ class ModuleLoad:
 
     def _has_changed(self, path: str) -> bool:
         return self._walk.has_changed("parameter", path) or self._walk.has_changed("buffer", path)
+
+    def _has_own_shape(self, slot: _Slot, current: Array, node: Node, path: str) -> bool:
+        """Reports whether it is a buffer that grows by itself, as an observer's does."""
+        if slot.attribute in slot.owner._parameters or self._walk.fits(current, node, any_type=True):
+            return False
+        is_custom = not type(slot.owner)._load_from_state_dict.__module__.startswith("torch.nn.")
+        return is_custom or self._has_changed(path)
 
     def _is_other_shape(self, current: Array, node: Node) -> bool:
         is_plain = can_be_weight(current) and not is_dtensor(current) and tag_of(node) == "$tensor"
@@ -212,6 +238,11 @@ class ModuleLoad:
         not_taken = set(self._load(state)) & set(self._handed)
         for before in self._before:
             before.keep_parameter()
+        for key in (key for key in self._handed if key in not_taken and key not in self._current):
+            if self._walk.bend.strict:
+                raise ValueError(f"{key} is in the checkpoint, and the module does not take it")
+            self._walk.plan.note_unexpected(child_path(self._path, plain_name(key)))
+            not_taken.remove(key)
         for key, stored in ({key: state[key] for key in not_taken} | self._unwritable).items():
             if not _is_equal(self._current.get(key), stored):
                 raise ValueError(f"{key} differs in the checkpoint, and the module does not take it back")
@@ -236,7 +267,11 @@ def _loads_in_its_own_way(module: Value) -> bool:
     return bool(
         cls._load_from_state_dict is not base._load_from_state_dict
         or cls.load_state_dict is not base.load_state_dict
-        or module._load_state_dict_pre_hooks
+        # FSDP's only puts the shards back.
+        or any(
+            ".fsdp." not in str(getattr(hook, "__module__", ""))
+            for hook in module._load_state_dict_pre_hooks.values()
+        )
     )
 
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from .._arrays.view import Array
+from .._engine.load import Stored
 from .._types import Ranks
+from .bending.options import Bend
 from .changes import Aspect, Changes
 from .plan import Plan
 from .values import Node, Value
@@ -79,6 +81,7 @@ class Saving(Protocol):
 
 
 class Filling(Protocol):
+    bend: Bend
     document: Node
     plan: Plan
     ranks: Ranks
@@ -105,6 +108,18 @@ class Filling(Protocol):
 
     def make_anew(self, node: Node, path: str, like: Value = None) -> Value:
         """Is make for the value that is being filled, even if the state holds that in other places too."""
+
+    def make_bent(self, node: Node, path: str, wanted: Stored, like: Array, rest: Array | float) -> Array:
+        """Is make for an array that is to have another float type or shape. rest gives the new elements."""
+
+    def stored(self, node: Node) -> Stored | None:
+        """Returns None unless node is an array's."""
+
+    def stored_at(self, path: str) -> Stored | None:
+        """Returns the array that was saved there, if there is one outside the optimizers' states."""
+
+    def converts(self, array: Array, node: Node) -> bool:
+        """Reports whether node differs from the array, and only as the load may cast or resize it."""
 
     def extra(self, path: str) -> Node:
         """Returns what encode_extra stored, or None."""

@@ -1,12 +1,16 @@
 """An optimizer's state_dict goes by the positions of its parameters. It is stored by their names."""
 
 import functools
+import itertools
+from collections.abc import Container
 
 from .._arrays.lookup import derives_from
 from .._arrays.registry import can_be_weight
+from .._arrays.torch import is_meta
 from .._arrays.view import Array
 from . import values
 from .arrangement import Arrangement
+from .bending.groups import Regrouping
 from .families import Names, has_groups, parameters_of, shape_of
 from .object_kind import Filling
 from .values import Node, Value, child_path, children_of
@@ -75,6 +79,8 @@ class StateLoad:
             return self._walk.make(node, path, like)
         stored = children_of(node) or {}
         keys = _keys_of_parameters(stored)
+        if keys is not None and (regrouping := self._arrangement.regrouping(keys)):
+            return self._make_regrouped(stored, path, like, regrouping)
         parameters = None if keys is None else self._find_parameters(keys, path)
         if keys is not None and parameters is not None:
             return self._make_usual(stored, path, like, keys, parameters)
@@ -104,28 +110,28 @@ class StateLoad:
                 self._path, f"has groups of {sizes} parameters here, and of {stored_sizes} in the checkpoint"
             )
             return None
+        paths = [] if self._walk.bend.strict else filter(None, map(self._walk.survey.path_of, parameters))
+        if new := next((path for path in paths if self._walk.stored_at(path) is None), None):
+            plan.misfit(
+                self._path, f"was saved without names, so it cannot gain {new}; leave it out of the load"
+            )
         for i, (here, stored) in enumerate(zip(map(shape_of, parameters), shapes, strict=False)):
-            if here not in (stored, None):
-                plan.misfit(self._path, f"has {here} as parameter {i} here, and {stored} in the checkpoint")
+            if (
+                here is not None
+                and here != stored
+                and not (self._walk.bend.resize and len(here) == len(stored))
+            ):
+                plan.misfit(
+                    self._path, f"has {here} as parameter {i} here, and {stored} in the checkpoint", "resize"
+                )
         return dict(zip((key for group in keys for key in group), parameters, strict=True))
 
     def _make_usual(
         self, stored: Node, path: str, like: Value, keys: list[list[Value]], parameters: dict[Value, Array]
     ) -> Value:
-        walk, likes = self._walk, dict(values.items_of(like) or ())
+        walk = self._walk
         positions = {key: i for i, key in reversed(list(enumerate(key for group in keys for key in group)))}
-        state = {
-            key: self._make(node, child_path(path, key), likes.get(key))
-            for key, node in stored.items()
-            if key not in ("state", "param_groups")
-        }
-        state["state"], state["param_groups"] = {}, []
-        for key, node in (children_of(stored["state"]) or {}).items():
-            parameter = parameters[key] if key in positions else None
-            live = self._optimizer.state.get(parameter) if self._fills_in_place else None
-            entry = walk.make(node, f"{path}.state.{key}", live, parameter, reuse=self._fills_in_place)
-            state["state"][positions.get(key, key)] = entry
-            self._entries.append((parameter, entry))
+        state = self._make_entries(stored, path, like, positions, parameters, left_out=())
         for i, (node, own_keys) in enumerate(zip(stored["param_groups"], keys, strict=True)):
             live = self._arrangement.group_with([parameters[key] for key in own_keys])
             group = walk.make(
@@ -134,6 +140,66 @@ class StateLoad:
             state["param_groups"].append(group | {"params": [positions[key] for key in own_keys]})
             self._groups.append((live, group))
         return state
+
+    def _make_regrouped(self, stored: Node, path: str, like: Value, regrouping: Regrouping) -> Value:
+        """The state goes by the positions that the parameters have now."""
+        positions = regrouping.positions
+        left_out = {name for group in regrouping.names for name in group} - positions.keys()
+        state = self._make_entries(stored, path, like, positions, self._arrangement.parameters, left_out)
+        groups = regrouping.make_groups(stored["param_groups"], path, reuse=self._fills_in_place)
+        places, known = itertools.count(), set(positions.values())
+        for live, settings in groups:
+            own = [next(places) for _ in live["params"]]
+            for position, parameter in zip(own, live["params"], strict=True):
+                if position not in known:
+                    self._keep_entry(state, position, parameter)
+            state["param_groups"].append(settings | {"params": own})
+        self._groups += groups
+        return state
+
+    def _make_entries(
+        self,
+        stored: Node,
+        path: str,
+        like: Value,
+        positions: dict[Value, int],
+        parameters: dict[Value, Array],
+        left_out: Container[Value],
+    ) -> Value:
+        """Returns the state, but for its groups."""
+        likes, reuse = dict(values.items_of(like) or ()), self._fills_in_place
+        state = {
+            key: self._make(node, child_path(path, key), likes.get(key))
+            for key, node in stored.items()
+            if key not in ("state", "param_groups")
+        }
+        state["state"], state["param_groups"] = {}, []
+        for key, node in (children_of(stored["state"]) or {}).items():
+            if key in positions:
+                parameter = parameters[key]
+                live = self._optimizer.state.get(parameter) if reuse else None
+                follower = self._arrangement.follower(key, parameter)
+                entry = follower.make(node, f"{path}.state.{key}", live, reuse=reuse)
+                if entry is None and node is not None:
+                    self._keep_entry(state, positions[key], parameter)
+                else:
+                    state["state"][positions[key]] = entry
+                    self._entries.append((parameter, entry))
+            elif key not in left_out:
+                state["state"][key] = self._walk.make(node, f"{path}.state.{key}")
+        return state
+
+    def _keep_entry(self, state: Value, position: int, parameter: Array) -> None:
+        """Most optimizers have none yet, and will start one with a step count of 0."""
+        entry = getattr(self._optimizer, "state", {}).get(parameter)
+        if any(map(is_meta, self._walk.live_parts(entry))):
+            name = self._walk.survey.path_of(parameter)
+            self._walk.plan.misfit(
+                f"{self._path}.state.{name}", "is on the meta device, and not in the checkpoint"
+            )
+        elif entry:
+            state["state"][position] = entry
+            self._entries.append((parameter, entry))
 
     def run(self, state: Value) -> None:
         self._arrangement.load(self._optimizer.load_state_dict, state)

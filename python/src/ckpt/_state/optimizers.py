@@ -56,11 +56,8 @@ class OptimizerKind(ObjectKind):
             if where and (extra := walk.extra(f"{path}.{where}")):
                 _plan_load(walk, member, extra, f"{path}.{where}", arrangement)
         stored = children_of(walk.extra(f"{path}.state")) or {}
-        entries = {
-            parameter: walk.make(stored[name], f"{path}.state.{name}", parameter=parameter)
-            for name, parameter in arrangement.parameters.items()
-            if name in stored
-        }
+        entries = make_entries(arrangement, stored, arrangement.parameters, path)
+        arrangement.check_is_followed(can_resize=True)
         if entries:
             walk.plan.last.append(functools.partial(_put_entries, value, entries))
 
@@ -84,6 +81,18 @@ class OptimizerKind(ObjectKind):
         for group in value.param_groups:
             moments = 2 if "betas" in group else 1 if group.get("momentum") else 0
             yield from moments * [parameter for parameter in group["params"] if parameter.requires_grad]
+
+
+def make_entries(
+    arrangement: Arrangement, nodes: dict[str, Node], parameters: dict[str, Array], path: str
+) -> dict[Array, Value]:
+    """Returns the state of those parameters that have one among nodes."""
+    entries = {
+        parameter: arrangement.follower(name, parameter).make(nodes[name], f"{path}.state.{name}")
+        for name, parameter in parameters.items()
+        if name in nodes
+    }
+    return {parameter: entry for parameter, entry in entries.items() if entry is not None}
 
 
 def _base() -> Value:

@@ -1,11 +1,13 @@
 """The changes that a load will make to a state."""
 
+import collections
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from .._arrays.blocks import Blocks
-from .._arrays.view import View
-from .values import Node, Value, child_path
+from .._arrays.view import Array, View
+from .bending.options import Option
+from .values import GAP, Node, Value, child_path
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Call:
 
 @dataclass
 class Plan:
+    is_strict: bool = True
     blocks: Blocks = field(default_factory=Blocks)
     paths: list[str] = field(default_factory=list)  # of the blocks
     # Indexes of the blocks that fill the state's own arrays, and of those made for it.
@@ -31,11 +34,21 @@ class Plan:
     new: list[int] = field(default_factory=list)
     # Pairs of blocks whose arrays are tied here, and were saved apart.
     must_match: list[tuple[int, int]] = field(default_factory=list)
+    # The state's arrays that get all their elements.
+    filled: list[Array] = field(default_factory=list)
+    # These run before the new arrays are filled.
+    first: list[Callable[[], object]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     # These run after the live arrays are filled, and must not fail.
     last: list[Callable[[], object]] = field(default_factory=list)
     replicated_paths: list[str] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)
+    # The options of load that would mend some of them.
+    options: set[Option] = field(default_factory=set)
+    # By the path of a call, those that may help if it fails.
+    options_if_refused: dict[str, set[Option]] = field(default_factory=lambda: collections.defaultdict(set))
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
     _claims: dict[int, tuple[Value, Node]] = field(default_factory=dict)
 
     def claim(self, container: Value, node: Node) -> bool:
@@ -52,14 +65,29 @@ class Plan:
         self.paths.append(path)
         self.blocks.add(name, view)
 
-    def misfit(self, path: str, problem: str) -> None:
+    def misfit(self, path: str, problem: str, *options: Option) -> None:
         self.misfits.append(f"{path} {problem}")
+        self.options.update(options)
 
-    def check_keys(self, items: Mapping[Value, Value], stored: Mapping[Value, Node], path: str) -> None:
-        if items.keys() == stored.keys():
-            return
-        for key in (*items, *stored):
-            if key not in stored:
-                self.misfit(child_path(path, key), "is not in the checkpoint")
-            elif key not in items:
-                self.misfit(child_path(path, key), "is in the checkpoint, and not in the state")
+    def note_missing(self, path: str, advice: str = "") -> None:
+        self.missing.append(path)
+        if self.is_strict:
+            self.misfit(path, f"is not in the checkpoint{advice}", "strict")
+
+    def note_unexpected(self, path: str, problem: str = "is in the checkpoint, and not in the state") -> None:
+        self.unexpected.append(path)
+        if self.is_strict:
+            self.misfit(path, problem, "strict")
+
+    def match_keys(
+        self, items: Mapping[Value, Value], stored: Mapping[Value, Node], path: str
+    ) -> dict[Value, Node]:
+        """Returns the nodes for the keys that both have, and notes the others."""
+        present = {key: node for key, node in stored.items() if node is not GAP}
+        if items.keys() != present.keys():
+            for key in (*items, *present):
+                if key not in present:
+                    self.note_missing(child_path(path, key))
+                elif key not in items:
+                    self.note_unexpected(child_path(path, key))
+        return {key: present[key] for key in items if key in present}

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from .._arrays import registry as arrays
 from .._arrays.array_kind import ArrayKind, DistributedKind
 from .._arrays.registry import array_kind, kind_of_tag
-from .._arrays.torch import is_lazy
-from .._arrays.view import LIBRARY_NAMES, Array, Unsupported, View
+from .._arrays.torch import is_lazy, is_meta
+from .._arrays.view import LIBRARY_NAMES, Array, Shape, Unsupported, View
+from .._arrays.windows import Window, is_float, is_grown
 from .._engine.load import Candidate, Stored
 from .._types import Ranks
 from . import composites, containers, references, registry, values
+from .bending.options import Bend
+from .bending.paths import leaves_of
 from .changes import Aspect, Changes
 from .object_kind import Replacement, Surveyed
 from .plan import Plan
@@ -35,8 +38,10 @@ class Planner:
         *,
         live_changes: Changes | None = None,
         is_for_trainer: bool = False,
+        bend: Bend | None = None,
     ) -> None:
-        self.plan = Plan()
+        self.bend = bend or Bend()
+        self.plan = Plan(self.bend.strict)
         self.ranks, self.saved_world_size = ranks, candidate.world_size
         self.document, self.survey = document, survey
         self.stored_changes: Changes = document.get("changed", {})
@@ -46,7 +51,7 @@ class Planner:
         self._objects: dict[str, str] = document.get("objects", {})
         self._reformed = self.stored_changes.get("form", {}) | self.live_changes.get("form", {})
         self._object_path: str | None = None  # of the one that is being filled
-        self._by_address: dict[int, int] = {}
+        self._by_address: dict[int, tuple[int, View]] = {}
         self._made: dict[tuple[str, str], Array] = {}
         self._filled: dict[str, Array] = {}  # the containers' own arrays, by stored name
         self._kept = self.stored_changes.get("kept", {}) | self.live_changes.get("kept", {})
@@ -58,9 +63,7 @@ class Planner:
         for key in state:
             if key not in stored and key not in dropped:
                 advice = "; to add it, load the other keys with saver.load, and save them all once"
-                self.plan.misfit(
-                    str(key), "is not in the checkpoint" + (advice if self._is_for_trainer else "")
-                )
+                self.plan.note_missing(str(key), advice if self._is_for_trainer else "")
         new_items = containers.fill_items(self, dict(state), stored, "")
 
         def change() -> None:
@@ -92,11 +95,30 @@ class Planner:
 
     def fits(self, array: Array, node: Node, *, any_type: bool = False) -> bool:
         kind = kind_of_tag(tag_of(node))
-        if kind is None or not arrays.is_array(array) or is_lazy(array):
+        if kind is None or not arrays.is_array(array) or is_lazy(array) or is_meta(array):
             return False
         stored, form = self._stored(node[kind.tag]), arrays.view(array).form
         is_same_type = any_type or (stored.dtype, node.get("dtype")) == (form.dtype, form.packed)
-        return is_same_type and stored.shape == (form.shape if form.whole is None else form.whole)
+        return is_same_type and stored.shape == form.whole_shape
+
+    def converts(self, array: Array, node: Node) -> bool:
+        if not self.bend.changes_tensors or not arrays.is_array(array) or is_lazy(array) or is_meta(array):
+            return False
+        stored = self.stored(node)
+        return (
+            stored is not None and "dtype" not in node and self.bend.converts(stored, arrays.view(array).form)
+        )
+
+    def stored(self, node: Node) -> Stored | None:
+        kind = kind_of_tag(tag_of(node))
+        return self._stored(node[kind.tag]) if kind else None
+
+    def stored_at(self, path: str) -> Stored | None:
+        return self.stored(self._leaves.get(path))
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, Node]:
+        return {**self.document.get("extras", {}), **dict(leaves_of(self.document))}
 
     def fill(self, value: Value, node: Node, path: str) -> Replacement | None:
         if path in self._shared and not isinstance(value, Replicated):
@@ -138,10 +160,11 @@ class Planner:
         """Is for a place where training has put another sort of value."""
         if arrays.is_array(value):
             # An array that training has put into a container may be a view of its data.
-            is_new = self.live_changes.get("form", {}).get(path) and not getattr(
-                value, "requires_grad", False
-            )
-            return not is_new and self.fits(value, node)
+            is_weight = getattr(value, "requires_grad", False)
+            is_new = self.live_changes.get("form", {}).get(path) and not is_weight
+            # What training has grown, such as a replay buffer, is not cut back.
+            converts = self.converts(value, node) and (is_weight or self.fits(value, node, any_type=True))
+            return not is_new and (converts or self.fits(value, node))
         kind = object_kind(type(value))
         return kind is None or kind.is_container or self.held_object(path)
 
@@ -167,13 +190,17 @@ class Planner:
         if not view.is_writable:
             plan.misfit(path, "is read-only, or several of its elements share memory")
             return
-        index = len(blocks.names)
-        tied = self._by_address.setdefault(view.address, index)
-        if tied != index and view.is_tied_to(blocks.views[tied]):
+        index, part = len(blocks.names), view
+        if self.bend.changes_tensors and self.bend.converts(stored := self._stored(name), view.form):
+            part = Window(view, stored.dtype, stored.shape)
+        if part is view or not is_grown(view.form.whole_shape, part.form.whole_shape):
+            plan.filled.append(view.array)
+        tied, first = self._by_address.setdefault(view.address, (index, view))
+        if tied != index and view.is_tied_to(first):
             if blocks.names[tied] == name:
                 return
             plan.must_match.append((tied, index))
-        plan.read(name, view, path, plan.live)
+        plan.read(name, part, path, plan.live)
 
     def make(
         self, node: Node, path: str, like: Value = None, parameter: Array = None, *, reuse: bool = False
@@ -201,10 +228,19 @@ class Planner:
                 key: self.make(child, child_path(path, key), likes.get(key), parameter, reuse=reuse)
                 for key, child in (children_of(node) or {}).items()
             }
+            if self._object_path and not self.bend.strict and values.is_mapping(node) and parameter is None:
+                self._keep_new_arrays(items, like, path)
             return values.decode_container(node, items)
         except Unsupported as what:
             self.plan.misfit(path, f"is {what}")
             return None
+
+    def _keep_new_arrays(self, items: dict[Value, Value], like: Value, path: str) -> None:
+        """An object may have one for each parameter, as a moving average does."""
+        for key, array in like.items() if isinstance(like, dict) else ():
+            if key not in items and arrays.is_array(array) and not is_meta(array):
+                items[key] = array
+                self.plan.note_missing(child_path(path, key))
 
     def _fill_object(self, node: Node, path: str, like: Value) -> bool:
         """Reports whether like is the object that was saved there, and will be filled."""
@@ -256,7 +292,9 @@ class Planner:
             return self._filled[
                 name
             ]  # the same, but not for an object, which would see it before it is filled
-        stored = self._stored(name)
+        stored, like = self._stored(name), None if is_meta(like) and parameter is not None else like
+        if parameter is None and (wanted := self._as_object_has_it(stored, node, like)):
+            return self.make_bent(node, path, wanted, like, like)
         dtype = node.get("dtype") or LIBRARY_NAMES[stored.dtype]
         shape = stored.shape[:-1] if "dtype" in node else stored.shape
         # An optimizer's moments lie as their parameter does. Its counters do not.
@@ -267,6 +305,35 @@ class Planner:
             like = self._on_device.get(node["device"], next(iter(self._on_device.values()), None))
         array = self._made[kind.tag, name] = arrays.empty(kind, dtype, shape, like)
         self.plan.read(name, arrays.view(array), path, self.plan.new)
+        return array
+
+    def _as_object_has_it(self, stored: Stored, node: Node, like: Value) -> Stored | None:
+        """Returns the type and shape for an array in an object's state, if the load is to change them.
+
+        It is resized only as some weight is. Any other shape may well be the object's own doing.
+        """
+        if not (self.bend.changes_tensors and self._object_path and arrays.is_array(like)) or "dtype" in node:
+            return None
+        form = arrays.view(like).form
+        casts = self.bend.cast and is_float(stored.dtype) and is_float(form.dtype) and not form.packed
+        resizes = self.bend.resize and (stored.shape, form.whole_shape) in self._changes_of_shape
+        wanted = Stored(form.dtype if casts else stored.dtype, form.whole_shape if resizes else stored.shape)
+        return None if wanted == stored else wanted
+
+    @functools.cached_property
+    def _changes_of_shape(self) -> set[tuple[Shape, Shape]]:
+        pairs = ((self.stored_at(path), array) for path, array in self.survey.arrays.items())
+        shapes = {
+            (stored.shape, tuple(array.shape)) for stored, array in pairs if stored and not is_lazy(array)
+        }
+        return {(old, new) for old, new in shapes if len(old) == len(new)}
+
+    def make_bent(self, node: Node, path: str, wanted: Stored, like: Array, rest: Array | float) -> Array:
+        kind, name = arrays.kind_of(like), node[tag_of(node)]
+        stored, array = self._stored(name), kind.empty(LIBRARY_NAMES[wanted.dtype], wanted.shape, like)
+        if is_grown(wanted.shape, stored.shape):
+            self.plan.first.append(functools.partial(kind.assign, array, rest))
+        self.plan.read(name, Window(arrays.view(array), stored.dtype, stored.shape), path, self.plan.new)
         return array
 
     @functools.cached_property

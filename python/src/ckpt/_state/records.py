@@ -41,9 +41,10 @@ class RecordKind(ObjectKind):
         if not is_strict and not walk.plan.claim(value, node):
             return containers.replace(walk, None, node, path)
         stored, fields = children_of(node) or {}, _fields(value)
-        if is_strict or _is_named_tuple(type(value)):
-            walk.plan.check_keys(fields, stored, path)
-        new_fields = containers.fill_items(walk, fields, stored, path)
+        fill = (
+            containers.fill_matching if is_strict or _is_named_tuple(type(value)) else containers.fill_items
+        )
+        new_fields = fill(walk, fields, stored, path)
         if _is_named_tuple(type(value)):
             return lambda: _build(type(value), new_fields())
         walk.plan.last.append(lambda: _set_fields(value, new_fields()))

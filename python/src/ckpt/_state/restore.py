@@ -1,7 +1,7 @@
 """Loads a checkpoint into a state, all of it or none."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._arrays.memory import Memory
 from .._arrays.registry import note_filled
@@ -9,17 +9,21 @@ from .._engine import collector
 from .._engine.load import Candidate
 from .._engine.session import Session
 from .._errors import IncompatibleError, UsageError, log
-from .._types import Checkpoint, Number, Ranks
+from .._types import Checkpoint, Loaded, Number, Ranks
 from . import buckets, global_generators, resize, training
+from .bending.meta import MetaTensors
+from .bending.options import Bend
+from .bending.renamed import Renamed
 from .changes import Changes
 from .estimate import reserve_memory
 from .families import optimizers_of
 from .history import History
+from .misfits import read_tensors
 from .plan import Call, Plan
 from .planner import Planner
 from .stored.documents import as_state, read_document
 from .survey import Survey
-from .values import Node, Value, children_of, valid_text
+from .values import Node, Value, children_of
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Restore:
     generators: bool = False
     history: History | None = None
     goes_back: bool = False
+    bend: Bend = field(default_factory=Bend)
 
     def __post_init__(self) -> None:
         if not isinstance(self.state, dict):
@@ -48,6 +53,9 @@ class Restore:
         self._generators: Node = None
         self._generators_before: Node = None
         self._plan = Plan()
+        self._meta = MetaTensors(self._survey)
+        self._missing: list[str] = []
+        self._unexpected: list[str] = []
         self._memory: Memory | None = None
         self._undo: list[tuple[Call, Value]] = []
 
@@ -65,7 +73,11 @@ class Restore:
     def _read(self, candidate: Candidate) -> None:
         candidate = as_state(candidate, self.state, self._survey, self.ranks)
         is_resized = candidate.world_size != self.ranks.world_size
-        document = read_document(candidate, 0 if is_resized else self.ranks.rank)
+        rank = 0 if is_resized else self.ranks.rank
+        if self.bend.rename is not None:
+            candidate = Renamed(candidate, self.bend.rename, self.state, self._survey, rank)
+        document = read_document(candidate, rank)
+        self._meta.allocate()
         stored = children_of(document["state"]) or {}
         survey, history = self._survey, self.history
         live_changes = (
@@ -78,6 +90,7 @@ class Restore:
             survey,
             live_changes=live_changes,
             is_for_trainer=history is not None,
+            bend=self.bend,
         )
         plan, wanted = planner.plan, self._choose_keys(stored, planner.stored_changes.get("late_key", {}))
         planner.fill_state(self.state, {key: stored[key] for key in wanted})
@@ -88,14 +101,28 @@ class Restore:
             training.fill(planner)
             self.changes = planner.stored_changes
         if is_resized:
+            exempt = [*plan.replicated_paths, *plan.unexpected]
             paths = resize.differing_paths(
-                candidate, self.ranks, document, wanted, planner.extras_read, plan.replicated_paths
+                candidate, self.ranks, document, wanted, planner.extras_read, exempt
             )
             plan.misfits += _describe_differing(paths, candidate.world_size, self.ranks.world_size)
         if self.generators:
             self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)
-        self._memory = _read_tensors(candidate, plan)
+        if not self.bend.strict:
+            self._check_fills_something(plan, list(stored), wanted)
+        if isinstance(candidate, Renamed):
+            plan.misfits += candidate.strays(set(plan.unexpected))
+        self._meta.complete(plan)
+        self._memory = read_tensors(candidate, plan, self.bend)
+        if isinstance(candidate, Renamed):
+            plan.unexpected += candidate.left_out()
         self._plan = plan
+
+    def _check_fills_something(self, plan: Plan, stored: list[Value], wanted: list[Value]) -> None:
+        if plan.missing and not plan.misfits and not plan.paths and (self._survey.arrays or not wanted):
+            there = ", ".join(plan.unexpected[:1] or map(str, stored))
+            problem = f"is not in the checkpoint, which has {there}, and no tensor would be filled"
+            plan.misfit(plan.missing[0], problem, "rename")
 
     def _choose_keys(self, stored: dict[Value, Node], late: Container[str]) -> list[Value]:
         """A trainer that asks for all other keys also gets those that training has added."""
@@ -106,13 +133,18 @@ class Restore:
 
     def overwrite(self) -> None:
         assert self._memory
+        for prepare in self._plan.first:
+            prepare()
         self._plan.blocks.copy_in(self._memory, self._plan.new)
         for call in sorted(self._plan.calls, key=lambda call: call.is_last):
             self._undo.append((call, call.remember()))
             try:
                 call.load(call.state)
             except Exception as error:
-                raise IncompatibleError(f"{call.path} refused its stored state: {error!r}") from error
+                advice = self.bend.advice(self._plan.options_if_refused[call.path])
+                raise IncompatibleError(
+                    "\n".join([f"{call.path} refused its stored state: {error!r}", *advice])
+                ) from error
         self.restore_generators()
 
     def restore_generators(self) -> None:
@@ -126,19 +158,28 @@ class Restore:
                 (call.undo or call.load)(before)
             except Exception:  # noqa: BLE001 (the others must still be put back)
                 log.exception("after a failed load, %s could not be put back as it was", call.path)
+        self._meta.release()
         global_generators.restore(self._generators_before)
 
     def apply(self) -> None:
         assert self._memory
         plan, self._plan, self._undo = self._plan, Plan(), []
+        self._missing, self._unexpected = plan.missing, plan.unexpected
+        self._meta.keep()
         plan.blocks.copy_in(self._memory, plan.live)
         note_filled([plan.blocks.views[i].array for i in plan.live])
         for change in plan.last:
             change()
         # They refer to the planner, and so to themselves. A dropped loader should not wait for the collector.
+        plan.first.clear()
         plan.calls.clear()
         plan.last.clear()
         global_generators.restore(self._generators or self._generators_before)
+
+    def result(self, checkpoint: Checkpoint) -> Loaded:
+        """Is for a load that has been applied."""
+        missing, unexpected = (list(dict.fromkeys(paths)) for paths in (self._missing, self._unexpected))
+        return Loaded(**vars(checkpoint), missing=missing, unexpected=unexpected)
 
 
 def load_state(session: Session, restore: Restore, number: Number | None) -> Checkpoint | None:
@@ -166,46 +207,3 @@ def _describe_differing(paths: list[str], saved: int, loading: int) -> list[str]
     if any(path.endswith(".grad") for path in paths):
         hint = f"first go on with {saved} until the optimizer has stepped, and save there"
     return [*lines, f"To load on {loading} rank(s), {hint}."]
-
-
-def _read_tensors(candidate: Candidate, plan: Plan) -> Memory:
-    """Raises IncompatibleError with all that does not fit, not just the first."""
-    if not plan.misfits:
-        try:
-            memory = candidate.read(plan.blocks)
-        except IncompatibleError:
-            # The catalog is slow to send, so it is asked for only now.
-            if not _wrong_shapes(candidate, plan):
-                raise
-        else:
-            plan.misfits += _wrongly_tied(memory, plan)
-            if not plan.misfits:
-                return memory
-    misfits = _wrong_shapes(candidate, plan) + plan.misfits
-    raise IncompatibleError("the state does not fit:\n  " + "\n  ".join(misfits))
-
-
-def _wrong_shapes(candidate: Candidate, plan: Plan) -> list[str]:
-    misfits = []
-    for path, name, view in zip(plan.paths, plan.blocks.names, plan.blocks.views, strict=True):
-        stored, form = candidate.catalog().get(valid_text(name)), view.form
-        shape = form.shape if form.whole is None else form.whole
-        if stored is None:
-            misfits.append(f"{path} is stored as {name!r}, which no rank has written")
-        elif (stored.dtype, stored.shape) != (form.dtype, shape):
-            there = f"{stored.dtype} {list(stored.shape)}"
-            misfits.append(f"{path} is {form.dtype} {list(shape)} here, and {there} in the checkpoint")
-    return misfits
-
-
-def _wrongly_tied(memory: Memory, plan: Plan) -> list[str]:
-    def staged(index: int) -> memoryview:
-        return memoryview(
-            memory.bytes_at(plan.blocks.positions[index], plan.blocks.views[index].form.size)
-        ).cast("B")
-
-    return [
-        f"{plan.paths[second]} is tied to {plan.paths[first]} here, and differs from it in the checkpoint"
-        for first, second in plan.must_match
-        if staged(first) != staged(second)
-    ]

@@ -36,6 +36,7 @@ class StatefulKind(ObjectKind):
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> None:
         # The state of an optimizer within it goes by position.
         arrangement = Arrangement(walk, value, path)
+        arrangement.check_is_followed(can_resize=False)
         set_state = functools.partial(self.set_state, value)
         try:
             current = self.get_state(value)

@@ -9,6 +9,7 @@ from .._arrays.lookup import derives_from
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array
 from . import families
+from .bending.entries import Follower
 from .changes import FLAGS, Changes
 from .composites import SPARSE
 from .families import optimizers_of
@@ -71,10 +72,11 @@ def fill(walk: Filling) -> None:
             may_grow = (
                 is_lazy(parameter) or walk.has_changed("parameter", name) or walk.has_changed("form", name)
             )
-            if not (may_grow or tag_of(node) == SPARSE or walk.fits(parameter, node, any_type=True)):
-                walk.plan.misfit(path, "has another shape in the checkpoint")
-            gradient = walk.make(node, path, parameter=parameter)
-            walk.plan.last.append(functools.partial(_set_gradient, parameter, gradient))
+            fits = walk.fits(parameter, node, any_type=True) or walk.converts(parameter, node)
+            if not (may_grow or tag_of(node) == SPARSE or fits):
+                walk.plan.misfit(path, "has another shape in the checkpoint", "resize")
+            if (gradient := Follower(walk, parameter, name).make(node, path)) is not None:
+                walk.plan.last.append(functools.partial(_set_gradient, parameter, gradient))
         elif name in cleared:
             walk.plan.last.append(functools.partial(_zero_gradient, parameter))
         elif parameter.grad is not None:

@@ -23,6 +23,9 @@ Value = Any
 AS_THEY_ARE = (str, int, bool, type(None))
 SCALARS = {*AS_THEY_ARE, float}  # the most common
 
+# Stands in a list for an item that a rename has taken out. It is never stored.
+GAP: Node = {"$gap": None}
+
 _SEQUENCES: dict[type, str] = {tuple: "$tuple", set: "$set", frozenset: "$frozenset"}
 _MAPPINGS: dict[type, str] = {
     dict: "$dict",

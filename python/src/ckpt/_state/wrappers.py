@@ -66,17 +66,22 @@ def check_shows_its_state(module: Value) -> None:
             )
 
 
+def fsdp_groups(module: Value) -> list[Value]:
+    """Returns FSDP2's records of the parameters that it shards for this very module."""
+    # private: FSDP2 has no public way to them
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
+
+
 def _hides_gradients(module: Value) -> bool:
     # private: FSDP2 has no public way to the gradients that it has not reduced yet
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return False
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     return any(
         getattr(group, "_partial_reduce_output", None) is not None
         or parameter.unsharded_accumulated_grad is not None
         or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
-        for group in groups
+        for group in fsdp_groups(module)
         for parameter in group.fsdp_params
     )
 

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Iterable
 
 from .._arrays.view import Array, LacksData
+from .arrangement import Arrangement
 from .families import is_zero_redundancy, parameters_of
 from .object_kind import Filling, Saving, Writer
 from .optimizer_state import by_name
-from .optimizers import OptimizerKind
+from .optimizers import OptimizerKind, make_entries
 from .plan import Call
 from .values import Node, Value, children_of
 
@@ -39,27 +40,13 @@ class ZeroKind(OptimizerKind):
             walk.plan.misfit(path, "is an optimizer here, and not in the checkpoint")
         if stored_groups is None or walk.plan.misfits:
             return
-        groups = []
-        for i, group_node in enumerate(stored_groups):
-            settings = walk.make(group_node, f"{path}.param_groups.{i}")
-            settings.pop("param_names", None)
-            groups.append(
-                (
-                    arrangement.group_with([arrangement.parameters[n] for n in settings.pop("params")]),
-                    settings,
-                )
-            )
-
+        groups = _make_groups(walk, arrangement, stored_groups, path)
         mine = set(map(id, parameters_of(value.optim)))
         wanted = {
             name: parameter for name, parameter in arrangement.parameters.items() if id(parameter) in mine
         }
         nodes = _find_entries(walk, f"{path}.state", wanted.keys())
-        entries = {
-            parameter: walk.make(nodes[name], f"{path}.state.{name}", parameter=parameter)
-            for name, parameter in wanted.items()
-            if nodes.get(name) is not None
-        }
+        entries = make_entries(arrangement, nodes, wanted, path)
 
         def remember() -> _State:
             return [(group, dict(group)) for group in value.param_groups], dict(value.optim.state)
@@ -73,6 +60,21 @@ class ZeroKind(OptimizerKind):
 
     def arrays_to_come(self, value: Value) -> Iterable[Array]:
         return super().arrays_to_come(value.optim) if hasattr(value, "optim") else ()
+
+
+def _make_groups(
+    walk: Filling, arrangement: Arrangement, nodes: list[Node], path: str
+) -> list[tuple[Value, Value]]:
+    if regrouping := arrangement.regrouping([(children_of(node) or {})["params"] for node in nodes]):
+        return regrouping.make_groups(nodes, path, reuse=False)
+    groups = []
+    for i, node in enumerate(nodes):
+        settings = walk.make(node, f"{path}.param_groups.{i}")
+        settings.pop("param_names", None)
+        groups.append(
+            (arrangement.group_with([arrangement.parameters[n] for n in settings.pop("params")]), settings)
+        )
+    return groups
 
 
 def _find_entries(walk: Filling, path: str, names: Iterable[str]) -> dict[str, Node]:

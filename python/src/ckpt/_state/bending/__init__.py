@@ -1,0 +1,1 @@
+"""Loads into a state that differs from the one that was saved."""
