@@ -14,24 +14,38 @@ import (
 
 func (a *app) diffCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:   "diff ROOT A B",
+		Use:   "diff ROOT A [ROOT2] B",
 		Short: "Show what changed between two checkpoints",
-		Long: `Show what changed from checkpoint A to checkpoint B: the status, files, tensors and
-table rows. For numbers it gives the largest absolute change, the relative change
-(the L2 norm of the change over that of A) and any new NaNs and infinities.
+		Long: `Show what changed from checkpoint A to checkpoint B, which is of ROOT2 if that is
+given: the status, plain values, files, tensors and table rows. For tensors it gives
+the largest absolute change, the relative change (the L2 norm of the change over that
+of A) and any new NaNs and infinities.
 
 The exit code is 0 whether or not they differ.`,
-		Example: `  ckpt diff runs/exp1 41 42`,
-		Args:    operands,
+		Example: "  ckpt diff runs/exp1 41 42\n  ckpt diff runs/base latest runs/tuned latest",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) < 4 {
+				return operands(&cobra.Command{Use: "diff ROOT A B"}, args)
+			}
+			return operands(cmd, args)
+		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			ctx := cmd.Context()
-			store, numbers, err := a.openAndSelect(ctx, args)
+			split := len(args)
+			if split == 4 {
+				split = 2
+			}
+			store, numbers, err := a.openAndSelect(ctx, args[:split])
+			other, later := store, numbers
+			if err == nil && split < len(args) {
+				other, later, err = a.openAndSelect(ctx, args[split:])
+			}
 			if err != nil {
 				return err
 			}
-			store.Progress = nil // two readers at once would fight over the bar
+			store.Progress, other.Progress = nil, nil // two readers at once would fight over the bar
 			return store.Read(ctx, numbers[0], func(from *checkpoint.Checkpoint) error {
-				return store.Read(ctx, numbers[1], func(to *checkpoint.Checkpoint) error {
+				return other.Read(ctx, later[len(later)-1], func(to *checkpoint.Checkpoint) error {
 					diff, err := convert.Compare(ctx, from, to)
 					if err != nil {
 						return err
@@ -57,6 +71,9 @@ func printDiff(t *table, d *convert.Diff) {
 	for _, c := range d.Files {
 		t.row("file", c.Kind, c.Name, transition(c))
 	}
+	for _, c := range d.Values {
+		t.row("value", c.Kind, c.Name, transition(c))
+	}
 	for _, c := range d.Tensors {
 		facts := []string{transition(c.Change)}
 		if c.Drift != nil && c.Drift.Values > 0 {
@@ -79,9 +96,9 @@ func printDiff(t *table, d *convert.Diff) {
 // transition describes the sides of a change, once if they look alike.
 func transition(c convert.Change) string {
 	if c.Kind != convert.Changed || c.Before == c.After {
-		return fmt.Sprintf("%.80s", cmp.Or(c.After, c.Before))
+		return shorten(cmp.Or(c.After, c.Before))
 	}
-	return fmt.Sprintf("%.80s -> %.80s", c.Before, c.After)
+	return shorten(c.Before) + " -> " + shorten(c.After)
 }
 
 func driftFacts(d *convert.Drift, whereLargest string) (facts []string) {

@@ -24,6 +24,8 @@ import (
 
 func (a *app) exportCommand() *cobra.Command {
 	var selector checkpoint.Selector
+	var chosen choice
+	var dtype string
 	var force, pretrained bool
 	var folder convert.FolderOptions
 	var options convert.ExportOptions
@@ -39,22 +41,37 @@ two are alike; then all become PART/NAME, or else PART/FILE/NAME. A pattern may 
 any of these forms; in it, * is any text and ? is any character.
 
 With --pretrained, OUT is a new folder for from_pretrained. It gets one model's
-weights, in shards with an index, and its configuration and tokenizer files.`,
+weights, in shards with an index, and its configuration and tokenizer files. Of a
+model with PEFT adapters, it gets the adapters.
+
+--average writes the mean of several checkpoints, summed in a wider type, and
+--dtype another float type. Integers come from the newest checkpoint.`,
 		Example: `  ckpt export runs/exp1 model.safetensors --part model
   ckpt export runs/exp1 encoder.safetensors --number 42 --match 'encoder.*' --exclude '*.bias'
-  ckpt export runs/exp1 best/ --number best=loss:min --pretrained --shard-size 2GB`,
+  ckpt export runs/exp1 best/ --number best=loss:min --pretrained --shard-size 2GB
+  ckpt export runs/exp1 mean/ --pretrained --average last=5 --dtype bfloat16`,
 		Args: operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := checkExportFlags(cmd.Flags(), pretrained); err != nil {
 				return err
 			}
-			if pretrained {
-				return a.exportFolder(cmd.Context(), args[0], selector, folder, args[1])
+			if !cmd.Flags().Changed("average") {
+				chosen = only(selector)
 			}
-			return a.exportFile(cmd.Context(), args[0], selector, options, args[1], force)
+			folder.Blend.DType, options.Blend.DType = dtype, dtype
+			if pretrained {
+				return a.exportFolder(cmd.Context(), args[0], chosen, folder, args[1])
+			}
+			return a.exportFile(cmd.Context(), args[0], chosen, options, args[1], force)
 		},
 	}
 	addNumberFlag(cmd.Flags(), &selector, "export checkpoint `N` instead of the newest")
+	cmd.Flags().Func("average", "export the mean of the checkpoints `N,N,...`, or of the newest K sound ones with last=K", chosen.setAverage)
+	cmd.Flags().Func("dtype", "convert floats to `TYPE`: float16, bfloat16, float32 or float64", func(text string) (err error) {
+		dtype, err = convert.ParseFloatType(text)
+		return err
+	})
+	cmd.MarkFlagsMutuallyExclusive("number", "average")
 	cmd.Flags().StringSliceVar(&options.Parts, "part", nil, "export only this `PART`; may be repeated")
 	cmd.Flags().StringArrayVar(&options.Match, "match", nil, "export only tensors that fit this `PATTERN`; may be repeated")
 	cmd.Flags().StringArrayVar(&options.Exclude, "exclude", nil, "leave out tensors that fit this `PATTERN`; may be repeated")
@@ -82,12 +99,13 @@ func checkExportFlags(flags *pflag.FlagSet, pretrained bool) error {
 	return nil
 }
 
-func (a *app) exportFile(ctx context.Context, root string, selector checkpoint.Selector, options convert.ExportOptions, file string, force bool) error {
+func (a *app) exportFile(ctx context.Context, root string, chosen choice, options convert.ExportOptions, file string, force bool) error {
 	out, name, err := a.openFolderOf(ctx, file)
 	if err != nil {
 		return err
 	}
-	return a.readCheckpoint(ctx, root, selector, func(c *checkpoint.Checkpoint) error {
+	return a.readChoice(ctx, root, chosen, func(c *checkpoint.Checkpoint, others []*checkpoint.Checkpoint) error {
+		options.Blend.With = others
 		export, err := convert.PlanExport(ctx, c, options)
 		if err != nil {
 			return err
@@ -102,16 +120,17 @@ func (a *app) exportFile(ctx context.Context, root string, selector checkpoint.S
 			return err
 		}
 		a.printNotes(export.Notes)
-		return a.reportExport(c.Info, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
+		return a.reportExport(c.Info, others, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
 	})
 }
 
-func (a *app) exportFolder(ctx context.Context, root string, selector checkpoint.Selector, options convert.FolderOptions, folder string) error {
+func (a *app) exportFolder(ctx context.Context, root string, chosen choice, options convert.FolderOptions, folder string) error {
 	out, name, err := a.openFolderOf(ctx, trailingSlashes.ReplaceAllString(folder, "$1$2"))
 	if err != nil {
 		return err
 	}
-	return a.readCheckpoint(ctx, root, selector, func(c *checkpoint.Checkpoint) error {
+	return a.readChoice(ctx, root, chosen, func(c *checkpoint.Checkpoint, others []*checkpoint.Checkpoint) error {
+		options.Blend.With = others
 		export, err := convert.PlanFolderExport(ctx, c, options)
 		if err != nil {
 			return err
@@ -125,25 +144,12 @@ func (a *app) exportFolder(ctx context.Context, root string, selector checkpoint
 			a.logger().Warn("no config.json was saved, so from_pretrained will need config=; a Python Saver stores one if it is given pretrained=")
 		}
 		a.printNotes(export.Notes)
-		return a.reportExport(c.Info, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
+		return a.reportExport(c.Info, others, export.Tensors, export.Size, strings.TrimSuffix(out.String(), "/")+"/"+name)
 	})
 }
 
 // trailingSlashes end a path, or come before a URL's query.
 var trailingSlashes = regexp.MustCompile(`^([^?]*?)/*(\?.*)?$`)
-
-// readCheckpoint may call read again, so that must print nothing until it has read all.
-func (a *app) readCheckpoint(ctx context.Context, root string, selector checkpoint.Selector, read func(*checkpoint.Checkpoint) error) error {
-	store, err := a.open(ctx, root)
-	if err != nil {
-		return err
-	}
-	number, err := store.Select(ctx, selector)
-	if err != nil {
-		return err
-	}
-	return store.Read(ctx, number, read)
-}
 
 // openFolderOf returns the folder of a file's path or URL, and the name within it.
 func (a *app) openFolderOf(ctx context.Context, file string) (fs.FS, string, error) {
@@ -165,24 +171,32 @@ func (a *app) openFolderOf(ctx context.Context, file string) (fs.FS, string, err
 	return store.FS, name, err
 }
 
-func (a *app) reportExport(info checkpoint.Info, tensors []safetensors.Entry, bytes int64, path string) error {
+func (a *app) reportExport(info checkpoint.Info, others []*checkpoint.Checkpoint, tensors []safetensors.Entry, bytes int64, path string) error {
 	type exported struct {
 		Name  string  `json:"name"`
 		DType string  `json:"dtype"`
 		Shape []int64 `json:"shape"`
 	}
 	result := struct {
-		Number  int64      `json:"number"`
-		Step    int64      `json:"step"`
-		Path    string     `json:"path"`
-		Bytes   int64      `json:"bytes"`
-		Tensors []exported `json:"tensors"`
+		Number   int64      `json:"number"`
+		Step     int64      `json:"step"`
+		Averaged []int64    `json:"averaged,omitempty"`
+		Path     string     `json:"path"`
+		Bytes    int64      `json:"bytes"`
+		Tensors  []exported `json:"tensors"`
 	}{Number: info.Number, Step: info.Status.Step, Path: path, Bytes: bytes}
 	for _, t := range tensors {
 		result.Tensors = append(result.Tensors, exported{t.Name, t.DType, append([]int64{}, t.Shape...)})
 	}
+	what := fmt.Sprintf("checkpoint %d", info.Number)
+	if len(others) > 0 {
+		for _, c := range others {
+			result.Averaged = append(result.Averaged, c.Info.Number)
+		}
+		result.Averaged = append(result.Averaged, info.Number)
+		what = "the mean of checkpoints " + strings.ReplaceAll(strings.Trim(fmt.Sprint(result.Averaged), "[]"), " ", ", ")
+	}
 	return a.report(result, func(t *table) {
-		t.linef("exported %s of checkpoint %d (step %d, %s) to %s",
-			english.Plural(len(tensors), "tensor", ""), info.Number, info.Status.Step, size(bytes), path)
+		t.linef("exported %s of %s (step %d, %s) to %s", english.Plural(len(tensors), "tensor", ""), what, info.Status.Step, size(bytes), path)
 	})
 }

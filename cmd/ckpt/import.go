@@ -24,17 +24,23 @@ func (a *app) importCommand() *cobra.Command {
 	var importOptions convert.ImportOptions
 	cmd := &cobra.Command{
 		Use:   "import ROOT PATH...",
-		Short: "Make a checkpoint from safetensors or Paddle files",
+		Short: "Make a checkpoint from PyTorch, safetensors or Paddle files",
 		Long: `Make the next checkpoint from local files and folders, recognizing their formats:
-safetensors, also sharded with an index; Paddle's LoDTensor files, .pdparams and
-.pdopt pickles, checkpoint folders and parameter-server text dumps.
+files of torch.save, such as Lightning's .ckpt and pytorch_model.bin; folders of
+torch.distributed.checkpoint; safetensors, also sharded with an index; Paddle's
+LoDTensor files, .pdparams and .pdopt pickles, checkpoint folders and
+parameter-server text dumps.
 
-Tensors go into the part "model", those of a .pdopt file into "optimizer", and
-each table into a part of its own. Write PART=PATH to choose the part.
+PyTorch's files become a Python state with the same keys, or with the key "model"
+for a bare state_dict. Write KEY=PATH to put a file under a key of your own.
+
+Other tensors go into the part "model", those of a .pdopt file into "optimizer",
+and each table into a part of its own. Write PART=PATH to choose the part.
 
 Nothing in a pickle is executed. All input is checked before ROOT is touched; only
 then is any other writer of ROOT fenced.`,
-		Example: `  ckpt import runs/exp1 model.safetensors.index.json
+		Example: `  ckpt import runs/exp1 last.ckpt
+  ckpt import runs/exp1 model.safetensors.index.json
   ckpt import runs/exp1 net.pdparams net.pdopt --step 12000
   ckpt import runs/ctr users=dump/000 dense=dump/001`,
 		Args: operands,
@@ -50,7 +56,11 @@ then is any other writer of ROOT fenced.`,
 			if err != nil {
 				return err
 			}
+			defer input.Close()
 			a.printNotes(input.Notes)
+			if !cmd.Flags().Changed("step") {
+				status.Step = input.Status.Step
+			}
 			if !cmd.Flags().Changed("epoch") {
 				status.Epoch = input.Status.Epoch
 			}
@@ -96,6 +106,7 @@ func addImportFlags(flags *pflag.FlagSet, options *convert.ImportOptions) {
 		}
 		return nil
 	})
+	flags.BoolVar(&options.SkipUnknown, "skip-unknown", false, "leave out, and list, the objects in PyTorch's files that import does not know")
 	flags.BoolVar(&options.ByPosition, "by-position", false, "number a combined file's variables, even if it has an info file")
 
 	tables := &options.Tables

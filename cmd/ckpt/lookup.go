@@ -29,7 +29,7 @@ table lacks is shown as absent, and is not an error.`,
 			if err != nil {
 				return err
 			}
-			return a.readCheckpoint(cmd.Context(), args[0], selector, func(c *checkpoint.Checkpoint) error {
+			return a.readChoice(cmd.Context(), args[0], only(selector), func(c *checkpoint.Checkpoint, _ []*checkpoint.Checkpoint) error {
 				columns, rows, err := convert.Lookup(cmd.Context(), c, part, keys)
 				if err != nil {
 					return err

@@ -9,6 +9,7 @@ package shards
 
 import (
 	"encoding/binary"
+	"iter"
 	"math/bits"
 	"slices"
 
@@ -76,6 +77,29 @@ func (b Box) Intersect(other Box) Box {
 		both.Shape[axis] = max(0, min(b.end(axis), other.end(axis))-both.Offset[axis])
 	}
 	return both
+}
+
+// Slabs cuts an array, whose elements have so many bits, into consecutive boxes of at most limit bytes.
+func Slabs(shape []int64, elementBits, limit int64) iter.Seq[Box] {
+	var cut func(b Box, axis int, yield func(Box) bool) bool
+	cut = func(b Box, axis int, yield func(Box) bool) bool {
+		if b.Volume()*elementBits <= limit*8 {
+			return yield(b)
+		}
+		step := max(1, limit*8/(b.Volume()/b.Shape[axis]*elementBits))
+		if step > 4 {
+			step &^= 3 // four packed elements end on a byte
+		}
+		for at := int64(0); at < b.Shape[axis]; at += step {
+			part := Box{slices.Clone(b.Offset), slices.Clone(b.Shape)}
+			part.Offset[axis], part.Shape[axis] = at, min(step, b.Shape[axis]-at)
+			if !cut(part, axis+1, yield) {
+				return false
+			}
+		}
+		return true
+	}
+	return func(yield func(Box) bool) { cut(Whole(shape), 0, yield) }
 }
 
 // A Tiling adds up boxes, to tell whether they fill a larger one exactly. It takes time in

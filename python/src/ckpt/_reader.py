@@ -142,6 +142,8 @@ class Reader:
         out: str | os.PathLike[str],
         *,
         number: Number | None = None,
+        average: str | Sequence[Number] | None = None,
+        dtype: object = None,
         pretrained: bool = False,
         model: str | None = None,
         shard_size: int | str | None = None,
@@ -152,14 +154,17 @@ class Reader:
     ) -> Exported:
         """Writes one safetensors file or, with pretrained, a folder for from_pretrained.
 
-        out is a path or URL, and the options are the flags of `ckpt export`.
+        out is a path or URL, and the options are the flags of `ckpt export`. average is a list of
+        checkpoints or "last=K", and dtype a name or a type such as torch.bfloat16.
         """
         check_number(number)
         options = flags(number=number, pretrained=pretrained, model=model, shard_size=shard_size, force=force)
+        options += flags(average=_spell_average(average), dtype=getattr(dtype, "__name__", dtype))
         options += repeated("part", part) + repeated("match", match) + repeated("exclude", exclude)
         record = self._command.run("export", options, self.root, os.fspath(out))
         names = tuple(tensor["name"] for tensor in record["tensors"])
-        return Exported(record["number"], record["step"], record["path"], record["bytes"], names)
+        averaged = tuple(record.get("averaged", ()))
+        return Exported(record["number"], record["step"], record["path"], record["bytes"], names, averaged)
 
     def _number_after(self, after: Number) -> int:
         check_number(after or None)
@@ -173,6 +178,14 @@ class Reader:
     def _watch(self, after: int, interval: float, timeout: float | None) -> Iterator[Checkpoint]:
         with reading(self) as session:
             yield from session.watch(after, interval=interval, timeout=timeout)
+
+
+def _spell_average(average: str | Sequence[Number] | None) -> str | None:
+    if average is None or isinstance(average, str):
+        return average
+    if isinstance(average, int):
+        raise UsageError(f'average takes a list of checkpoints, or "last={average}"')
+    return ",".join(map(str, average))
 
 
 def reading(reader: Reader) -> contextlib.AbstractContextManager[Session]:

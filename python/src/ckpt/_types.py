@@ -134,6 +134,7 @@ class Exported:
     path: str
     bytes: int
     tensors: tuple[str, ...]
+    averaged: tuple[int, ...] = ()  # the checkpoints of a mean, of which number is the newest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/blend"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
@@ -37,9 +38,12 @@ type array struct {
 	tiedPaths []string
 
 	// The first of these that is set gives the data.
-	stored *tensor.Stored
-	write  func(ctx context.Context, w io.Writer) error
+	blended *blend.Tensor
+	stored  *tensor.Stored
+	write   func(ctx context.Context, w io.Writer) error
 }
+
+var le = binary.LittleEndian
 
 // Positions in array.names.
 const (
@@ -192,18 +196,25 @@ func writeSparse(table *ps.Stored, encode func(b []byte, key uint64, row []float
 // writeArrays writes the data of the arrays, one after another.
 func writeArrays(ctx context.Context, w io.Writer, arrays []array) (err error) {
 	for len(arrays) > 0 && err == nil {
-		if arrays[0].stored == nil {
-			err, arrays = arrays[0].write(ctx, w), arrays[1:]
-			continue
-		}
 		// Tensors go together, so that small ones that share a chunk fetch it once.
-		var run []*tensor.Stored
-		for ; len(arrays) > 0 && arrays[0].stored != nil; arrays = arrays[1:] {
-			run = append(run, arrays[0].stored)
+		switch {
+		case arrays[0].blended != nil:
+			err = blend.Write(ctx, w, takeRun(&arrays, func(a array) *blend.Tensor { return a.blended }))
+		case arrays[0].stored != nil:
+			err = tensor.Concat(ctx, w, takeRun(&arrays, func(a array) *tensor.Stored { return a.stored })...)
+		default:
+			err, arrays = arrays[0].write(ctx, w), arrays[1:]
 		}
-		err = tensor.Concat(ctx, w, run...)
 	}
 	return err
+}
+
+// takeRun removes the first arrays for as long as they have that field, and returns those fields.
+func takeRun[T any](arrays *[]array, field func(array) *T) (run []*T) {
+	for ; len(*arrays) > 0 && field((*arrays)[0]) != nil; *arrays = (*arrays)[1:] {
+		run = append(run, field((*arrays)[0]))
+	}
+	return run
 }
 
 // readArrays streams the data of the arrays until stop is called.

@@ -12,6 +12,7 @@ import (
 	"strconv"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
 	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/tensor"
@@ -27,6 +28,7 @@ type Diff struct {
 	Status  []Change       `json:"status"`
 	Parts   []Change       `json:"parts"`
 	Files   []Change       `json:"files"`
+	Values  []Change       `json:"values"`
 	Tensors []TensorChange `json:"tensors"`
 	Tables  []TableChange  `json:"tables"`
 
@@ -55,7 +57,7 @@ const (
 
 // Empty reports whether the checkpoints hold the same.
 func (d *Diff) Empty() bool {
-	return len(d.Status)+len(d.Parts)+len(d.Files)+len(d.Tensors)+len(d.Tables) == 0
+	return len(d.Status)+len(d.Parts)+len(d.Files)+len(d.Values)+len(d.Tensors)+len(d.Tables) == 0
 }
 
 // Compare streams both checkpoints, verifying what it reads.
@@ -64,19 +66,41 @@ func Compare(ctx context.Context, from, to *checkpoint.Checkpoint) (*Diff, error
 		From: from.Info.Number, To: to.Info.Number,
 		Status: compareText(statusFields(from.Info.Status), statusFields(to.Info.Status)),
 		Parts:  compareText(partKinds(from), partKinds(to)),
-		Files:  []Change{}, Tensors: []TensorChange{}, Tables: []TableChange{},
+		Files:  []Change{}, Values: []Change{}, Tensors: []TensorChange{}, Tables: []TableChange{},
 	}
+	// A Python state has in one part what others keep in several, so those are compared as one.
+	var joinedBefore, joinedAfter []array
+	isJoined := pystate.IsState(from) != pystate.IsState(to)
 	for _, part := range unionOfKeys(partKinds(from), partKinds(to)) {
 		before, errBefore := openPart(ctx, from, part)
 		after, errAfter := openPart(ctx, to, part)
 		if err := cmp.Or(errBefore, errAfter); err != nil {
 			return nil, err
 		}
-		if err := d.comparePart(ctx, part, before, after); err != nil {
+		if isJoined {
+			joinedBefore, joinedAfter = append(joinedBefore, before.takeAsState(from, part)...), append(joinedAfter, after.takeAsState(to, part)...)
+		}
+		err := d.compareValues(ctx, part, from.Source(part), to.Source(part))
+		if err == nil {
+			err = d.comparePart(ctx, part, before, after)
+		}
+		if err != nil {
 			return nil, fmt.Errorf("part %s: %w", part, err)
 		}
 	}
-	return d, nil
+	return d, d.compareArrays(ctx, joinedBefore, joinedAfter)
+}
+
+// takeAsState removes the arrays of a part of tensors, and names them as a Python state would.
+func (p *partContents) takeAsState(c *checkpoint.Checkpoint, part string) (taken []array) {
+	if src := c.Source(part); src == nil || src.Shares[0].Kind != tensor.Kind {
+		return nil
+	}
+	taken, p.arrays = p.arrays, nil
+	for i := 0; i < len(taken) && (part != pystate.TensorsPart || !pystate.IsState(c)); i++ {
+		taken[i].names = arrayNames(pystate.TensorsPart, "", part+"."+taken[i].names[ownName])
+	}
+	return taken
 }
 
 // partContents is what there is to compare of a part. A missing part has nothing.

@@ -3,6 +3,8 @@ package convert
 import (
 	"bytes"
 	"math"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/numbers"
 )
 
 // A Drift measures how far numbers have moved. Largest and Relative leave out
@@ -25,14 +27,14 @@ type Drift struct {
 // add takes in one pair of values, and reports whether it is the largest change so far.
 func (d *Drift) add(before, after float64, changed bool) (largest bool) {
 	d.Values++
-	if isFinite(before) {
+	if numbers.IsFinite(before) {
 		d.oldSquares += before * before
 	}
 	if !changed {
 		return false
 	}
 	d.Changed++
-	if !isFinite(before) || !isFinite(after) {
+	if !numbers.IsFinite(before) || !numbers.IsFinite(after) {
 		d.countNew(before, after)
 		return false
 	}
@@ -54,30 +56,28 @@ func (d *Drift) countNew(before, after float64) {
 }
 
 // addAll takes in runs of equally many numbers, whose types may differ.
-func (d *Drift) addAll(before, after []byte, from, to numberType, sameType bool) {
-	for ; len(after) > 0; before, after = before[from.size:], after[to.size:] {
-		x, y := from.decode(before), to.decode(after)
+func (d *Drift) addAll(before, after []byte, from, to numbers.Type, sameType bool) {
+	for ; len(after) > 0; before, after = before[from.Size:], after[to.Size:] {
+		x, y := from.Decode(before), to.Decode(after)
 		if sameType {
-			d.add(x, y, !bytes.Equal(before[:from.size], after[:to.size]))
+			d.add(x, y, !bytes.Equal(before[:from.Size], after[:to.Size]))
 		} else {
 			d.add(x, y, x != y && (!math.IsNaN(x) || !math.IsNaN(y)))
 		}
 	}
 }
 
-func (d *Drift) addUnchanged(data []byte, t numberType) {
-	d.Values += int64(len(data) / t.size)
-	for ; len(data) > 0; data = data[t.size:] {
-		if x := t.decode(data); isFinite(x) {
+func (d *Drift) addUnchanged(data []byte, t numbers.Type) {
+	d.Values += int64(len(data) / t.Size)
+	for ; len(data) > 0; data = data[t.Size:] {
+		if x := t.Decode(data); numbers.IsFinite(x) {
 			d.oldSquares += x * x
 		}
 	}
 }
 
 func (d *Drift) finish() {
-	if relative := math.Sqrt(d.changeSquares / d.oldSquares); isFinite(relative) && isFinite(d.oldSquares) {
+	if relative := math.Sqrt(d.changeSquares / d.oldSquares); numbers.IsFinite(relative) && numbers.IsFinite(d.oldSquares) {
 		d.Relative = &relative
 	}
 }
-
-func isFinite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"io"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/numbers"
 )
 
 // compareStep is how many numbers are compared at a time.
@@ -20,8 +22,8 @@ type TensorChange struct {
 
 // comparableArrays reports whether two arrays can be compared element by element.
 func comparableArrays(a, b array) bool {
-	from, to := numberTypes[a.dtype], numberTypes[b.dtype]
-	sameCount := from.size > 0 && to.size > 0 && a.size/int64(from.size) == b.size/int64(to.size)
+	from, to := numbers.Types[a.dtype], numbers.Types[b.dtype]
+	sameCount := from.Size > 0 && to.Size > 0 && a.size/int64(from.Size) == b.size/int64(to.Size)
 	return a.hasShapeOf(b) && (a.dtype == b.dtype || sameCount)
 }
 
@@ -84,10 +86,10 @@ type comparer struct {
 }
 
 // typeOf returns how to decode an array, or how to step through its bytes.
-func typeOf(a array) (t numberType, decoded bool) {
-	t, decoded = numberTypes[a.dtype]
+func typeOf(a array) (t numbers.Type, decoded bool) {
+	t, decoded = numbers.Types[a.dtype]
 	if !decoded {
-		t = numberTypes["U8"]
+		t = numbers.Types["U8"]
 	}
 	return t, decoded
 }
@@ -96,9 +98,9 @@ func (c *comparer) compare(a, b array) (drift *Drift, same bool, err error) {
 	from, _ := typeOf(a)
 	to, decoded := typeOf(b)
 	drift = new(Drift)
-	for left := b.size / int64(to.size); left > 0; left -= compareStep {
+	for left := b.size / int64(to.Size); left > 0; left -= compareStep {
 		n := int(min(left, compareStep))
-		x, y := c.x[:n*from.size], c.y[:n*to.size]
+		x, y := c.x[:n*from.Size], c.y[:n*to.Size]
 		if _, err := io.ReadFull(c.before, x); err != nil {
 			return nil, false, err
 		}
@@ -128,8 +130,8 @@ func (c *comparer) countNonFinite(b array) (*Drift, error) {
 		if _, err := io.ReadFull(c.after, y); err != nil {
 			return nil, err
 		}
-		for ; len(y) > 0; y = y[t.size:] {
-			drift.countNew(0, t.decode(y))
+		for ; len(y) > 0; y = y[t.Size:] {
+			drift.countNew(0, t.Decode(y))
 		}
 	}
 	if !decoded {

@@ -2,6 +2,7 @@ package convert
 
 import (
 	"encoding/json"
+	"fmt"
 	"math"
 	"os"
 	"slices"
@@ -129,12 +130,11 @@ func TestDiffReportsDamageNotChange(t *testing.T) {
 	}
 }
 
-func TestDecodesNarrowFloats(t *testing.T) {
-	for h, want := range map[uint16]float64{0x3c00: 1, 0xc000: -2, 0x7bff: 65504, 0x0001: 0x1p-24, 0xfc00: math.Inf(-1)} {
-		require.Equal(t, want, fromFloat16(h))
+func TestDiffNamesAValueOnceUnlessRanksDisagree(t *testing.T) {
+	state := func(rate float64, position int) parts {
+		return pythonState(t, fmt.Sprintf(`{"lr": %v, "data": {"$dict": [[0, %d]]}}`, rate, position), nil)
 	}
-	for b, want := range map[byte]float64{0x38: 1, 0xfe: -448, 0x01: 0x1p-9} {
-		require.Equal(t, want, fromE4M3(b))
-	}
-	require.True(t, math.IsNaN(fromFloat16(0x7e00)) && math.IsNaN(fromE4M3(0x7f)))
+	diff, err := Compare(t.Context(), saveRanks(t, state(0.5, 1), state(0.5, 1)), saveRanks(t, state(0.25, 1), state(0.25, 2)))
+	require.NoError(t, err)
+	require.Equal(t, []Change{{"lr", Changed, "0.5", "0.25"}, {"rank-1/data.0", Changed, "1", "2"}}, diff.Values)
 }

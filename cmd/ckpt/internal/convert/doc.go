@@ -1,5 +1,5 @@
 // Package convert moves state into and out of checkpoints, and compares them:
-// import from safetensors and Paddle, export to safetensors, diff and key lookup.
+// import from PyTorch, safetensors and Paddle, export to safetensors, diff and key lookup.
 //
 // An import checks all of its input before anything touches a store. Export, diff
 // and lookup only read the checkpoints that they are given.

@@ -14,6 +14,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
@@ -30,6 +31,7 @@ const stagePrefix = ".ckpt-export-"
 type ExportOptions struct {
 	Parts          []string
 	Match, Exclude []string
+	Blend          Blend
 }
 
 // An Export is a safetensors file that is laid out and not yet written.
@@ -53,11 +55,26 @@ func PlanExport(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOption
 	if err != nil {
 		return nil, err
 	}
-	e, err := layOutFile(arrays, uniqueName(arrays, ownName))
+	position := uniqueName(arrays, ownName)
+	named := byName(arrays, position)
+	blendNotes, err := opts.Blend.apply(c, named, func(other *checkpoint.Checkpoint) (map[string]array, error) {
+		arrays, _, err := selectArrays(ctx, other, opts)
+		if err != nil {
+			return nil, fmt.Errorf("checkpoint %d: %w", other.Info.Number, err)
+		}
+		return byName(arrays, max(position, uniqueName(arrays, ownName))), nil
+	})
 	if err != nil {
 		return nil, err
 	}
-	e.Notes = notes
+	for i, a := range arrays {
+		arrays[i] = named[a.names[position]]
+	}
+	e, err := layOutFile(arrays, position)
+	if err != nil {
+		return nil, err
+	}
+	e.Notes = append(notes, blendNotes...)
 	return e, nil
 }
 
@@ -87,7 +104,7 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 			return nil, nil, errNoPart(c, part)
 		}
 	}
-	excluded := globMatcher(opts.Exclude...)
+	excluded := Matcher(opts.Exclude...)
 	choice := fileChoice{
 		canDoWithout: func(file string, err error) bool {
 			return excluded(file) && (errors.Is(err, checkpoint.ErrIncompatible) || errors.Is(err, errIncomplete))
@@ -102,9 +119,9 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 			if err != nil {
 				return nil, nil, fmt.Errorf("part %s: %w", part, err)
 			}
-			if part == tensorsPart && len(opts.Match)+len(opts.Exclude) > 0 {
-				if err := addStatePaths(ctx, arrays, c.Source(valuesPart)); err != nil {
-					return nil, nil, fmt.Errorf("part %s: %w", valuesPart, err)
+			if part == pystate.TensorsPart && len(opts.Match)+len(opts.Exclude) > 0 {
+				if err := addStatePaths(ctx, arrays, c.Source(pystate.ValuesPart)); err != nil {
+					return nil, nil, fmt.Errorf("part %s: %w", pystate.ValuesPart, err)
 				}
 			}
 			all, notes = append(all, arrays...), append(notes, partNotes...)
@@ -121,13 +138,13 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 func (opts ExportOptions) filter(all []array) (selected []array, notes []string, _ error) {
 	// A mistyped pattern would otherwise leave out tensors without a word.
 	for _, pattern := range opts.Match {
-		fits := globMatcher(pattern)
+		fits := Matcher(pattern)
 		isFit := func(a array) bool { return a.isNamed(fits) }
 		if !slices.ContainsFunc(all, func(a array) bool { return slices.ContainsFunc(a.underEachPath(), isFit) }) {
 			return nil, nil, fmt.Errorf("no tensor matches %q; names look like %q", pattern, all[0].names[nameWithPart])
 		}
 	}
-	matches, excluded := globMatcher(opts.Match...), globMatcher(opts.Exclude...)
+	matches, excluded := Matcher(opts.Match...), Matcher(opts.Exclude...)
 	isLeftOut := func(a array) bool { return len(opts.Match) > 0 && !a.isNamed(matches) || a.isNamed(excluded) }
 	for _, a := range all {
 		wanted := slices.DeleteFunc(a.underEachPath(), isLeftOut)
@@ -150,11 +167,11 @@ func errNoPart(c *checkpoint.Checkpoint, part string) error {
 }
 
 func (a array) isNamed(fits func(string) bool) bool {
-	return slices.ContainsFunc(a.names[:], fits) || a.statePath != "" && slices.ContainsFunc([]string{a.statePath, tensorsPart + "/" + a.statePath}, fits)
+	return slices.ContainsFunc(a.names[:], fits) || a.statePath != "" && slices.ContainsFunc([]string{a.statePath, pystate.TensorsPart + "/" + a.statePath}, fits)
 }
 
-// globMatcher returns a test for whether a name fits any of the patterns.
-func globMatcher(patterns ...string) func(string) bool {
+// Matcher returns a test for whether a name fits any of the patterns.
+func Matcher(patterns ...string) func(string) bool {
 	wildcards := strings.NewReplacer(`\\`, `\\`, `\*`, ".*", `\?`, ".")
 	var choices []string
 	for _, pattern := range patterns {

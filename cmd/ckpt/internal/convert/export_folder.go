@@ -9,6 +9,7 @@ import (
 	"io"
 	"maps"
 	"path"
+	"regexp"
 	"slices"
 
 	"github.com/google/uuid"
@@ -32,6 +33,7 @@ type FolderOptions struct {
 	Model string
 	// ShardSize bounds the tensors of one file, unless it has only one. The default is 5 GB.
 	ShardSize int64
+	Blend     Blend
 }
 
 // A FolderExport is a folder for from_pretrained that is laid out and not yet written.
@@ -59,13 +61,45 @@ type weightIndex struct {
 func PlanFolderExport(ctx context.Context, c *checkpoint.Checkpoint, opts FolderOptions) (*FolderExport, error) {
 	m, err := findModel(ctx, c, opts.Model)
 	if err != nil {
-		return nil, fmt.Errorf("checkpoint %d: %w", c.Info.Number, err)
+		return nil, err
 	}
-	e := &FolderExport{HasConfig: m.files[configFile] != nil, Notes: m.notes}
+	notes, err := opts.Blend.apply(c, m.weights, func(other *checkpoint.Checkpoint) (map[string]array, error) {
+		m, err := findModel(ctx, other, opts.Model)
+		if err != nil {
+			return nil, err
+		}
+		return m.weights, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	e := &FolderExport{Notes: append(m.notes, notes...)}
 	for _, name := range slices.Sorted(maps.Keys(m.files)) {
-		e.add(name, m.files[name].Size(), copyOf(m.files[name]))
+		e.HasConfig = e.HasConfig || name == configFile || path.Base(name) == adapterConfigFile
+		if name != configFile || opts.Blend.DType == "" {
+			e.add(name, m.files[name].Size(), copyOf(m.files[name]))
+			continue
+		}
+		config, err := m.files[name].ReadAll(ctx)
+		if err != nil {
+			return nil, err
+		}
+		e.addText(name, configuredDType.ReplaceAll(config, []byte("${1}"+floatNames[opts.Blend.DType][0]+`"`)))
+	}
+	if m.adapters != nil {
+		return e, e.addAdapters(m)
 	}
 	return e, e.addWeights(m.splitIntoShards(cmp.Or(opts.ShardSize, 5e9)))
+}
+
+// configuredDType is where a configuration, or one within it, names the type that from_pretrained converts to.
+var configuredDType = regexp.MustCompile(`("(?:torch_)?dtype"\s*:\s*")b?float\d\d"`)
+
+func (e *FolderExport) addText(name string, text []byte) {
+	e.add(name, int64(len(text)), func(_ context.Context, w io.Writer) error {
+		_, err := w.Write(text)
+		return err
+	})
 }
 
 func (e *FolderExport) add(name string, size int64, write func(context.Context, io.Writer) error) {
@@ -93,10 +127,7 @@ func (e *FolderExport) addWeights(shards [][]array) error {
 		}
 	}
 	text, err := json.MarshalIndent(index, "", "  ")
-	e.add(indexFile, int64(len(text)), func(_ context.Context, w io.Writer) error {
-		_, err := w.Write(text)
-		return err
-	})
+	e.addText(indexFile, text)
 	return err
 }
 

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/fs/memfs"
@@ -46,7 +47,7 @@ func (files tree) parts(t *testing.T, name string) parts {
 
 func pythonState(t *testing.T, state string, stored tensors) parts {
 	values := tree{"value.json": `{"format": 1, "state": ` + state + `}`}
-	return append(values.parts(t, valuesPart), tree{"tensors.safetensors": stored.file(t)}.parts(t, tensorsPart)...)
+	return append(values.parts(t, pystate.ValuesPart), tree{"tensors.safetensors": stored.file(t)}.parts(t, pystate.TensorsPart)...)
 }
 
 // readFolder returns the weights as from_pretrained finds them, and the names of all files.

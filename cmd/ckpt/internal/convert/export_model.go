@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
 )
 
 // A model is what from_pretrained needs, by the names that it expects.
@@ -22,13 +23,23 @@ type model struct {
 	weights map[string]array
 	// files are the configuration and the tokenizer.
 	files map[string]*checkpoint.StoredFile
-	notes []string
+	// adapters, if set, is all that is exported of the weights.
+	adapters adapters
+	notes    []string
 }
 
 func findModel(ctx context.Context, c *checkpoint.Checkpoint, where string) (*model, error) {
+	m, err := findModelIn(ctx, c, where)
+	if err != nil {
+		return nil, fmt.Errorf("checkpoint %d: %w", c.Info.Number, err)
+	}
+	return m, nil
+}
+
+func findModelIn(ctx context.Context, c *checkpoint.Checkpoint, where string) (*model, error) {
 	m := &model{weights: map[string]array{}, files: map[string]*checkpoint.StoredFile{}}
 	switch {
-	case c.Source(tensorsPart) != nil && c.Source(valuesPart) != nil:
+	case pystate.IsState(c):
 		return m, m.takeFromState(ctx, c, cmp.Or(where, "model"))
 	case c.Source(checkpoint.DirPart) != nil:
 		return m, m.takeFromFolder(ctx, c.Source(checkpoint.DirPart), path.Clean(where))
@@ -86,16 +97,21 @@ func (m *model) takeWeights(ctx context.Context, src *checkpoint.Source, dir str
 		func(name string) bool { return name == indexFile },
 		func(name string) bool { return strings.HasPrefix(name, "model-") && shardName.MatchString(name) },
 		rankName.MatchString,
+		func(name string) bool { return name == adapterWeightsFile },
 	} {
 		chosen := folder.weightFolder
 		chosen.files = slices.DeleteFunc(slices.Clone(chosen.files), func(f *weightFile) bool {
 			return path.Dir(f.name) != dir || !isEntrance(path.Base(f.name))
 		})
 		if len(chosen.files) > 0 {
-			return m.takeFirstSet(ctx, folder, chosen.sets(ctx), mergeFolder(src, "."))
+			err := m.takeFirstSet(ctx, folder, chosen.sets(ctx), mergeFolder(src, "."))
+			if path.Base(chosen.files[0].name) == adapterWeightsFile {
+				m.asAdapter()
+			}
+			return err
 		}
 	}
-	return fmt.Errorf("its folder %q has neither %s nor shards of it; --model names another folder", dir, weightsFile)
+	return fmt.Errorf("its folder %q has neither %s nor shards of it, nor %s; --model names another folder", dir, weightsFile, adapterWeightsFile)
 }
 
 // takeFirstSet fails unless the other sets are the copies of other ranks.

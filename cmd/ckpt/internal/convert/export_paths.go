@@ -2,7 +2,6 @@ package convert
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"maps"
 	"regexp"
@@ -10,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
 )
 
 // A Python state stores a tied tensor under only the first of its paths, and a rank's own
@@ -20,7 +20,7 @@ var ownerPrefix = regexp.MustCompile(`^rank-\d+/`)
 // addStatePaths does nothing unless values is that part of a Python state.
 func addStatePaths(ctx context.Context, arrays []array, values *checkpoint.Source) error {
 	pathsOf, err := readPathsByStoredName(ctx, values)
-	if errors.Is(err, errNotPythonState) || errors.As(err, new(*json.UnmarshalTypeError)) {
+	if errors.Is(err, pystate.ErrOther) {
 		return nil
 	}
 	if err != nil {
@@ -41,18 +41,15 @@ func addStatePaths(ctx context.Context, arrays []array, values *checkpoint.Sourc
 
 func readPathsByStoredName(ctx context.Context, values *checkpoint.Source) (map[string]map[string]bool, error) {
 	if values == nil {
-		return nil, errNotPythonState
+		return nil, pystate.ErrOther
 	}
 	pathsOf := map[string]map[string]bool{}
 	for _, share := range values.Shares {
-		if len(share.Files) != 1 || share.Files[0].Name() != "value.json" {
-			return nil, errNotPythonState
-		}
-		paths, err := readTensorPaths(ctx, share)
+		leaves, err := pystate.Read(ctx, share)
 		if err != nil {
 			return nil, err
 		}
-		for path, storedName := range paths {
+		for path, storedName := range leaves.Tensors {
 			if pathsOf[storedName] == nil {
 				pathsOf[storedName] = map[string]bool{}
 			}

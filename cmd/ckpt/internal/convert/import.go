@@ -14,6 +14,8 @@ import (
 	"github.com/dustin/go-humanize/english"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/torchfile"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -25,6 +27,8 @@ type ImportOptions struct {
 	ByPosition bool
 	// Tables describes the rows of text dumps.
 	Tables TableOptions
+	// SkipUnknown leaves out the objects of PyTorch's files that are not known, with a note for each.
+	SkipUnknown bool
 }
 
 // An Import is input that has been checked in full and is ready to be saved.
@@ -36,24 +40,35 @@ type Import struct {
 	Contents map[string]string
 	// Notes tells of files that were passed over and of what was assumed.
 	Notes []string
+
+	torch *torchfile.Reader
 }
+
+// Close frees what the parts need to be saved.
+func (im *Import) Close() error { return im.torch.Close() }
 
 // ReadImport recognizes and checks local files and directories. It touches no
 // store, so bad input neither commits a checkpoint nor fences a running writer.
 //
 // An input written as PART=PATH goes into that part. Otherwise tensors go into
 // "model", those of a .pdopt file into "optimizer", and each table into its own.
-func ReadImport(ctx context.Context, inputs []string, opts ImportOptions) (*Import, error) {
+// With any file of PyTorch, all tensors go into one Python state, and PART is a key of it.
+func ReadImport(ctx context.Context, inputs []string, opts ImportOptions) (_ *Import, err error) {
 	if err := opts.Tables.Validate(); err != nil {
 		return nil, err
 	}
 	im := &importer{
-		Import:  Import{Contents: map[string]string{}},
+		Import:  Import{Contents: map[string]string{}, torch: new(torchfile.Reader)},
 		opts:    opts,
 		tensors: map[string]*tensorFiles{},
 		dumps:   map[string][]dumpFile{},
 		seen:    map[location]bool{},
 	}
+	defer func() {
+		if err != nil {
+			_ = im.Close() // nothing in it is needed
+		}
+	}()
 	for _, input := range inputs {
 		if err := im.addInput(ctx, parseInput(input)); err != nil {
 			return nil, err
@@ -61,6 +76,9 @@ func ReadImport(ctx context.Context, inputs []string, opts ImportOptions) (*Impo
 	}
 	if opts.Names != nil && im.namedFile == "" {
 		return nil, errors.New("names were given, but no input is a LoDTensor file")
+	}
+	if err := im.checkTorchShards(); err != nil {
+		return nil, err
 	}
 	if err := im.buildParts(ctx); err != nil {
 		return nil, err
@@ -94,6 +112,10 @@ type importer struct {
 	dumps   map[string][]dumpFile   // by part
 	seen    map[location]bool
 
+	state       *torchState  // nil without a file of PyTorch
+	foundTorch  []torchInput // in the folder that is being walked
+	weightFiles int          // of other formats, so far
+
 	namedFile  string // the file that opts.Names went to
 	statusFile string // the first train status
 }
@@ -121,7 +143,11 @@ func (im *importer) buildParts(ctx context.Context) error {
 		for _, name := range slices.Sorted(maps.Keys(tables)) {
 			add(name, tables[name], tables[name].summary)
 		}
-		if len(files.tensors) > 0 {
+		if len(files.tensors) > 0 && im.state != nil {
+			if err := im.state.takePart(name, files); err != nil {
+				return err
+			}
+		} else if len(files.tensors) > 0 {
 			if err := files.layOut(); err != nil {
 				return fmt.Errorf("part %s: %w", name, err)
 			}
@@ -130,6 +156,14 @@ func (im *importer) buildParts(ctx context.Context) error {
 		if len(files.values) > 0 {
 			add(name+"-values", checkpoint.JSON(&files.values), english.Plural(len(files.values), "value", "")+" in JSON")
 		}
+	}
+	if im.state != nil {
+		tensors, values, summary, err := im.stateParts()
+		if err != nil {
+			return err
+		}
+		add(pystate.ValuesPart, values, summary)
+		add(pystate.TensorsPart, tensors, english.Plural(len(tensors.tensors), "tensor", ""))
 	}
 	for _, name := range slices.Sorted(maps.Keys(im.dumps)) {
 		table, err := im.readTable(ctx, im.dumps[name])

@@ -3,13 +3,37 @@ package convert
 import (
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 )
 
 const (
-	fromTorch = "convert it with safetensors.torch.save_file(torch.load(PATH, weights_only=True), OUT)"
-	fromKeras = "load the model, and pass its weights by name to safetensors.numpy.save_file"
+	fromKeras = "in Python, call safetensors.numpy.save_file({w.path: w.numpy() for w in model.weights}, OUT) on the loaded model, and import OUT"
+	fromOrbax = "restore it in Python, and pass its flattened arrays to safetensors.numpy.save_file, as docs/guides/convert.md shows"
+	fromZeRO  = "join it with the zero_to_fp32.py that DeepSpeed saved beside it, as in python FOLDER/zero_to_fp32.py FOLDER OUT, and import OUT"
 )
+
+var zeroPartName = regexp.MustCompile(`zero_pp_rank_\d+_?mp_rank_\d+_\w+_states\.pt$`)
+
+// foreignFolders are known by the name of a file within.
+var foreignFolders = []struct {
+	file *regexp.Regexp
+	what string
+}{
+	{regexp.MustCompile(`^(_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt)$`), "an Orbax checkpoint; " + fromOrbax},
+	{zeroPartName, "a DeepSpeed ZeRO checkpoint; " + fromZeRO},
+	{regexp.MustCompile(`^mp_rank_\d+_model_states\.pt$`), "a DeepSpeed checkpoint; if its only mp_rank file is mp_rank_00_model_states.pt, import that, which has the weights under the key module"},
+}
+
+// describeForeignFolder says what a folder with those files is and what to do with it, or nothing.
+func describeForeignFolder(names []string) string {
+	for _, f := range foreignFolders {
+		if slices.ContainsFunc(names, f.file.MatchString) {
+			return f.what
+		}
+	}
+	return ""
+}
 
 // foreignWeights are the formats that import knows and does not read. The first whose
 // name and contents fit is taken. An empty pattern fits anything.
@@ -18,12 +42,11 @@ var foreignWeights = []struct {
 	start, has string
 	what, how  string
 }{
-	{name: ending(`distcp`), what: "a file of PyTorch's distributed checkpoint", how: "join its folder with python -m torch.distributed.checkpoint.format_utils dcp_to_torch, and then " + fromTorch},
+	{name: ending(`distcp`), what: "a file of PyTorch's distributed checkpoint", how: "import its folder"},
+	{name: zeroPartName, what: "one rank's part of a DeepSpeed ZeRO checkpoint", how: fromZeRO},
 	{start: "PK\x03\x04", has: ".npy", what: "a NumPy .npz archive", how: "convert it with safetensors.numpy.save_file(dict(numpy.load(PATH)), OUT)"},
 	{start: "PK\x03\x04", name: ending(`keras`), what: "a Keras model", how: fromKeras},
-	{start: "PK\x03\x04", has: "/data.pkl", what: "a zip archive, as torch.save writes", how: fromTorch},
-	{start: "PK\x03\x04", name: ending(`pt|pth|bin|ckpt`), what: "a zip archive, as torch.save writes", how: fromTorch},
-	{start: "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", what: "a pickle, as torch.save wrote before PyTorch 1.6", how: fromTorch},
+	{name: ending(`pt|pth`), has: "ustar", what: "a tar archive, as torch.save wrote before PyTorch 0.2", how: "load it and save it again with PyTorch"},
 	{start: "\x93NUMPY", what: "a NumPy .npy array", how: "convert it with safetensors.numpy.save_file({NAME: numpy.load(PATH)}, OUT)"},
 	{start: "\x89HDF", what: "an HDF5 file, as Keras writes", how: fromKeras},
 	{start: "GGUF", what: "a GGUF model", how: "open it with from_pretrained(FOLDER, gguf_file=NAME) of Transformers, and call save_pretrained"},

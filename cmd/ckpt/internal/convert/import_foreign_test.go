@@ -20,14 +20,13 @@ func TestFolderImportsDespiteItsOtherFiles(t *testing.T) {
 func TestFileOfAnotherKindIsNamed(t *testing.T) {
 	const zip = "PK\x03\x04\x14\x00"
 	for name, c := range map[string]struct{ head, what, how string }{
-		"w.npz":             {zip + "arr_0.npy", "NumPy .npz", "numpy.load"},
-		"w.npy":             {"\x93NUMPY\x01\x00", "NumPy .npy", "numpy.load"},
-		"pytorch_model.bin": {zip + "archive/data.pkl", "as torch.save writes", "torch.load"},
-		"old.pt":            {"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.", "before PyTorch 1.6", "torch.load"},
-		"__0_0.distcp":      {zip + "archive/data.pkl", "distributed checkpoint", "dcp_to_torch"},
-		"tf_model.h5":       {"\x89HDF\r\n\x1a\n", "HDF5", "save_file"},
-		"m.gguf":            {"GGUF\x03\x00\x00\x00", "GGUF", "gguf_file"},
-		"model.tar.gz":      {gzipped("model/"), "an archive", "unpack"},
+		"w.npz":   {zip + "arr_0.npy", "NumPy .npz", "numpy.load"},
+		"w.npy":   {"\x93NUMPY\x01\x00", "NumPy .npy", "numpy.load"},
+		"m.keras": {zip + "metadata.json", "Keras", "model.weights"},
+		"bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt": {zip + "archive/data.pkl", "DeepSpeed ZeRO", "zero_to_fp32.py"},
+		"tf_model.h5":  {"\x89HDF\r\n\x1a\n", "HDF5", "save_file"},
+		"m.gguf":       {"GGUF\x03\x00\x00\x00", "GGUF", "gguf_file"},
+		"model.tar.gz": {gzipped("model/"), "an archive", "unpack"},
 	} {
 		dir := tree{name: c.head}.write(t)
 		for _, input := range []string{dir, dir + "/" + name} {
@@ -35,5 +34,16 @@ func TestFileOfAnotherKindIsNamed(t *testing.T) {
 			require.ErrorContains(t, err, c.what, name)
 			require.ErrorContains(t, err, c.how, name)
 		}
+	}
+}
+
+func TestFolderOfAnotherKindIsNamed(t *testing.T) {
+	for file, want := range map[string]string{
+		"100/_CHECKPOINT_METADATA":                               "an Orbax checkpoint; restore it",
+		"global_step3/zero_pp_rank_1_mp_rank_00_model_states.pt": "a DeepSpeed ZeRO checkpoint; join it",
+		"global_step3/mp_rank_00_model_states.pt":                "a DeepSpeed checkpoint",
+	} {
+		_, err := ReadImport(t.Context(), []string{tree{file: ""}.write(t)}, ImportOptions{})
+		require.ErrorContains(t, err, want)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/infile"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
@@ -19,7 +20,7 @@ import (
 // infoSuffix ends the name of the file that names the records of a .pdiparams file.
 const infoSuffix = ".pdiparams.info"
 
-func (im *importer) addPaddleTensor(at location, file os.FileInfo, name string, t paddle.Tensor) error {
+func (im *importer) addPaddleTensor(at location, file os.FileInfo, name string, t infile.Tensor) error {
 	write := func(_ context.Context, w io.Writer) error {
 		return withFile(at.path, func(f *os.File, _ os.FileInfo) error {
 			if err := t.Copy(w, f); err != nil {

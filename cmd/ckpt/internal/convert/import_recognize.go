@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pickle"
 )
 
 // A format is a kind of input file.
@@ -23,6 +24,7 @@ const (
 	weightsFormat          // safetensors, or an index of them
 	recordsFormat
 	pickleFormat
+	torchFormat
 	statusFormat
 	dumpFormat
 	pointerFormat // named like weights, but only Git LFS's pointer to them
@@ -71,9 +73,11 @@ func recognizeFormat(path string) (format, error) {
 		return unknownFormat, err
 	case len(head) > 8 && head[8] == '{' && bytes.Equal(head[4:8], []byte{0, 0, 0, 0}) && !paddle.LooksLikeRecords(head):
 		return weightsFormat, nil // a length below 4 GiB, then JSON
+	case isWholeTorchFile(name, head):
+		return torchFormat, nil
 	case extensions[filepath.Ext(name)] == unknownFormat && describeForeign(name, head) != "":
 		return foreignFormat, nil
-	case paddle.LooksLikePickle(head):
+	case pickle.Starts(head):
 		return pickleFormat, nil
 	case paddle.LooksLikeRecords(head) || name == paddle.FleetParams:
 		return recordsFormat, nil
@@ -134,7 +138,7 @@ func explainUnknown(path string) error {
 	case foreign != "":
 		err = errors.New(foreign)
 	default:
-		err = errors.New("not safetensors, a LoDTensor file, a pickle of protocol 2 to 4 or a table dump")
+		err = errors.New("not safetensors, a file of torch.save, a LoDTensor file, a pickle of protocol 2 to 5 or a table dump")
 	}
 	return fmt.Errorf("%s: %w", path, err)
 }

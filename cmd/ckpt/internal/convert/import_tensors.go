@@ -16,9 +16,11 @@ import (
 	"github.com/ckpt/ckpt/tensor"
 )
 
-// An imported part is cut into files of about this size, which save in parallel.
+// An imported part is cut into files, which save in parallel. Each costs memory while it
+// is written, so a larger model gets larger files and not more of them.
 const (
-	importFileBytes   = 1 << 30
+	importFiles       = 8
+	minImportFileSize = 256 << 20
 	importFileTensors = 50_000
 )
 
@@ -49,10 +51,14 @@ type tensorFiles struct {
 	files    []checkpoint.File
 }
 
+func newTensorFiles() *tensorFiles {
+	return &tensorFiles{origins: map[string]string{}, values: map[string]any{}, metadata: metadataByFile{}}
+}
+
 func (im *importer) partFor(at location) *tensorFiles {
 	part := cmp.Or(at.part, "model")
 	if im.tensors[part] == nil {
-		im.tensors[part] = &tensorFiles{origins: map[string]string{}, values: map[string]any{}, metadata: metadataByFile{}}
+		im.tensors[part] = newTensorFiles()
 	}
 	return im.tensors[part]
 }
@@ -84,10 +90,14 @@ func widerFirst(a, b string) int { return cmp.Compare(safetensors.Bits(b), safet
 func (p *tensorFiles) layOut() error {
 	slices.SortStableFunc(p.tensors, func(a, b inputTensor) int { return widerFirst(a.DType, b.DType) })
 	metadata := p.metadata.merge()
+	var total int64
+	for _, t := range p.tensors {
+		total += t.Size
+	}
 	for rest := p.tensors; len(rest) > 0; {
 		var entries []safetensors.Entry
 		var size int64
-		for len(entries) < min(len(rest), importFileTensors) && size < importFileBytes {
+		for len(entries) < min(len(rest), importFileTensors) && size < max(minImportFileSize, total/importFiles) {
 			size += rest[len(entries)].Size
 			entries = append(entries, rest[len(entries)].Entry)
 		}

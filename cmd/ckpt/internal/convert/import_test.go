@@ -162,11 +162,11 @@ func TestRefusesBadInput(t *testing.T) {
 	require.NoError(t, os.Mkdir(dir+"/loop", 0o755))
 	require.NoError(t, os.Symlink(".", dir+"/loop/again"))
 	for want, input := range map[string]string{
-		"no such file":           dir + "/absent",
-		"inputs are local files": "hdfs://namenode/model",
-		"as torch.save writes":   dir + "/model.pt",
-		"a link leads back":      dir + "/loop",
-		"invalid part name":      "my model=" + dir + "/w",
+		"no such file":             dir + "/absent",
+		"inputs are local files":   "hdfs://namenode/model",
+		"damaged or was cut short": dir + "/model.pt",
+		"a link leads back":        dir + "/loop",
+		"invalid part name":        "my model=" + dir + "/w",
 	} {
 		_, err := ReadImport(t.Context(), []string{input}, ImportOptions{})
 		require.ErrorContains(t, err, want)

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pickle"
 )
 
 // addInput adds a file or directory that the user named.
@@ -22,11 +23,14 @@ func (im *importer) addInput(ctx context.Context, at location) error {
 		return err
 	}
 	if info.IsDir() {
-		return im.addDir(ctx, at, nil)
+		return im.addFolder(ctx, at)
 	}
 	kind, err := recognizeFormat(at.path)
 	if err != nil {
 		return err
+	}
+	if torchIndexName.MatchString(at.path) {
+		return im.addTorchIndex(ctx, at)
 	}
 	if kind == unknownFormat || kind == companionFormat {
 		if _, ok := sniffDump(at.path); ok {
@@ -39,7 +43,7 @@ func (im *importer) addInput(ctx context.Context, at location) error {
 	if kind == weightsFormat {
 		return im.addWeightFile(at, true)
 	}
-	return im.addFile(at, kind)
+	return im.addFile(ctx, at, kind)
 }
 
 // addDir adds what a directory holds. parents are the directories above it.
@@ -51,6 +55,18 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 	if slices.ContainsFunc(parents, func(parent os.FileInfo) bool { return os.SameFile(parent, self) }) {
 		return fmt.Errorf("%s: a link leads back to a directory that contains it", at.path)
 	}
+	names, err := childNames(at.path)
+	if err != nil {
+		return err
+	}
+	if slices.ContainsFunc(names, func(name string) bool { return strings.HasSuffix(name, ".distcp") }) {
+		im.foundTorch = append(im.foundTorch, torchInput{at, true})
+		return nil
+	}
+	if what := describeForeignFolder(names); what != "" {
+		im.notef("skipped %s: %s", at.path, what)
+		return nil
+	}
 	dirs, files, err := im.listDir(ctx, at)
 	if err != nil {
 		return err
@@ -58,7 +74,7 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 	if err := checkComplete(at.path, files); err != nil {
 		return err
 	}
-	if err := im.addFiles(files); err != nil {
+	if err := im.addFiles(ctx, files); err != nil {
 		return err
 	}
 	for _, dir := range dirs {
@@ -70,21 +86,27 @@ func (im *importer) addDir(ctx context.Context, at location, parents []os.FileIn
 }
 
 // addFiles adds the files of one directory, and notes those of other kinds.
-func (im *importer) addFiles(files []inputFile) error {
+func (im *importer) addFiles(ctx context.Context, files []inputFile) error {
 	// Paddle's separate format names files after variables, so beside one such
 	// file, any that is not recognized may be a damaged variable.
 	isStrict := slices.ContainsFunc(files, func(f inputFile) bool { return f.kind == recordsFormat && !isCombinedName(filepath.Base(f.path)) })
 	for _, file := range files {
+		if file.kind == torchFormat {
+			im.foundTorch = append(im.foundTorch, torchInput{location: file.location})
+			continue
+		}
 		if file.kind == foreignFormat || file.kind == unknownFormat && !isStrict {
 			im.notef("skipped %v", explainUnknown(file.path))
 			continue
 		}
-		err := im.addFile(file.location, file.kind)
+		err := im.addFile(ctx, file.location, file.kind)
 		// Trainers pickle their arguments and generators beside the weights.
-		if errors.Is(err, paddle.ErrForeignObject) && !strings.HasPrefix(strings.ToLower(filepath.Ext(file.path)), ".pd") {
+		if errors.Is(err, pickle.ErrForeignObject) && !strings.HasPrefix(strings.ToLower(filepath.Ext(file.path)), ".pd") {
 			im.notef("skipped %v", err)
 		} else if err != nil {
 			return err
+		} else if file.kind != companionFormat {
+			im.weightFiles++
 		}
 	}
 	return nil
@@ -160,7 +182,7 @@ func checkComplete(dir string, files []inputFile) error {
 	return nil
 }
 
-func (im *importer) addFile(at location, kind format) error {
+func (im *importer) addFile(ctx context.Context, at location, kind format) error {
 	at.path = filepath.Clean(at.path)
 	if im.seen[at] { // as when a file is given along with its folder
 		return nil
@@ -179,6 +201,8 @@ func (im *importer) addFile(at location, kind format) error {
 		return im.addRecords(at)
 	case pickleFormat:
 		return im.addPickle(at)
+	case torchFormat:
+		return im.addTorchFile(ctx, at)
 	case statusFormat:
 		return im.addStatus(at.path)
 	case dumpFormat:

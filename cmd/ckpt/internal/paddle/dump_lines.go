@@ -11,6 +11,8 @@ import (
 	"github.com/klauspost/compress/gzip"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/infile"
 )
 
 const (
@@ -121,7 +123,7 @@ func (g *bombGuard) Read(p []byte) (int, error) {
 	}
 	n, err := g.expanded.Read(p)
 	if errors.Is(err, io.ErrUnexpectedEOF) {
-		err = fmt.Errorf("gzip: %w", errTruncated)
+		err = fmt.Errorf("gzip: %w", infile.ErrTruncated)
 	}
 	return n, err
 }

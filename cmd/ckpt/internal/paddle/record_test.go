@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/infile"
 )
 
 func u64(values ...uint64) string {
@@ -68,7 +70,7 @@ func TestRefusesBadRecords(t *testing.T) {
 	}
 	for size := range len(lodRecord) {
 		_, err := readRecords(lodRecord[:size])
-		require.ErrorIs(t, err, errTruncated, "cut to %d bytes", size)
+		require.ErrorIs(t, err, infile.ErrTruncated, "cut to %d bytes", size)
 	}
 }
 
@@ -76,7 +78,7 @@ func TestCopyNoticesAShrunkenFile(t *testing.T) {
 	records, err := readRecords(plainRecord)
 	require.NoError(t, err)
 	err = records[0][0].Copy(new(bytes.Buffer), strings.NewReader(plainRecord[:len(plainRecord)-1]))
-	require.ErrorIs(t, err, errTruncated)
+	require.ErrorIs(t, err, infile.ErrTruncated)
 }
 
 func FuzzReadRecords(f *testing.F) {

@@ -9,6 +9,9 @@ import (
 	"slices"
 	"strconv"
 	"unicode/utf8"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/infile"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pickle"
 )
 
 const (
@@ -21,10 +24,24 @@ const (
 	splitArraysKey = "UnpackBigParamInfor@@"
 )
 
+// builtinEval is the one name that Paddle pickles beside NumPy's. See unwrapEval.
+const builtinEval pickle.Global = "builtins.eval"
+
+var limits = pickle.Options{
+	Instructions: 4_000_000, String: 64 << 10, Text: 64 << 20,
+	Allows: func(name pickle.Global) bool { return name == builtinEval },
+}
+
+type unpickler struct{ *pickle.Reader }
+
+func newUnpickler(file io.ReaderAt, size int64) *unpickler {
+	return &unpickler{pickle.NewReader(infile.NewCursor(file, size), limits)}
+}
+
 // A StateDict is the contents of a .pdparams or .pdopt file. Nested keys and
 // list positions are joined with dots. A lone array has an empty name.
 type StateDict struct {
-	Tensors []Tensor
+	Tensors []infile.Tensor
 	// Values holds what is not an array, such as the state of a learning-rate
 	// schedule, in a form that encoding/json accepts.
 	Values map[string]any
@@ -33,7 +50,7 @@ type StateDict struct {
 // ReadStateDict describes a pickle that paddle.save wrote.
 func ReadStateDict(file io.ReaderAt, size int64) (*StateDict, error) {
 	u := newUnpickler(file, size)
-	root, err := u.load()
+	root, err := u.LoadOnly()
 	if err != nil {
 		return nil, err
 	}
@@ -44,8 +61,8 @@ func ReadStateDict(file io.ReaderAt, size int64) (*StateDict, error) {
 		bytesLeft: maxSharing * size,
 	}
 	f.visit("", root, 0)
-	if f.err != nil {
-		return nil, f.err
+	if f.Err != nil {
+		return nil, f.Err
 	}
 	return &f.dict, nil
 }
@@ -54,7 +71,7 @@ func ReadStateDict(file io.ReaderAt, size int64) (*StateDict, error) {
 // of the records of the .pdiparams file beside it.
 func ReadNames(file io.ReaderAt, size int64) ([]string, error) {
 	u := newUnpickler(file, size)
-	root, err := u.load()
+	root, err := u.LoadOnly()
 	if err != nil {
 		return nil, err
 	}
@@ -63,19 +80,19 @@ func ReadNames(file io.ReaderAt, size int64) ([]string, error) {
 		names = append(names, name)
 	}
 	slices.Sort(names)
-	return names, u.err
+	return names, u.Err
 }
 
 // entries returns the items of a dictionary by key.
 func (u *unpickler) entries(value any) map[string]any {
 	entries := map[string]any{}
-	if dict := as[*pyDict](u, value); dict != nil {
-		for item := range slices.Chunk(dict.items, 2) {
+	if dict := pickle.As[*pickle.Dict](u.Reader, value); dict != nil {
+		for item := range slices.Chunk(dict.Items, 2) {
 			key := u.key(item[0])
 			if _, ok := entries[key]; ok {
-				u.failf("a dictionary has the key %.100q twice", key)
+				u.Failf("a dictionary has the key %.100q twice", key)
 			}
-			if u.err != nil {
+			if u.Err != nil {
 				break
 			}
 			entries[key] = item[1]
@@ -85,15 +102,29 @@ func (u *unpickler) entries(value any) map[string]any {
 }
 
 func (u *unpickler) key(value any) string {
-	u.spendText(16) // what holding a key costs, however short
+	u.Spend(16) // what holding a key costs, however short
 	if n, ok := value.(int64); ok {
 		return strconv.FormatInt(n, 10)
 	}
-	key := u.text(value)
+	key := u.String(value)
 	if !utf8.ValidString(key) {
-		u.failf("the text %.100q is not UTF-8", key)
+		u.Failf("the text %.100q is not UTF-8", key)
 	}
 	return key
+}
+
+// unwrapEval recognizes eval("data", {"data": array}), the one expression that Paddle
+// pickles. It returns any other kind of value as it is.
+func (u *unpickler) unwrapEval(value any) any {
+	call, ok := value.(*pickle.Object)
+	if !ok || call.Class != builtinEval || len(call.Args) != 2 {
+		return value
+	}
+	expression, scope := u.String(call.Args[0]), u.entries(call.Args[1])
+	if expression != "data" || len(scope) != 1 || scope["data"] == nil {
+		u.Failf("refusing to evaluate %.100q", expression)
+	}
+	return scope["data"]
 }
 
 // A flattener turns nested Python objects into a StateDict.
@@ -106,15 +137,15 @@ type flattener struct {
 }
 
 func (f *flattener) visit(name string, value any, depth int) {
-	f.spendText(int64(len(name)))
+	f.Spend(int64(len(name)))
 	f.visited++
 	if f.visited > maxEntries {
-		f.failf("the pickle holds more than the limit of %d objects", maxEntries)
+		f.Failf("the pickle holds more than the limit of %d objects", maxEntries)
 	}
 	if depth > maxNesting {
-		f.failf("objects are nested deeper than the limit of %d, or contain themselves", maxNesting)
+		f.Failf("objects are nested deeper than the limit of %d, or contain themselves", maxNesting)
 	}
-	if f.err != nil {
+	if f.Err != nil {
 		return
 	}
 	child := func(key string, value any) {
@@ -123,20 +154,21 @@ func (f *flattener) visit(name string, value any, depth int) {
 		}
 		f.visit(key, value, depth+1)
 	}
+	value = f.unwrapEval(value)
 	items, isSequence := sequenceOf(value)
-	if _, ok := value.(*pyDict); ok {
+	if _, ok := value.(*pickle.Dict); ok {
 		entries := f.entries(value)
 		f.joinSplitArrays(entries)
 		for _, key := range slices.Sorted(maps.Keys(entries)) {
 			child(key, entries[key])
-			if f.err != nil {
+			if f.Err != nil {
 				return
 			}
 		}
 	} else if array, ok := namedArray(value); ok {
 		f.addLeaf(name, array)
 	} else if isSequence {
-		for i := 0; i < len(items) && f.err == nil; i++ {
+		for i := 0; i < len(items) && f.Err == nil; i++ {
 			child(strconv.Itoa(i), items[i])
 		}
 	} else {
@@ -145,56 +177,60 @@ func (f *flattener) visit(name string, value any, depth int) {
 }
 
 func sequenceOf(value any) (items []any, ok bool) {
-	if list, ok := value.(*pyList); ok {
-		return list.items, true
+	if list, ok := value.(*pickle.List); ok {
+		return list.Items, true
 	}
-	items, ok = value.(pyTuple)
+	items, ok = value.(pickle.Tuple)
 	return items, ok
 }
 
 // namedArray unwraps (internal name, array), as Paddle pickles a tensor.
-func namedArray(value any) (*pyArray, bool) {
-	pair, _ := value.(pyTuple)
+func namedArray(value any) (*pickle.Array, bool) {
+	pair, _ := value.(pickle.Tuple)
 	if len(pair) != 2 {
 		return nil, false
 	}
-	_, named := pair[0].(pyText)
-	array, ok := pair[1].(*pyArray)
+	_, named := pair[0].(pickle.Text)
+	array, ok := pair[1].(*pickle.Array)
 	return array, named && ok
 }
 
 func (f *flattener) addLeaf(name string, value any) {
 	if f.names[name] {
-		f.failf("two values are named %.100q", name)
+		f.Failf("two values are named %.100q", name)
 	}
 	f.names[name] = true
 	switch value := value.(type) {
-	case *pyArray:
-		f.addTensor(name, value.Tensor)
+	case *pickle.Array:
+		f.addArray(name, value)
 	case nil, bool, int64:
 		f.dict.Values[name] = value
 	case *big.Int:
-		f.spendText(int64(value.BitLen()))
+		f.Spend(int64(value.BitLen()))
 		f.dict.Values[name] = value
 	case float64:
 		f.dict.Values[name] = value
 		if math.IsNaN(value) || math.IsInf(value, 0) {
 			f.dict.Values[name] = fmt.Sprint(value)
 		}
-	case pyText:
+	case pickle.Text:
 		f.dict.Values[name] = f.key(value)
 	default:
-		f.failf("%.100q is %s, which cannot be imported", name, describe(value))
+		f.Failf("%.100q is %s, which cannot be imported", name, pickle.Describe(value))
 	}
 }
 
-func (f *flattener) addTensor(name string, t Tensor) {
-	if t.pieces == nil {
-		f.failf("the array %.100q has no data", name)
+func (f *flattener) addArray(name string, array *pickle.Array) {
+	if array.Type.Problem != "" {
+		f.Failf("the array %.100q: %s", name, array.Type.Problem)
+	}
+	t := array.Tensor
+	if t.DType == "U16" { // NumPy has no bfloat16, and Paddle no uint16: it saves the one as the other
+		t.DType = "BF16"
 	}
 	f.bytesLeft -= t.Size()
 	if f.bytesLeft < 0 {
-		f.failf("repeated arrays add up to more than the limit of %d times the file", maxSharing)
+		f.Failf("repeated arrays add up to more than the limit of %d times the file", maxSharing)
 	}
 	t.Name = name
 	f.dict.Tensors = append(f.dict.Tensors, t)
@@ -210,20 +246,20 @@ func (f *flattener) joinSplitArrays(entries map[string]any) {
 	for name, layout := range f.entries(index) {
 		fields := f.entries(layout)
 		sliceNames, _ := sequenceOf(fields["slices"])
-		joined := &pyArray{}
-		var pieces []span
+		joined := &pickle.Array{}
+		var pieces []infile.Span
 		for _, sliceName := range sliceNames {
 			key := f.key(sliceName)
-			slice, _ := entries[key].(*pyArray)
-			if slice == nil || slice.columnMajor != nil || len(pieces) > 0 && slice.element != joined.element {
-				f.failf("the slice %.100q of %.100q is missing or does not fit", key, name)
+			slice, _ := entries[key].(*pickle.Array)
+			if slice == nil || slice.Type.Problem != "" || slice.ColumnMajor != nil || len(pieces) > 0 && slice.Type != joined.Type {
+				f.Failf("the slice %.100q of %.100q is missing or does not fit", key, name)
 				return
 			}
 			delete(entries, key)
-			joined.element = slice.element
-			pieces = append(pieces, slice.pieces...)
+			joined.Type = slice.Type
+			pieces = append(pieces, slice.Pieces...)
 		}
-		joined.Tensor = f.tensorOf(joined.element, f.shape(fields["OriginShape"]), pieces)
+		joined.Tensor = f.TensorOf(joined.Type.Element, f.Shape(fields["OriginShape"]), pieces)
 		entries[name] = joined
 	}
 }

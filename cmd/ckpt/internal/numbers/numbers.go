@@ -1,23 +1,24 @@
-package convert
+// Package numbers decodes, sums and rounds the little-endian numbers of tensors.
+package numbers
 
 import (
 	"encoding/binary"
 	"math"
 )
 
-// A numberType decodes the little-endian numbers of one dtype.
-type numberType struct {
-	size   int
-	decode func([]byte) float64
+// A Type decodes the little-endian numbers of one dtype.
+type Type struct {
+	Size   int
+	Decode func([]byte) float64
 }
 
 var le = binary.LittleEndian
 
-var float32Type = numberType{4, func(b []byte) float64 { return float64(math.Float32frombits(le.Uint32(b))) }}
+var float32Type = Type{4, func(b []byte) float64 { return float64(math.Float32frombits(le.Uint32(b))) }}
 
-// numberTypes has the dtypes whose values are compared, by safetensors name.
+// Types has the dtypes that are decoded, by safetensors name.
 // A complex number counts as its two parts.
-var numberTypes = map[string]numberType{
+var Types = map[string]Type{
 	"BOOL":    {1, func(b []byte) float64 { return float64(b[0]) }},
 	"U8":      {1, func(b []byte) float64 { return float64(b[0]) }},
 	"I8":      {1, func(b []byte) float64 { return float64(int8(b[0])) }},

@@ -1,4 +1,4 @@
-package paddle
+package infile
 
 import (
 	"bufio"
@@ -10,11 +10,8 @@ import (
 	"slices"
 )
 
-const (
-	maxDimensions = 64
-	// maxEntries bounds the tensors and other values of one file.
-	maxEntries = 500_000
-)
+// MaxDimensions bounds the shape of a tensor.
+const MaxDimensions = 64
 
 // A Tensor describes an array whose data is still in the file it was found in.
 type Tensor struct {
@@ -22,46 +19,46 @@ type Tensor struct {
 	DType string // as safetensors spells it
 	Shape []int64
 
-	pieces []span
-	// columnMajor, if set, is the shape of data stored with its first index
+	Pieces []Span
+	// ColumnMajor, if set, is the shape of data stored with its first index
 	// varying fastest.
-	columnMajor []int64
+	ColumnMajor []int64
 }
 
-// An element is one of Paddle's element types.
-type element struct {
-	dtype string
-	size  int64
-	// pair means an element is stored as two of dtype, along a new last dimension.
-	pair bool
+// An Element is an element type, as safetensors holds it.
+type Element struct {
+	DType string
+	Size  int64
+	// IsPair means an element is stored as two of DType, along a new last dimension.
+	IsPair bool
 }
 
-// Safetensors has no complex128, so it is kept as its real and imaginary parts.
-var complex128Pair = element{dtype: "F64", size: 16, pair: true}
+// Complex128 is kept as its real and imaginary parts, since safetensors lacks it.
+var Complex128 = Element{DType: "F64", Size: 16, IsPair: true}
 
-// newTensor returns a tensor without data, and how many bytes it needs.
-func newTensor(e element, shape []int64) (Tensor, int64, error) {
-	if len(shape) > maxDimensions {
-		return Tensor{}, 0, fmt.Errorf("a tensor has %d dimensions; the limit is %d", len(shape), maxDimensions)
+// NewTensor returns a tensor without data, and how many bytes it needs.
+func NewTensor(e Element, shape []int64) (Tensor, int64, error) {
+	if len(shape) > MaxDimensions {
+		return Tensor{}, 0, fmt.Errorf("a tensor has %d dimensions; the limit is %d", len(shape), MaxDimensions)
 	}
-	size := e.size
+	size := e.Size
 	for _, dim := range shape {
 		if dim < 0 || dim > 0 && size > math.MaxInt64/dim {
 			return Tensor{}, 0, fmt.Errorf("impossible tensor shape %v", shape)
 		}
 		size *= dim
 	}
-	if e.pair {
+	if e.IsPair {
 		shape = append(slices.Clip(shape), 2)
 	}
-	return Tensor{DType: e.dtype, Shape: shape}, size, nil
+	return Tensor{DType: e.DType, Shape: shape}, size, nil
 }
 
 // Size is the length of the tensor's data in bytes.
 func (t Tensor) Size() int64 {
 	var size int64
-	for _, piece := range t.pieces {
-		size += piece.size
+	for _, piece := range t.Pieces {
+		size += piece.Size
 	}
 	return size
 }
@@ -69,11 +66,11 @@ func (t Tensor) Size() int64 {
 // Copy writes the tensor's data, little-endian and row-major, reading it from
 // the file the tensor was found in. Only column-major data is held in memory.
 func (t Tensor) Copy(w io.Writer, file io.ReaderAt) error {
-	if t.columnMajor != nil {
+	if t.ColumnMajor != nil {
 		return t.copyTransposed(w, file)
 	}
-	for _, piece := range t.pieces {
-		if err := piece.copy(w, file); err != nil {
+	for _, piece := range t.Pieces {
+		if err := piece.Copy(w, file); err != nil {
 			return err
 		}
 	}
@@ -82,11 +79,11 @@ func (t Tensor) Copy(w io.Writer, file io.ReaderAt) error {
 
 func (t Tensor) copyTransposed(w io.Writer, file io.ReaderAt) error {
 	stored := bytes.NewBuffer(make([]byte, 0, t.Size()+bytes.MinRead))
-	if err := t.pieces[0].copy(stored, file); err != nil {
+	if err := t.Pieces[0].Copy(stored, file); err != nil {
 		return err
 	}
 	// Dimensions of 1 do not affect the order.
-	shape := slices.DeleteFunc(slices.Clone(t.columnMajor), func(dim int64) bool { return dim == 1 })
+	shape := slices.DeleteFunc(slices.Clone(t.ColumnMajor), func(dim int64) bool { return dim == 1 })
 	out := bufio.NewWriter(w)
 	writeRowMajor(out, stored.Bytes(), shape, t.Size()/product(shape))
 	return out.Flush()
@@ -115,21 +112,22 @@ func product(shape []int64) int64 {
 	return n
 }
 
-// A span is a run of bytes that is stored in a file.
-type span struct {
-	offset int64
-	stored int64 // bytes in the file
-	size   int64 // fewer than stored if each byte is written as a UTF-8 character
+// A Span is a run of bytes that is stored in a file.
+type Span struct {
+	Offset int64
+	Stored int64 // bytes in the file
+	Size   int64 // fewer than Stored if each byte is written as a UTF-8 character
 }
 
-func (s span) copy(w io.Writer, file io.ReaderAt) error {
-	var r io.Reader = io.NewSectionReader(file, s.offset, s.stored)
-	if s.size < s.stored {
-		r = latin1Bytes(r)
+// Copy writes the bytes.
+func (s Span) Copy(w io.Writer, file io.ReaderAt) error {
+	var r io.Reader = io.NewSectionReader(file, s.Offset, s.Stored)
+	if s.Size < s.Stored {
+		r = Latin1Bytes(r)
 	}
-	_, err := io.CopyN(w, r, s.size)
+	_, err := io.CopyN(w, r, s.Size)
 	if errors.Is(err, io.EOF) {
-		return errTruncated
+		return ErrTruncated
 	}
 	return err
 }

@@ -12,13 +12,14 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/text/encoding/charmap"
 
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/infile"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/pickle"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 // summarize gives each tensor's dtype, shape and bytes, by name.
-func summarize(t *testing.T, file []byte, tensors []Tensor) map[string]string {
+func summarize(t *testing.T, file []byte, tensors []infile.Tensor) map[string]string {
 	t.Helper()
 	summary := map[string]string{}
 	for _, tensor := range tensors {
@@ -31,8 +32,8 @@ func summarize(t *testing.T, file []byte, tensors []Tensor) map[string]string {
 	return summary
 }
 
-func readPickle(pickle string) (*StateDict, error) {
-	return ReadStateDict(strings.NewReader(pickle), int64(len(pickle)))
+func readPickle(file string) (*StateDict, error) {
+	return ReadStateDict(strings.NewReader(file), int64(len(file)))
 }
 
 func readFile(t testing.TB, path ...string) []byte {
@@ -47,7 +48,7 @@ func checkPickles(t *testing.T, dir string) {
 	require.NoError(t, json.Unmarshal(readFile(t, dir, "expected.json"), &expected))
 	for protocol := 2; protocol <= 4; protocol++ {
 		file := readFile(t, dir, fmt.Sprintf("protocol%d.pdparams", protocol))
-		require.True(t, LooksLikePickle(file))
+		require.True(t, pickle.Starts(file))
 		dict, err := readPickle(string(file))
 		require.NoError(t, err, "protocol %d", protocol)
 		require.Equal(t, expected, summarize(t, file, dict.Tensors), "protocol %d", protocol)
@@ -96,7 +97,7 @@ func TestRefusesBadPickles(t *testing.T) {
 		`refusing to load "posix.system"`:  "cposix\nsystem\nU\x04true\x85R.",
 		`refusing to load "builtins.exec"`: "\x8c\x08builtins\x8c\x04exec\x93.",
 		`refusing to evaluate "1+1"`:       "c__builtin__\neval\nU\x031+1}\x86R.",
-		"refusing to call builtins.bytes":  "c__builtin__\nbytes\n" + huge + "\x85R.",
+		"a builtins.bytes, which cannot":   "c__builtin__\nbytes\n" + huge + "\x85R.",
 		"unsupported NumPy dtype":          array("K\x01", "O8", "|", "]") + ".",
 		"only little-endian":               array("K\x01", "f4", ">", "U\x04abcd") + ".",
 		"needs 8 bytes and has 4":          array("K\x02", "f4", "<", "U\x04abcd") + ".",
@@ -107,7 +108,7 @@ func TestRefusesBadPickles(t *testing.T) {
 		"limit of 500000 objects":          ")" + strings.Repeat("q\x00h\x00\x86", 30) + ".",
 		"limit of 64 MiB":                  "(" + kilobyte + "q\x00" + strings.Repeat("h\x00", 70000) + "t.",
 		"limit of 16 times the file":       "(" + array("M\x00\x01", "f4", "<", kilobyte) + "q\x00" + strings.Repeat("h\x00", 99) + "t.",
-		"limit of 4000000 instructions":    strings.Repeat("(", maxInstructions) + ".",
+		"limit of 4000000 instructions":    strings.Repeat("(", limits.Instructions) + ".",
 		`two values are named "a.b"`:       "}(U\x03a.bNU\x01a}U\x01bNsu.",
 		"bytes follow its end":             "N.N.",
 		"lacks its operands":               "R.",
@@ -115,15 +116,15 @@ func TestRefusesBadPickles(t *testing.T) {
 		_, err := readPickle("\x80\x02" + body)
 		require.ErrorContains(t, err, want)
 	}
-	_, err := readPickle("\x80\x05N.")
-	require.ErrorContains(t, err, "protocol 2, 3 or 4")
+	_, err := readPickle("\x80\x06N.")
+	require.ErrorContains(t, err, "protocol 2 to 5")
 }
 
 func TestRefusesTruncatedPickles(t *testing.T) {
 	file := string(readFile(t, "testdata", "protocol4.pdparams"))
 	for size := 2; size < len(file); size += 13 {
 		_, err := readPickle(file[:size])
-		require.ErrorIs(t, err, errTruncated, "cut to %d bytes", size)
+		require.ErrorIs(t, err, infile.ErrTruncated, "cut to %d bytes", size)
 	}
 }
 
@@ -140,16 +141,5 @@ func FuzzReadStateDict(f *testing.F) {
 		}
 		summarize(t, file, dict.Tensors)
 		require.NoError(t, json.NewEncoder(io.Discard).Encode(dict.Values))
-	})
-}
-
-func FuzzLatin1(f *testing.F) {
-	f.Add("a" + strings.Repeat("\u00ff\u0080", 3000)) // a character spans two reads
-	f.Add("\xc3")
-	f.Fuzz(func(t *testing.T, text string) {
-		want, wantErr := charmap.ISO8859_1.NewEncoder().String(text)
-		got, err := io.ReadAll(latin1Bytes(strings.NewReader(text)))
-		require.Equal(t, wantErr != nil, err != nil)
-		require.True(t, err != nil || want == string(got))
 	})
 }

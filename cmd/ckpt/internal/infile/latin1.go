@@ -1,4 +1,4 @@
-package paddle
+package infile
 
 import (
 	"errors"
@@ -7,9 +7,9 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// latin1Bytes turns UTF-8 text into one byte for each character. Reading fails
+// Latin1Bytes turns UTF-8 text into one byte for each character. Reading fails
 // at a character above U+00FF.
-func latin1Bytes(text io.Reader) io.Reader { return transform.NewReader(text, latin1Encoder{}) }
+func Latin1Bytes(text io.Reader) io.Reader { return transform.NewReader(text, latin1Encoder{}) }
 
 // latin1Encoder does what charmap.ISO8859_1 does, several times faster. All the
 // array data of a protocol 2 pickle passes through it.

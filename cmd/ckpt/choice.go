@@ -1,0 +1,110 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ckpt/ckpt/checkpoint"
+)
+
+// A choice is the checkpoints that a command reads: the newest so many, or those of the selectors.
+type choice struct {
+	last      int
+	selectors []checkpoint.Selector
+}
+
+func only(selector checkpoint.Selector) choice {
+	return choice{selectors: []checkpoint.Selector{selector}}
+}
+
+func (c *choice) setAverage(text string) error {
+	*c = choice{}
+	if key, count, ok := strings.Cut(text, "="); ok && strings.EqualFold(strings.TrimSpace(key), "last") {
+		if c.last, _ = strconv.Atoi(strings.TrimSpace(count)); c.last < 1 {
+			return errors.New("write it as last=K, where K is 1 or more")
+		}
+		return nil
+	}
+	for item := range strings.SplitSeq(text, ",") {
+		selector, err := checkpoint.ParseSelector(item)
+		if err != nil {
+			return err
+		}
+		c.selectors = append(c.selectors, selector)
+	}
+	return nil
+}
+
+// numbers returns at least one, oldest first. A lone one may be checkpoint.Newest.
+func (c choice) numbers(ctx context.Context, store checkpoint.Store) (numbers []int64, err error) {
+	if c.last > 0 {
+		return lastSound(ctx, store, c.last)
+	}
+	for _, selector := range c.selectors {
+		number, err := store.Select(ctx, selector)
+		if err == nil && len(c.selectors) > 1 {
+			number, err = exactNumber(ctx, store, number)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if slices.Contains(numbers, number) {
+			return nil, usagef("--average names checkpoint %d twice", number)
+		}
+		numbers = append(numbers, number)
+	}
+	slices.Sort(numbers)
+	return numbers, nil
+}
+
+// lastSound passes over the checkpoints that would spoil an average.
+func lastSound(ctx context.Context, store checkpoint.Store, count int) (numbers []int64, err error) {
+	infos, err := store.List(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, info := range slices.Backward(infos) {
+		switch {
+		case len(numbers) == count || info.Abandoned:
+		case info.Problem != nil:
+			store.Logger.Warn("the average leaves out a damaged checkpoint", "number", info.Number, "error", info.Problem)
+		default:
+			numbers = append(numbers, info.Number)
+		}
+	}
+	if len(numbers) < count {
+		return nil, fmt.Errorf("%w: --average asks for the last %d, and %s has only %d that can be averaged", checkpoint.ErrNoCheckpoint, count, store.FS, len(numbers))
+	}
+	slices.Reverse(numbers)
+	return numbers, nil
+}
+
+// readChoice passes the newest of the chosen checkpoints to read, and the others oldest first.
+// It may call read again, so that must print nothing until it has read all.
+func (a *app) readChoice(ctx context.Context, root string, chosen choice, read func(newest *checkpoint.Checkpoint, others []*checkpoint.Checkpoint) error) error {
+	store, err := a.open(ctx, root)
+	if err != nil {
+		return err
+	}
+	numbers, err := chosen.numbers(ctx, store)
+	if err != nil {
+		return err
+	}
+	if len(numbers) > 1 {
+		store.Progress = nil // several readers would fight over the bar
+	}
+	var open func(others []*checkpoint.Checkpoint) error
+	open = func(others []*checkpoint.Checkpoint) error {
+		return store.Read(ctx, numbers[len(others)], func(c *checkpoint.Checkpoint) error {
+			if len(others) == len(numbers)-1 {
+				return read(c, others)
+			}
+			return open(append(others, c))
+		})
+	}
+	return open(nil)
+}
