@@ -11,6 +11,7 @@ import pytest
 import runs
 import torch
 import torch.distributed as dist
+from bending_ranks import save_first_stage, warm_start  # noqa: F401 (cases)
 from rig import stored_names
 from runs import assert_resumes, assert_same, mlp
 from torch import nn

@@ -362,6 +362,28 @@ def test_states_that_go_by_position_are_refused_where_they_cannot_follow(root):
         assert "held lays out" in message and "flat keeps one history" in message
 
 
+def test_an_optimizer_saved_without_names_follows_as_far_as_it_can(root):
+    old = trainer(net())
+    train(**old)
+    with ckpt.Saver(root) as saver:
+        saver.save({key: value.state_dict() for key, value in old.items()}, step=2)
+    new = trainer(net(2, 12, "out").double())
+    load(root, new, **ALL, rename={"model.head": "model.out"})
+    assert_same(entry(new, "out.bias")["exp_avg"][:10], entry(old, "head.bias")["exp_avg"].double())
+    swap = {"model.body.0": "model.body.1", "model.body.1": "model.body.0"}
+    assert "reorders" in refusal(root, trainer(net()), rename=swap)
+    assert "cannot gain model.out" in refusal(root, trainer(net(head="out")), strict=False)
+
+
+def test_rename_reaches_the_files_of_a_folder(root):
+    with ckpt.Store(root) as store, store.save(step=1) as folder:
+        (folder / "trainer_state.json").write_text('{"epoch": 3}')
+    for rename in ({"trainer_state": "old"}, lambda path: path.replace("trainer_state", "old")):
+        state = {"old": None}
+        load(root, state, rename=rename)
+        assert state == {"old": {"epoch": 3}}
+
+
 def test_the_scripts_groups_stay_and_join_the_schedule(root):
     def scheduled(model, *groups):
         optimizer = optim.SGD(
@@ -420,6 +442,21 @@ def test_gradients_flags_and_averages_follow_too(root):
     assert not model.out.bias.requires_grad and "average.shadow.body.2.bias" in loaded.missing
     assert all(torch.equal(shadow[name], p * 2) for name, p in model.named_parameters())
     assert new["average"].losses.tolist() == [1, 1, 1]
+
+
+def test_a_restart_keeps_frozen_what_the_warm_start_froze(tmp_path):
+    old = trainer(net())
+    with ckpt.Saver(tmp_path / "first") as saver:
+        for _ in saver.steps(old, 1):
+            old["model"].embed.requires_grad_(False).eval()
+    for total in (1, 2):
+        new = trainer(net(3))
+        with ckpt.Saver(tmp_path / "second") as saver:
+            steps = saver.steps(new, total)
+            if not steps.resumed:
+                load(tmp_path / "first", new, strict=False)
+            for _ in steps:
+                assert not (new["model"].embed.weight.requires_grad or new["model"].embed.training)
 
 
 def test_a_failure_after_the_optimizer_has_loaded_takes_all_back(root):

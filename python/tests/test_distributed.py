@@ -9,10 +9,10 @@ import ckpt
 RANKS = Path(__file__).with_name("distributed_ranks.py")
 
 
-def test_fsdp_saved_on_two_ranks_loads_on_one_and_three(processes: Processes) -> None:
-    processes.run_file(2, RANKS, "fsdp_save")
-    for size in (1, 3):
-        processes.run_file(size, RANKS, "fsdp_load")
+def test_fsdp_saved_on_two_ranks_loads_on_one_and_three_and_warm_starts_a_changed_model(processes) -> None:
+    processes.run_file(2, RANKS, "fsdp_save", "save_first_stage")
+    processes.run_file(1, RANKS, "fsdp_load")
+    processes.run_file(3, RANKS, "fsdp_load", "warm_start")
 
 
 def test_ddp_optimizers_placements_and_sigterm(tmp_path: Path, processes: Processes) -> None:

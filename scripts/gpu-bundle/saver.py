@@ -72,6 +72,31 @@ def check_accumulation_and_graph(saver: ckpt.Saver, device: torch.device) -> Non
     assert state["late"] is not None and state["late"].device == want.device, "a late tensor has moved"
 
 
+def check_changed_model(saver: ckpt.Saver, device: torch.device) -> None:
+    """The copies are strided and convert, and a meta model goes to the default device."""
+    old = torch.nn.Linear(300, 500, device=device)
+    optimizer = torch.optim.AdamW(old.parameters(), fused=True)
+    old(torch.ones(300, device=device)).sum().backward()
+    optimizer.step()
+    saver.save({"model": old, "optimizer": optimizer}, step=5)
+    for built_on in (device, "meta"):
+        new = torch.nn.Linear(310, 520, dtype=torch.bfloat16, device=built_on)
+        follower = torch.optim.AdamW(new.parameters(), fused=True)
+        with device:
+            saver.load({"model": new, "optimizer": follower}, cast=True, resize=True)
+        moment, want = (
+            follower.state[new.weight]["exp_avg"],
+            optimizer.state[old.weight]["exp_avg"].bfloat16(),
+        )
+        assert torch.equal(new.weight[:500, :300], old.weight.bfloat16()), "the resized weights differ"
+        assert 0 < new.weight[500:].abs().max() < 0.1, "the new rows are not initialized"
+        assert torch.equal(moment, torch.nn.functional.pad(want, (0, 10, 0, 20))), (
+            "the resized moments differ"
+        )
+        new(torch.ones(310, dtype=torch.bfloat16, device=device)).sum().backward()
+        follower.step()
+
+
 def check_other_gpus(saver: ckpt.Saver) -> None:
     """The generator of a GPU that is not the current one must come back too."""
     for index in range(1, torch.cuda.device_count()):
@@ -101,6 +126,7 @@ def main() -> None:
         check_order_and_layouts(saver, args.device)
         check_fresh_optimizer(saver, args.device)
         check_accumulation_and_graph(saver, args.device)
+        check_changed_model(saver, args.device)
         check_other_gpus(saver)
         time_stall(saver, args.device, args.mib)
 

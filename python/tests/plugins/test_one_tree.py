@@ -247,3 +247,21 @@ def test_moments_by_position_get_the_live_names(root):
         dcp.load({"optimizer": fresh["optimizer"]}, storage_reader=StorageReader(saver))
     moments = {name: entry for name, entry in fresh["optimizer"]["state"].items() if entry}
     assert_same(moments, job.dcp_state()["optimizer"]["state"])
+
+
+def test_a_changed_model_warm_starts_from_dcp(root):
+    old = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 3)})
+    new = torch.nn.ModuleDict({"added": torch.nn.Linear(2, 3), "out": torch.nn.Linear(2, 4)}).double()
+    before, after = (torch.optim.Adam(model.parameters()) for model in (old, new))
+    old.head(torch.ones(2)).sum().backward()
+    before.step()
+    weights, moments = get_state_dict(old, before)
+    with ckpt.Saver(root) as saver:
+        dcp.save({"model": weights, "optimizer": moments}, storage_writer=StorageWriter(saver, step=1))
+        options = {"strict": False, "cast": True, "resize": True, "rename": {"model.head": "model.out"}}
+        saver.load({"model": new, "optimizer": after}, **options)
+    assert after.state[new.out.bias]["exp_avg"].tolist() == [
+        *before.state[old.head.bias]["exp_avg"].tolist(),
+        0,
+    ]
+    assert len(after.state) == 2

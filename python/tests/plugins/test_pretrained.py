@@ -7,7 +7,7 @@ import jobs
 import pytest
 import torch
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import ckpt
 
@@ -60,3 +60,20 @@ def test_what_has_no_configuration_is_refused_before_the_root_is_opened(root: Pa
         with pytest.raises(ckpt.UsageError, match="pretrained takes"):
             ckpt.Saver(root, pretrained=pretrained)
     assert not root.exists()
+
+
+def test_a_model_on_the_meta_device_gets_its_rotary_table_and_new_words(root):
+    def llama(words):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return LlamaForCausalLM(LlamaConfig(vocab_size=words, tie_word_embeddings=True, **sizes))
+
+    old, tokens = llama(16), torch.arange(9)[None]
+    with ckpt.Saver(root) as saver:
+        saver.save({"model": old}, step=1)
+    with torch.device("meta"):
+        new = llama(20)
+    ckpt.Reader(root).load({"model": new}, resize=True)
+    torch.testing.assert_close(dict(new.named_buffers()), dict(old.named_buffers()), rtol=0, atol=0)
+    torch.testing.assert_close(new(tokens).logits[..., :16], old(tokens).logits)
+    assert new.lm_head.weight is new.model.embed_tokens.weight
+    assert 0 < new.lm_head.weight[16:].abs().max() < 10 * new.config.initializer_range

@@ -1,9 +1,10 @@
 """What a writer has seen of the training that it saves."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import changes, gradient_watch
+from . import changes, gradient_watch, training
 from .changes import Changes, Facts
 from .families import optimizers_of
 from .gradient_watch import LoopWatch
@@ -34,6 +35,8 @@ class History:
         self._first_values: FirstValues | None = None
         self._loop_state: Value = None
         self._loop_keys: set[Value] = set()
+        self._flagged_by_reader: set[int] = set()
+        _histories.add(self)
         gradient_watch.watch([])
 
     def note_start(self, state: Value, survey: Survey, *, is_certain: bool) -> None:
@@ -64,8 +67,10 @@ class History:
             if start is None:
                 continue
             chosen = changes.compare(after_load.facts_by_key.get(key, {}), facts, going_back=False)
-            for flag in changes.FLAGS:
-                start.facts.setdefault(flag, {}).update(chosen.get(flag, {}))
+            for (flag, path), holder in training.flag_holders(now, chosen).items():
+                if holder not in self._flagged_by_reader:
+                    start.facts.setdefault(flag, {})[path] = chosen[flag][path]
+        self._flagged_by_reader.clear()
 
     def is_certain(self, state: Value, survey: Survey) -> bool:
         """Reports whether the state's objects were seen before they were trained."""
@@ -110,3 +115,12 @@ class History:
             start.state is state or (start.value is not None and start.value is state.get(key))
         )
         return start if is_known else None
+
+
+_histories: "weakref.WeakSet[History]" = weakref.WeakSet()
+
+
+def note_reader_load(survey: Survey, repeated: Changes) -> None:
+    """The flags that a warm start sets are not the script's choice: a restart leaves it out."""
+    for history in _histories:
+        history._flagged_by_reader.update(training.flag_holders(survey, repeated).values())

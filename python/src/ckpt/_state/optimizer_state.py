@@ -110,11 +110,7 @@ class StateLoad:
                 self._path, f"has groups of {sizes} parameters here, and of {stored_sizes} in the checkpoint"
             )
             return None
-        paths = [] if self._walk.bend.strict else filter(None, map(self._walk.survey.path_of, parameters))
-        if new := next((path for path in paths if self._walk.stored_at(path) is None), None):
-            plan.misfit(
-                self._path, f"was saved without names, so it cannot gain {new}; leave it out of the load"
-            )
+        self._check_positions_hold(parameters)
         for i, (here, stored) in enumerate(zip(map(shape_of, parameters), shapes, strict=False)):
             if (
                 here is not None
@@ -125,6 +121,25 @@ class StateLoad:
                     self._path, f"has {here} as parameter {i} here, and {stored} in the checkpoint", "resize"
                 )
         return dict(zip((key for group in keys for key in group), parameters, strict=True))
+
+    def _check_positions_hold(self, parameters: list[Array]) -> None:
+        """Without names, nothing could follow a parameter that is new, or that a rename has put elsewhere."""
+        walk, ids = self._walk, set(map(id, parameters))
+        if walk.bend.strict and walk.bend.rename is None:
+            return
+        paths = [
+            path
+            for path, array in walk.survey.arrays.items()
+            if id(array) in ids and walk.survey.path_of(array) == path
+        ]
+        order = walk.document.get("order_before_rename", {})
+        places = [order[path] for path in paths if path in order]
+        new = [path for path in paths if walk.stored_at(path) is None]
+        if new or places != sorted(places):
+            change = f"gain {new[0]}" if new else "follow a rename that reorders its parameters"
+            walk.plan.misfit(
+                self._path, f"was saved without names, so it cannot {change}; leave it out of the load"
+            )
 
     def _make_usual(
         self, stored: Node, path: str, like: Value, keys: list[list[Value]], parameters: dict[Value, Array]

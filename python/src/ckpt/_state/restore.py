@@ -13,11 +13,11 @@ from .._types import Checkpoint, Loaded, Number, Ranks
 from . import buckets, global_generators, resize, training
 from .bending.meta import MetaTensors
 from .bending.options import Bend
-from .bending.renamed import Renamed
+from .bending.renamed import Renaming, sources_of
 from .changes import Changes
 from .estimate import reserve_memory
 from .families import optimizers_of
-from .history import History
+from .history import History, note_reader_load
 from .misfits import read_tensors
 from .plan import Call, Plan
 from .planner import Planner
@@ -71,11 +71,13 @@ class Restore:
 
     @collector.paused()
     def _read(self, candidate: Candidate) -> None:
-        candidate = as_state(candidate, self.state, self._survey, self.ranks)
+        rename, renaming = self.bend.rename, None
+        candidate = as_state(candidate, self.state, self._survey, self.ranks, sources_of(rename))
         is_resized = candidate.world_size != self.ranks.world_size
         rank = 0 if is_resized else self.ranks.rank
-        if self.bend.rename is not None:
-            candidate = Renamed(candidate, self.bend.rename, self.state, self._survey, rank)
+        if rename is not None:
+            renaming = Renaming(candidate, rename, self.state, self._survey, rank)
+            candidate = candidate.adapted(renaming.document)
         document = read_document(candidate, rank)
         self._meta.allocate()
         stored = children_of(document["state"]) or {}
@@ -110,12 +112,11 @@ class Restore:
             self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)
         if not self.bend.strict:
             self._check_fills_something(plan, list(stored), wanted)
-        if isinstance(candidate, Renamed):
-            plan.misfits += candidate.strays(set(plan.unexpected))
+        if renaming:
+            plan.misfits += renaming.strays(set(plan.unexpected))
         self._meta.complete(plan)
         self._memory = read_tensors(candidate, plan, self.bend)
-        if isinstance(candidate, Renamed):
-            plan.unexpected += candidate.left_out()
+        plan.unexpected += renaming.left_out() if renaming else []
         self._plan = plan
 
     def _check_fills_something(self, plan: Plan, stored: list[Value], wanted: list[Value]) -> None:
@@ -166,6 +167,8 @@ class Restore:
         plan, self._plan, self._undo = self._plan, Plan(), []
         self._missing, self._unexpected = plan.missing, plan.unexpected
         self._meta.keep()
+        if self.history is None:
+            note_reader_load(self._survey, self.changes)
         plan.blocks.copy_in(self._memory, plan.live)
         note_filled([plan.blocks.views[i].array for i in plan.live])
         for change in plan.last:

@@ -10,7 +10,7 @@ from .._arrays.torch import is_lazy
 from .._arrays.view import Array
 from . import families
 from .bending.entries import Follower
-from .changes import FLAGS, Changes
+from .changes import FLAGS, Aspect, Changes
 from .composites import SPARSE
 from .families import optimizers_of
 from .gradient_watch import LoopWatch, is_spent, is_zero
@@ -127,6 +127,18 @@ def flag_setters(survey: Surveyed, changes: Changes) -> list[Callable[[], object
         if path in modes:
             setters.append(functools.partial(setattr, module, "training", modes[path]))
     return setters
+
+
+def flag_holders(survey: Surveyed, changes: Changes) -> dict[tuple[Aspect, str], int]:
+    """Returns the ID of the parameter or the module that each of those changes of flags is about."""
+    holders: dict[Aspect, dict[str, Value]] = {"trainable": survey.arrays}
+    holders["training"] = dict(_modules_of(survey)) if changes.get("training") else {}
+    return {
+        (flag, path): id(holders[flag][path])
+        for flag in FLAGS
+        for path in changes.get(flag, {})
+        if path in holders[flag]
+    }
 
 
 def _modules_of(survey: Surveyed) -> Iterator[tuple[str, Value]]:

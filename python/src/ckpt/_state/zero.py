@@ -46,7 +46,11 @@ class ZeroKind(OptimizerKind):
             name: parameter for name, parameter in arrangement.parameters.items() if id(parameter) in mine
         }
         nodes = _find_entries(walk, f"{path}.state", wanted.keys())
-        entries = make_entries(arrangement, nodes, wanted, path)
+        known = set(map(id, wanted.values()))
+        entries = {
+            parameter: entry for parameter, entry in value.optim.state.items() if id(parameter) not in known
+        }
+        entries |= make_entries(arrangement, nodes, wanted, path)
 
         def remember() -> _State:
             return [(group, dict(group)) for group in value.param_groups], dict(value.optim.state)

@@ -118,8 +118,9 @@ def _places_on_meta(survey: Surveyed) -> Iterator[_Place]:
     for path, optimizer in optimizers_of(survey).items():
         others |= Names(survey, optimizer, path).parameters
     for path, tensor in others.items():
-        is_loaded = survey.is_saved_by_itself(tensor) or survey.path_of(tensor) is None
-        if getattr(tensor, "is_meta", False) and is_loaded and id(tensor) not in in_modules:
+        if not getattr(tensor, "is_meta", False) or id(tensor) in in_modules:
+            continue
+        if survey.is_saved_by_itself(tensor) or survey.path_of(tensor) is None:
             yield _Place(path, tensor)
 
 

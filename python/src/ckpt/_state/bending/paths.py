@@ -32,7 +32,9 @@ def leaves_of(document: Node) -> Iterator[tuple[str, Node]]:
 
 
 def optimizer_paths(document: Node) -> set[str]:
-    return {path for path, facts in document.get("optimizers", {}).items() if "class" in facts}
+    """Leaves out the objects that only hold one."""
+    described = document.get("optimizers", {}).items()
+    return {path for path, facts in described if "class" in facts or "" in facts.get("groups", ())}
 
 
 def prefixes_of(path: str) -> Iterator[str]:

@@ -1,10 +1,8 @@
 """A checkpoint as it would be, had it been saved under the new paths."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 
-from ..._arrays.blocks import Blocks
-from ..._arrays.memory import Memory
-from ..._engine.load import Candidate, Stored
+from ..._engine.load import Candidate
 from ..._errors import IncompatibleError
 from ..._types import Rename
 from ..object_kind import Surveyed
@@ -17,38 +15,28 @@ _Move = Callable[[str], str | None]
 _GRADIENT_START, _GRADIENT_END = "gradients.", ".grad"
 
 
-class Renamed(Candidate):
+class Renaming:
     """Only the documents change. Tensors keep the names that they are stored under."""
 
     def __init__(self, source: Candidate, rename: Rename, state: Value, survey: Surveyed, rank: int) -> None:
         """rank is the one whose document the load goes by."""
-        self.allow_pickle, self.world_size = source.allow_pickle, source.world_size
         self._source, self._rename, self._state, self._survey = source, rename, state, survey
         document = read_document(source, rank)
         self._moves = Moves(rename, document)
         self._check_rules_match(rank, document)
         self._own = {rank: self._renamed(document, self._moves)}
 
-    def values(self, rank: int) -> Node:
+    def document(self, rank: int) -> Node:
         if rank in self._own:
             return self._own[rank]
         document = read_document(self._source, rank)
         return self._renamed(document, Moves(self._rename, document))
 
-    def catalog(self) -> dict[str, Stored]:
-        return self._source.catalog()
-
-    def read(self, blocks: Blocks) -> Memory:
-        return self._source.read(blocks)
-
-    def different(self, pairs: Sequence[tuple[str, str]]) -> set[str]:
-        return self._source.different(pairs)
-
     def _check_rules_match(self, rank: int, document: Node) -> None:
         rules: list[str | None] = [None] if callable(self._rename) else [*rules_of(self._rename)]
         idle = [rule for rule in rules if rule not in self._moves.by_rule]
         # The stages of a pipeline each hold other paths.
-        for other in (other for other in range(self.world_size) if idle and other != rank):
+        for other in (other for other in range(self._source.world_size) if idle and other != rank):
             used = Moves(self._rename, read_document(self._source, other)).by_rule
             idle = [rule for rule in idle if rule not in used]
         if idle:
@@ -86,6 +74,7 @@ class Renamed(Candidate):
         state = _within(document["state"], "", optimizers, lambda node: _follow(node, move))
         return document | {
             "state": Tree(moves, self._state, self._survey).rearrange(state),
+            "order_before_rename": {path: i for i, path in enumerate(moves.leaves.values())},
             "extras": dict(_extras(document, optimizers, move)),
             "optimizers": {
                 path: _facts(facts, move)
@@ -103,6 +92,11 @@ class Renamed(Candidate):
             **{name: _keys(document.get(name, {}), move) for name in ("objects", "loaders")},
             **{name: _paths(document.get(name, []), move) for name in ("replicated", "cleared_gradients")},
         }
+
+
+def sources_of(rename: Rename | None) -> list[str]:
+    """Returns the starts of the stored paths that it may move. The empty one stands for all."""
+    return [""] if callable(rename) else list(rules_of(rename or {}))
 
 
 def _moved(name: Value, move: _Move) -> Value:

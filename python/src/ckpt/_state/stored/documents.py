@@ -1,6 +1,6 @@
 """The document that a load walks. Each stored layout has an adapter that yields one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..._engine.load import Candidate
 from ..._errors import IncompatibleError
@@ -14,13 +14,17 @@ from . import dcp, parts
 LIGHTNING_POSITION = "ckpt_position"
 
 
-def as_state(candidate: Candidate, state: Value, survey: Surveyed, ranks: Ranks) -> Candidate:
+def as_state(
+    candidate: Candidate, state: Value, survey: Surveyed, ranks: Ranks, also: Sequence[str] = ()
+) -> Candidate:
     """Returns the checkpoint as Saver.save would have stored it.
 
     The state says only what another layout leaves open, such as whose moments an optimizer has.
+    also are the starts of further paths that the load needs, beside the state's keys.
     """
     if candidate.is_in_parts:
-        return candidate.adapted(parts.Parts(candidate, survey, list(map(str, state))).document)
+        wanted = [] if "" in also else [*map(str, state), *also]
+        return candidate.adapted(parts.Parts(candidate, survey, wanted).document)
     rank = ranks.rank if candidate.world_size == ranks.world_size else 0
     own = candidate.values(rank)
     if dcp.is_dcps(own):
