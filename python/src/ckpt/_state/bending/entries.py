@@ -7,8 +7,8 @@ count is the whole tensor's, and stays: the old elements' bias correction depend
 from collections.abc import Callable
 
 from ..._arrays.registry import can_be_weight, view
-from ..._arrays.torch import is_lazy
-from ..._arrays.view import Array, Shape
+from ..._arrays.torch import is_lazy, name_of
+from ..._arrays.view import STORED_NAMES, Array, Shape
 from ..._arrays.windows import is_float, is_grown
 from ..._engine.load import Stored
 from ..object_kind import Filling
@@ -49,7 +49,7 @@ class Follower:
             return self._make(node, path, live, was)
         if walk.bend.strict:
             walk.plan.misfit(
-                unknown, "belongs to a resized parameter, and nothing tells its new values", "strict"
+                unknown, "belongs to a resized or cast parameter, and cannot follow it", "strict"
             )
         else:
             walk.plan.missing.append(path)
@@ -80,9 +80,18 @@ class Follower:
             else None
         )
 
+    def _type_of(self, key: str, stored: Stored, was: Stored) -> str:
+        """What was kept in a type of its own, as float32 moments of bfloat16 weights are, stays in that."""
+        if key == "grad" and (demanded := getattr(self._parameter, "grad_dtype", self._parameter.dtype)):
+            return STORED_NAMES[name_of(demanded)]
+        follows = is_float(stored.dtype) and stored.dtype == was.dtype
+        return view(self._parameter).form.dtype if follows else stored.dtype
+
     def _unknown(self, node: Node, path: str, was: Stored) -> list[str]:
         if stored := self._walk.stored(node):
             return [path] if self._shape_of(_last_key(path), stored, was) is None else []
+        if not class_of(node):  # such as a sparse or a quantized tensor
+            return [path] if children_of(node) else []
         children = (children_of(node) or {}).items()
         return [
             found for key, child in children for found in self._unknown(child, child_path(path, key), was)
@@ -99,11 +108,7 @@ class Follower:
         stored = walk.stored(node)
         if stored is None or "dtype" in node or not (stored.shape or _is_known(key)):
             return walk.make(node, path, live, parameter)  # such as a step count
-        # What was kept in a type of its own, as float32 moments of bfloat16 weights are, stays in that.
-        follows = is_float(stored.dtype) and stored.dtype == was.dtype
-        wanted = Stored(
-            view(parameter).form.dtype if follows else stored.dtype, self._shape_of(key, stored, was) or ()
-        )
+        wanted = Stored(self._type_of(key, stored, was), self._shape_of(key, stored, was) or ())
         if key == _AVERAGED_WEIGHT:
             return walk.make_bent(node, path, wanted, parameter, parameter)
         return walk.make_bent(node, path, wanted, parameter, self._group.get(_FROM_SETTING.get(key), 0))
