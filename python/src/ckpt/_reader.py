@@ -4,20 +4,24 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from ._engine import rehearsal
 from ._engine.command import Command, annotation_flags, flags, list_checkpoints, repeated
 from ._engine.opening import open_reader
 from ._engine.session import Session
-from ._errors import NoCheckpointError
+from ._errors import NoCheckpointError, UsageError
+from ._state.bending.options import Bend
 from ._state.restore import Restore
+from ._state.stored.reading import PathRead
 from ._types import (
     Checkpoint,
     Exported,
+    Loaded,
     Number,
     Progress,
     Ranks,
+    Rename,
     Restored,
     State,
     check_number,
@@ -27,19 +31,28 @@ from ._types import (
 
 
 class Reader:
-    """Reads the checkpoints under a root. It writes only annotations there, fences nobody,
-    and acts alone under any launcher. It holds nothing between calls, so it needs no closing.
+    """Reads the checkpoints under a root, and fences nobody. It holds nothing between calls, so it
+    needs no closing.
+
+    It acts alone under any launcher, and writes only annotations. With ranks, load is collective: all
+    load the same checkpoint or none does. They meet in the root, and each waits up to timeout seconds.
     """
 
     def __init__(
         self,
         root: str | os.PathLike[str],
         *,
+        ranks: Ranks | None = None,
+        timeout: float | None = None,
         allow_pickle: bool = False,
         progress: Progress | None = None,
         binary: str | os.PathLike[str] | None = None,
     ) -> None:
         self.root = rehearsal.place(root, writes=False)
+        if not isinstance(ranks, Ranks | None):
+            raise UsageError(f"ranks must be a Ranks, such as ckpt.Ranks.from_torch(), not {ranks!r}")
+        check_positive(timeout=timeout)
+        self.ranks, self._timeout = ranks or Ranks(), timeout
         self._command = Command(binary)
         self._allow_pickle = allow_pickle
         self._progress = progress
@@ -48,13 +61,42 @@ class Reader:
         """Returns the committed checkpoints, oldest first, damaged and abandoned ones too."""
         return list_checkpoints(self._command, self.root)
 
-    def load(self, state: State, *, number: Number | None = None, generators: bool = False) -> Checkpoint:
+    def load(
+        self,
+        state: State,
+        *,
+        number: Number | None = None,
+        generators: bool = False,
+        strict: bool = True,
+        cast: bool = False,
+        resize: bool = False,
+        rename: Rename | None = None,
+    ) -> Loaded:
         """Like Saver.load, but raises NoCheckpointError on an empty store."""
-        with reading(self) as session:
-            found = session.load(Restore(state, Ranks(), generators).stage, number)
+        restore = Restore(state, self.ranks, generators, bend=Bend(strict, cast, resize, rename))
+        with open_reader(
+            self._command,
+            self.root,
+            allow_pickle=self._allow_pickle,
+            progress=self._progress,
+            ranks=self.ranks,
+            timeout=self._timeout,
+        ) as session:
+            found = session.load(restore.stage, number)
         if found is None:
             raise NoCheckpointError(f"no checkpoint in {self.root}")
-        return found
+        return restore.result(found)
+
+    def read(self, path: str, number: Number | None = None, *, rank: int | None = None) -> Any:  # noqa: ANN401
+        """Returns the tensor, plain value or dict at a path such as "model.head.weight". It fetches no more.
+
+        The path "" is the whole. rank picks one rank's, where the ranks saved different values.
+        """
+        read = PathRead(path, rank)
+        with reading(self) as session:
+            if session.load(read.stage, number) is None:
+                raise NoCheckpointError(f"no checkpoint in {self.root}")
+        return read.value
 
     def restore_to(
         self,
@@ -100,6 +142,8 @@ class Reader:
         out: str | os.PathLike[str],
         *,
         number: Number | None = None,
+        average: str | Sequence[Number] | None = None,
+        dtype: object = None,
         pretrained: bool = False,
         model: str | None = None,
         shard_size: int | str | None = None,
@@ -110,14 +154,17 @@ class Reader:
     ) -> Exported:
         """Writes one safetensors file or, with pretrained, a folder for from_pretrained.
 
-        out is a path or URL, and the options are the flags of `ckpt export`.
+        out is a path or URL, and the options are the flags of `ckpt export`. average is a list of
+        checkpoints or "last=K", and dtype a name or a type such as torch.bfloat16.
         """
         check_number(number)
         options = flags(number=number, pretrained=pretrained, model=model, shard_size=shard_size, force=force)
+        options += flags(average=_spell_average(average), dtype=getattr(dtype, "__name__", dtype))
         options += repeated("part", part) + repeated("match", match) + repeated("exclude", exclude)
         record = self._command.run("export", options, self.root, os.fspath(out))
         names = tuple(tensor["name"] for tensor in record["tensors"])
-        return Exported(record["number"], record["step"], record["path"], record["bytes"], names)
+        averaged = tuple(record.get("averaged", ()))
+        return Exported(record["number"], record["step"], record["path"], record["bytes"], names, averaged)
 
     def _number_after(self, after: Number) -> int:
         check_number(after or None)
@@ -131,6 +178,14 @@ class Reader:
     def _watch(self, after: int, interval: float, timeout: float | None) -> Iterator[Checkpoint]:
         with reading(self) as session:
             yield from session.watch(after, interval=interval, timeout=timeout)
+
+
+def _spell_average(average: str | Sequence[Number] | None) -> str | None:
+    if average is None or isinstance(average, str):
+        return average
+    if isinstance(average, int):
+        raise UsageError(f'average takes a list of checkpoints, or "last={average}"')
+    return ",".join(map(str, average))
 
 
 def reading(reader: Reader) -> contextlib.AbstractContextManager[Session]:

@@ -18,12 +18,26 @@ from ._engine.status import Status
 from ._errors import Error, UsageError, log
 from ._rehearsal.observer import observe
 from ._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
+from ._state.bending.options import Bend
 from ._state.encode import encode_for
 from ._state.history import History
 from ._state.pretrained import pretrained_files
 from ._state.restore import Restore, load_state
 from ._steps import Steps
-from ._types import Checkpoint, Event, Keep, Lag, Message, Number, Progress, Ranks, State, check_positive
+from ._types import (
+    Checkpoint,
+    Event,
+    Keep,
+    Lag,
+    Loaded,
+    Message,
+    Number,
+    Progress,
+    Ranks,
+    Rename,
+    State,
+    check_positive,
+)
 
 _PATIENCE_AFTER_FAILURE = 60  # seconds, as the host has after its trainer has died
 
@@ -37,6 +51,8 @@ class Saver:
 
     A state is a dict, nested at will, of tensors, DTensors, NumPy arrays, objects with
     state_dict and load_state_dict, and plain values.
+
+    A new root that holds another program's checkpoints is refused, unless allow_foreign is set.
 
     pretrained lists a Transformers model and its tokenizer, whose configuration is then
     saved with each state, for an export. events is called on another thread. Rank 0 serves
@@ -56,6 +72,7 @@ class Saver:
         ranks: Ranks | None = None,
         timeout: float | None = None,
         allow_pickle: bool = False,
+        allow_foreign: bool = False,
         pretrained: Sequence[object] = (),
         progress: Progress | None = None,
         events: Callable[[Event], object] | None = None,
@@ -81,6 +98,8 @@ class Saver:
             "cache_dir": cache_dir and encode_path(absolute_cache(cache_dir)),
             "cache_size": cache_size,
         }
+        if allow_foreign:
+            options["allow_foreign"] = True
         if self.ranks.rank == 0:
             options |= {
                 "pretrained": files,
@@ -137,16 +156,32 @@ class Saver:
         ).result()
 
     def load(
-        self, state: State, *, number: Number | None = None, generators: bool = False
-    ) -> Checkpoint | None:
+        self,
+        state: State,
+        *,
+        number: Number | None = None,
+        generators: bool = False,
+        strict: bool = True,
+        cast: bool = False,
+        resize: bool = False,
+        rename: Rename | None = None,
+    ) -> Loaded | None:
         """Fills the state from the newest checkpoint that verifies, or returns None on a first run.
 
         Tensors and arrays are filled in place, and plain values are replaced. Only the keys
         that the state has are read. After a failure the state is as it was. A number never
         falls back, and raises NoCheckpointError if it is not there.
+
+        The other options are for a model that has changed, and optimizer state follows it. Without
+        strict it fills what matches, and the result lists the rest as missing or unexpected. cast
+        converts float types, and resize fills the block that both shapes share. rename maps
+        stored paths, or their starts, to the state's. Tensors on the meta device get memory.
         """
-        restore = Restore(state, self.ranks, generators, self._history)
-        return load_state(self._session, restore, number)
+        restore = Restore(
+            state, self.ranks, generators, self._history, bend=Bend(strict, cast, resize, rename)
+        )
+        found = load_state(self._session, restore, number)
+        return restore.result(found) if found else None
 
     def rollback(self, state: State, number: Number, *, generators: bool = False) -> Checkpoint:
         """Loads that checkpoint and makes every restart resume from it. This Saver stays the writer.

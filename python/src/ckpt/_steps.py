@@ -146,7 +146,7 @@ class Steps:
         survey = Survey(self._state)
         self._history.note_choices(self._state, self._after_load, survey)
         if self.resumed is None:  # it may have loaded weights
-            self._history.exemptions = find_exemptions(survey, is_resumed=False)
+            self._history.exemptions |= find_exemptions(survey, is_resumed=False)
         for set_flag in training.flag_setters(survey, restore.changes):
             set_flag()
 

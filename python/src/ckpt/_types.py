@@ -5,7 +5,7 @@ import math
 import numbers
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ Message = dict[str, Any]
 Progress = Callable[[int, int], object]
 # A checkpoint's number, or a selector: "latest", "healthy", "step=STEP", or "best=METRIC:min" (or max).
 Number = int | str
+# From a stored path, or the start of several, to the state's. None leaves it out.
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
 
 
 def check_number(number: Number | None) -> None:
@@ -99,6 +101,26 @@ class Checkpoint:
     origin: Origin | None = field(default=None, kw_only=True)
 
 
+@dataclass(frozen=True, eq=False)
+class Loaded(Checkpoint):
+    """A checkpoint that has been loaded. It equals the plain Checkpoint."""
+
+    # The state's paths that were left as they were, and the stored ones that had no place.
+    missing: list[str]
+    unexpected: list[str]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Checkpoint):
+            return NotImplemented
+        return all(
+            getattr(self, each.name) == getattr(other, each.name)
+            for each in fields(Checkpoint)
+            if each.compare
+        )
+
+    __hash__ = Checkpoint.__hash__
+
+
 @dataclass(frozen=True)
 class Restored(Checkpoint):
     """A checkpoint whose files have been verified and put in directory."""
@@ -115,6 +137,7 @@ class Exported:
     path: str
     bytes: int
     tensors: tuple[str, ...]
+    averaged: tuple[int, ...] = ()  # the checkpoints of a mean, of which number is the newest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,6 +45,21 @@ class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every a
         The bytes that are left over follow as they are. A smaller array has only those.
         """
 
+    def corner(self, array: Array, shape: Shape) -> Array:
+        """Returns the block of that shape at the array's start, sharing its memory."""
+        return array[(*map(slice, shape), ...)]
+
+    def check_converts(self, dtype: str) -> None:
+        """Raises Unsupported if copy could not convert from that stored type."""
+
+    def largest_finite(self, memory: Memory, view: View, position: int) -> float:
+        """Returns the largest magnitude among the stored numbers that copy would put in the view."""
+        raise NotImplementedError
+
+    def assign(self, array: Array, values: Array | float) -> None:
+        """Sets every element."""
+        array[...] = values
+
     def note_filled(self, arrays: Sequence[Array]) -> None:
         """Hears of the arrays that a load has overwritten."""
 

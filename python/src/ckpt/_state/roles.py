@@ -1,7 +1,6 @@
 """What each array of a state is for, by which a save judges the values in it that are not finite."""
 
 import re
-from collections.abc import Mapping
 
 from .._arrays.lookup import derives_from
 from .._arrays.torch import address_of, count_not_finite
@@ -10,7 +9,7 @@ from . import families
 from .object_kind import Surveyed
 
 # By path, the parameters that held such values before they were trained.
-Exemptions = Mapping[str, Role]
+Exemptions = dict[str, Role]
 
 _NAMES_OPTIMIZER = re.compile(r"(opt|optim|optimizer)s?(_state(s|_dict)?)?")
 _NAMES_MODEL = re.compile(

@@ -9,7 +9,8 @@ from .._arrays.lookup import derives_from
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array
 from . import families
-from .changes import FLAGS, Changes
+from .bending.entries import Follower
+from .changes import FLAGS, Aspect, Changes
 from .composites import SPARSE
 from .families import optimizers_of
 from .gradient_watch import LoopWatch, is_spent, is_zero
@@ -71,10 +72,11 @@ def fill(walk: Filling) -> None:
             may_grow = (
                 is_lazy(parameter) or walk.has_changed("parameter", name) or walk.has_changed("form", name)
             )
-            if not (may_grow or tag_of(node) == SPARSE or walk.fits(parameter, node, any_type=True)):
-                walk.plan.misfit(path, "has another shape in the checkpoint")
-            gradient = walk.make(node, path, parameter=parameter)
-            walk.plan.last.append(functools.partial(_set_gradient, parameter, gradient))
+            fits = walk.fits(parameter, node, any_type=True) or walk.converts(parameter, node)
+            if not (may_grow or tag_of(node) == SPARSE or fits):
+                walk.plan.misfit(path, "has another shape in the checkpoint", "resize")
+            if (gradient := Follower(walk, parameter, name).make(node, path)) is not None:
+                walk.plan.last.append(functools.partial(_set_gradient, parameter, gradient))
         elif name in cleared:
             walk.plan.last.append(functools.partial(_zero_gradient, parameter))
         elif parameter.grad is not None:
@@ -125,6 +127,18 @@ def flag_setters(survey: Surveyed, changes: Changes) -> list[Callable[[], object
         if path in modes:
             setters.append(functools.partial(setattr, module, "training", modes[path]))
     return setters
+
+
+def flag_holders(survey: Surveyed, changes: Changes) -> dict[tuple[Aspect, str], int]:
+    """Returns the ID of the parameter or the module that each of those changes of flags is about."""
+    holders: dict[Aspect, dict[str, Value]] = {"trainable": survey.arrays}
+    holders["training"] = dict(_modules_of(survey)) if changes.get("training") else {}
+    return {
+        (flag, path): id(holders[flag][path])
+        for flag in FLAGS
+        for path in changes.get(flag, {})
+        if path in holders[flag]
+    }
 
 
 def _modules_of(survey: Surveyed) -> Iterator[tuple[str, Value]]:

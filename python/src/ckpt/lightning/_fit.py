@@ -18,6 +18,7 @@ from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
 from .._state.roles import Exemptions, Roles, find_exemptions
+from .._state.stored.documents import LIGHTNING_POSITION as _POSITION
 from .._state.stored.reading import NothingToApply, read_values
 from .._state.survey import Survey
 from .._state.trainers.drift import weights_of_majority
@@ -29,8 +30,6 @@ from . import _gradients, _metrics
 from ._data import Position
 from ._loop import Loop
 from ._state import State
-
-_POSITION = "ckpt_position"
 
 
 class Fit:
