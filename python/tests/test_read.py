@@ -88,12 +88,29 @@ def test_every_writer_gives_the_same_tree(root, writer):
     with ckpt.Saver(root) as saver:
         state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
         for resume in (saver.load, lambda state: saver.steps(state, 9)):
-            with pytest.raises(ckpt.IncompatibleError, match="optimizer is not in the checkpoint"):
+            with pytest.raises(
+                ckpt.IncompatibleError, match=r"optimizer is not in the.*\n.*checkpoint has .*model"
+            ):
                 resume(state)
         assert_same(model.state_dict(), new_model(3).state_dict())
         saver.load({"model": model})
         saver.save(state, step=0)
     assert_same(reader.read("model"), want)
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_every_writers_weights_bend(root, writer):
+    want = new_model(1).state_dict()
+    WRITERS[writer](root, dict(want))
+    net = torch.nn.ModuleDict(
+        {"0": torch.nn.Linear(3, 6), "head": torch.nn.Linear(4, 2), "new": torch.nn.Linear(1, 1)}
+    )
+    rename = {"model": "net", "model.1": "net.head"}
+    loaded = ckpt.Reader(root).load(
+        {"net": net.double()}, strict=False, cast=True, resize=True, rename=rename
+    )
+    assert loaded.missing == ["net.new.weight", "net.new.bias"]
+    assert_same([net["0"].weight[:4], net.head.bias], [want["0.weight"].double(), want["1.bias"].double()])
 
 
 def test_plain_values_and_whole_states(root):
@@ -119,7 +136,7 @@ def test_plain_values_and_whole_states(root):
     for path, error in {
         "run.lr.x": "run.lr holds nothing further",
         "run.": "run has lr",
-        "x": "top has run",
+        "x": "checkpoint has run",
     }.items():
         with pytest.raises(ckpt.IncompatibleError, match=error):
             reader.read(path)
@@ -151,6 +168,10 @@ def test_files_of_a_folder(root):
     commit(root, files | {"bad.json": b"{", "lfs.safetensors": b"version", "optimizer.pt": b"?"})
     reader = ckpt.Reader(root)
     assert reader.read("state") == files["state.json"]
+    reader.load(state := {"losses": None}, rename={"state.loss": "losses"})
+    assert state == {"losses": [float("inf")]}
+    with pytest.raises(ckpt.IncompatibleError, match="unreadable"):
+        reader.load(state, rename={"bad": "losses"})
     assert_same(reader.read("unet"), {"model.fp16": weights})
     errors = {"bad": "bad.json is not JSON", "lfs": "lfs.safetensors", "optimizer": "unet.*into optimizer.pt"}
     for path, error in errors.items():
@@ -203,9 +224,10 @@ def test_read_fetches_only_what_it_returns(root, writer):
     else:
         WRITERS[writer](root, weights)
     before = bytes_read()
-    assert_same(ckpt.Reader(root).read("model.1.2"), weights["1.2"])
-    # The header, and each end of the tensor, may cost a chunk.
-    assert size <= bytes_read() - before < size + (7 << 19)
+    got = ckpt.Reader(root).read("model.1.2")
+    # The header, and the tensor's two ends, cost parts of other chunks.
+    assert size <= bytes_read() - before < size + (3 << 20)
+    assert got.equal(weights["1.2"])
 
 
 def test_saver_refuses_a_folder_of_other_checkpoints(root):

@@ -195,7 +195,7 @@ def test_lightning_on_two_ranks_loads_on_one(root, tmp_path):
     reader.load({"state_dict": module, "optimizer_states": [optimizer]})
     assert_same(module.state_dict(), want["state_dict"])
     assert_same(optimizer.state_dict()["state"], want["optimizer_states"][0]["state"])
-    assert reader.read("global_step") == 2
+    assert reader.read("global_step") == reader.read("global_step", rank=1) == 2
 
 
 def test_lightning_takes_over_its_own_folder_only_with_ckpt_path(root):
@@ -247,3 +247,10 @@ def test_moments_by_position_get_the_live_names(root):
         dcp.load({"optimizer": fresh["optimizer"]}, storage_reader=StorageReader(saver))
     moments = {name: entry for name, entry in fresh["optimizer"]["state"].items() if entry}
     assert_same(moments, job.dcp_state()["optimizer"]["state"])
+
+
+@pytest.mark.parametrize("layout", ["by name", "flat", "plain"])
+def test_dcps_moments_follow_a_rename(root, layout):
+    old, new = Job(root, layout).with_dcp(4, torch.ones), Job(None, layout)
+    ckpt.Reader(root).load({"net": new.model, "optimizer": new.optimizer}, rename={"model": "net"})
+    assert_same(new.optimizer.state_dict()["state"], old.optimizer.state_dict()["state"])

@@ -21,7 +21,7 @@ from .history import History
 from .misfits import read_tensors
 from .plan import Call, Plan
 from .planner import Planner
-from .stored.documents import as_state, read_document
+from .stored.documents import as_state, describe_top, read_document
 from .survey import Survey
 from .values import Node, Value, children_of
 
@@ -71,7 +71,9 @@ class Restore:
 
     @collector.paused()
     def _read(self, candidate: Candidate) -> None:
-        candidate = as_state(candidate, self.state, self._survey, self.ranks)
+        candidate = as_state(
+            candidate, self.state, self._survey, self.ranks, renames=self.bend.rename is not None
+        )
         is_resized = candidate.world_size != self.ranks.world_size
         rank = 0 if is_resized else self.ranks.rank
         if self.bend.rename is not None:
@@ -94,6 +96,8 @@ class Restore:
         )
         plan, wanted = planner.plan, self._choose_keys(stored, planner.stored_changes.get("late_key", {}))
         planner.fill_state(self.state, {key: stored[key] for key in wanted})
+        if self.bend.strict and any(str(key) in plan.missing for key in self.state):
+            plan.misfits.append(describe_top(document))
         # Weights alone are for an evaluation, or for another stage of training.
         if optimizers_of(survey) or (history and not self.keys_left_out):
             if history and not is_resized:
@@ -196,7 +200,10 @@ def _read_generators(candidate: Candidate, rank: int, document: Node, is_resized
             "rank %d keeps its random generators: only %d ranks saved theirs", rank, candidate.world_size
         )
         return None
-    return (read_document(candidate, rank) if is_resized and rank > 0 else document)["generators"]
+    generators = (read_document(candidate, rank) if is_resized and rank > 0 else document)["generators"]
+    if generators is None and rank == 0:
+        log.warning("the checkpoint holds no random generators, so they stay as they are")
+    return generators
 
 
 def _describe_differing(paths: list[str], saved: int, loading: int) -> list[str]:

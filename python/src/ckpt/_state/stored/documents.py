@@ -14,13 +14,18 @@ from . import dcp, parts
 LIGHTNING_POSITION = "ckpt_position"
 
 
-def as_state(candidate: Candidate, state: Value, survey: Surveyed, ranks: Ranks) -> Candidate:
+def as_state(
+    candidate: Candidate, state: Value, survey: Surveyed, ranks: Ranks, *, renames: bool = False
+) -> Candidate:
     """Returns the checkpoint as Saver.save would have stored it.
 
     The state says only what another layout leaves open, such as whose moments an optimizer has.
+    With renames, the load may also use paths that the state does not have.
     """
     if candidate.is_in_parts:
-        return candidate.adapted(parts.Parts(candidate, survey, list(map(str, state))).document)
+        return candidate.adapted(
+            parts.Parts(candidate, survey, list(map(str, state)), reads_all=renames).document
+        )
     rank = ranks.rank if candidate.world_size == ranks.world_size else 0
     own = candidate.values(rank)
     if dcp.is_dcps(own):
@@ -36,6 +41,12 @@ def as_state(candidate: Candidate, state: Value, survey: Surveyed, ranks: Ranks)
 
 def read_document(candidate: Candidate, rank: int) -> Node:
     return _checked(candidate.values(rank))
+
+
+def describe_top(document: Node) -> str:
+    """Returns a sentence for an error."""
+    keys = parts.some(list(map(str, children_of(document["state"]) or ()))) or "nothing"
+    return f"The checkpoint has {keys}{parts.describe_passed_over(document.get('passed_over', []))}."
 
 
 def _checked(document: Node) -> Node:

@@ -24,16 +24,22 @@ _FOLDER = "files"
 _INDEX = re.compile(r"(.*)\.(?:safetensors\.index|index\.safetensors)(\.[^./]+)?\.json", re.IGNORECASE)
 _WEIGHTS = re.compile(r"(.*?)(?:-\d{5}-of-(?P<count>\d{5,6}))?(\.[^./]+)??\.safetensors", re.IGNORECASE)
 
+# Stands for a file that was not read, or could not be. No load takes it for a value.
+_UNREAD = {"$unreadable_file": None}
+
 # Given a path, it makes the node there. That may read a file, or fail.
 _Maker = Callable[[str], Node]
 _Folder = dict[str, "_Maker | _Folder"]
 
 
 class Parts:
-    """It reads a JSON file only if that lies on the way to one of the wanted paths, or below one."""
+    """Only the files on the way to a wanted path, or below one, must be sound.
 
-    def __init__(self, candidate: Candidate, survey: Surveyed, wanted: list[str]) -> None:
-        self._candidate, self._survey = candidate, survey
+    Unless reads_all is set, it fetches no other.
+    """
+
+    def __init__(self, candidate: Candidate, survey: Surveyed, wanted: list[str], *, reads_all: bool) -> None:
+        self._candidate, self._survey, self._reads_all = candidate, survey, reads_all
         self._wanted = [f"{path}." for path in wanted if path]
         self._parts = candidate.parts()
         self._tag = "$tensor" if importlib.util.find_spec("torch") else "$array"
@@ -67,7 +73,7 @@ class Parts:
         except IncompatibleError:
             if self._is_wanted(path):
                 raise
-            return None  # a broken file does not matter to whoever wants another
+            return _UNREAD
 
     def _is_wanted(self, path: str) -> bool:
         here = f"{path}."
@@ -134,11 +140,13 @@ class Parts:
         return dict_node(without_ddp({key: {self._tag: names[key]} for key in names}, path, self._survey))
 
     def _bytes(self, file: Message, path: str) -> Node:
-        return encode_scalar(self._candidate.file(file)) if self._is_wanted(path) else None
+        if not (self._reads_all or self._is_wanted(path)):
+            return _UNREAD
+        return encode_scalar(self._candidate.file(file))
 
     def _json(self, file: Message, path: str) -> Node:
-        if not self._is_wanted(path):
-            return None
+        if not (self._reads_all or self._is_wanted(path)):
+            return _UNREAD
         if file["id"] not in self._parsed:
             self._parsed[file["id"]] = _as_node(self._parse(file))
         return self._parsed[file["id"]]

@@ -10,11 +10,9 @@ from .. import resize
 from ..planner import Planner
 from ..survey import Survey
 from ..values import Node, Value, child_path, children_of
-from .documents import as_state, read_document
+from .documents import as_state, describe_top, read_document
 from .nodes import dict_node, new_document
-from .parts import describe_passed_over, some
-
-_MOST_LISTED = 20  # keys in a message
+from .parts import some
 
 
 def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
@@ -102,11 +100,10 @@ def _describe_absent(document: Node, path: str) -> str:
     start = path
     while not (found := _find(document["state"], start)):
         start = start.rpartition(".")[0]
+    if not start:
+        return f"it has no {path}. {describe_top(document)}"
     keys = list(map(str, children_of(found[0]) or ()))
     if not keys:
-        return f"it has no {path}: {start or 'its state'} holds nothing further"
-    rest = path[len(start) + 1 :] if start else path
-    close = difflib.get_close_matches(rest, keys, 3) if len(keys) > _MOST_LISTED else []
-    listed = some(list(dict.fromkeys((*close, *keys))), _MOST_LISTED)
-    others = describe_passed_over([] if start else document.get("passed_over", []))
-    return f"it has no {path}: {start or 'its top'} has {listed}{others}"
+        return f"it has no {path}: {start} holds nothing further"
+    close = difflib.get_close_matches(path[len(start) + 1 :], keys)
+    return f"it has no {path}: {start} has {some(list(dict.fromkeys((*close, *keys))))}"
