@@ -148,7 +148,7 @@ def test_plain_values_and_whole_states(root):
 
 @pytest.mark.parametrize("store", ["compressed", "incremental", "ranks"])
 def test_what_go_has_saved(store):
-    """The first release wrote these. Two ranks saved the last in shards."""
+    """These are of the first stored format. Two ranks saved the last in shards."""
     reader, want = ckpt.Reader(GOLDEN / store), ckpt.Reader(GOLDEN / "plain").read("")
     assert want["settings"] == {"step": 3} and want["frozen"]["base"].dtype == torch.bfloat16
     stored = load_file(next(GOLDEN.glob("plain/ckpt-00000003/weights/**/*.safetensors")))
@@ -241,6 +241,7 @@ def test_saver_refuses_a_folder_of_other_checkpoints(root):
         assert saver.steps({"model": model}, 9).step == 7
     assert_same(model.state_dict(), new_model(1).state_dict())
     ckpt.Saver(root / "weights", allow_foreign=True).close()
+    ckpt.Saver(root / "weights").close()  # a job that is killed before its first save can restart
 
 
 def test_trainer_under_ckpt_run_starts_from_an_import(processes, root):

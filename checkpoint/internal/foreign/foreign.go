@@ -27,13 +27,14 @@ type kind struct {
 	// isMember means that the checkpoint is the folder that holds the name.
 	isMember bool
 	what     string
-	// ownWay is how a plug-in takes over that run, if one does.
-	ownWay string
+	// before is what the advice to import it begins with.
+	before string
 }
 
 const (
-	trainerWay   = "pass it to ckpt.transformers.train as resume_from_checkpoint"
-	lightningWay = "pass it to Lightning's fit as ckpt_path"
+	trainerWay   = "pass it to ckpt.transformers.train as resume_from_checkpoint, or "
+	lightningWay = "pass it to Lightning's fit as ckpt_path, or "
+	converting   = "convert it to safetensors, as `ckpt import` explains when it is given one, and "
 )
 
 // kinds lists the most telling first.
@@ -41,12 +42,12 @@ var kinds = []kind{
 	{regexp.MustCompile(`^checkpoint-\d+/$`), false, "a checkpoint of the Transformers Trainer", trainerWay},
 	{regexp.MustCompile(`^trainer_state\.json$`), true, "a checkpoint of the Transformers Trainer", trainerWay},
 	{regexp.MustCompile(`\.distcp$`), true, "a checkpoint of torch.distributed.checkpoint", ""},
-	{regexp.MustCompile(`^(_checkpoint_metadata|manifest\.ocdbt)$`), true, "an Orbax checkpoint", ""},
-	{regexp.MustCompile(`^global_step\d+/$`), false, "a DeepSpeed checkpoint", ""},
-	{regexp.MustCompile(`_(model|optim)_states\.pt$`), true, "a DeepSpeed checkpoint", ""},
+	{regexp.MustCompile(`^(_checkpoint_metadata|manifest\.ocdbt)$`), true, "an Orbax checkpoint", converting},
+	{regexp.MustCompile(`^global_step\d+/$`), false, "a DeepSpeed checkpoint", converting},
+	{regexp.MustCompile(`_(model|optim)_states\.pt$`), true, "a DeepSpeed checkpoint", converting},
 	{regexp.MustCompile(`.\.ckpt/?$`), false, "a Lightning checkpoint", lightningWay},
-	{regexp.MustCompile(`\.keras$|\.weights\.h5$|(model|weights|checkpoint|ckpt|epoch).*\.(h5|hdf5)$`), false, "a Keras checkpoint", ""},
-	{regexp.MustCompile(`\.data-\d{5}-of-\d{5}$`), false, "a TensorFlow checkpoint", ""},
+	{regexp.MustCompile(`\.keras$|\.weights\.h5$|(model|weights|checkpoint|ckpt|epoch).*\.(h5|hdf5)$`), false, "a Keras checkpoint", converting},
+	{regexp.MustCompile(`\.data-\d{5}-of-\d{5}$`), false, "a TensorFlow checkpoint", converting},
 	// Files of tokens end with .bin too.
 	{regexp.MustCompile(`\.(pt|pth|pth\.tar)$|(model|weights|checkpoint|ckpt|optimizer).*\.bin$`), false, "a file of torch.save", ""},
 	{regexp.MustCompile(`\.safetensors$`), false, "a file of weights", ""},
@@ -127,10 +128,7 @@ func refusal(root fs.FS, dir string, entries []fs.Entry) error {
 		} else {
 			found = strings.TrimSuffix(root.String(), "/") + "/" + found
 		}
-		advice := "bring it in with `ckpt import --step STEP " + root.String() + " PATH`, where PATH is it or a local copy"
-		if k.ownWay != "" {
-			advice = k.ownWay + ", or " + advice
-		}
+		advice := k.before + "bring it in with `ckpt import --step STEP " + root.String() + " PATH`, where PATH is its place on a local disk"
 		return incompatible.Errorf("it has no checkpoint of ckpt's, so training would start at step 0, but %s is %s. "+
 			"To go on from that, %s. To start afresh, or to load it yourself, use an empty folder as the root", found, k.what, advice)
 	}

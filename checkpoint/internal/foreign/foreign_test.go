@@ -8,8 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/checkpoint/internal/foreign"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/memfs"
 )
@@ -38,15 +38,7 @@ func holding(t *testing.T, names ...string) fs.FS {
 	return root
 }
 
-func open(t *testing.T, root fs.FS, options checkpoint.Options) error {
-	saver, err := checkpoint.Open(t.Context(), root, options)
-	if err != nil {
-		return err
-	}
-	return saver.Close()
-}
-
-func TestOtherProgramsCheckpointsAreRefusedBeforeAnyWrite(t *testing.T) {
+func TestOtherProgramsCheckpointsAreRefusedByName(t *testing.T) {
 	for want, names := range map[string][]string{
 		"checkpoint-1000 is a checkpoint of the Transformers Trainer": {"checkpoint-500/optimizer.pt", "checkpoint-1000/optimizer.pt"},
 		"as resume_from_checkpoint":                                   {"trainer_state.json", "model.safetensors"},
@@ -62,20 +54,8 @@ func TestOtherProgramsCheckpointsAreRefusedBeforeAnyWrite(t *testing.T) {
 		"pytorch_model.bin is a file of torch.save":                   {"pytorch_model.bin"},
 		"a/b/x.safetensors is a file of weights":                      {"a/b/x.safetensors", ".ckpt/launches/waiting"},
 	} {
-		root := holding(t, names...)
-		err := open(t, root, checkpoint.Options{})
-		require.ErrorIs(t, err, checkpoint.ErrIncompatible, want)
+		err := foreign.Check(t.Context(), holding(t, names...))
 		require.ErrorContains(t, err, want)
-		var left []string
-		require.NoError(t, fs.Walk(t.Context(), root, ".", func(name string, entry fs.Entry) error {
-			if !entry.IsDir {
-				left = append(left, name)
-			}
-			return nil
-		}))
-		require.ElementsMatch(t, names, left)
-		require.NoError(t, open(t, root, checkpoint.Options{AllowForeign: true}))
-		require.NoError(t, open(t, root, checkpoint.Options{}), "it is a root now")
 	}
 }
 
@@ -86,7 +66,7 @@ func TestUnrelatedFilesAreNoObstacle(t *testing.T) {
 		{"other-run/ckpt-00000001/model/tensors.safetensors", "other-run/best.pt"},
 		{"ckpt-00000001/model/tensors.safetensors", "best.pt"},
 	} {
-		require.NoError(t, open(t, holding(t, names...), checkpoint.Options{}), names)
+		require.NoError(t, foreign.Check(t.Context(), holding(t, names...)), names)
 	}
 }
 
@@ -100,8 +80,7 @@ func TestSearchIsShortAndTriesLikelyFoldersFirst(t *testing.T) {
 	require.LessOrEqual(t, root.listings, 16)
 	require.ErrorContains(t, foreign.Check(t.Context(), holding(t, append(names, "checkpoints/9.pt")...)), "9.pt")
 
-	require.NoError(t, open(t, root.FS, checkpoint.Options{}))
-	root.listings = 0
+	root = &watched{FS: holding(t, format.IdentityDir+"/"+format.RecordFile, "checkpoint-5/optimizer.pt")}
 	require.NoError(t, foreign.Check(t.Context(), root))
 	require.Zero(t, root.listings)
 }
