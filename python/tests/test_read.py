@@ -170,7 +170,7 @@ def test_files_of_a_folder(root):
     assert reader.read("state") == files["state.json"]
     reader.load(state := {"losses": None}, rename={"state.loss": "losses"})
     assert state == {"losses": [float("inf")]}
-    with pytest.raises(ckpt.IncompatibleError, match="unreadable"):
+    with pytest.raises(ckpt.IncompatibleError, match="is not JSON"):
         reader.load(state, rename={"bad": "losses"})
     assert_same(reader.read("unet"), {"model.fp16": weights})
     errors = {"bad": "bad.json is not JSON", "lfs": "lfs.safetensors", "optimizer": "unet.*into optimizer.pt"}

@@ -254,3 +254,21 @@ def test_dcps_moments_follow_a_rename(root, layout):
     old, new = Job(root, layout).with_dcp(4, torch.ones), Job(None, layout)
     ckpt.Reader(root).load({"net": new.model, "optimizer": new.optimizer}, rename={"model": "net"})
     assert_same(new.optimizer.state_dict()["state"], old.optimizer.state_dict()["state"])
+
+
+def test_a_changed_model_warm_starts_from_dcp(root):
+    old = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 3)})
+    new = torch.nn.ModuleDict({"added": torch.nn.Linear(2, 3), "out": torch.nn.Linear(2, 4)}).double()
+    before, after = (torch.optim.Adam(model.parameters()) for model in (old, new))
+    old.head(torch.ones(2)).sum().backward()
+    before.step()
+    weights, moments = get_state_dict(old, before)
+    with ckpt.Saver(root) as saver:
+        dcp.save({"model": weights, "optimizer": moments}, storage_writer=StorageWriter(saver, step=1))
+        options = {"strict": False, "cast": True, "resize": True, "rename": {"model.head": "model.out"}}
+        saver.load({"model": new, "optimizer": after}, **options)
+    assert after.state[new.out.bias]["exp_avg"].tolist() == [
+        *before.state[old.head.bias]["exp_avg"].tolist(),
+        0,
+    ]
+    assert len(after.state) == 2

@@ -33,13 +33,10 @@ _Folder = dict[str, "_Maker | _Folder"]
 
 
 class Parts:
-    """Only the files on the way to a wanted path, or below one, must be sound.
+    """Only the files on the way to a wanted path, or below one, are fetched and must be sound."""
 
-    Unless reads_all is set, it fetches no other.
-    """
-
-    def __init__(self, candidate: Candidate, survey: Surveyed, wanted: list[str], *, reads_all: bool) -> None:
-        self._candidate, self._survey, self._reads_all = candidate, survey, reads_all
+    def __init__(self, candidate: Candidate, survey: Surveyed, wanted: list[str]) -> None:
+        self._candidate, self._survey = candidate, survey
         self._wanted = [f"{path}." for path in wanted if path]
         self._parts = candidate.parts()
         self._tag = "$tensor" if importlib.util.find_spec("torch") else "$array"
@@ -140,12 +137,12 @@ class Parts:
         return dict_node(without_ddp({key: {self._tag: names[key]} for key in names}, path, self._survey))
 
     def _bytes(self, file: Message, path: str) -> Node:
-        if not (self._reads_all or self._is_wanted(path)):
+        if not self._is_wanted(path):
             return _UNREAD
         return encode_scalar(self._candidate.file(file))
 
     def _json(self, file: Message, path: str) -> Node:
-        if not (self._reads_all or self._is_wanted(path)):
+        if not self._is_wanted(path):
             return _UNREAD
         if file["id"] not in self._parsed:
             self._parsed[file["id"]] = _as_node(self._parse(file))
