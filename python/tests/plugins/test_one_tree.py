@@ -5,6 +5,7 @@ from functools import partial
 import jobs
 import lightning
 import pytest
+import rig
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -108,6 +109,19 @@ def test_sharded_job_moves_between_dcp_and_steps(tmp_path):
     )
     alone.step(4, torch.ones)
     assert_same(alone.model.state_dict(), want.read("model"))
+
+
+@pytest.mark.parametrize("layout", ["by name", "flat", "plain"])
+def test_job_goes_on_from_an_import_of_dcps_own_folder(tmp_path, root, layout):
+    job, want = Job(root, layout), Job(tmp_path / "unbroken", layout).with_steps(5, torch.ones)
+    for step in range(2):
+        job.step(step, torch.ones)
+    dcp.save(job.dcp_state(), checkpoint_id=root / "step-2")
+    with pytest.raises(ckpt.IncompatibleError, match="step-2 is a checkpoint of torch.distributed"):
+        ckpt.Saver(root)
+    for place, go_on in ((root, Job.with_steps), (tmp_path / "new", Job.with_dcp)):
+        rig.command("import", "--step", 2, place, root / "step-2")
+        assert_same(go_on(Job(place, layout), 5, torch.ones).model.state_dict(), want.model.state_dict())
 
 
 def test_dcp_and_saver_read_each_others_values(root):

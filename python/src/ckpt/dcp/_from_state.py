@@ -20,7 +20,7 @@ _TENSORS = ("$tensor", "$dtensor")
 
 def as_dcp(candidate: Candidate, state: Value, rank: int, world_size: int) -> Node:
     """Returns one document with all that this rank may load. state is the one that DCP is filling."""
-    candidate = as_state(candidate, dict.fromkeys(state), Survey({}), Ranks())
+    candidate = as_state(candidate, state, Survey(dict(state)), Ranks())
     is_resized = candidate.world_size != world_size
     document = read_document(candidate, 0 if is_resized else rank)
     stored = children_of(document["state"]) or {}

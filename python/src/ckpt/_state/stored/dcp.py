@@ -13,7 +13,7 @@ from ..._arrays.view import form_of
 from ..._engine.load import Candidate, Stored
 from .. import attributes, families
 from ..object_kind import Surveyed
-from ..values import Node, Value, child_path, children_of, encode_bytes
+from ..values import Node, Value, child_path, children_of, class_of, encode_bytes
 from .dcp_optimizers import Branch, name_parameters
 from .nodes import dict_node, new_document, without_ddp
 
@@ -49,6 +49,25 @@ def as_state(candidate: Candidate, state: Value, survey: Surveyed) -> Candidate:
     return candidate.adapted(
         lambda rank: shared | {"generators": documents[rank]["values"].get("generators")}, empty
     )
+
+
+def fit_import(candidate: Candidate, document: Node, state: Value, survey: Surveyed) -> Node:
+    """An import may be of DCP's own folder, which has the same gaps: keys as text, and its names."""
+    tree = _as_branch(document["state"])
+    if not isinstance(tree, Branch):
+        return document
+    named = name_parameters(tree, survey, lambda name: candidate.catalog()[name])
+    nodes = _finish(tree, "", lambda: state, survey)
+    return document | {"state": nodes, "optimizers": document.get("optimizers", {}) | named}
+
+
+def _as_branch(node: Node) -> Value:
+    is_list = type(node) is list and any(type(item) is dict for item in node)
+    if not is_list and class_of(node) is not dict:
+        return node
+    branch = Branch({key: _as_branch(child) for key, child in (children_of(node) or {}).items()})
+    branch.is_list = is_list
+    return branch
 
 
 def _leaves(documents: list[Node]) -> tuple[dict[str, Node], dict[str, Stored]]:

@@ -29,11 +29,13 @@ def as_state(
     own = candidate.values(rank)
     if dcp.is_dcps(own):
         return dcp.as_state(candidate, state, survey)
+    if _checked(own).get("generators") is None:  # only an import has none
+        own = dcp.fit_import(candidate, own, state, survey)
 
     def stored(other: int) -> Node:
         return own if other == rank else candidate.values(other)
 
-    if candidate.world_size > 1 and LIGHTNING_POSITION in (children_of(_checked(own)["state"]) or {}):
+    if candidate.world_size > 1 and LIGHTNING_POSITION in (children_of(own["state"]) or {}):
         return candidate.adapted(_with_keys_of_first_rank(stored))
     return candidate.adapted(stored)
 
