@@ -45,6 +45,7 @@ ckpt_failures_total{event="prune"} 0
 ckpt_failures_total{event="retry"} 0
 ckpt_failures_total{event="rollback"} 0
 ckpt_failures_total{event="save"} 1
+ckpt_failures_total{event="unhealthy"} 0
 ckpt_failures_total{event="upload"} 0
 `), "ckpt_last_step", "ckpt_bytes_total", "ckpt_failures_total"))
 

@@ -115,7 +115,7 @@ def check_health(saver: ckpt.Saver, device: torch.device) -> None:
     assert checksums([tensor.to(device) for tensor in layouts]) == checksums(layouts), "the checksums differ"
     model = torch.nn.Linear(8, 8, device=device)
     model.bias.data[0] = -torch.inf
-    assert list(count_not_finite(model.parameters())) == [(0, 0, 0), (0, 1, 8)], "the infinity was not counted"
+    assert list(count_not_finite(model.parameters())) == [(0, 0, 0), (0, 1, 8)], "it was not counted"
     saved = saver.save({"poisoned": model}, step=5)
     assert saved and saved.diverged, "the infinity was not found"
 

@@ -5,6 +5,7 @@ from functools import partial
 import jobs
 import lightning
 import pytest
+import rig
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -110,6 +111,19 @@ def test_sharded_job_moves_between_dcp_and_steps(tmp_path):
     assert_same(alone.model.state_dict(), want.read("model"))
 
 
+@pytest.mark.parametrize("layout", ["by name", "flat", "plain"])
+def test_job_goes_on_from_an_import_of_dcps_own_folder(tmp_path, root, layout):
+    job, want = Job(root, layout), Job(tmp_path / "unbroken", layout).with_steps(5, torch.ones)
+    for step in range(2):
+        job.step(step, torch.ones)
+    dcp.save(job.dcp_state(), checkpoint_id=root / "step-2")
+    with pytest.raises(ckpt.IncompatibleError, match="step-2 is a checkpoint of torch.distributed"):
+        ckpt.Saver(root)
+    for place, go_on in ((root, Job.with_steps), (tmp_path / "new", Job.with_dcp)):
+        rig.command("import", "--step", 2, place, root / "step-2")
+        assert_same(go_on(Job(place, layout), 5, torch.ones).model.state_dict(), want.model.state_dict())
+
+
 def test_dcp_and_saver_read_each_others_values(root):
     with ckpt.Saver(root) as saver:
         dcp.save(state_at(1), storage_writer=StorageWriter(saver, step=1))
@@ -195,7 +209,7 @@ def test_lightning_on_two_ranks_loads_on_one(root, tmp_path):
     reader.load({"state_dict": module, "optimizer_states": [optimizer]})
     assert_same(module.state_dict(), want["state_dict"])
     assert_same(optimizer.state_dict()["state"], want["optimizer_states"][0]["state"])
-    assert reader.read("global_step") == 2
+    assert reader.read("global_step") == reader.read("global_step", rank=1) == 2
 
 
 def test_lightning_takes_over_its_own_folder_only_with_ckpt_path(root):
@@ -247,6 +261,13 @@ def test_moments_by_position_get_the_live_names(root):
         dcp.load({"optimizer": fresh["optimizer"]}, storage_reader=StorageReader(saver))
     moments = {name: entry for name, entry in fresh["optimizer"]["state"].items() if entry}
     assert_same(moments, job.dcp_state()["optimizer"]["state"])
+
+
+@pytest.mark.parametrize("layout", ["by name", "flat", "plain"])
+def test_dcps_moments_follow_a_rename(root, layout):
+    old, new = Job(root, layout).with_dcp(4, torch.ones), Job(None, layout)
+    ckpt.Reader(root).load({"net": new.model, "optimizer": new.optimizer}, rename={"model": "net"})
+    assert_same(new.optimizer.state_dict()["state"], old.optimizer.state_dict()["state"])
 
 
 def test_a_changed_model_warm_starts_from_dcp(root):

@@ -29,17 +29,25 @@ def as_state(
     own = candidate.values(rank)
     if dcp.is_dcps(own):
         return dcp.as_state(candidate, state, survey)
+    if _checked(own).get("generators") is None:  # only an import has none
+        own = dcp.fit_import(candidate, own, state, survey)
 
     def stored(other: int) -> Node:
         return own if other == rank else candidate.values(other)
 
-    if candidate.world_size > 1 and LIGHTNING_POSITION in (children_of(_checked(own)["state"]) or {}):
+    if candidate.world_size > 1 and LIGHTNING_POSITION in (children_of(own["state"]) or {}):
         return candidate.adapted(_with_keys_of_first_rank(stored))
     return candidate.adapted(stored)
 
 
 def read_document(candidate: Candidate, rank: int) -> Node:
     return _checked(candidate.values(rank))
+
+
+def describe_top(document: Node) -> str:
+    """Returns a sentence for an error."""
+    keys = parts.some(list(map(str, children_of(document["state"]) or ()))) or "nothing"
+    return f"The checkpoint has {keys}{parts.describe_passed_over(document.get('passed_over', []))}."
 
 
 def _checked(document: Node) -> Node:
