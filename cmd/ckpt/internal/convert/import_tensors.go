@@ -19,7 +19,7 @@ import (
 // An imported part is cut into files, which save in parallel. Each costs memory while it
 // is written, so a larger model gets larger files and not more of them.
 const (
-	importFiles       = 8
+	importFiles       = 6
 	minImportFileSize = 256 << 20
 	importFileTensors = 50_000
 )
