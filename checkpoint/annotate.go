@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
@@ -68,20 +67,8 @@ func (s Store) applyAnnotations(ctx context.Context, root ledger.Ledger, infos [
 			if !infos[i].Health.Scanned {
 				infos[i].Health = annotation.Health
 			}
-			status := &infos[i].Status
-			status.Metrics, status.Labels = merged(status.Metrics, annotation.Metrics), merged(status.Labels, annotation.Labels)
+			annotation.AddTo(&infos[i].Status)
 		}
 	}
 	return applied, err
-}
-
-// merged changes neither map, since a Saver keeps the first from one prune to the next.
-func merged[M ~map[string]V, V any](old, added M) M {
-	if len(added) == 0 {
-		return old
-	}
-	result := make(M, len(old)+len(added))
-	maps.Copy(result, old)
-	maps.Copy(result, added)
-	return result
 }

@@ -234,31 +234,13 @@ func (c *copier) copyAnnotations(ctx context.Context, original, duplicate Info) 
 	if err != nil || slot.Manifest == nil {
 		return duplicate, err
 	}
-	saved := slot.Manifest.Status
-	metrics := gained(saved.Metrics, original.Status.Metrics, duplicate.Status.Metrics)
-	labels := gained(saved.Labels, original.Status.Labels, duplicate.Status.Labels)
-	if len(metrics)+len(labels) == 0 {
+	gain := format.Gained(slot.Manifest.Status, original.Status, duplicate.Status)
+	if len(gain.Metrics)+len(gain.Labels) == 0 {
 		return duplicate, nil
 	}
-	annotated, err := c.to.Annotate(ctx, duplicate.Number, metrics, labels)
+	annotated, err := c.to.annotate(ctx, duplicate.Number, gain)
 	duplicate.Status = annotated.Status
 	return duplicate, err
-}
-
-// gained returns what has changed from saved to original, and not from saved to duplicate.
-func gained[M ~map[string]V, V cmp.Ordered](saved, original, duplicate M) M {
-	isAsSaved := func(values M, name string) bool {
-		old, wasThere := saved[name]
-		value, isThere := values[name]
-		return wasThere == isThere && cmp.Compare(old, value) == 0
-	}
-	changes := M{}
-	for name, value := range original {
-		if !isAsSaved(original, name) && isAsSaved(duplicate, name) {
-			changes[name] = value
-		}
-	}
-	return changes
 }
 
 func (c *copier) copyFiles(ctx context.Context, to ledger.Ledger, source Info, m *format.Manifest) error {

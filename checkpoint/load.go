@@ -46,7 +46,7 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (_ 
 	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), writer: &s.writer.Ledger}
 	info, err := s.store.timeLoad(ctx, number, func(ctx context.Context, number int64) (Info, error) { return l.loadNearest(ctx, s.tiers, number) })
 	if err == nil {
-		s.history.startFrom(info)
+		s.history.StartFrom(info.verdict())
 	}
 	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
 		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)

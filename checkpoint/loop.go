@@ -15,6 +15,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
+	"github.com/ckpt/ckpt/internal/journal"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -69,7 +70,7 @@ type Loop struct {
 	rollbackTo  *int64
 	healing     healing
 	meetings    *meeting.Run // nil between runs
-	record      *loopRecord
+	record      *journal.Progress
 }
 
 // Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
@@ -106,7 +107,7 @@ func (l *Loop) rollBackIfAsked() {
 	if err == nil {
 		l.Status, l.Resumed = info.Status.Clone(), info
 		l.latest, l.unsaved, l.lastSave = nil, false, time.Now()
-		l.record.rollBack(l.Status.Step)
+		l.record.RollBack(l.Status.Step)
 	}
 	if cause != nil && err == nil {
 		err = l.heal()
@@ -170,7 +171,7 @@ func (l *Loop) iterate(counter *int64, total int64, isStep bool, advance func(),
 		*counter++
 		advance()
 		l.unsaved = true
-		l.record.reach(l.Status.Step)
+		l.record.Reach(l.Status.Step)
 		l.err = l.healOrKeep(l.afterIteration(isStep))
 	}
 	return false
@@ -183,19 +184,33 @@ func (l *Loop) startRun() (end func()) {
 		Grace: l.options.Grace, Every: l.options.Every, StepsToSave: l.stepsToSave(), HasCache: len(l.saver.tiers) > 0,
 		IsSignalled: l.signalled.Load, IsTimeToSave: l.isTimeToSave,
 	})
-	l.record = l.startRecord()
+	if l.saver.writer.Group.Rank == 0 {
+		l.record = journal.StartProgress(l.ctx, l.saver.store.FS, l.Status.Step)
+	}
 	signal.Notify(l.signals, syscall.SIGTERM)
 	ended := make(chan struct{})
 	var watching sync.WaitGroup
 	watching.Go(func() { l.awaitSIGTERM(ended) })
 	return func() {
-		l.record.end(l.isComplete, l.err)
+		l.record.End(l.ending())
 		signal.Stop(l.signals)
 		close(ended)
 		watching.Wait()
 		l.meetings.End(l.err == nil && !l.isComplete, l.err != nil && !errors.Is(l.err, ErrStopped))
 		l.running, l.meetings, l.record = false, nil, nil
 	}
+}
+
+func (l *Loop) ending() journal.Ending {
+	switch {
+	case errors.Is(l.err, ErrStopped):
+		return journal.Stopped
+	case l.err != nil:
+		return journal.Failed
+	case l.isComplete:
+		return journal.Finished
+	}
+	return journal.Left
 }
 
 func (l *Loop) awaitSIGTERM(ended <-chan struct{}) {
@@ -272,7 +287,7 @@ func (l *Loop) save(request SaveRequest) (err error) {
 	if err := l.awaitVerdict(); err != nil {
 		return err
 	}
-	defer func() { l.record.save(l.Status.Step, request.Began, l.latest != nil) }()
+	defer func() { l.record.Save(l.Status.Step, request.Began, l.latest != nil) }()
 	// A save that is durable in the cache has not failed, however its upload fares.
 	l.latest, err = l.saver.save(l.ctx, request, hasNoUpload)
 	l.unsaved, l.lastSave = l.latest == nil, time.Now()

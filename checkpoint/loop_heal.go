@@ -32,11 +32,11 @@ func (l *Loop) healOrKeep(err error) error {
 	if !errors.Is(err, ErrDiverged) {
 		return err
 	}
-	l.record.diverge(err)
+	l.record.Diverge(err)
 	if l.options.OnDiverged == nil {
 		return err
 	}
-	if step := l.saver.history.resumableStep(); step != l.healing.step {
+	if step := l.saver.history.ResumableStep(); step != l.healing.step {
 		l.healing = healing{step: step}
 	}
 	if l.healing.attempts == maxHealAttempts {

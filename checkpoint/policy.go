@@ -4,11 +4,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 	"time"
 
-	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/checkpoint/internal/keep"
 )
 
 // A Policy says which checkpoints to keep: those that any of its rules selects.
@@ -74,7 +73,7 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 	}
 	slices.SortFunc(verdicts, func(a, b Verdict) int { return cmp.Compare(a.Number, b.Number) })
 	var newest *Verdict
-	var sound []*Verdict // newest first
+	var sound []*keep.Candidate // newest first
 	for i := range slices.Backward(verdicts) {
 		v := &verdicts[i]
 		if v.Abandoned {
@@ -82,38 +81,20 @@ func (p Policy) Plan(infos []Info, now time.Time) []Verdict {
 		}
 		newest = cmp.Or(newest, v)
 		if v.Problem == nil {
-			sound = append(sound, v)
+			sound = append(sound, &keep.Candidate{Status: v.Status, Time: v.Time, Health: v.Health, KeepIf: v.keepIf})
+			v.keepIf(v != newest && len(sound) == 1, "newest sound")
 		}
 	}
-
 	for i := range verdicts {
 		v := &verdicts[i]
 		v.keepIf(v == newest, "newest")
-		v.keepIf(v != newest && len(sound) > 0 && v == sound[0], "newest sound")
 		v.keepIf(v.Pinned, "pinned")
 		// Without a manifest, nothing proves that the folder is ours to delete.
 		v.keepIf(v.hasUnreadableManifest(), "unreadable manifest")
 		v.keepIf(len(sound) == 0, "no sound checkpoint")
 		v.keepIf(p.keepsAll(), "no rule")
 	}
-	keepWayBack(sound)
-	// A run goes on from a suspect checkpoint, so the rules may keep one. But it takes no other's place.
-	resumable, trusted := milderThan(health.Diverged, sound), milderThan(health.Suspect, sound)
-	for i, v := range trusted {
-		v.keepIf(i < p.Last, fmt.Sprint("last ", p.Last))
-	}
-	if p.Every > 0 {
-		p.keepEvery(trusted)
-		p.keepEvery(resumable)
-	}
-	for _, v := range resumable {
-		v.keepIf(p.Within > 0 && now.Sub(v.Time) <= p.Within, fmt.Sprint("within ", p.Within))
-	}
-	if p.Best > 0 {
-		p.keepBest(trusted)
-		p.keepBest(resumable)
-		p.keepUnscored(resumable)
-	}
+	keep.Rules(p).Apply(sound, now)
 	keepAncestors(verdicts)
 	return verdicts
 }
@@ -128,74 +109,6 @@ func (p Policy) keepsAll() bool { return p.Last <= 0 && p.Best <= 0 && p.Every <
 func (v *Verdict) keepIf(condition bool, reason string) {
 	if condition && !slices.Contains(v.Reasons, reason) {
 		v.Reasons = append(v.Reasons, reason)
-	}
-}
-
-func milderThan(severity health.Severity, verdicts []*Verdict) []*Verdict {
-	return slices.DeleteFunc(slices.Clone(verdicts), func(v *Verdict) bool { return v.Health.Is(severity) })
-}
-
-// keepWayBack keeps the last checkpoint before each new finding, and so also the newest
-// healthy one. It keeps two unhealthy ones as evidence.
-func keepWayBack(sound []*Verdict) {
-	var unhealthy []*Verdict
-	for i, v := range sound {
-		v.keepIf(i > 0 && v.Health.IsWayBackFrom(sound[i-1].Health), "way back")
-		if v.Health.Is(health.Suspect) {
-			unhealthy = append(unhealthy, v)
-		}
-	}
-	if len(unhealthy) > 0 {
-		unhealthy[0].keepIf(true, "newest unhealthy")
-		unhealthy[len(unhealthy)-1].keepIf(true, "first unhealthy")
-	}
-}
-
-func (p Policy) keepEvery(sound []*Verdict) {
-	reason := fmt.Sprintf("every %d steps", p.Every)
-	earliest := map[int64]*Verdict{} // of each stretch of steps
-	for _, v := range sound {
-		step := v.Status.Step
-		v.keepIf(step%p.Every == 0, reason)
-		if other := earliest[step/p.Every]; other == nil || step < other.Status.Step {
-			earliest[step/p.Every] = v
-		}
-	}
-	for stretch, v := range earliest {
-		v.keepIf(stretch > 0, reason)
-	}
-}
-
-func (p Policy) keepBest(sound []*Verdict) {
-	anyMeasured := false
-	score := func(v *Verdict) float64 {
-		value, measured := v.Status.Metrics[p.BestBy]
-		if !measured {
-			return math.NaN()
-		}
-		anyMeasured = true
-		if p.Maximize {
-			return value
-		}
-		return -value
-	}
-	ranked := slices.Clone(sound)
-	// cmp.Compare puts NaN below every number.
-	slices.SortStableFunc(ranked, func(a, b *Verdict) int { return cmp.Compare(score(b), score(a)) })
-	for i, v := range ranked {
-		v.keepIf(i < p.Best, fmt.Sprintf("best %d by %s", p.Best, p.BestBy))
-		// A mistyped name must not cost the best checkpoint.
-		v.keepIf(i >= p.Best && !anyMeasured, "no checkpoint has metric "+p.BestBy)
-	}
-}
-
-func (p Policy) keepUnscored(sound []*Verdict) {
-	kept := 0
-	for _, v := range sound {
-		if _, isScored := v.Status.Metrics[p.BestBy]; !isScored && kept < p.Unscored {
-			v.Reasons = append(v.Reasons, "no "+p.BestBy+" yet")
-			kept++
-		}
 	}
 }
 

@@ -44,17 +44,11 @@ func (c *capture) checkLimits() error {
 
 func (c *capture) reuses() bool { return c.reuse && c.base != nil }
 
-// chooseDetails says which shares get a detail file, given what the chunks of each would
-// add to the manifest. A rank takes the others to be like itself, so that it need not ask.
+// chooseDetails says which shares get a detail file. A rank takes the others to be like itself, so that it need not ask.
 func (c *capture) chooseDetails(chunks []format.Footprint) []bool {
-	var total int64
-	for _, f := range chunks {
-		total += f.Bytes
-	}
-	allowed := c.maxInlineBytes / int64(c.worldSize)
-	needsDetail := make([]bool, len(chunks))
-	for i, f := range chunks {
-		needsDetail[i] = total > allowed && f.Bytes > allowed/int64(len(chunks)) || len(c.snapshots[i].Detail) > 0
+	needsDetail := format.OverShare(chunks, c.maxInlineBytes/int64(c.worldSize))
+	for i, snapshot := range c.snapshots {
+		needsDetail[i] = needsDetail[i] || len(snapshot.Detail) > 0
 	}
 	return needsDetail
 }

@@ -130,7 +130,7 @@ func (s *Saver) Rollback(ctx context.Context, number int64, parts ...Part) (_ In
 	if err != nil {
 		return Info{}, fmt.Errorf("roll back: %w", err)
 	}
-	s.history.startFrom(info)
+	s.history.StartFrom(info.verdict())
 	return info, nil
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/checkpoint/internal/verdict"
 )
 
 // A Saver is the one writer of a root. Its methods may be called from several
@@ -25,7 +26,7 @@ type Saver struct {
 	retention *retention
 	meetings  *meeting.Series
 	clock     *grace.Clock
-	history   healthHistory
+	history   verdict.History
 	// inherited describes the saves of earlier writers that Open could not recover,
 	// and first is the number of this writer's first save.
 	inherited []error

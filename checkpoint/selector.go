@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/keep"
 	"github.com/ckpt/ckpt/health"
 )
 
@@ -40,7 +41,7 @@ func ParseSelector(text string) (Selector, error) {
 		}
 		return Selector{byStep: true, step: step}, nil
 	case key == "best":
-		metric, maximize, err := parseScore(value)
+		metric, maximize, err := keep.ParseScore(value)
 		if err != nil {
 			return Selector{}, fmt.Errorf("%q does not say what is best; write it as best=METRIC:min or best=METRIC:max", text)
 		}

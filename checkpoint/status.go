@@ -4,21 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"path"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/roots"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/journal"
-	"github.com/ckpt/ckpt/internal/parallel"
-)
-
-const (
-	parallelFolders = 64
-	// maxRunDepth ends a search that would otherwise walk a whole dataset.
-	maxRunDepth = 8
 )
 
 // A Run is one root that [Store.Status] found.
@@ -43,52 +34,20 @@ type Run struct {
 // parallel. It does not look inside a root for others. A folder that cannot be read is
 // returned as a Run with a Problem, unless it is the Store's own.
 func (s Store) Status(ctx context.Context) ([]Run, error) {
-	ctx = s.watchRetries(ctx)
-	var adding sync.Mutex
-	runs := []Run{}
-	level := []string{"."}
-	for depth := 0; depth <= maxRunDepth && len(level) > 0; depth++ {
-		var nextLevel []string
-		err := parallel.Each(ctx, parallelFolders, len(level), func(ctx context.Context, i int) error {
-			run, subfolders, err := s.examineFolder(ctx, level[i])
-			adding.Lock()
-			defer adding.Unlock()
-			nextLevel = append(nextLevel, subfolders...)
-			if run != nil {
-				runs = append(runs, *run)
-			}
-			return err
-		})
-		if err != nil || ctx.Err() != nil {
-			return nil, cmp.Or(context.Cause(ctx), err)
+	runs, err := roots.Describe(s.watchRetries(ctx), s.FS, func(ctx context.Context, fsys fs.FS, unlisted error) Run {
+		if unlisted != nil {
+			return Run{Root: fsys.String(), Problem: unlisted}
 		}
-		level = nextLevel
-	}
+		root := s
+		root.FS = fsys
+		return root.describeRun(ctx)
+	})
 	slices.SortFunc(runs, func(a, b Run) int { return cmp.Compare(a.Root, b.Root) })
-	return runs, nil
+	return runs, err
 }
 
-// examineFolder returns the Run at dir, or else the folders below it.
-func (s Store) examineFolder(ctx context.Context, dir string) (_ *Run, subfolders []string, _ error) {
-	root := s
-	root.FS = subfolderOf(s.FS, dir)
-	names, _, err := fs.ListNames(ctx, s.FS, dir)
-	switch {
-	case err != nil && dir == ".":
-		return nil, nil, err
-	case err != nil:
-		return &Run{Root: root.FS.String(), Problem: err}, nil, nil
-	case slices.ContainsFunc(names, format.IsReserved):
-		return root.describeRun(ctx), nil, nil
-	}
-	for _, name := range names {
-		subfolders = append(subfolders, path.Join(dir, name))
-	}
-	return nil, subfolders, nil
-}
-
-func (s Store) describeRun(ctx context.Context) *Run {
-	run := &Run{Root: s.FS.String()}
+func (s Store) describeRun(ctx context.Context) Run {
+	run := Run{Root: s.FS.String()}
 	run.Checkpoints, run.Problem = s.List(ctx)
 	if run.Problem != nil {
 		return run
@@ -112,7 +71,7 @@ func (s Store) describeRun(ctx context.Context) *Run {
 		report := journal.Summarize(starts)
 		run.Starts, run.Goodput, run.Stall = report.Starts, report.Goodput(), max(run.Stall, starts[len(starts)-1].LongestStall)
 	}
-	run.Problem = errors.Join(run.Problem, err, errUnhealthy(newestOf(run.Checkpoints)), s.checkRunCanResume(ctx, run.Newest))
+	run.Problem = errors.Join(run.Problem, err, newestOf(run.Checkpoints).verdict().Err(), s.checkRunCanResume(ctx, run.Newest))
 	return run
 }
 

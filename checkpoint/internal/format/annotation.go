@@ -1,8 +1,10 @@
 package format
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
+	"maps"
 
 	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -44,4 +46,40 @@ func DecodeAnnotation(name string, data []byte) (a Annotation) {
 		return Annotation{Problem: Corruptf("%s: checksum mismatch", name)}
 	}
 	return a
+}
+
+// AddTo gives a status the annotation's metrics and labels.
+func (a Annotation) AddTo(status *trainstatus.Status) {
+	status.Metrics, status.Labels = merged(status.Metrics, a.Metrics), merged(status.Labels, a.Labels)
+}
+
+// merged changes neither map, since a Saver keeps the first from one prune to the next.
+func merged[M ~map[string]V, V any](old, added M) M {
+	if len(added) == 0 {
+		return old
+	}
+	result := make(M, len(old)+len(added))
+	maps.Copy(result, old)
+	maps.Copy(result, added)
+	return result
+}
+
+// Gained returns what has changed from saved to original, and not from saved to duplicate.
+func Gained(saved, original, duplicate trainstatus.Status) Annotation {
+	return Annotation{Metrics: gained(saved.Metrics, original.Metrics, duplicate.Metrics), Labels: gained(saved.Labels, original.Labels, duplicate.Labels)}
+}
+
+func gained[M ~map[string]V, V cmp.Ordered](saved, original, duplicate M) M {
+	isAsSaved := func(values M, name string) bool {
+		old, wasThere := saved[name]
+		value, isThere := values[name]
+		return wasThere == isThere && cmp.Compare(old, value) == 0
+	}
+	changes := M{}
+	for name, value := range original {
+		if !isAsSaved(original, name) && isAsSaved(duplicate, name) {
+			changes[name] = value
+		}
+	}
+	return changes
 }

@@ -98,3 +98,16 @@ func chunksFootprint(size, chunkSize int64, isPacked bool) Footprint {
 func (f Forecast) CheckDetail(value []byte) error {
 	return Unfit(f.Listing.Add(f.Chunks).Add(footprintOf(value)).check("one rank's list of files"))
 }
+
+// OverShare says which footprints take more than an equal share of so many bytes, if all together exceed them.
+func OverShare(footprints []Footprint, allowed int64) []bool {
+	var total int64
+	for _, f := range footprints {
+		total += f.Bytes
+	}
+	isOver := make([]bool, len(footprints))
+	for i, f := range footprints {
+		isOver[i] = total > allowed && f.Bytes > allowed/int64(len(footprints))
+	}
+	return isOver
+}

@@ -1,4 +1,4 @@
-package checkpoint
+package roots
 
 import (
 	"context"
