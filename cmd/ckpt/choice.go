@@ -9,9 +9,11 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 )
 
 // A choice is the checkpoints that a command reads: the newest so many, or those of the selectors.
+// The zero value is the newest that has not diverged.
 type choice struct {
 	last      int
 	selectors []checkpoint.Selector
@@ -44,6 +46,10 @@ func (c choice) numbers(ctx context.Context, store checkpoint.Store) (numbers []
 	if c.last > 0 {
 		return lastSound(ctx, store, c.last)
 	}
+	if c.selectors == nil {
+		number, err := newestUndiverged(ctx, store)
+		return []int64{number}, err
+	}
 	for _, selector := range c.selectors {
 		number, err := store.Select(ctx, selector)
 		if err == nil && len(c.selectors) > 1 {
@@ -61,6 +67,28 @@ func (c choice) numbers(ctx context.Context, store checkpoint.Store) (numbers []
 	return numbers, nil
 }
 
+// newestUndiverged returns checkpoint.Newest unless that has diverged, so that a read still follows a prune.
+func newestUndiverged(ctx context.Context, store checkpoint.Store) (int64, error) {
+	newest, err := store.Inspect(ctx, checkpoint.Newest)
+	if err != nil || !newest.Info.Health.Is(health.Diverged) {
+		return checkpoint.Newest, err
+	}
+	infos, err := store.List(ctx)
+	if err != nil {
+		return 0, err
+	}
+	for _, info := range slices.Backward(infos) {
+		switch {
+		case info.Abandoned || info.Problem != nil:
+		case info.Health.Is(health.Diverged):
+			store.Logger.Warn("passing over a diverged checkpoint; --number takes it all the same", "number", info.Number, "why", info.Health.String())
+		default:
+			return info.Number, nil
+		}
+	}
+	return 0, fmt.Errorf("%w in every sound checkpoint of %s; --number takes one all the same", checkpoint.ErrDiverged, store.FS)
+}
+
 // lastSound passes over the checkpoints that would spoil an average.
 func lastSound(ctx context.Context, store checkpoint.Store, count int) (numbers []int64, err error) {
 	infos, err := store.List(ctx)
@@ -72,6 +100,8 @@ func lastSound(ctx context.Context, store checkpoint.Store, count int) (numbers 
 		case len(numbers) == count || info.Abandoned:
 		case info.Problem != nil:
 			store.Logger.Warn("the average leaves out a damaged checkpoint", "number", info.Number, "error", info.Problem)
+		case info.Health.Is(health.Suspect):
+			store.Logger.Warn("the average leaves out an unhealthy checkpoint", "number", info.Number, "why", info.Health.String())
 		default:
 			numbers = append(numbers, info.Number)
 		}
@@ -100,6 +130,9 @@ func (a *app) readChoice(ctx context.Context, root string, chosen choice, read f
 	var open func(others []*checkpoint.Checkpoint) error
 	open = func(others []*checkpoint.Checkpoint) error {
 		return store.Read(ctx, numbers[len(others)], func(c *checkpoint.Checkpoint) error {
+			if c.Info.Health.Is(health.Minor) {
+				store.Logger.Warn("reading an unhealthy checkpoint", "number", c.Info.Number, "why", c.Info.Health.String())
+			}
 			if len(others) == len(numbers)-1 {
 				return read(c, others)
 			}

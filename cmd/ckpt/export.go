@@ -55,7 +55,7 @@ model with PEFT adapters, it gets the adapters.
 			if err := checkExportFlags(cmd.Flags(), pretrained); err != nil {
 				return err
 			}
-			if !cmd.Flags().Changed("average") {
+			if cmd.Flags().Changed("number") {
 				chosen = only(selector)
 			}
 			folder.Blend.DType, options.Blend.DType = dtype, dtype
@@ -65,7 +65,7 @@ model with PEFT adapters, it gets the adapters.
 			return a.exportFile(cmd.Context(), args[0], chosen, options, args[1], force)
 		},
 	}
-	addNumberFlag(cmd.Flags(), &selector, "export checkpoint `N` instead of the newest")
+	addNumberFlag(cmd.Flags(), &selector, "export checkpoint `N` instead of the newest that has not diverged")
 	cmd.Flags().Func("average", "export the mean of the checkpoints `N,N,...`, or of the newest K sound ones with last=K", chosen.setAverage)
 	cmd.Flags().Func("dtype", "convert floats to `TYPE`: float16, bfloat16, float32 or float64", func(text string) (err error) {
 		dtype, err = convert.ParseFloatType(text)

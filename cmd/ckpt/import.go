@@ -13,7 +13,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/cmd/ckpt/internal/convert"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
 	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -21,7 +21,7 @@ import (
 func (a *app) importCommand() *cobra.Command {
 	var status trainstatus.Status
 	var options checkpoint.Options
-	var importOptions convert.ImportOptions
+	var importOptions importer.Options
 	cmd := &cobra.Command{
 		Use:   "import ROOT PATH...",
 		Short: "Make a checkpoint from PyTorch, safetensors or Paddle files",
@@ -52,7 +52,7 @@ then is any other writer of ROOT fenced.`,
 			if err != nil {
 				return err
 			}
-			input, err := convert.ReadImport(cmd.Context(), args[1:], importOptions)
+			input, err := importer.Read(cmd.Context(), args[1:], importOptions)
 			if err != nil {
 				return err
 			}
@@ -88,7 +88,7 @@ func (a *app) printNotes(notes []string) {
 	}
 }
 
-func addImportFlags(flags *pflag.FlagSet, options *convert.ImportOptions) {
+func addImportFlags(flags *pflag.FlagSet, options *importer.Options) {
 	flags.Func("names", "the variables of a combined LoDTensor file, in its order, as `A,B,...` or @FILE", func(text string) error {
 		if path, ok := strings.CutPrefix(text, "@"); ok {
 			data, err := os.ReadFile(path)
@@ -126,7 +126,7 @@ func addChoiceFlag[T ~string](flags *pflag.FlagSet, value *T, name, usage string
 	})
 }
 
-func (a *app) reportImport(info checkpoint.Info, input *convert.Import) error {
+func (a *app) reportImport(info checkpoint.Info, input *importer.Import) error {
 	result := struct {
 		wire.Record
 		Parts map[string]string `json:"parts"`

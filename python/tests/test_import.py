@@ -226,3 +226,9 @@ def test_an_export_takes_the_mean_in_another_type(root, tmp_path):
             assert_same(got[f"model.{name}"], mean if tensor.is_floating_point() else tensor, name)
     with pytest.raises(ckpt.UsageError, match="last=2"):
         ckpt.Reader(root).export(out, average=2)
+
+
+def test_an_import_records_that_weights_have_diverged(root, tmp_path):
+    torch.save({"state_dict": {"w": torch.tensor([1, torch.nan])}}, tmp_path / "x.pt")
+    run("import", root, tmp_path / "x.pt")
+    assert ckpt.Reader(root).list()[0].diverged

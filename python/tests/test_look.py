@@ -75,3 +75,16 @@ def test_an_average_takes_in_no_damage(root, tmp_path):
     assert not out.exists()
     assert reader.export(out, average="last=2", dtype=np.float32).averaged == (1, 3)
     assert safetensors.numpy.load_file(out)["w"].tobytes() == np.float32(2).tobytes()
+
+
+def test_an_export_passes_over_what_has_diverged(root, tmp_path):
+    save(root, *({"model": {"w": np.full(1, value)}} for value in (1.0, np.nan, 3.0, np.nan)))
+    reader, out = ckpt.Reader(root), tmp_path / "out.safetensors"
+    assert "diverged checkpoint" in run("export", root, out)
+    assert safetensors.numpy.load_file(out)["model.w"] == 3
+    assert reader.export(out, average="last=2", force=True).averaged == (1, 3)
+    assert safetensors.numpy.load_file(out)["model.w"] == 2
+    assert reader.export(out, number=4, force=True).number == 4
+    ckpt.remove(root, 1, 3)
+    with pytest.raises(ckpt.DivergedError):
+        reader.export(out, force=True)

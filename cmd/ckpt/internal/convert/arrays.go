@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"io"
 	"math"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/blend"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/internal/tableformat"
 	"github.com/ckpt/ckpt/ps"
@@ -104,8 +106,8 @@ func tensorArrays(ctx context.Context, part string, src *checkpoint.Source) ([]a
 	}
 	// Only an import has metadata. It has one rank, and writes the same into each file.
 	var metadata map[string]string
-	if share := src.Shares[0]; len(src.Shares) == 1 && isSafetensorsName(share.Files[0].Name()) {
-		header, err := storedWeightFile(share.Files[0], share.Files[0].Name(), 0).readHeader(ctx)
+	if share := src.Shares[0]; len(src.Shares) == 1 && weights.IsSafetensorsName(share.Files[0].Name()) {
+		header, err := storedWeightFile(share.Files[0], share.Files[0].Name(), 0).ReadHeader(ctx)
 		if err != nil {
 			return nil, err
 		}
@@ -133,7 +135,7 @@ func tableArrays(part string, src *checkpoint.Source) ([]array, error) {
 		return nil, err
 	}
 	description, err := encodeDescription(src, table)
-	metadata := map[string]string{tableKeyPrefix + part: string(description)}
+	metadata := map[string]string{weights.TableKeyPrefix + part: string(description)}
 	if table.LacksBase {
 		metadata = nil // it must not pass for the whole table
 	}
@@ -241,3 +243,18 @@ func (a array) entry(position int) safetensors.Entry {
 func (a array) describe() string { return fmt.Sprintf("%s %v", a.dtype, a.shape) }
 
 func (a array) hasShapeOf(b array) bool { return slices.Equal(a.shape, b.shape) }
+
+func encodeDescription(src *checkpoint.Source, table *ps.Stored) ([]byte, error) {
+	if table.Dense != nil {
+		pieces, err := tableformat.OpenPieces(src)
+		if err != nil {
+			return nil, err
+		}
+		return json.Marshal(weights.TableDescription{Dense: table.Dense, Scalars: &pieces[0].Scalars})
+	}
+	chains, err := tableformat.OpenChains(src)
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(weights.TableDescription{Sparse: table.Sparse, Dates: tableformat.LatestDates(chains)})
+}

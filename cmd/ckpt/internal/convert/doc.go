@@ -1,11 +1,7 @@
-// Package convert moves state into and out of checkpoints, and compares them:
-// import from PyTorch, safetensors and Paddle, export to safetensors, diff and key lookup.
+// Package convert reads checkpoints for the commands export, diff, show and lookup. It writes
+// to none of them.
 //
-// An import checks all of its input before anything touches a store. Export, diff
-// and lookup only read the checkpoints that they are given.
-//
-// Each file is named for the command that it serves, with two exceptions. arrays.go
-// shows any part as named arrays to export, diff and show. The weights files decide, for
-// all commands, which safetensors files form a model. A new input format needs a case
-// in import_recognize.go and in addFile, and an import file of its own.
+// Each file is named for the command that it serves, except that the arrays files show any
+// part as named arrays to all. The tests of packages importer and weights are here too,
+// since they export what they have imported.
 package convert

@@ -15,6 +15,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/internal/safetensors"
 )
@@ -80,9 +81,9 @@ func PlanExport(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOption
 
 // layOutFile gives each array the name at that position in its names.
 func layOutFile(arrays []array, position int) (e *Export, err error) {
-	slices.SortStableFunc(arrays, func(a, b array) int { return widerFirst(a.dtype, b.dtype) })
+	slices.SortStableFunc(arrays, func(a, b array) int { return weights.WiderFirst(a.dtype, b.dtype) })
 	e = &Export{arrays: arrays}
-	sources := metadataByFile{}
+	sources := weights.MetadataByFile{}
 	for _, a := range arrays {
 		if err := safetensors.CheckName(a.names[position]); err != nil {
 			return nil, err
@@ -91,7 +92,7 @@ func layOutFile(arrays []array, position int) (e *Export, err error) {
 		e.Size += a.size
 		sources[strings.TrimSuffix(a.names[nameWithFile], "/"+a.names[ownName])] = a.metadata
 	}
-	metadata := sources.merge()
+	metadata := sources.Merge()
 	metadata["format"] = cmp.Or(metadata["format"], "pt") // Transformers looks for it
 	e.header, err = safetensors.Header{Entries: e.Tensors, Metadata: metadata}.Encode(8)
 	e.Size += int64(len(e.header))
@@ -107,7 +108,7 @@ func selectArrays(ctx context.Context, c *checkpoint.Checkpoint, opts ExportOpti
 	excluded := Matcher(opts.Exclude...)
 	choice := fileChoice{
 		canDoWithout: func(file string, err error) bool {
-			return excluded(file) && (errors.Is(err, checkpoint.ErrIncompatible) || errors.Is(err, errIncomplete))
+			return excluded(file) && (errors.Is(err, checkpoint.ErrIncompatible) || errors.Is(err, weights.ErrIncomplete))
 		},
 		isWanted: func(file string) bool {
 			return slices.ContainsFunc(opts.Match, func(pattern string) bool { return strings.HasPrefix(pattern, file) })
@@ -221,4 +222,22 @@ func (e *Export) Replace(ctx context.Context, fsys fs.FS, name string) error {
 
 func (e *Export) create(ctx context.Context, fsys fs.FS, name string) error {
 	return fsys.Create(ctx, name, e.Size, func(w io.Writer) error { return e.Write(ctx, w) })
+}
+
+// withoutBrokenTables takes its description from a table of which only some arrays are left,
+// so that those import as plain tensors.
+func withoutBrokenTables(selected, all []array) []array {
+	missing := map[string]int{}
+	for _, a := range all {
+		missing[a.table]++
+	}
+	for _, a := range selected {
+		missing[a.table]--
+	}
+	for i, a := range selected {
+		if a.table != "" && missing[a.table] > 0 {
+			selected[i].metadata = nil
+		}
+	}
+	return selected
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/pystate"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 )
 
 // A model is what from_pretrained needs, by the names that it expects.
@@ -95,17 +96,19 @@ func (m *model) takeWeights(ctx context.Context, src *checkpoint.Source, dir str
 	for _, isEntrance := range []func(string) bool{
 		func(name string) bool { return name == weightsFile },
 		func(name string) bool { return name == indexFile },
-		func(name string) bool { return strings.HasPrefix(name, "model-") && shardName.MatchString(name) },
-		rankName.MatchString,
+		func(name string) bool {
+			return strings.HasPrefix(name, "model-") && weights.ShardName.MatchString(name)
+		},
+		weights.RankName.MatchString,
 		func(name string) bool { return name == adapterWeightsFile },
 	} {
-		chosen := folder.weightFolder
-		chosen.files = slices.DeleteFunc(slices.Clone(chosen.files), func(f *weightFile) bool {
-			return path.Dir(f.name) != dir || !isEntrance(path.Base(f.name))
+		chosen := folder.Folder
+		chosen.Files = slices.DeleteFunc(slices.Clone(chosen.Files), func(f *weights.File) bool {
+			return path.Dir(f.Name) != dir || !isEntrance(path.Base(f.Name))
 		})
-		if len(chosen.files) > 0 {
-			err := m.takeFirstSet(ctx, folder, chosen.sets(ctx), mergeFolder(src, "."))
-			if path.Base(chosen.files[0].name) == adapterWeightsFile {
+		if len(chosen.Files) > 0 {
+			err := m.takeFirstSet(ctx, folder, chosen.Sets(ctx), mergeFolder(src, "."))
+			if path.Base(chosen.Files[0].Name) == adapterWeightsFile {
 				m.asAdapter()
 			}
 			return err
@@ -115,7 +118,7 @@ func (m *model) takeWeights(ctx context.Context, src *checkpoint.Source, dir str
 }
 
 // takeFirstSet fails unless the other sets are the copies of other ranks.
-func (m *model) takeFirstSet(ctx context.Context, folder *storedFolder, sets []*weightSet, copies mergedFolder) error {
+func (m *model) takeFirstSet(ctx context.Context, folder *storedFolder, sets []*weights.Set, copies mergedFolder) error {
 	set := sets[0]
 	arrays, err := folder.arraysOfSet(ctx, set)
 	if err != nil {
@@ -124,13 +127,13 @@ func (m *model) takeFirstSet(ctx context.Context, folder *storedFolder, sets []*
 	if len(arrays) == 0 {
 		return errors.New("the model has no tensors")
 	}
-	names := map[string]bool{set.first.name: true}
-	for _, file := range set.files {
-		names[file.name] = true
+	names := map[string]bool{set.First.Name: true}
+	for _, file := range set.Files {
+		names[file.Name] = true
 	}
 	for _, other := range sets {
-		if !names[other.first.name] {
-			return fmt.Errorf("%s and %s are of different models, and no index says which counts", set.first.label, other.first.label)
+		if !names[other.First.Name] {
+			return fmt.Errorf("%s and %s are of different models, and no index says which counts", set.First.Label, other.First.Label)
 		}
 	}
 	for name := range names {
@@ -138,7 +141,7 @@ func (m *model) takeFirstSet(ctx context.Context, folder *storedFolder, sets []*
 			return err
 		}
 	}
-	m.weights, m.notes = byName(arrays, ownName), set.notes
+	m.weights, m.notes = byName(arrays, ownName), set.Notes
 	return nil
 }
 

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
@@ -145,7 +146,7 @@ func TestFailedExportLeavesTheOldFile(t *testing.T) {
 func TestPythonReadsTheExport(t *testing.T) {
 	python, data := testenv.Need(t, "CKPT_TEST_PYTHON"), testenv.Need(t, "CKPT_TEST_DATA")
 	table := tree{"000/part-000-00000": "18446744073709551615 0 0 0 1 0 0.5 3 0.1 0.2 4\n"}.write(t)
-	_, c := imported(t, ImportOptions{}, "../paddle/testdata/protocol2.pdparams", data+"/paddle", data+"/safetensors", table)
+	_, c := imported(t, importer.Options{}, "../paddle/testdata/protocol2.pdparams", data+"/paddle", data+"/safetensors", table)
 	export, err := PlanExport(t.Context(), c, ExportOptions{})
 	require.NoError(t, err)
 	out := t.TempDir()

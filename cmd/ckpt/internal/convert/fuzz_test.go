@@ -1,7 +1,6 @@
 package convert
 
 import (
-	"bytes"
 	"io"
 	"slices"
 	"testing"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs/memfs"
-	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
@@ -68,24 +66,6 @@ func FuzzPythonState(f *testing.F) {
 		}
 		if export, err := PlanFolderExport(t.Context(), c, FolderOptions{}); err == nil {
 			require.NoError(t, export.Create(t.Context(), memfs.NewDisk(), "out"))
-		}
-	})
-}
-
-func FuzzRebuild(f *testing.F) {
-	f.Add(`{"sparse":{"dim":1,"mode":"geo"}}`, make([]byte, 8), make([]byte, 4))
-	f.Add(`{"dense":{"size":1},"scalars":{}}`, []byte{}, make([]byte, 4))
-	f.Fuzz(func(t *testing.T, description string, keys, values []byte) {
-		table, err := rebuild([]byte(description), func(array string) (io.Reader, error) {
-			if array == "keys" {
-				return bytes.NewReader(keys), nil
-			}
-			return bytes.NewReader(values), nil
-		})
-		if err == nil {
-			stored, err := ps.OpenStored(newRoot(t, checkpoint.Options{}).save(t, trainstatus.Status{}, checkpoint.Part{Name: "t", State: table}).Source("t"))
-			require.NoError(t, err)
-			require.LessOrEqual(t, stored.Rows, int64(len(values)/4))
 		}
 	})
 }

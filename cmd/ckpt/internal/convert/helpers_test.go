@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/memfs"
 	"github.com/ckpt/ckpt/internal/safetensors"
@@ -119,9 +120,9 @@ func (r root) save(t *testing.T, status trainstatus.Status, parts ...checkpoint.
 }
 
 // imported imports into a new root.
-func imported(t *testing.T, opts ImportOptions, inputs ...string) (root, *checkpoint.Checkpoint) {
+func imported(t *testing.T, opts importer.Options, inputs ...string) (root, *checkpoint.Checkpoint) {
 	t.Helper()
-	im, err := ReadImport(t.Context(), inputs, opts)
+	im, err := importer.Read(t.Context(), inputs, opts)
 	require.NoError(t, err)
 	r := newRoot(t, checkpoint.Options{})
 	return r, r.save(t, im.Status, im.Parts...)

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
 	"github.com/ckpt/ckpt/ps"
 )
 
@@ -17,7 +18,7 @@ func TestImportsSparseDumps(t *testing.T) {
 	// Whole rows: slot, unseen days, delta score, dim, show, click, weight, embedding, states.
 	for name, c := range map[string]struct {
 		short, long string
-		opts        TableOptions
+		opts        importer.TableOptions
 		config      ps.SparseConfig
 		want        [2][]float32
 	}{
@@ -41,12 +42,12 @@ func TestImportsSparseDumps(t *testing.T) {
 		},
 		"rules given": {
 			short: "26 1 0.5 9 2 -0.25", long: "26 1 0.5 9 2 -0.25 0.1 0.2 3 4",
-			opts:   TableOptions{Accessor: CTRAccessor, WeightRule: ps.NaiveRule, EmbeddingRule: ps.StdAdaGradRule},
+			opts:   importer.TableOptions{Accessor: importer.CTRAccessor, WeightRule: ps.NaiveRule, EmbeddingRule: ps.StdAdaGradRule},
 			config: rules(2, ps.NaiveRule, ps.StdAdaGradRule),
 			want:   [2][]float32{{26, 1, .5, 0, 9, 2, -.25, 0, 0, 0, 0}, {26, 1, .5, 2, 9, 2, -.25, .1, .2, 3, 4}},
 		},
 		"no embeddings yet": {
-			short: "0 1 2 3 4 5 6", long: "0 1 2 3 4 5 7", opts: TableOptions{Dim: 1},
+			short: "0 1 2 3 4 5 6", long: "0 1 2 3 4 5 7", opts: importer.TableOptions{Dim: 1},
 			config: rules(1, ps.AdaGradRule, ps.AdaGradRule),
 			want:   [2][]float32{{0, 1, 2, 0, 3, 4, 5, 0, 6, 0}, {0, 1, 2, 0, 3, 4, 5, 0, 7, 0}},
 		},
@@ -57,7 +58,7 @@ func TestImportsSparseDumps(t *testing.T) {
 				"001/part-000-00001":    "",
 				"001/part-001-00002.gz": gzipped("18446744073709551615 " + c.long + "\n"),
 			}.write(t)
-			r, _ := imported(t, ImportOptions{Tables: c.opts}, dir)
+			r, _ := imported(t, importer.Options{Tables: c.opts}, dir)
 
 			table, err := ps.NewSparseTable(c.config, ps.Place{})
 			require.NoError(t, err)
@@ -75,7 +76,7 @@ func TestImportsSparseDumps(t *testing.T) {
 
 func TestImportSaysWhatItAssumedOfADump(t *testing.T) {
 	dir := tree{"dump.txt": strings.Repeat("1 0 0 0 1 0 0.5 3 0.1 0.2 4\n", 2)}.write(t)
-	im, err := ReadImport(t.Context(), []string{dir + "/dump.txt"}, ImportOptions{})
+	im, err := importer.Read(t.Context(), []string{dir + "/dump.txt"}, importer.Options{})
 	require.NoError(t, err)
 	require.Equal(t, map[string]string{"table": "sparse table of dim 2, 1 row"}, im.Contents)
 	require.Len(t, im.Notes, 2)
@@ -86,18 +87,18 @@ func TestImportSaysWhatItAssumedOfADump(t *testing.T) {
 func TestImportsDenseDumps(t *testing.T) {
 	for _, c := range []struct {
 		first, second string
-		opts          TableOptions
+		opts          importer.TableOptions
 		optimizer     ps.Optimizer
 		want          []float32
 	}{
-		{"1", "2", TableOptions{}, ps.SGD, []float32{1, 2}},
-		{"1.000000", "2.000000", TableOptions{Optimizer: ps.Summary}, ps.Summary, []float32{1, 2}},
-		{"1 3 5", "2 4 6", TableOptions{}, ps.Adam, []float32{1, 2, 3, 4, 5, 6}},
-		{"1 0 3 5 7", "2 0 4 6 8", TableOptions{}, ps.AdamD2Sum, []float32{1, 2, 3, 4, 5, 6, 7, 8}},
-		{"1 0 3 5 7", "2 0 4 6 8", TableOptions{NegatedMoment: true}, ps.AdamD2Sum, []float32{1, 2, 3, 4, 5, 6, -7, -8}},
+		{"1", "2", importer.TableOptions{}, ps.SGD, []float32{1, 2}},
+		{"1.000000", "2.000000", importer.TableOptions{Optimizer: ps.Summary}, ps.Summary, []float32{1, 2}},
+		{"1 3 5", "2 4 6", importer.TableOptions{}, ps.Adam, []float32{1, 2, 3, 4, 5, 6}},
+		{"1 0 3 5 7", "2 0 4 6 8", importer.TableOptions{}, ps.AdamD2Sum, []float32{1, 2, 3, 4, 5, 6, 7, 8}},
+		{"1 0 3 5 7", "2 0 4 6 8", importer.TableOptions{NegatedMoment: true}, ps.AdamD2Sum, []float32{1, 2, 3, 4, 5, 6, -7, -8}},
 	} {
 		dir := tree{"part-000.gz": gzipped(c.first + "\r\n"), "part-001": c.second + " \n\n"}.write(t)
-		r, _ := imported(t, ImportOptions{Tables: c.opts}, "dense="+dir+"/part-001", "dense="+dir+"/part-000.gz")
+		r, _ := imported(t, importer.Options{Tables: c.opts}, "dense="+dir+"/part-001", "dense="+dir+"/part-000.gz")
 
 		table, err := ps.NewDenseTable(ps.DenseConfig{Size: 2, Optimizer: c.optimizer}, ps.Place{})
 		require.NoError(t, err)

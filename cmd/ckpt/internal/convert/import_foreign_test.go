@@ -4,6 +4,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
 )
 
 func TestFolderImportsDespiteItsOtherFiles(t *testing.T) {
@@ -11,7 +13,7 @@ func TestFolderImportsDespiteItsOtherFiles(t *testing.T) {
 		"fc.w_0": record(1), "fluid_time_file": "", "__model__": "", "serving_server_conf.prototxt": "feed_var {}", "_SUCCESS": "",
 		"plot.png": "\x89PNG\r\n\x1a\n", "model.onnx": "\x08\x07", "args.pkl": "\x80\x02cargparse\nNamespace\n.",
 	}.write(t)
-	im, err := ReadImport(t.Context(), []string{dir}, ImportOptions{})
+	im, err := importer.Read(t.Context(), []string{dir}, importer.Options{})
 	require.NoError(t, err)
 	require.Equal(t, map[string]string{"model": "1 tensor"}, im.Contents)
 	require.Len(t, im.Notes, 7)
@@ -30,7 +32,7 @@ func TestFileOfAnotherKindIsNamed(t *testing.T) {
 	} {
 		dir := tree{name: c.head}.write(t)
 		for _, input := range []string{dir, dir + "/" + name} {
-			_, err := ReadImport(t.Context(), []string{input}, ImportOptions{})
+			_, err := importer.Read(t.Context(), []string{input}, importer.Options{})
 			require.ErrorContains(t, err, c.what, name)
 			require.ErrorContains(t, err, c.how, name)
 		}
@@ -43,7 +45,7 @@ func TestFolderOfAnotherKindIsNamed(t *testing.T) {
 		"global_step3/zero_pp_rank_1_mp_rank_00_model_states.pt": "a DeepSpeed ZeRO checkpoint; join it",
 		"global_step3/mp_rank_00_model_states.pt":                "a DeepSpeed checkpoint",
 	} {
-		_, err := ReadImport(t.Context(), []string{tree{file: ""}.write(t)}, ImportOptions{})
+		_, err := importer.Read(t.Context(), []string{tree{file: ""}.write(t)}, importer.Options{})
 		require.ErrorContains(t, err, want)
 	}
 }

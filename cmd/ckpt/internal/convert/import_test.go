@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/tensor"
@@ -20,7 +21,7 @@ import (
 
 func TestImportsPublishedModels(t *testing.T) {
 	data := testenv.Need(t, "CKPT_TEST_DATA")
-	_, c := imported(t, ImportOptions{}, filepath.Join(data, "paddle"))
+	_, c := imported(t, importer.Options{}, filepath.Join(data, "paddle"))
 	got := exported(t, c, ExportOptions{})
 
 	shapes := map[string][]int64{}
@@ -47,7 +48,7 @@ func TestImportsPublishedModels(t *testing.T) {
 	require.NoError(t, err)
 	want := decodeFile(t, file)
 	require.Len(t, want, 15)
-	_, c = imported(t, ImportOptions{}, path)
+	_, c = imported(t, importer.Options{}, path)
 	require.Equal(t, want.floats(), exported(t, c, ExportOptions{}).floats())
 }
 
@@ -56,7 +57,7 @@ func TestImportsTensors(t *testing.T) {
 	combined := record(1) + record(2, 3)
 	for name, c := range map[string]struct {
 		files tree
-		opts  ImportOptions
+		opts  importer.Options
 		want  []string // the names of {1} and {2, 3}
 	}{
 		"separate files": {files: tree{"fc.b_0": record(1), "scope/fc.w_0": record(2, 3), "__model__": "\n\x02", ".DS_Store": "?"},
@@ -65,9 +66,9 @@ func TestImportsTensors(t *testing.T) {
 			want: []string{"net.0", "net.1"}},
 		"names from the info file": {files: tree{"net.pdiparams": combined, "net.pdiparams.info": info},
 			want: []string{"fc.b_0", "fc.w_0"}},
-		"info file passed over": {files: tree{"net.pdiparams": combined, "net.pdiparams.info": info}, opts: ImportOptions{ByPosition: true},
+		"info file passed over": {files: tree{"net.pdiparams": combined, "net.pdiparams.info": info}, opts: importer.Options{ByPosition: true},
 			want: []string{"net.0", "net.1"}},
-		"names given": {files: tree{"net.pdiparams": combined, "net.pdiparams.info": info}, opts: ImportOptions{Names: []string{"z", "a"}},
+		"names given": {files: tree{"net.pdiparams": combined, "net.pdiparams.info": info}, opts: importer.Options{Names: []string{"z", "a"}},
 			want: []string{"z", "a"}},
 		"misnamed safetensors": {files: tree{"weights.pdparams": tensors{"a": vector(1), "b": vector(2, 3)}.file(t)},
 			want: []string{"a", "b"}},
@@ -93,7 +94,7 @@ func TestImportsModelAndOptimizerAsTwoParts(t *testing.T) {
 	pickle, err := os.ReadFile("../paddle/testdata/protocol4.pdparams")
 	require.NoError(t, err)
 	dir := tree{"net.pdparams": string(pickle), "net.pdopt": string(pickle), "day=1/ema.pdparams": string(pickle)}.write(t)
-	r, c := imported(t, ImportOptions{}, dir+"/net.pdparams", dir+"/net.pdopt", "ema="+dir+"/day=1/ema.pdparams")
+	r, c := imported(t, importer.Options{}, dir+"/net.pdparams", dir+"/net.pdopt", "ema="+dir+"/day=1/ema.pdparams")
 	require.Equal(t, []string{"ema", "ema-values", "model", "model-values", "optimizer", "optimizer-values"}, c.Parts())
 
 	var values map[string]any
@@ -114,7 +115,7 @@ func TestImportsNewestPaddleCheckpoint(t *testing.T) {
 		"__paddle_checkpoint__.10/exe_train_status":          `{"epoch_no": 4, "key": "exe_main", "hash_key": null}`,
 		"__paddle_checkpoint__.11.tmp/_paddle_fleet_param__": "",
 	}.write(t)
-	opts := ImportOptions{Names: []string{"w"}}
+	opts := importer.Options{Names: []string{"w"}}
 	_, c := imported(t, opts, dir)
 	require.EqualValues(t, 5, c.Info.Status.Epoch)
 	require.Equal(t, map[string]string{"paddle.epoch_no": "4", "paddle.key": "exe_main"}, c.Info.Status.Labels)
@@ -154,7 +155,7 @@ func TestRefusesBadInput(t *testing.T) {
 		"part-000 has 1 lines, and so was cut short":             {"000/part-000": "1\n", "000/part-001": "3\n4\n"},
 		"the dense table is empty":                               {"000/part-000": "\n"},
 	} {
-		_, err := ReadImport(t.Context(), []string{files.write(t)}, ImportOptions{})
+		_, err := importer.Read(t.Context(), []string{files.write(t)}, importer.Options{})
 		require.ErrorContains(t, err, want)
 	}
 
@@ -168,16 +169,16 @@ func TestRefusesBadInput(t *testing.T) {
 		"a link leads back":        dir + "/loop",
 		"invalid part name":        "my model=" + dir + "/w",
 	} {
-		_, err := ReadImport(t.Context(), []string{input}, ImportOptions{})
+		_, err := importer.Read(t.Context(), []string{input}, importer.Options{})
 		require.ErrorContains(t, err, want)
 	}
-	_, err := ReadImport(t.Context(), []string{dir + "/w"}, ImportOptions{Names: []string{"a", "b"}})
+	_, err := importer.Read(t.Context(), []string{dir + "/w"}, importer.Options{Names: []string{"a", "b"}})
 	require.ErrorContains(t, err, "2 names were given")
 }
 
 func TestInputThatChangesIsNotCommitted(t *testing.T) {
 	path := tree{"w": record(1)}.write(t) + "/w"
-	im, err := ReadImport(t.Context(), []string{path}, ImportOptions{})
+	im, err := importer.Read(t.Context(), []string{path}, importer.Options{})
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(path, []byte(record(2, 3)), 0o644))
 
@@ -198,7 +199,7 @@ func TestImportStreamsLargeTensors(t *testing.T) {
 
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	im, err := ReadImport(t.Context(), []string{path}, ImportOptions{})
+	im, err := importer.Read(t.Context(), []string{path}, importer.Options{})
 	require.NoError(t, err)
 	snapshot, err := im.Parts[0].State.Capture(t.Context(), checkpoint.CaptureRequest{})
 	require.NoError(t, err)
@@ -208,8 +209,8 @@ func TestImportStreamsLargeTensors(t *testing.T) {
 }
 
 func TestImportsMoreTensorsThanOneFileTakes(t *testing.T) {
-	path := tree{"m.pdiparams": strings.Repeat(record(1), importFileTensors) + record(2)}.write(t)
-	_, c := imported(t, ImportOptions{}, path)
+	path := tree{"m.pdiparams": strings.Repeat(record(1), 50_000) + record(2)}.write(t)
+	_, c := imported(t, importer.Options{}, path)
 	require.Len(t, c.Source("model").Shares[0].Files, 2)
 	got := exported(t, c, ExportOptions{Match: []string{"m.?0000"}}).floats()
 	require.Equal(t, []string{"m.00000", "m.10000", "m.20000", "m.30000", "m.40000", "m.50000"}, slices.Sorted(maps.Keys(got)))
@@ -230,7 +231,7 @@ func FuzzImport(f *testing.F) {
 		}
 		defer os.Remove(path)
 		// Whatever passes the checks must save.
-		if im, err := ReadImport(t.Context(), []string{path}, ImportOptions{}); err == nil {
+		if im, err := importer.Read(t.Context(), []string{path}, importer.Options{}); err == nil {
 			newRoot(t, checkpoint.Options{}).save(t, im.Status, im.Parts...)
 		}
 	})

@@ -10,6 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/importer"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -33,7 +35,7 @@ func fileWith(t *testing.T, metadata map[string]string, name string, shape []int
 
 // dcpSlice returns a rank's file with a slice of "w". start is JSON.
 func dcpSlice(t *testing.T, start string, shape []int64, values ...float32) string {
-	metadata := map[string]string{"format": "pt", dcpVersionKey: "1.0", dcpOffsetsKey: `{"w": {"saved_offsets": ` + start + `}}`}
+	metadata := map[string]string{"format": "pt", weights.DcpVersionKey: "1.0", weights.DcpOffsetsKey: `{"w": {"saved_offsets": ` + start + `}}`}
 	return fileWith(t, metadata, "w", shape, values...)
 }
 
@@ -48,7 +50,7 @@ func (files tree) commit(t *testing.T) *checkpoint.Checkpoint {
 // requireModel checks what import, export, show and diff make of the files.
 func requireModel(t *testing.T, files tree, want tensors) {
 	t.Helper()
-	_, viaImport := imported(t, ImportOptions{}, files.write(t))
+	_, viaImport := imported(t, importer.Options{}, files.write(t))
 	committed := files.commit(t)
 	for _, c := range []*checkpoint.Checkpoint{viaImport, committed} {
 		require.Equal(t, want.file(t), exported(t, c, ExportOptions{}).file(t))
@@ -68,7 +70,7 @@ func requireModel(t *testing.T, files tree, want tensors) {
 // requireRefusal checks that import, export, show and diff all name the cause.
 func requireRefusal(t *testing.T, files tree, want string) {
 	t.Helper()
-	_, err := ReadImport(t.Context(), []string{files.write(t)}, ImportOptions{})
+	_, err := importer.Read(t.Context(), []string{files.write(t)}, importer.Options{})
 	require.ErrorContains(t, err, want, "import")
 	c := files.commit(t)
 	_, err = PlanExport(t.Context(), c, ExportOptions{})
@@ -87,7 +89,7 @@ func TestIndexDecidesWhichFileSuppliesEachTensor(t *testing.T) {
 		"unlisted tensor":   {firstShard: tensors{"a": vector(1), "old": vector(99)}.file(t)},
 		"second copy":       {"consolidated.safetensors": tensors{"a": vector(98), "b": vector(99)}.file(t)},
 		"an earlier save":   {"model-00001-of-00003.safetensors": tensors{"a": vector(99)}.file(t)},
-		"unfetched copy":    {"consolidated.safetensors": lfsPointer},
+		"unfetched copy":    {"consolidated.safetensors": weights.LfsPointer},
 		"a byte order mark": {indexFile: "\ufeff" + shardIndex},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -109,7 +111,7 @@ func TestUnlistedFileIsReportedAndCanBeNamed(t *testing.T) {
 		"adapter.safetensors": tensors{"c": vector(3)}.file(t),
 	}
 	dir, c := files.write(t), files.commit(t)
-	im, err := ReadImport(t.Context(), []string{dir}, ImportOptions{})
+	im, err := importer.Read(t.Context(), []string{dir}, importer.Options{})
 	require.NoError(t, err)
 	require.Contains(t, fmt.Sprint(im.Notes), "adapter.safetensors, which")
 	export, err := PlanExport(t.Context(), c, ExportOptions{})
@@ -117,7 +119,7 @@ func TestUnlistedFileIsReportedAndCanBeNamed(t *testing.T) {
 	require.Contains(t, fmt.Sprint(export.Notes), "adapter.safetensors, which")
 
 	require.Equal(t, map[string][]float32{"c": {3}}, exported(t, c, ExportOptions{Match: []string{"files/adapter.safetensors/*"}}).floats())
-	_, c = imported(t, ImportOptions{}, dir, dir+"/adapter.safetensors")
+	_, c = imported(t, importer.Options{}, dir, dir+"/adapter.safetensors")
 	require.Len(t, exported(t, c, ExportOptions{}), 3)
 }
 
@@ -176,12 +178,12 @@ func TestDCPSlicesThatDoNotFitAreRefused(t *testing.T) {
 	requireRefusal(t, tree{rankFile(1): slice("[0]"), rankFile(3): slice("[4]")}, "a rank's file is missing")
 	requireRefusal(t, tree{"shard-00001-" + firstShard: slice("[0]")}, secondShard+" is missing")
 
-	for want, second := range map[string]string{"overlaps": "[1]", "does not place": "[-2]", dcpOffsetsKey: "oops"} {
-		_, err := ReadImport(t.Context(), []string{tree{rankFile(1): slice("[0]"), rankFile(2): slice(second)}.write(t)}, ImportOptions{})
+	for want, second := range map[string]string{"overlaps": "[1]", "does not place": "[-2]", weights.DcpOffsetsKey: "oops"} {
+		_, err := importer.Read(t.Context(), []string{tree{rankFile(1): slice("[0]"), rankFile(2): slice(second)}.write(t)}, importer.Options{})
 		require.ErrorContains(t, err, want)
 	}
 	dir := tree{rankFile(1): slice("[0]"), rankFile(2): slice("[2]")}.write(t)
-	_, err := ReadImport(t.Context(), []string{dir + "/" + rankFile(1)}, ImportOptions{})
+	_, err := importer.Read(t.Context(), []string{dir + "/" + rankFile(1)}, importer.Options{})
 	require.ErrorContains(t, err, rankFile(2)+" were not named")
 }
 
@@ -200,7 +202,7 @@ func TestMetadataSurvivesARoundTrip(t *testing.T) {
 		firstShard:  fileWith(t, map[string]string{"format": "mlx", "head": "a", "note": "one"}, "a", nil, 1),
 		secondShard: fileWith(t, map[string]string{"format": "mlx", "note": "\"two\"\n"}, "b", nil, 2),
 	}
-	_, viaImport := imported(t, ImportOptions{}, files.write(t))
+	_, viaImport := imported(t, importer.Options{}, files.write(t))
 	for prefix, c := range map[string]*checkpoint.Checkpoint{"": viaImport, "files/": files.commit(t)} {
 		want := map[string]string{"format": "mlx", "head": "a", prefix + firstShard + "/note": "one", prefix + secondShard + "/note": "\"two\"\n"}
 		require.Equal(t, want, exportedMetadata(t, c))

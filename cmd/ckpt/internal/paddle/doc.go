@@ -5,5 +5,5 @@
 // the word of a length field, and the binary ones locate tensor data without
 // loading it. docs/reference/guarantees.md states their limits.
 //
-// It only reads: package convert decides what becomes of a file.
+// It only reads: package importer decides what becomes of a file.
 package paddle

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"bytes"
@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/torchfile"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 )
 
 var (
@@ -32,7 +33,7 @@ type torchInput struct {
 
 // isWholeTorchFile is false for what torch.save wrote of one rank's part of a checkpoint.
 func isWholeTorchFile(name string, head []byte) bool {
-	if isDCPName(name) || zeroPartName.MatchString(name) || bytes.HasPrefix(head, []byte(lfsPointer)) {
+	if isDCPName(name) || zeroPartName.MatchString(name) || bytes.HasPrefix(head, []byte(weights.LfsPointer)) {
 		return false
 	}
 	return torchfile.Starts(head) || torchWeightsName.MatchString(name) || bytes.HasPrefix(head, []byte("PK\x03\x04")) && torchExtension.MatchString(name)
@@ -120,8 +121,8 @@ func (im *importer) addBesideModel(ctx context.Context, at location) error {
 
 // addTorchIndex adds the shards that an index lists.
 func (im *importer) addTorchIndex(ctx context.Context, at location) error {
-	local := &localWeights{known: map[string]*weightFile{}}
-	shardOf, err := readIndex(ctx, local.lookUp(filepath.ToSlash(at.path), 0))
+	local := &localWeights{known: map[string]*weights.File{}}
+	shardOf, err := weights.ReadIndex(ctx, local.lookUp(filepath.ToSlash(at.path), 0))
 	if err != nil {
 		return fmt.Errorf("%s: %w", at.path, err)
 	}
@@ -145,7 +146,7 @@ func (im *importer) checkTorchShards() error {
 		count, _ := strconv.Atoi(match[2])
 		for number := 1; number <= count; number++ {
 			if at.path = fmt.Sprintf("%s%05d-of-%s.bin", match[1], number, match[2]); !im.seen[at] {
-				return fmt.Errorf("%w: its shard %s is missing, or was not named", errIncomplete, at.path)
+				return fmt.Errorf("%w: its shard %s is missing, or was not named", weights.ErrIncomplete, at.path)
 			}
 		}
 	}

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"bufio"
@@ -10,8 +10,12 @@ import (
 	"os"
 	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
+	"github.com/ckpt/ckpt/health"
+	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/tensor"
 )
@@ -46,13 +50,14 @@ type tensorFiles struct {
 	tensors  []inputTensor
 	origins  map[string]string // the path of each tensor, by name
 	values   map[string]any    // what was pickled along with them
-	metadata metadataByFile
+	metadata weights.MetadataByFile
 	local    *localWeights
 	files    []checkpoint.File
+	isState  bool // of Python
 }
 
 func newTensorFiles() *tensorFiles {
-	return &tensorFiles{origins: map[string]string{}, values: map[string]any{}, metadata: metadataByFile{}}
+	return &tensorFiles{origins: map[string]string{}, values: map[string]any{}, metadata: weights.MetadataByFile{}}
 }
 
 func (im *importer) partFor(at location) *tensorFiles {
@@ -83,13 +88,10 @@ func (p *tensorFiles) addValue(name string, value any) error {
 	return nil
 }
 
-// widerFirst orders dtypes so that every element in a file is aligned.
-func widerFirst(a, b string) int { return cmp.Compare(safetensors.Bits(b), safetensors.Bits(a)) }
-
 // layOut deals the tensors into files.
 func (p *tensorFiles) layOut() error {
-	slices.SortStableFunc(p.tensors, func(a, b inputTensor) int { return widerFirst(a.DType, b.DType) })
-	metadata := p.metadata.merge()
+	slices.SortStableFunc(p.tensors, func(a, b inputTensor) int { return weights.WiderFirst(a.DType, b.DType) })
+	metadata := p.metadata.Merge()
 	var total int64
 	for _, t := range p.tensors {
 		total += t.Size
@@ -110,6 +112,7 @@ func (p *tensorFiles) layOut() error {
 			Name:     "tensors.safetensors",
 			SizeHint: int64(len(header)) + size,
 			Write:    func(ctx context.Context, w io.Writer) error { return writeInput(ctx, w, header, tensors) },
+			Scan:     func() health.Scanner { return finite.Safetensors(int64(len(header))+size, p.roleOf) },
 		})
 		rest = rest[len(entries):]
 	}
@@ -117,6 +120,15 @@ func (p *tensorFiles) layOut() error {
 		p.files[i].Name = fmt.Sprintf("tensors-%05d-of-%05d.safetensors", i+1, len(p.files))
 	}
 	return nil
+}
+
+// roleOf goes by the top key in a Python state, which may hold anything.
+func (p *tensorFiles) roleOf(name string) (string, health.Role) {
+	if !p.isState {
+		return name, health.Model
+	}
+	key, _, _ := strings.Cut(name, ".")
+	return name, finite.GuessRole(key, name)
 }
 
 func writeInput(ctx context.Context, w io.Writer, header []byte, tensors []inputTensor) error {

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"cmp"
@@ -209,6 +209,7 @@ func (s *torchState) takePart(name string, part *tensorFiles) error {
 func (im *importer) stateParts() (tensors *tensorFiles, values checkpoint.Snapshotter, summary string, err error) {
 	document, stored := pystate.Encode(&im.state.Dict)
 	tensors = newTensorFiles()
+	tensors.isState = true
 	for _, t := range stored {
 		err = errors.Join(err, tensors.addTensor(inputTensor{Entry: t.Entry, write: t.Write}))
 	}

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"context"
@@ -9,23 +9,25 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 )
 
 // localWeights is the safetensors files and indexes that go into one part. They are
 // read once all are known, since an index decides which of them count.
 type localWeights struct {
-	weightFolder
-	known map[string]*weightFile // by name
+	weights.Folder
+	known map[string]*weights.File // by name
 	// prefixes and isNamed hold for the files that were given or found in a folder.
-	prefixes map[*weightFile]string
-	isNamed  map[*weightFile]bool
+	prefixes map[*weights.File]string
+	isNamed  map[*weights.File]bool
 }
 
 func (im *importer) addWeightFile(at location, isNamed bool) error {
 	part := im.partFor(at)
 	if part.local == nil {
-		part.local = &localWeights{known: map[string]*weightFile{}, prefixes: map[*weightFile]string{}, isNamed: map[*weightFile]bool{}}
-		part.local.find = part.local.lookUp
+		part.local = &localWeights{known: map[string]*weights.File{}, prefixes: map[*weights.File]string{}, isNamed: map[*weights.File]bool{}}
+		part.local.Find = part.local.lookUp
 	}
 	local := part.local
 	file := local.lookUp(filepath.ToSlash(filepath.Clean(at.path)), 0)
@@ -33,14 +35,14 @@ func (im *importer) addWeightFile(at location, isNamed bool) error {
 		return fmt.Errorf("%s: %w", at.path, fs.ErrNotExist)
 	}
 	if _, isListed := local.prefixes[file]; !isListed {
-		local.files, local.prefixes[file] = append(local.files, file), at.prefix
+		local.Files, local.prefixes[file] = append(local.Files, file), at.prefix
 	}
 	local.isNamed[file] = local.isNamed[file] || isNamed
 	return nil
 }
 
 // lookUp leaves any trouble but absence to the first read of the file.
-func (l *localWeights) lookUp(name string, _ int) *weightFile {
+func (l *localWeights) lookUp(name string, _ int) *weights.File {
 	if file := l.known[name]; file != nil {
 		return file
 	}
@@ -49,11 +51,11 @@ func (l *localWeights) lookUp(name string, _ int) *weightFile {
 	if errors.Is(statErr, fs.ErrNotExist) {
 		return nil
 	}
-	file := &weightFile{name: name, label: path}
+	file := &weights.File{Name: name, Label: path}
 	if statErr == nil {
-		file.size = checked.Size()
+		file.Size = checked.Size()
 	}
-	file.open = func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
+	file.Open = func(_ context.Context, offset, length int64) (io.ReadCloser, error) {
 		if statErr != nil {
 			return nil, statErr
 		}
@@ -88,22 +90,22 @@ func (im *importer) addWeightSets(ctx context.Context, part *tensorFiles) error 
 	if local == nil {
 		return nil
 	}
-	for _, set := range local.sets(ctx) {
-		isNamed := slices.ContainsFunc(set.files, func(file *weightFile) bool { return local.isNamed[file] })
-		if set.passedOverFor != nil && !isNamed {
-			im.notef("skipped %s, which %s does not list; name it to import it", set.first.label, set.passedOverFor.label)
+	for _, set := range local.Sets(ctx) {
+		isNamed := slices.ContainsFunc(set.Files, func(file *weights.File) bool { return local.isNamed[file] })
+		if set.PassedOverFor != nil && !isNamed {
+			im.notef("skipped %s, which %s does not list; name it to import it", set.First.Label, set.PassedOverFor.Label)
 			continue
 		}
-		if set.err != nil {
-			return set.err
+		if set.Err != nil {
+			return set.Err
 		}
-		im.Notes = append(im.Notes, set.notes...)
-		prefix := local.prefixes[set.first]
-		for _, file := range set.files {
-			part.metadata[prefix+filepath.Base(file.label)] = file.header.Metadata
+		im.Notes = append(im.Notes, set.Notes...)
+		prefix := local.prefixes[set.First]
+		for _, file := range set.Files {
+			part.metadata[prefix+filepath.Base(file.Label)] = file.Header.Metadata
 		}
-		for _, w := range set.weights {
-			t := inputTensor{w.Entry, w.pieces[0].file.label, w.write}
+		for _, w := range set.Weights {
+			t := inputTensor{w.Entry, w.Pieces[0].File.Label, w.Write}
 			t.Name = prefix + w.Name
 			if err := part.addTensor(t); err != nil {
 				return fmt.Errorf("%s: %w", t.path, err)

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"bytes"
@@ -12,6 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/paddle"
 	"github.com/ckpt/ckpt/cmd/ckpt/internal/pickle"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 )
 
 // A format is a kind of input file.
@@ -29,10 +30,6 @@ const (
 	dumpFormat
 	pointerFormat // named like weights, but only Git LFS's pointer to them
 )
-
-const lfsPointer = "version https://git-lfs"
-
-var errLFSPointer = errors.New("a Git LFS pointer, not the file itself; fetch it with git lfs pull")
 
 var (
 	extensions = map[string]format{
@@ -61,7 +58,7 @@ func recognizeFormat(path string) (format, error) {
 		return dumpFormat, nil
 	case paddle.IsStatusFile(name):
 		return statusFormat, nil
-	case indexName.MatchString(name):
+	case weights.IndexName.MatchString(name):
 		return weightsFormat, nil
 	case strings.HasSuffix(name, infoSuffix):
 		return companionFormat, nil
@@ -83,9 +80,9 @@ func recognizeFormat(path string) (format, error) {
 		return recordsFormat, nil
 	case slices.Contains(companionNames, name) || slices.ContainsFunc(companionSuffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) }):
 		return companionFormat, nil
-	case isSafetensorsName(name):
+	case weights.IsSafetensorsName(name):
 		return weightsFormat, nil // whether it is needed, and so whether it matters, depends on the index
-	case bytes.HasPrefix(head, []byte(lfsPointer)) && extensions[filepath.Ext(name)] != unknownFormat:
+	case bytes.HasPrefix(head, []byte(weights.LfsPointer)) && extensions[filepath.Ext(name)] != unknownFormat:
 		return pointerFormat, nil
 	}
 	return extensions[filepath.Ext(name)], nil
@@ -133,8 +130,8 @@ func explainUnknown(path string) error {
 		return err
 	case len(head) == 0:
 		err = errors.New("the file is empty")
-	case bytes.HasPrefix(head, []byte(lfsPointer)):
-		err = errLFSPointer
+	case bytes.HasPrefix(head, []byte(weights.LfsPointer)):
+		err = weights.ErrLFSPointer
 	case foreign != "":
 		err = errors.New(foreign)
 	default:

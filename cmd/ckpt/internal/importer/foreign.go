@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"net/http"
@@ -8,7 +8,7 @@ import (
 )
 
 const (
-	fromKeras = "in Python, call safetensors.numpy.save_file({w.path: w.numpy() for w in model.weights}, OUT) on the loaded model, and import OUT"
+	fromKeras = "load it in Python, and pass model.weights by path to safetensors.numpy.save_file, as docs/guides/convert.md shows"
 	fromOrbax = "restore it in Python, and pass its flattened arrays to safetensors.numpy.save_file, as docs/guides/convert.md shows"
 	fromZeRO  = "join it with the zero_to_fp32.py that DeepSpeed saved beside it, as in python FOLDER/zero_to_fp32.py FOLDER OUT, and import OUT"
 )

@@ -5,11 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"path"
 	"slices"
 	"strings"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/tensor"
@@ -18,40 +18,38 @@ import (
 // A storedFolder is the weights in a part that holds plain files, such as a committed
 // folder. The shards of one model may be spread over its ranks.
 type storedFolder struct {
-	weightFolder
+	weights.Folder
 	part   string
-	stored map[*weightFile]*checkpoint.StoredFile
+	stored map[*weights.File]*checkpoint.StoredFile
 }
 
 func openStoredFolder(part string, src *checkpoint.Source) *storedFolder {
-	f := &storedFolder{part: part, stored: map[*weightFile]*checkpoint.StoredFile{}}
-	copies := map[string][]*weightFile{}
+	f := &storedFolder{part: part, stored: map[*weights.File]*checkpoint.StoredFile{}}
+	copies := map[string][]*weights.File{}
 	for _, share := range src.Shares {
 		for _, stored := range share.Files {
 			file := storedWeightFile(stored, fileName(src, share, stored), share.Rank)
-			f.stored[file], copies[file.name] = stored, append(copies[file.name], file)
-			if isSafetensorsName(file.name) || indexName.MatchString(file.name) {
-				f.files = append(f.files, file)
+			f.stored[file], copies[file.Name] = stored, append(copies[file.Name], file)
+			if weights.IsSafetensorsName(file.Name) || weights.IndexName.MatchString(file.Name) {
+				f.Files = append(f.Files, file)
 			}
 		}
 	}
-	f.find = func(name string, rank int) *weightFile {
+	f.Find = func(name string, rank int) *weights.File {
 		if len(copies[name]) == 0 {
 			return nil
 		}
-		own := slices.IndexFunc(copies[name], func(file *weightFile) bool { return file.rank == rank })
+		own := slices.IndexFunc(copies[name], func(file *weights.File) bool { return file.Rank == rank })
 		return copies[name][max(own, 0)]
 	}
 	return f
 }
 
-func isSafetensorsName(name string) bool { return strings.EqualFold(path.Ext(name), ".safetensors") }
-
-func storedWeightFile(stored *checkpoint.StoredFile, label string, rank int) *weightFile {
+func storedWeightFile(stored *checkpoint.StoredFile, label string, rank int) *weights.File {
 	open := func(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
 		return stored.Open(ctx, offset, length), nil
 	}
-	return &weightFile{name: stored.Name(), label: label, rank: rank, size: stored.Size(), open: open}
+	return &weights.File{Name: stored.Name(), Label: label, Rank: rank, Size: stored.Size(), Open: open}
 }
 
 // A fileChoice says what to make of the files of a storedFolder, given as "PART/FILE/".
@@ -63,37 +61,37 @@ type fileChoice struct {
 
 // arrays lists the tensors of all models in the folder, and tells what it passed over.
 func (f *storedFolder) arrays(ctx context.Context, choice fileChoice) (arrays []array, notes []string, err error) {
-	for _, set := range f.sets(ctx) {
-		file := f.part + "/" + set.first.label + "/"
-		if set.passedOverFor != nil && (choice.isWanted == nil || !choice.isWanted(file)) {
-			notes = append(notes, fmt.Sprintf("passed over %s, which %s does not list", set.first.label, set.passedOverFor.label))
+	for _, set := range f.Sets(ctx) {
+		file := f.part + "/" + set.First.Label + "/"
+		if set.PassedOverFor != nil && (choice.isWanted == nil || !choice.isWanted(file)) {
+			notes = append(notes, fmt.Sprintf("passed over %s, which %s does not list", set.First.Label, set.PassedOverFor.Label))
 			continue
 		}
 		found, err := f.arraysOfSet(ctx, set)
 		if err != nil && (choice.canDoWithout == nil || !choice.canDoWithout(file, err)) {
 			return nil, nil, err
 		}
-		arrays, notes = append(arrays, found...), append(notes, set.notes...)
+		arrays, notes = append(arrays, found...), append(notes, set.Notes...)
 	}
 	return arrays, notes, nil
 }
 
-func (f *storedFolder) arraysOfSet(ctx context.Context, set *weightSet) ([]array, error) {
-	if errors.Is(set.err, safetensors.ErrFormat) {
-		return nil, incompatible.Errorf("%w", set.err)
-	} else if set.err != nil {
-		return nil, set.err
+func (f *storedFolder) arraysOfSet(ctx context.Context, set *weights.Set) ([]array, error) {
+	if errors.Is(set.Err, safetensors.ErrFormat) {
+		return nil, incompatible.Errorf("%w", set.Err)
+	} else if set.Err != nil {
+		return nil, set.Err
 	}
 	// Whole tensors are read through the catalog, which fetches small ones together.
-	catalogs := map[*weightFile]map[string]*tensor.Stored{}
-	arrays := make([]array, len(set.weights))
-	for i, w := range set.weights {
-		file := w.pieces[0].file
+	catalogs := map[*weights.File]map[string]*tensor.Stored{}
+	arrays := make([]array, len(set.Weights))
+	for i, w := range set.Weights {
+		file := w.Pieces[0].File
 		arrays[i] = array{
-			names: arrayNames(f.part, file.label, w.Name), dtype: w.DType, shape: w.Shape, size: w.Size,
-			file: file.label, metadata: file.header.Metadata, write: w.write,
+			names: arrayNames(f.part, file.Label, w.Name), dtype: w.DType, shape: w.Shape, size: w.Size,
+			file: file.Label, metadata: file.Header.Metadata, write: w.Write,
 		}
-		if len(w.pieces) > 1 {
+		if len(w.Pieces) > 1 {
 			continue
 		}
 		if catalogs[file] == nil {

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"context"
@@ -7,10 +7,9 @@ import (
 	"maps"
 	"slices"
 	"strings"
-)
 
-// An export describes each table in its metadata, under this prefix and the table's name.
-const tableKeyPrefix = "ckpt.table."
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
+)
 
 // takeTables removes from p the tensors that an export made of tables, and rebuilds those.
 func (p *tensorFiles) takeTables(ctx context.Context) (map[string]builtTable, error) {
@@ -18,7 +17,7 @@ func (p *tensorFiles) takeTables(ctx context.Context) (map[string]builtTable, er
 	descriptions := map[string]string{}
 	for _, metadata := range p.metadata {
 		for key, description := range metadata {
-			if name, isTable := strings.CutPrefix(key, tableKeyPrefix); isTable {
+			if name, isTable := strings.CutPrefix(key, weights.TableKeyPrefix); isTable {
 				descriptions[name] = description
 				delete(metadata, key)
 			}
@@ -50,22 +49,4 @@ func (p *tensorFiles) rebuildTable(ctx context.Context, name, description string
 		go func() { w.CloseWithError(t.write(ctx, w)) }()
 		return r, nil
 	})
-}
-
-// withoutBrokenTables takes its description from a table of which only some arrays are left,
-// so that those import as plain tensors.
-func withoutBrokenTables(selected, all []array) []array {
-	missing := map[string]int{}
-	for _, a := range all {
-		missing[a.table]++
-	}
-	for _, a := range selected {
-		missing[a.table]--
-	}
-	for i, a := range selected {
-		if a.table != "" && missing[a.table] > 0 {
-			selected[i].metadata = nil
-		}
-	}
-	return selected
 }

@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"bufio"
@@ -7,41 +7,16 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/cmd/ckpt/internal/weights"
 	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/internal/rowstore"
-	"github.com/ckpt/ckpt/internal/tableformat"
-	"github.com/ckpt/ckpt/ps"
 )
-
-// A tableDescription is all that an exported table has beside its arrays.
-type tableDescription struct {
-	Dense   *ps.DenseConfig      `json:"dense,omitempty"`
-	Scalars *tableformat.Scalars `json:"scalars,omitempty"`
-	Sparse  *ps.SparseConfig     `json:"sparse,omitempty"`
-	tableformat.Dates
-}
-
-func encodeDescription(src *checkpoint.Source, table *ps.Stored) ([]byte, error) {
-	if table.Dense != nil {
-		pieces, err := tableformat.OpenPieces(src)
-		if err != nil {
-			return nil, err
-		}
-		return json.Marshal(tableDescription{Dense: table.Dense, Scalars: &pieces[0].Scalars})
-	}
-	chains, err := tableformat.OpenChains(src)
-	if err != nil {
-		return nil, err
-	}
-	return json.Marshal(tableDescription{Sparse: table.Sparse, Dates: tableformat.LatestDates(chains)})
-}
 
 // rebuild makes a table from its description and its arrays, which open gives as
 // little-endian bytes. Those of a sparse table are "keys" and whole "rows".
 func rebuild(encoded []byte, open func(array string) (io.Reader, error)) (builtTable, error) {
-	var d tableDescription
+	var d weights.TableDescription
 	switch err := json.Unmarshal(encoded, &d); {
 	case err != nil:
 		return builtTable{}, fmt.Errorf("the table's description: %w", err)
@@ -53,7 +28,7 @@ func rebuild(encoded []byte, open func(array string) (io.Reader, error)) (builtT
 	return builtTable{}, errors.New("the table's description has no settings")
 }
 
-func rebuildDense(d tableDescription, open func(string) (io.Reader, error)) (builtTable, error) {
+func rebuildDense(d weights.TableDescription, open func(string) (io.Reader, error)) (builtTable, error) {
 	if err := d.Dense.Validate(); err != nil {
 		return builtTable{}, err
 	}
@@ -78,7 +53,7 @@ func rebuildDense(d tableDescription, open func(string) (io.Reader, error)) (bui
 	return buildDense(*d.Dense, *d.Scalars, state)
 }
 
-func rebuildSparse(d tableDescription, open func(string) (io.Reader, error)) (builtTable, error) {
+func rebuildSparse(d weights.TableDescription, open func(string) (io.Reader, error)) (builtTable, error) {
 	builder, err := newSparseBuilder(*d.Sparse)
 	if err != nil {
 		return builtTable{}, err

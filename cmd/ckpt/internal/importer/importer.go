@@ -1,4 +1,4 @@
-package convert
+package importer
 
 import (
 	"cmp"
@@ -19,8 +19,8 @@ import (
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
-// ImportOptions supplies what the input files do not say.
-type ImportOptions struct {
+// Options supplies what the input files do not say.
+type Options struct {
 	// Names names the records of the one combined LoDTensor file, in order.
 	Names []string
 	// ByPosition numbers the records of a combined file even if it has an info file.
@@ -47,13 +47,13 @@ type Import struct {
 // Close frees what the parts need to be saved.
 func (im *Import) Close() error { return im.torch.Close() }
 
-// ReadImport recognizes and checks local files and directories. It touches no
+// Read recognizes and checks local files and directories. It touches no
 // store, so bad input neither commits a checkpoint nor fences a running writer.
 //
 // An input written as PART=PATH goes into that part. Otherwise tensors go into
 // "model", those of a .pdopt file into "optimizer", and each table into its own.
 // With any file of PyTorch, all tensors go into one Python state, and PART is a key of it.
-func ReadImport(ctx context.Context, inputs []string, opts ImportOptions) (_ *Import, err error) {
+func Read(ctx context.Context, inputs []string, opts Options) (_ *Import, err error) {
 	if err := opts.Tables.Validate(); err != nil {
 		return nil, err
 	}
@@ -107,7 +107,7 @@ func parseInput(input string) location {
 
 type importer struct {
 	Import
-	opts    ImportOptions
+	opts    Options
 	tensors map[string]*tensorFiles // by part
 	dumps   map[string][]dumpFile   // by part
 	seen    map[location]bool
