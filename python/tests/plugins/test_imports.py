@@ -48,7 +48,19 @@ def save_on_four_ranks(folder):
     dcp.save(state, checkpoint_id=folder / "apart", use_collectives=False)
 
 
-def test_a_dcp_folder_sharded_in_any_way_fills_a_whole_model(root, tmp_path):
+def load_shards(root):
+    model, optimizer = trained(1, fully_shard)
+    with ckpt.Saver(root) as saver:
+        saver.load({"model": model, "optimizer": optimizer})
+    want_model, want_optimizer = trained(0, fully_shard)
+    for got, want in zip(model.parameters(), want_model.parameters(), strict=True):
+        assert_same(got.to_local(), want.to_local())
+        assert_same(
+            optimizer.state[got]["exp_avg"].to_local(), want_optimizer.state[want]["exp_avg"].to_local()
+        )
+
+
+def test_a_dcp_folder_sharded_in_any_way_fills_a_model_on_other_ranks(root, tmp_path):
     jobs.succeed(partial(save_on_four_ranks, tmp_path), 4)
     want_model, want_optimizer = trained(0)
     for folder in (tmp_path / "together", tmp_path / "apart"):
@@ -59,6 +71,7 @@ def test_a_dcp_folder_sharded_in_any_way_fills_a_whole_model(root, tmp_path):
         assert_same(state["cubes"], [CUBE] * len(CUTS))
         assert_same(model.state_dict(), want_model.state_dict())
         assert_same(optimizer.state_dict(), want_optimizer.state_dict())
+    jobs.succeed(partial(load_shards, root), 2)
 
     for lost, cause in [
         ("apart/__3.metadata", "leave a gap"),

@@ -75,6 +75,9 @@ func (r *Reader) Spend(size int64) {
 	}
 }
 
+// Spent returns how much has counted against Options.Text.
+func (r *Reader) Spent() int64 { return r.opts.Text - r.textLeft }
+
 // As returns value as a T, or fails r and returns the zero T.
 func As[T any](r *Reader, value any) T {
 	typed, ok := value.(T)

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"sync/atomic"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -41,9 +42,13 @@ func (r *Reader) ReadDCP(ctx context.Context, metadataNames []string, open func(
 	if err != nil {
 		return nil, err
 	}
+	var objects, text atomic.Int64 // the values of all pieces share the limits of one file
 	err = parallel.Each(ctx, parallelReads, len(pieces), func(ctx context.Context, i int) error {
 		if err := r.readPiece(ctx, pieces[i]); err != nil {
 			return fmt.Errorf("%s: %.200s: %w", pieces[i].file.Name, pieces[i].item.name, err)
+		}
+		if c := pieces[i].contents; c != nil && (objects.Add(c.objects) > maxObjects || text.Add(c.text) > fileLimits.Text) {
+			return fmt.Errorf("its plain values pass the limit of %d objects or %d MiB", maxObjects, fileLimits.Text>>20)
 		}
 		return nil
 	})

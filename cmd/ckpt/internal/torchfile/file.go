@@ -25,6 +25,9 @@ type Contents struct {
 	Tensors   int
 	// Unknown names each object that is not read, by its path and its class.
 	Unknown []string
+
+	// What it has taken of the limits on objects and text.
+	objects, text int64
 }
 
 // Starts reports whether a file that starts with head looks like one of torch.save.

@@ -41,6 +41,7 @@ func (s *saved) convert(path []any, slack int64) *Contents {
 		// A state_dict has the versions of its modules as an attribute, and may have extra state.
 		c.contents.IsWeights = root != nil && root.Attributes != nil || hasOnlyTensors(dict)
 	}
+	c.contents.objects, c.contents.text = int64(c.visited), s.Spent()
 	return &c.contents
 }
 
