@@ -11,7 +11,7 @@ import (
 )
 
 var (
-	namesModel      = regexp.MustCompile(`(?i)model|optim|weight`)
+	namesModel      = regexp.MustCompile(`(?i)model|optim|weight|^state_dict$`)
 	namesStatistics = regexp.MustCompile(`running_mean$|running_var$`)
 )
 

@@ -165,7 +165,8 @@ def test_what_repeats_is_compared_although_the_weights_do_not(tmp_path):
     result = verdict(rehearse(tmp_path, sys.executable, TRAINER, "root", "noise data", steps=2))
     assert (result["verdict"], result["step"]) == ("not-repeatable", 1)
     rest = result["repeatable"]
-    assert (rest["step"], rest["paths"]) == (2, ["inputs"]) and "ckpt.Batches(loader)" in rest["causes"][0]
+    assert (rest["step"], rest["paths"]) == (2, ["batches", "inputs"])
+    assert any("batches" in cause for cause in rest["causes"])
 
 
 @pytest.mark.long

@@ -128,9 +128,6 @@ func (p *tensorFiles) roleOf(name string) (string, health.Role) {
 		return name, health.Model
 	}
 	key, _, _ := strings.Cut(name, ".")
-	if key == "state_dict" { // as Lightning and many scripts call the model
-		key = "model"
-	}
 	return name, finite.GuessRole(key, name)
 }
 
