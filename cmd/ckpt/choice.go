@@ -81,29 +81,40 @@ func newestUndiverged(ctx context.Context, store checkpoint.Store) (int64, error
 		switch {
 		case info.Abandoned || info.Problem != nil:
 		case info.Health.Is(health.Diverged):
-			store.Logger.Warn("passing over a diverged checkpoint; --number takes it all the same", "number", info.Number, "why", info.Health.String())
+			store.Logger.Warn("passing over a diverged checkpoint; its number takes it all the same", "number", info.Number, "why", info.Health.String())
 		default:
 			return info.Number, nil
 		}
 	}
-	return 0, fmt.Errorf("%w in every sound checkpoint of %s; --number takes one all the same", checkpoint.ErrDiverged, store.FS)
+	return 0, fmt.Errorf("%w in every sound checkpoint of %s; a number takes one all the same", checkpoint.ErrDiverged, store.FS)
 }
 
-// lastSound passes over the checkpoints that would spoil an average.
+// resumable makes the newest, and no other number, pass over diverged checkpoints as a load does.
+func resumable(ctx context.Context, store checkpoint.Store, number int64) (int64, error) {
+	if number != checkpoint.Newest {
+		return number, nil
+	}
+	return newestUndiverged(ctx, store)
+}
+
+// lastSound passes over the checkpoints that would spoil an average. A loop that heals saves a step twice.
 func lastSound(ctx context.Context, store checkpoint.Store, count int) (numbers []int64, err error) {
 	infos, err := store.List(ctx)
 	if err != nil {
 		return nil, err
 	}
+	var taken checkpoint.Info
 	for _, info := range slices.Backward(infos) {
 		switch {
 		case len(numbers) == count || info.Abandoned:
+		case taken.Status.Step > 0 && info.Status.Step == taken.Status.Step && info.Status.Epoch == taken.Status.Epoch:
+			store.Logger.Warn("the average takes only the last save of a step", "number", info.Number, "step", info.Status.Step)
 		case info.Problem != nil:
 			store.Logger.Warn("the average leaves out a damaged checkpoint", "number", info.Number, "error", info.Problem)
 		case info.Health.Is(health.Suspect):
 			store.Logger.Warn("the average leaves out an unhealthy checkpoint", "number", info.Number, "why", info.Health.String())
 		default:
-			numbers = append(numbers, info.Number)
+			numbers, taken = append(numbers, info.Number), info
 		}
 	}
 	if len(numbers) < count {

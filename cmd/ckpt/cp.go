@@ -34,6 +34,9 @@ To fork a run, copy one checkpoint to a new root. 'ckpt show' says where it came
 			var numbers []int64
 			if cmd.Flags().Changed("number") {
 				number, err := src.Select(cmd.Context(), selector)
+				if err == nil {
+					number, err = resumable(cmd.Context(), src, number)
+				}
 				if err != nil {
 					return err
 				}

@@ -27,7 +27,10 @@ func (a *app) pinningCommand(verb, short string, act func(checkpoint.Store, cont
 			if err != nil {
 				return err
 			}
-			number, err := exactNumber(cmd.Context(), store, numbers[0])
+			number, err := resumable(cmd.Context(), store, numbers[0])
+			if err == nil {
+				number, err = exactNumber(cmd.Context(), store, number)
+			}
 			if err != nil {
 				return err
 			}
