@@ -49,8 +49,10 @@ var kinds = []kind{
 	{regexp.MustCompile(`\.keras$|\.weights\.h5$|(model|weights|checkpoint|ckpt|epoch).*\.(h5|hdf5)$`), false, "a Keras checkpoint", converting},
 	{regexp.MustCompile(`\.data-\d{5}-of-\d{5}$`), false, "a TensorFlow checkpoint", converting},
 	// Files of tokens end with .bin too.
-	{regexp.MustCompile(`\.(pt|pth|pth\.tar)$|(model|weights|checkpoint|ckpt|optimizer).*\.bin$`), false, "a file of torch.save", ""},
+	{regexp.MustCompile(`\.(pt|pth)(\.tar)?$|(model|weights|checkpoint|ckpt|optimizer).*\.(bin|tar)$`), false, "a file of torch.save", ""},
 	{regexp.MustCompile(`\.safetensors$`), false, "a file of weights", ""},
+	{regexp.MustCompile(`\.(pdparams|pdopt)$`), false, "a Paddle checkpoint", ""},
+	{regexp.MustCompile(`(model|weights|checkpoint|ckpt).*\.(msgpack|npz|pkl|pickle)$`), false, "a file of weights", converting},
 }
 
 var (

@@ -213,7 +213,7 @@ func (im *importer) stateParts() (tensors *tensorFiles, values checkpoint.Snapsh
 	for _, t := range stored {
 		err = errors.Join(err, tensors.addTensor(inputTensor{Entry: t.Entry, write: t.Write}))
 	}
-	for _, key := range []string{"step", "global_step"} {
+	for _, key := range []string{"iteration", "iter_num", "step", "global_step"} {
 		if step, ok := im.state.Get(key).(int64); ok && step >= 0 {
 			im.Status.Step = step
 		}
