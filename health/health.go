@@ -24,6 +24,9 @@ const (
 	Other
 	// Exempt is for arrays that hold such values by design. They are Expected.
 	Exempt
+	// Unsure is for weights that are infinite by design, and for what may be a weight or a
+	// buffer. Infinities are Expected. NaNs are Minor, and Diverged once nothing is finite.
+	Unsure
 )
 
 // A Severity says what follows from a Finding.

@@ -109,12 +109,13 @@ func (c count) judge(name string, role health.Role, values int64) health.Finding
 	f := health.Finding{Name: name, NaNs: c.nans, Infinities: c.infinities, Values: values}
 	// Masks and initial bounds are infinite in many places, or else zero. An overflow strikes here and there.
 	isMask := c.nans == 0 && (c.ordinary == 0 || 4*c.infinities >= values)
+	isLost := values > 1 && c.nans+c.infinities == values // as weights soon are, once they have diverged
 	switch {
-	case role == health.Exempt || isMask && role != health.Weights:
+	case role == health.Exempt || role == health.Unsure && c.nans == 0 || isMask && role != health.Weights:
 		f.Severity = health.Expected
-	case role != health.Other:
+	case role == health.Model || role == health.Weights || role == health.Unsure && isLost:
 		f.Severity = health.Diverged
-	case values > 1 && c.nans+c.infinities == values: // as weights soon are, once they have diverged
+	case isLost:
 		f.Severity = health.Suspect
 	default:
 		f.Severity = health.Minor

@@ -13,14 +13,19 @@ import (
 var (
 	namesModel      = regexp.MustCompile(`(?i)model|optim|weight|^state_dict$`)
 	namesStatistics = regexp.MustCompile(`running_mean$|running_var$`)
+	namesOptimizer  = regexp.MustCompile(`(?i)optim`)
+	namesWeight     = regexp.MustCompile(`(?i)(weight|bias|kernel|embed)[^.]*$|(^|\.)[wb]_?\d*$`)
 )
 
 // GuessRole goes by the name of what holds a tensor, such as a file, where nothing else tells.
 func GuessRole(holder, tensor string) health.Role {
-	if namesModel.MatchString(holder) && !namesStatistics.MatchString(tensor) {
+	switch {
+	case !namesModel.MatchString(holder) || namesStatistics.MatchString(tensor):
+		return health.Other
+	case namesOptimizer.MatchString(holder) || namesWeight.MatchString(tensor):
 		return health.Model
 	}
-	return health.Other
+	return health.Unsure
 }
 
 // IsSafetensors goes by a file's name.
@@ -33,7 +38,7 @@ func File(name string, size int64, exempt ...string) health.Scanner {
 	}
 	return Safetensors(size, func(tensor string) (string, health.Role) {
 		if slices.Contains(exempt, tensor) {
-			return name + ": " + tensor, health.Exempt
+			return name + ": " + tensor, health.Unsure
 		}
 		return name + ": " + tensor, GuessRole(path.Base(name), tensor)
 	})

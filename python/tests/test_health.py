@@ -117,6 +117,39 @@ def test_a_loop_heals_itself_and_that_survives_a_restart(tmp_path, root, at, bac
     assert_same(heal(tmp_path / "broken", diverges), ([(back_to, 1)], weights))
 
 
+def test_a_mean_takes_a_healed_step_once(tmp_path, root):
+    state, faults = new_state(), [2]
+    with ckpt.Saver(root) as saver:
+        for step in saver.steps(state, 3, every=1, on_diverged=lambda _: faults.clear()):
+            if step in faults:
+                poison(state["model"][0].bias)
+    steps = {c.number: c.step for c in ckpt.Reader(root).list()}
+    averaged = ckpt.Reader(root).export(tmp_path / "mean.safetensors", average="last=3").averaged
+    assert [steps[number] for number in averaged] == [1, 2, 3]
+
+
+def test_a_copy_and_a_pin_of_the_latest_take_what_a_restart_would(tmp_path, root):
+    state = new_state()
+    with ckpt.Saver(root) as saver:
+        saver.save(state, step=1)
+        poison(state["model"][0].bias)
+        saver.save(state, step=2)
+    command("cp", root, tmp_path / "copy", "--number", "latest")
+    command("pin", root, "latest")
+    assert stored_steps(tmp_path / "copy") == [1]
+    assert [c.pinned for c in ckpt.Reader(root).list()] == [True, False]
+
+
+def test_a_lazy_module_heals_before_its_first_periodic_save(root):
+    model, faults = nn.LazyLinear(2), [3]
+    with ckpt.Saver(root) as saver:
+        for step in saver.steps({"model": model}, 8, every=5, on_diverged=lambda _: faults.clear()):
+            model(torch.ones(3))
+            if step in faults:
+                poison(model.weight)
+    assert not faults and model.weight.isfinite().all()
+
+
 def test_a_loop_gives_up_at_one_place_but_not_at_many(tmp_path, root):
     with pytest.raises(ckpt.DivergedError, match=r"gave up after 3 attempts: .* the last healthy step is 4"):
         heal(root, lambda step, _: step == 6)
@@ -182,6 +215,39 @@ def test_state_dicts_are_judged_by_their_keys(root):
         poison(model[0].weight)
         assert saver.save({"model": model.state_dict()}, step=2).diverged
         assert not saver.save({"model_history": model.state_dict()}, step=3).diverged
+
+
+def test_a_buffer_that_only_its_name_tells_of_stops_nothing(tmp_path, root):
+    model = nn.Linear(2, 2)
+    model.register_buffer("edges", torch.tensor([-math.inf, *range(20), math.inf]))
+    with ckpt.Saver(root) as saver:
+        assert not saver.save({"model": model.state_dict()}, step=1).unhealthy
+        poison(model.edges)
+        assert not saver.save({"model": model.state_dict()}, step=2).diverged
+        ckpt.Reader(root).export(tmp_path / "model.safetensors")
+        command("import", tmp_path / "imported", tmp_path / "model.safetensors")
+        assert not ckpt.Reader(tmp_path / "imported").list()[0].diverged
+        model.edges.fill_(math.nan)
+        assert saver.save({"model": model.state_dict()}, step=3).diverged
+
+
+def test_a_parameter_that_is_infinite_by_design_can_still_diverge(root):
+    model = nn.Linear(8, 8, bias=False)
+    poison(model.weight, -math.inf)
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.DivergedError, match="last healthy step is 2"):
+        for step in saver.steps({"model": model}, 6, every=1):
+            if step == 2:
+                model.weight.detach().fill_(math.nan)
+
+
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_mask_among_the_parameters_needs_no_load_to_be_known(root, loads_first):
+    model = nn.Linear(2, 2)
+    with ckpt.Saver(root) as saver:
+        if loads_first:
+            saver.load({"model": model})
+        model.mask = nn.Parameter(torch.full((8, 8), -math.inf).triu(1), requires_grad=not loads_first)
+        assert not saver.save({"model": model}, step=1).unhealthy
 
 
 def test_every_view_of_a_run_tells_of_it(root):

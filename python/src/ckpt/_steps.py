@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import SupportsFloat
 
+from ._arrays.torch import is_lazy
 from ._engine.session import Outcome, Session
 from ._engine.status import Status
 from ._errors import DivergedError, Error, UsageError, log
@@ -146,7 +147,7 @@ class Steps:
         survey = Survey(self._state)
         self._history.note_choices(self._state, self._after_load, survey)
         if self.resumed is None:  # it may have loaded weights
-            self._history.exemptions |= find_exemptions(survey, is_resumed=False)
+            self._history.note_exemptions(find_exemptions(survey, is_resumed=False))
         for set_flag in training.flag_setters(survey, restore.changes):
             set_flag()
 
@@ -162,6 +163,8 @@ class Steps:
         # An optimizer has its state only after its own first step. One parameter stands for each.
         untried = {id(first) for optimizer in optimizers for first in parameters_of(optimizer)[:1]}
         is_first = True
+        # A lazy module cannot go back to before its first step, so the step after that is saved too.
+        wants_save = self._on_diverged is not None and any(map(is_lazy, survey.arrays.values()))
         del survey  # it would keep alive all that the trainer replaces
         while self.step < self._total:
             gradients.begin_step()
@@ -178,7 +181,8 @@ class Steps:
                 self._prepare_for_saves()
             self._session.pin_if_reserved()
             if self.step < self._total:
-                self._after_step()
+                self._after_step(wants_save=wants_save)
+            wants_save = False
 
     def _prepare_for_saves(self) -> None:
         buckets.settle(Survey(self._state))

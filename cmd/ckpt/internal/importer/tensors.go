@@ -125,7 +125,7 @@ func (p *tensorFiles) layOut() error {
 // roleOf goes by the top key in a Python state, which may hold anything.
 func (p *tensorFiles) roleOf(name string) (string, health.Role) {
 	if !p.isState {
-		return name, health.Model
+		return name, finite.GuessRole("model", name)
 	}
 	key, _, _ := strings.Cut(name, ".")
 	return name, finite.GuessRole(key, name)

@@ -67,8 +67,7 @@ func scannerOf(kind string, file *checkpoint.StoredFile, isOfPython bool) health
 	case kind == tensor.Kind:
 		return finite.Safetensors(file.Size(), func(name string) (string, health.Role) {
 			if isOfPython {
-				key, _, _ := strings.Cut(name, ".")
-				return name, finite.GuessRole(key, name)
+				return name, roleInState(name)
 			}
 			return name, health.Model
 		})
@@ -76,6 +75,16 @@ func scannerOf(kind string, file *checkpoint.StoredFile, isOfPython bool) health
 		return finite.File(file.Name(), file.Size())
 	}
 	return nil
+}
+
+// roleInState takes for weights only what is named so. The run went on with these values, and a
+// wrong verdict would let a prune delete all its checkpoints but two.
+func roleInState(name string) health.Role {
+	key, _, _ := strings.Cut(name, ".")
+	if role := finite.GuessRole(key, name); role != health.Unsure {
+		return role
+	}
+	return health.Other
 }
 
 // scanRows takes the rows as a load gives them, with all deltas applied.

@@ -40,6 +40,7 @@ class Role(enum.IntEnum):
     WEIGHTS = 1
     OTHER = 2
     EXEMPT = 3
+    UNSURE = 4
 
 
 class Unsupported(Exception):

@@ -63,7 +63,7 @@ def encode(
         if not isinstance(state, dict):
             raise UsageError(f"a state is a dict, not a {type(state).__qualname__}")
         survey = Survey(state)
-        roles = roles or Roles(survey, history.exemptions if history else {})
+        roles = roles or Roles(survey, history.exemptions if history else None)
         encoder = _Encoder(survey, roles, ranks, allow_pickle, is_untrained=trial == "untrained")
         known = optimizers.find_shared(survey, encoder.writers, peers) if peers and encoder.writers else {}
         _encode_document(encoder, state, survey, history, is_trial=trial is not None)

@@ -27,7 +27,7 @@ class _Start:
 
 class History:
     def __init__(self) -> None:
-        self.exemptions: Exemptions = {}
+        self.exemptions: Exemptions | None = None  # until a load has seen the parameters
         self.loop: LoopWatch | None = None  # while one runs
         self._starts: dict[Value, _Start] = {}
         self._first_values: FirstValues | None = None
@@ -47,6 +47,9 @@ class History:
         for key, facts in survey.facts_by_key.items():
             if key not in self._starts:
                 self._starts[key] = _Start(state, state.get(key), facts, is_certain)
+
+    def note_exemptions(self, found: Exemptions) -> None:
+        self.exemptions = (self.exemptions or {}) | found
 
     def note_loop(self, state: Value) -> None:
         """From now on the state is saved only between steps, and a restart goes on from just there."""

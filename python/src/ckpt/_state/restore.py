@@ -193,8 +193,11 @@ def load_state(session: Session, restore: Restore, number: Number | None) -> Che
     found = session.load(restore.stage, number)
     if found is None:  # else the load has made it ready
         reserve_memory(session, restore.state)
-    if restore.history and not (found and session.has_loaded_finite):
-        restore.history.exemptions |= find_exemptions(Survey(restore.state), is_resumed=found is not None)
+    if restore.history:
+        is_finite = found and session.has_loaded_finite
+        restore.history.note_exemptions(
+            {} if is_finite else find_exemptions(Survey(restore.state), is_resumed=found is not None)
+        )
     return found
 
 

@@ -12,21 +12,30 @@ from .object_kind import Surveyed
 Exemptions = dict[str, Role]
 
 _NAMES_OPTIMIZER = re.compile(r"(opt|optim|optimizer)s?(_state(s|_dict)?)?")
-_NAMES_MODEL = re.compile(
-    rf"(model|net|params|weights)s?(_state(_dict)?)?|state_dict|{_NAMES_OPTIMIZER.pattern}"
-)
+_NAMES_WEIGHTS = re.compile(rf"(params|weights)s?(_state(_dict)?)?|{_NAMES_OPTIMIZER.pattern}")
+# These hold buffers too, so there a tensor's own name has to tell.
+_NAMES_MODEL = re.compile(r"(model|net)s?(_state(_dict)?)?|state_dict")
+_NAMES_ONE_WEIGHT = re.compile(r".*(weight|bias|kernel|embed).*|[wb]_?\d*")
 _STATISTICS = ("running_mean", "running_var", "_extra_state")
 
 
 class Roles:
-    """Goes by the live objects. Where a state holds only their state_dicts, it goes by the keys."""
+    """Goes by the live objects. Where a state holds only their state_dicts, it goes by the keys.
 
-    def __init__(self, survey: Surveyed, exemptions: Exemptions, exempt_prefix: str = "gradients.") -> None:
+    exemptions is None if nothing has seen the parameters before they were trained.
+    """
+
+    def __init__(
+        self, survey: Surveyed, exemptions: Exemptions | None, exempt_prefix: str = "gradients."
+    ) -> None:
         self._exempt_prefix = exempt_prefix
         self._by_path: dict[str, Role] = {}
         self._by_address: dict[int, Role] = {}
         for path, parameter in _parameters(survey).items():
-            role = self._by_path[path] = exemptions.get(path, Role.WEIGHTS)
+            may_be_mask = exemptions is None or not getattr(parameter, "requires_grad", True)
+            role = self._by_path[path] = (exemptions or {}).get(
+                path, Role.MODEL if may_be_mask else Role.WEIGHTS
+            )
             self._by_address[address_of(parameter)] = role
         self._by_address.pop(0, None)
         self._optimizers = tuple(f"{path}." for path, v in survey.objects.items() if families.is_optimizer(v))
@@ -49,13 +58,19 @@ class Roles:
         role = self._by_key[key]
         if role is Role.WEIGHTS or path.startswith(self._optimizers):
             return Role.WEIGHTS if view.form.shape else Role.MODEL  # a scalar may be a best loss so far
-        return Role.OTHER if path.endswith(_STATISTICS) else role
+        return role if role is Role.OTHER else guess_role(path)
 
 
 def guess_role(path: str) -> Role:
     """Goes by the names in the path alone."""
-    is_model = any(_NAMES_MODEL.fullmatch(name) for name in path.lower().split("."))
-    return Role.MODEL if is_model and not path.endswith(_STATISTICS) else Role.OTHER
+    names = path.lower().split(".")
+    if path.endswith(_STATISTICS):
+        return Role.OTHER
+    if any(map(_NAMES_WEIGHTS.fullmatch, names)):
+        return Role.MODEL
+    if not any(map(_NAMES_MODEL.fullmatch, names)):
+        return Role.OTHER
+    return Role.MODEL if _NAMES_ONE_WEIGHT.fullmatch(names[-1]) else Role.UNSURE
 
 
 def find_exemptions(survey: Surveyed, *, is_resumed: bool) -> Exemptions:
@@ -68,7 +83,7 @@ def find_exemptions(survey: Surveyed, *, is_resumed: bool) -> Exemptions:
         parameters, count_not_finite(parameters.values()), strict=True
     ):
         if infinities and not nans:
-            exemptions[path] = Role.EXEMPT
+            exemptions[path] = Role.UNSURE
         elif is_resumed and 0 < nans < values:
             exemptions[path] = Role.OTHER
     return exemptions

@@ -42,8 +42,8 @@ def from_one_replica(plans: list[SavePlan]) -> list[SavePlan]:
             held[index][rank] = checksum
     variants = [(index.fqn, by_rank) for index, by_rank in held.items() if len(set(by_rank.values())) > 1]
     comparison = replicas.judge(
-        [variant for variant in variants if guess_role(variant[0]) is Role.MODEL],
-        [variant for variant in variants if guess_role(variant[0]) is not Role.MODEL],
+        [variant for variant in variants if guess_role(variant[0]) is not Role.OTHER],
+        [variant for variant in variants if guess_role(variant[0]) is Role.OTHER],
     )
     items: list[list[WriteItem]] = [[] for _ in plans]
     for rank, plan in enumerate(plans):
