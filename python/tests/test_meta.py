@@ -133,3 +133,14 @@ def test_it_stays_on_the_meta_device_until_a_checkpoint_verifies(root):
     assert is_all_meta(model)
     load(root, {"model": model})
     assert_same(model.state_dict(), old.state_dict())
+
+
+def test_a_constant_in_a_list_is_not_left_on_the_meta_device(root):
+    with ckpt.Saver(root) as saver:
+        saver.save({"model": nn.Linear(2, 2)}, step=1)
+    with torch.device("meta"):
+        model = nn.Linear(2, 2)
+        model.tables = {"small": [torch.ones(2)]}
+    with pytest.raises(ckpt.IncompatibleError, match=r"model\.tables\.small\.0 is on the meta device"):
+        ckpt.Reader(root).load({"model": model})
+    assert model.weight.is_meta

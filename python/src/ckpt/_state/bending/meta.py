@@ -49,6 +49,12 @@ class MetaTensors:
         self._places = [place for place, refusal in zip(places, refusals, strict=True) if not refusal]
         if not self._places:
             return
+        placed = {id(place.tensor) for place in places} | set(map(id, self._survey.arrays.values()))
+        self._refusals += [
+            f"{path} is on the meta device, and no checkpoint holds it; {_ADVICE}"
+            for path, tensor in _listed_on_meta(self._survey)
+            if id(tensor) not in placed
+        ]
         sharded = list(_sharded_parameters(self._survey))
         offloaded = {id(parameter.sharded_param) for parameter in sharded if parameter.offload_to_cpu}
         storages: dict[int, Value] = {}
@@ -122,6 +128,27 @@ def _places_on_meta(survey: Surveyed) -> Iterator[_Place]:
             continue
         if survey.is_saved_by_itself(tensor) or survey.path_of(tensor) is None:
             yield _Place(path, tensor)
+
+
+def _listed_on_meta(survey: Surveyed) -> Iterator[tuple[str, Array]]:
+    """Yields the constants that layers keep in lists and dicts. Operations in place would skip them."""
+    torch, seen = sys.modules["torch"], set()
+    pending = [
+        (f"{prefix}.{name}", value)
+        for path, module in _modules_of(survey)
+        for prefix, layer in submodules(module, path)
+        for name, value in vars(layer).items()
+    ]
+    while pending:
+        path, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [(f"{path}.{key}", item) for key, item in items]
+        elif type(value) is torch.Tensor and value.is_meta and not value.requires_grad:
+            yield path, value
 
 
 def _modules_of(survey: Surveyed) -> Iterator[tuple[str, Value]]:
