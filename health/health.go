@@ -24,9 +24,10 @@ const (
 	Other
 	// Exempt is for arrays that hold such values by design. They are Expected.
 	Exempt
-	// Unsure is for weights that are infinite by design, and for what may be a weight or a
-	// buffer. Infinities are Expected. NaNs are Minor, and Diverged once nothing is finite.
+	// Unsure is for what may be a weight or a buffer. It is like Other, but Diverged once nothing is finite.
 	Unsure
+	// Masked is Unsure for weights that are infinite by design. Any infinity is Expected.
+	Masked
 )
 
 // A Severity says what follows from a Finding.

@@ -111,9 +111,9 @@ func (c count) judge(name string, role health.Role, values int64) health.Finding
 	isMask := c.nans == 0 && (c.ordinary == 0 || 4*c.infinities >= values)
 	isLost := values > 1 && c.nans+c.infinities == values // as weights soon are, once they have diverged
 	switch {
-	case role == health.Exempt || role == health.Unsure && c.nans == 0 || isMask && role != health.Weights:
+	case role == health.Exempt || role == health.Masked && c.nans == 0 || isMask && role != health.Weights:
 		f.Severity = health.Expected
-	case role == health.Model || role == health.Weights || role == health.Unsure && isLost:
+	case role == health.Model || role == health.Weights || role != health.Other && isLost:
 		f.Severity = health.Diverged
 	case isLost:
 		f.Severity = health.Suspect

@@ -81,15 +81,15 @@ func TestSeverityGoesByRoleAndPattern(t *testing.T) {
 	const expected, minor, suspect, diverged = health.Expected, health.Minor, health.Suspect, health.Diverged
 	for name, c := range map[string]struct {
 		values []float32
-		want   [5]health.Severity // for Model, Weights, Other, Exempt and Unsure
+		want   [6]health.Severity // for Model, Weights, Other, Exempt, Unsure and Masked
 	}{
-		"one NaN":      {[]float32{1, 2, nan}, [5]health.Severity{diverged, diverged, minor, expected, minor}},
-		"a NaN scalar": {[]float32{nan}, [5]health.Severity{diverged, diverged, minor, expected, minor}},
-		"all NaN":      {[]float32{nan, nan}, [5]health.Severity{diverged, diverged, suspect, expected, diverged}},
-		"an overflow":  {[]float32{1, 2, 3, 4, inf}, [5]health.Severity{diverged, diverged, minor, expected, expected}},
-		"a mask":       {[]float32{0, 0, 0, 0, 0, -inf}, [5]health.Severity{expected, diverged, expected, expected, expected}},
-		"a bias":       {[]float32{-1, -inf, -2, -1}, [5]health.Severity{expected, diverged, expected, expected, expected}},
-		"a best":       {[]float32{inf}, [5]health.Severity{expected, diverged, expected, expected, expected}},
+		"one NaN":      {[]float32{1, 2, nan}, [6]health.Severity{diverged, diverged, minor, expected, minor, minor}},
+		"a NaN scalar": {[]float32{nan}, [6]health.Severity{diverged, diverged, minor, expected, minor, minor}},
+		"all NaN":      {[]float32{nan, nan}, [6]health.Severity{diverged, diverged, suspect, expected, diverged, diverged}},
+		"an overflow":  {[]float32{1, 2, 3, 4, inf}, [6]health.Severity{diverged, diverged, minor, expected, minor, expected}},
+		"a mask":       {[]float32{0, 0, 0, 0, 0, -inf}, [6]health.Severity{expected, diverged, expected, expected, expected, expected}},
+		"a bias":       {[]float32{-1, -inf, -2, -1}, [6]health.Severity{expected, diverged, expected, expected, expected, expected}},
+		"a best":       {[]float32{inf}, [6]health.Severity{expected, diverged, expected, expected, expected, expected}},
 	} {
 		for role, want := range c.want {
 			s := Arrays(Array{DType: "F32", Size: 4 * int64(len(c.values)), Role: health.Role(role)})

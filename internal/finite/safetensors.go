@@ -38,7 +38,7 @@ func File(name string, size int64, exempt ...string) health.Scanner {
 	}
 	return Safetensors(size, func(tensor string) (string, health.Role) {
 		if slices.Contains(exempt, tensor) {
-			return name + ": " + tensor, health.Unsure
+			return name + ": " + tensor, health.Masked
 		}
 		return name + ": " + tensor, GuessRole(path.Base(name), tensor)
 	})

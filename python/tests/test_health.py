@@ -12,6 +12,7 @@ import torch
 from rig import BINARY, command, stored_steps
 from runs import assert_same, mlp, train
 from torch import nn
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckpt
 
@@ -150,6 +151,20 @@ def test_a_lazy_module_heals_before_its_first_periodic_save(root):
     assert not faults and model.weight.isfinite().all()
 
 
+def test_a_stateful_loader_heals_back_to_before_its_first_batch(tmp_path):
+    def batches_of(root, poisoned_steps):
+        state = new_state() | {"data": StatefulDataLoader(range(12), batch_size=2, shuffle=True)}
+        batches, seen = (batch for _ in range(9) for batch in state["data"]), {}
+        with ckpt.Saver(root) as saver:
+            for step in saver.steps(state, 8, every=3, on_diverged=lambda _: poisoned_steps.clear()):
+                seen[step] = next(batches).tolist(), torch.rand(1).item()
+                if step in poisoned_steps:
+                    poison(state["model"][0].bias)
+        return seen
+
+    assert batches_of(tmp_path / "healed", [1]) == batches_of(tmp_path / "unbroken", [])
+
+
 def test_a_loop_gives_up_at_one_place_but_not_at_many(tmp_path, root):
     with pytest.raises(ckpt.DivergedError, match=r"gave up after 3 attempts: .* the last healthy step is 4"):
         heal(root, lambda step, _: step == 6)
@@ -221,7 +236,7 @@ def test_a_buffer_that_only_its_name_tells_of_stops_nothing(tmp_path, root):
     model = nn.Linear(2, 2)
     model.register_buffer("edges", torch.tensor([-math.inf, *range(20), math.inf]))
     with ckpt.Saver(root) as saver:
-        assert not saver.save({"model": model.state_dict()}, step=1).unhealthy
+        assert not saver.save({"model": model.state_dict()}, step=1).diverged
         poison(model.edges)
         assert not saver.save({"model": model.state_dict()}, step=2).diverged
         ckpt.Reader(root).export(tmp_path / "model.safetensors")

@@ -41,6 +41,7 @@ class Role(enum.IntEnum):
     OTHER = 2
     EXEMPT = 3
     UNSURE = 4
+    MASKED = 5
 
 
 class Unsupported(Exception):

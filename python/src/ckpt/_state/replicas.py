@@ -18,7 +18,7 @@ Table = Mapping[str, bytes]
 # The name of an array that differs, and each holder's checksum.
 Variants = tuple[str, dict[int, bytes]]
 Group = tuple[int, int, int]
-_TRAINED = (Role.WEIGHTS, Role.MODEL, Role.UNSURE)
+_TRAINED = (Role.WEIGHTS, Role.MODEL, Role.UNSURE, Role.MASKED)
 _WORD = 8  # bytes
 
 

@@ -83,7 +83,7 @@ def find_exemptions(survey: Surveyed, *, is_resumed: bool) -> Exemptions:
         parameters, count_not_finite(parameters.values()), strict=True
     ):
         if infinities and not nans:
-            exemptions[path] = Role.UNSURE
+            exemptions[path] = Role.MASKED
         elif is_resumed and 0 < nans < values:
             exemptions[path] = Role.OTHER
     return exemptions

@@ -27,6 +27,11 @@ def drop_unread_iterator(loader: Value) -> None:
         loader._iterator, loader._initial_iter_for_state_dict = None, False
 
 
+def _end(iterator: Value) -> None:
+    getattr(iterator, "_shutdown_workers", lambda: None)()
+    iterator._next_data = iter(()).__next__
+
+
 def is_over_stream(loader: Value) -> bool:
     dataset = loader.dataset.dataset if isinstance(loader.dataset, StandIn) else loader.dataset
     return parts.is_torch(dataset, "IterableDataset")
@@ -199,6 +204,13 @@ class Watch:
             running = None
         if running is None and only_if_running:
             return
+        if (
+            running is not None
+            and loader._iterator is None
+            and not (loader.next_iter_state or "resized" in saved)
+        ):
+            _end(running)  # the loader had not begun, and its first pass must draw in its turn
+            running = None
         if "resized" in saved and not saved["resized"]:
             loader.next_iter_state = None
         if loader._iterator is None and (
