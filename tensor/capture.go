@@ -102,7 +102,7 @@ func (s *Scope) freeze(files []*file) (release func(), err error) {
 
 // planFiles lays out what one rank writes: its shards, and its part of the rest.
 func (s *Scope) planFiles(rank, worldSize int) ([]*file, error) {
-	slices.SortFunc(s.persistables, func(a, b *variable) int { return strings.Compare(a.name, b.name) })
+	slices.SortStableFunc(s.persistables, func(a, b *variable) int { return strings.Compare(a.name, b.name) })
 	var replicated, sharded []*variable
 	for _, v := range s.persistables {
 		if v.shard == nil {

@@ -2,6 +2,7 @@ package tensor
 
 import (
 	"cmp"
+	"fmt"
 	"io"
 	"slices"
 
@@ -38,6 +39,7 @@ func layOut(variables []*variable) (*file, error) {
 		f.entries[i] = safetensors.Entry{Name: v.name, DType: string(v.dtype), Shape: v.shape, Size: int64(len(v.value.data))}
 		f.size += f.entries[i].Size
 	}
+	f.nameSiblingsApart()
 	align := 8
 	if f.size >= 1<<20 {
 		align = mem.PageSize
@@ -46,6 +48,20 @@ func layOut(variables []*variable) (*file, error) {
 	f.header, err = safetensors.EncodeHeader(f.entries, align)
 	f.size += int64(len(f.header))
 	return f, err
+}
+
+// nameSiblingsApart keeps the file valid safetensors. Readers find shards by the share's Meta.
+func (f *file) nameSiblingsApart() {
+	if !slices.ContainsFunc(f.variables, func(v *variable) bool { return v.shard != nil }) {
+		return
+	}
+	taken := make(map[string]bool, len(f.entries))
+	for i, v := range f.variables {
+		for taken[f.entries[i].Name] {
+			f.entries[i].Name += fmt.Sprintf("@%v", v.shard.Offset)
+		}
+		taken[f.entries[i].Name] = true
+	}
 }
 
 func (f *file) write(w io.Writer) error {
@@ -59,7 +75,7 @@ func (f *file) write(w io.Writer) error {
 func (f *file) scan() health.Scanner {
 	arrays := make([]finite.Array, len(f.entries))
 	for i, e := range f.entries {
-		arrays[i] = finite.Array{Name: e.Name, DType: e.DType, Offset: e.Offset, Size: e.Size, Role: f.roles[i]}
+		arrays[i] = finite.Array{Name: f.variables[i].name, DType: e.DType, Offset: e.Offset, Size: e.Size, Role: f.roles[i]}
 	}
 	return finite.Arrays(arrays...)
 }

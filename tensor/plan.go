@@ -110,7 +110,7 @@ func (p *plan) locate(ctx context.Context) error {
 	}
 	for h, extracts := range p.unplaced {
 		for _, e := range extracts {
-			p.addRanges(h.placeOf(e.tensor.Name), e)
+			p.addRanges(h.placeOf(e.tensor.Name, e.stored), e)
 		}
 	}
 	clear(p.unplaced)

@@ -57,7 +57,9 @@ func (s *Scope) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 }
 
 func (s *Scope) checkFit(stored map[string]*Stored) error {
+	names := len(s.persistables)
 	for _, v := range s.persistables {
+		names -= len(v.siblings)
 		whole := v.shape
 		if v.shard != nil {
 			whole = v.shard.Whole
@@ -69,7 +71,7 @@ func (s *Scope) checkFit(stored map[string]*Stored) error {
 			return incompatible.Errorf("tensor %q is stored as %s %v, and wanted as %s %v", v.name, t.DType, t.Shape, v.dtype, whole)
 		}
 	}
-	if len(stored) > len(s.persistables) && !s.AllowExtra {
+	if len(stored) > names && !s.AllowExtra {
 		for _, name := range slices.Sorted(maps.Keys(stored)) {
 			if v := s.variables[name]; v == nil || v.temporary {
 				return incompatible.Errorf("tensor %q is not a persistable variable; set AllowExtra to pass over it", name)

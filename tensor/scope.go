@@ -34,6 +34,8 @@ type variable struct {
 	value *Tensor // nil for a temporary that is not alive
 	shard *Shard
 	role  health.Role
+	// siblings are the later shards of the same name. Only the first has them.
+	siblings []*variable
 
 	temporary bool
 }
@@ -52,13 +54,33 @@ func (s *Scope) Add(name string, t *Tensor) error {
 }
 
 // AddShard makes t this rank's piece of a persistable variable. A load may cut the
-// whole into other pieces than the save did.
+// whole into other pieces than the save did. A rank that has several pieces, such as one
+// for each of its devices, adds each under the same name. Get then returns the first.
 func (s *Scope) AddShard(name string, t *Tensor, shard Shard) error {
 	shard = Shard{slices.Clone(shard.Whole), slices.Clone(shard.Offset)}
 	if err := shard.check(t.dtype, t.shape); err != nil {
 		return fmt.Errorf("variable %q: %w", name, err)
 	}
-	return s.add(&variable{name: name, dtype: t.dtype, shape: t.shape, value: t, shard: &shard})
+	v := &variable{name: name, dtype: t.dtype, shape: t.shape, value: t, shard: &shard}
+	if first := s.variables[name]; first != nil && first.shard != nil {
+		return s.addSibling(first, v)
+	}
+	return s.add(v)
+}
+
+func (s *Scope) addSibling(first, v *variable) error {
+	if v.dtype != first.dtype || !slices.Equal(v.shard.Whole, first.shard.Whole) {
+		return fmt.Errorf("variable %q exists already, as %s %v", v.name, first.dtype, first.shard.Whole)
+	}
+	isSameBox := func(other *variable) bool {
+		return slices.Equal(other.shard.Offset, v.shard.Offset) && slices.Equal(other.shape, v.shape)
+	}
+	if isSameBox(first) || slices.ContainsFunc(first.siblings, isSameBox) {
+		return fmt.Errorf("variable %q exists already, with a shard at offset %v", v.name, v.shard.Offset)
+	}
+	v.role = first.role
+	first.siblings, s.persistables = append(first.siblings, v), append(s.persistables, v)
+	return nil
 }
 
 func (s Shard) check(dtype DType, shape []int64) error {
@@ -110,6 +132,9 @@ func (s *Scope) SetRole(name string, role health.Role) error {
 		return fmt.Errorf("unknown variable %q", name)
 	}
 	s.variables[name].role = role
+	for _, sibling := range s.variables[name].siblings {
+		sibling.role = role
+	}
 	return nil
 }
 

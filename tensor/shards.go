@@ -112,7 +112,7 @@ func (h *holder) setPlaces(records []shardRecord, entries []shards.Entry) error 
 	for i, e := range entries {
 		r := records[e.Source]
 		places[i] = place{files[r.File], r.Position}
-		if r.check(r.DType, r.Shape) != nil || places[i].file == nil || i > 0 && entries[i-1].Name == e.Name {
+		if r.check(r.DType, r.Shape) != nil || places[i].file == nil || i > 0 && entries[i-1].Name == e.Name && entries[i-1].BoxIndex == e.BoxIndex {
 			return incompatible.Errorf("rank %d's shard of tensor %q is invalid", h.share.Rank, r.Name)
 		}
 	}
@@ -144,8 +144,13 @@ func (h *holder) readPlaces(ctx context.Context) (err error) {
 	return err
 }
 
-func (h *holder) placeOf(name string) place {
-	return (*h.places.Load())[shards.Search(h.entries, name)]
+// placeOf takes a box that the holder has of that tensor.
+func (h *holder) placeOf(name string, box shards.Box) place {
+	i := shards.Search(h.entries, name)
+	for !h.summary.Boxes[h.entries[i].BoxIndex].Equal(box) {
+		i++
+	}
+	return (*h.places.Load())[i]
 }
 
 // joinShards returns the tensors that the holders have shards of. It reads the list of

@@ -72,3 +72,31 @@ func TestShardsMustMakeAWhole(t *testing.T) {
 		})
 	}
 }
+
+// someColumns returns a rank's columns of a 2×4 matrix, whose elements are their own indexes times scale.
+func someColumns(t *testing.T, scale uint8, at ...uint8) (*tensor.Scope, [][]uint8) {
+	scope := new(tensor.Scope)
+	var values [][]uint8
+	for i, column := range at {
+		values = append(values, []uint8{scale * column, scale * (4 + column)})
+		require.NoError(t, scope.AddShard("w", tensor.Of(values[i], 2, 1), tensor.Shard{Whole: []int64{2, 4}, Offset: []int64{0, int64(column)}}))
+	}
+	return scope, values
+}
+
+func TestSeveralShardsOnOneRank(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		bucket := memfs.NewBucket()
+		first, _ := someColumns(t, 1, 3, 0)
+		second, _ := someColumns(t, 1, 1, 2, 0)
+		require.NoError(t, errors.Join(saveScopes(t, bucket, checkpoint.Options{}, []*tensor.Scope{first, second})...))
+
+		scope, values := someColumns(t, 0, 2, 3, 0, 1)
+		require.NoError(t, load(t, bucket, scope))
+		require.Equal(t, [][]uint8{{2, 6}, {3, 7}, {0, 4}, {1, 5}}, values)
+
+		again := tensor.Shard{Whole: []int64{2, 4}, Offset: []int64{0, 3}}
+		require.ErrorContains(t, scope.AddShard("w", tensor.New(tensor.U8, 2, 1), again), "with a shard at offset [0 3]")
+		require.ErrorContains(t, scope.AddShard("w", tensor.New(tensor.I8, 1, 1), again), "as U8 [2 4]")
+	})
+}

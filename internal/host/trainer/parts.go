@@ -75,8 +75,8 @@ func (t sharedTensors) Capture(ctx context.Context, req checkpoint.CaptureReques
 	if err != nil {
 		return nil, err
 	}
-	if t.fill != nil && len(snapshot.Shards) > 0 {
-		// The Saver checksums shards straight from the buffer.
+	if t.fill != nil && len(snapshot.Shards) > 0 && req.WorldSize > 1 {
+		// Among several ranks, the Saver checksums shards straight from the buffer.
 		if err := t.fill.WaitForAll(ctx); err != nil {
 			return nil, err
 		}
