@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prints the folder of a conda-forge environment, installing it first if need be.
 #
-#   conda-env.sh lint|torch|oldest|orbax|cuda|kubernetes
+#   conda-env.sh lint|torch|oldest|jax|cuda|kubernetes
 set -euo pipefail
 
 case ${1:-} in
@@ -16,10 +16,10 @@ oldest) # the first builds that python/src/ckpt/_engine/versions.py admits
 		transformers=4.57.1 accelerate=1.10.0 peft torchdata safetensors numpy ml_dtypes pytest)
 	;;
 kubernetes) packages=(kubernetes-server=1.34.3 etcd=3.4.16) ;;
-orbax) packages=(python=3.11 orbax-checkpoint=0.11.39 jax 'jaxlib=*=cpu*' numpy) ;;
+jax) packages=(python=3.11 jax=0.10.2 'jaxlib=*=cpu*' flax=0.12.6 optax=0.2.8 orbax-checkpoint=0.11.39 numpy safetensors pytest) ;;
 cuda) packages=(cuda-nvrtc=12.0.76 cuda-nvcc-tools=12.0.76 cuda-cudart-dev_linux-64=12.0 cuda-driver-dev_linux-64=12.0) ;;
 *)
-	echo "usage: conda-env.sh lint|torch|oldest|orbax|cuda|kubernetes" >&2
+	echo "usage: conda-env.sh lint|torch|oldest|jax|cuda|kubernetes" >&2
 	exit 2
 	;;
 esac

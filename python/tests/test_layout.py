@@ -38,7 +38,10 @@ def imports_of(module):
         elif isinstance(node, ast.ImportFrom):
             source = module.split(".")[: -node.level] + ([node.module] if node.module else [])
             for alias in node.names:
-                options = (".".join(source + last) for last in ([alias.name], [], ["__init__"]))
+                options = (
+                    ".".join(source + last)
+                    for last in ([alias.name], [alias.name, "__init__"], [], ["__init__"])
+                )
                 yield next(name for name in options if name in TREES)
 
 

@@ -17,6 +17,7 @@ from ._types import check_positive
 
 DEFAULT_MAX_FAILED_SAVES = 3
 _MEETING_INTERVAL = 0.25  # seconds
+_NOTICE_DELAY = 3  # seconds; JAX looks for a signal once a second
 _VERDICT_INTERVAL = 0.02  # seconds between two questions to the host, while a save is being written
 
 # Starts the save of the current step, in the background or not. It may be called twice.
@@ -54,6 +55,7 @@ class Schedule:
         self._meetings = _Meetings(session.ranks.world_size, options, lambda: session.grace)
         self._grace_ends = math.inf
         self._is_storing_last = False
+        self._asks_jax_until: float | None = None
         self._reset(0)
 
     def start_from(self, step: int) -> None:
@@ -88,6 +90,7 @@ class Schedule:
     def decide(self, step: int, *, wants_save: bool = False) -> Decision:
         """Call it between steps. wants_save is the loop's own reason to save, the same on all ranks."""
         self._session.position.reach(step)
+        self._heed_earlier_stop()
         every, seconds = self._options.every, self._options.every_seconds
         every = 1 if self._session.observer else every
         is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
@@ -99,6 +102,16 @@ class Schedule:
             self._session.is_stopping = True
             return Decision.STOP
         return Decision.SAVE if step > self._tried_step and (is_planned or is_overdue) else Decision.GO_ON
+
+    def _heed_earlier_stop(self) -> None:
+        """Until the loop begins, jax.distributed takes a SIGTERM, and only notes it a little later."""
+        if self._asks_jax_until is None:
+            self._asks_jax_until = time.monotonic() + _NOTICE_DELAY
+        if self._asks_jax_until:
+            if time.monotonic() > self._asks_jax_until:
+                self._asks_jax_until = 0
+            if _peers.has_stop_notice():
+                self.signals.note()
 
     def _knows_of_divergence(self) -> bool:
         if self._unjudged_step is not None and time.monotonic() - self._asked_at >= _VERDICT_INTERVAL:
@@ -186,7 +199,7 @@ class Schedule:
 
 
 class _Meetings:
-    """Lets the ranks agree on what signals and clocks ask for, through torch.distributed.
+    """Lets the ranks agree on what signals and clocks ask for, through their framework's group.
 
     They meet only at steps agreed beforehand, often enough for a prompt stop and seldom
     enough to cost nothing.
@@ -197,8 +210,11 @@ class _Meetings:
         self._alone, self._has_group = world_size == 1, _peers.world_size() == world_size
         if not self._alone and not self._has_group:
             if options.every_seconds is not None:
-                raise UsageError("on several ranks, every_seconds needs torch.distributed to be initialized")
-            log.warning("without torch.distributed, ranks act on SIGTERM only at their next periodic save")
+                raise UsageError("on several ranks, every_seconds needs torch.distributed or jax.distributed")
+            log.warning(
+                "without torch.distributed or jax.distributed, "
+                "ranks act on SIGTERM only at their next periodic save"
+            )
         self._interval = min(_MEETING_INTERVAL, (options.grace or 25) / 5, (options.every_seconds or 1) / 2)
 
     def start_from(self, step: int, stride: int = 1) -> None:

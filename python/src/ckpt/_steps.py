@@ -14,6 +14,7 @@ from ._state.estimate import reserve_memory
 from ._state.families import optimizers_of, parameters_of
 from ._state.gradient_watch import LoopWatch
 from ._state.history import History
+from ._state.jax.stale import StaleWatch
 from ._state.restore import Restore, load_state
 from ._state.roles import find_exemptions
 from ._state.survey import Survey
@@ -50,6 +51,7 @@ class Steps:
         self._healed_step, self._heal_attempts = -1, 0
         self._rollback_seen = session.last_rollback
         self._restore: Restore | None = None
+        self._stale = StaleWatch({}, ())
         if isinstance(state, dict):
             history.note_loop(state)
         self._load(goes_back=False)
@@ -88,6 +90,10 @@ class Steps:
         self._follow_rollback()
         if self._restore:
             self._outlast_set_up(self._restore)
+        has_loaded = self._restore and self.resumed and self.step < self._total
+        self._stale = StaleWatch(
+            self._state, self._restore.arrays_before() if self._restore and has_loaded else ()
+        )
         self._restore = self._after_load = None
         self._session.begin(self.step)
         self._schedule.signals.catch()
@@ -137,6 +143,7 @@ class Steps:
         )
         self._on_diverged(self._heal_attempts)
         self._follow_rollback()  # it may have gone further back
+        self._stale.check_follows_rollback()
         self._schedule.save_and_go_on(self.step, self._save)
         self._after_step(wants_save=True)  # this only lets ranks stop
 
@@ -173,6 +180,7 @@ class Steps:
             finally:
                 gradients.end_step()
             if self._follow_rollback():
+                self._stale.check_follows_rollback()
                 self._after_step(wants_save=True)  # the store has that step, so this only lets ranks stop
                 continue
             self.step += 1
@@ -186,6 +194,7 @@ class Steps:
 
     def _prepare_for_saves(self) -> None:
         buckets.settle(Survey(self._state))
+        self._stale.check_first_step()
         self._try_state(is_trained=True)
         reserve_memory(self._session, self._state)
 
@@ -209,6 +218,7 @@ class Steps:
             self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint
 
     def _save(self, background: bool) -> Outcome:
+        self._stale.check()
         return self._session.save(
             lambda: encode_for(self._session, self._state, self._history),
             Status(self.step, self.epoch, self.metrics, self.labels),

@@ -1,6 +1,5 @@
 """The plain values that the package takes and returns."""
 
-import importlib
 import math
 import numbers
 import uuid
@@ -58,10 +57,18 @@ class Ranks:
 
         Every rank must call it, after init_process_group. It works under any launcher.
         """
-        dist = importlib.import_module("torch.distributed")
-        launch = [uuid.uuid4().hex]
-        dist.broadcast_object_list(launch, src=0, group=_peers.connect())
-        return cls(dist.get_rank(), dist.get_world_size(), launch[0])
+        return cls._from_group(_peers.TorchGroup.find(), "torch.distributed.init_process_group")
+
+    @classmethod
+    def from_jax(cls) -> "Ranks":
+        """Like from_torch, for the processes of jax.distributed."""
+        return cls._from_group(_peers.JaxGroup.find(), "jax.distributed.initialize")
+
+    @classmethod
+    def _from_group(cls, group: _peers.Group | None, start: str) -> "Ranks":
+        if group is None:
+            raise UsageError(f"call {start} first")
+        return cls(group.rank, group.world_size, group.share(uuid.uuid4().hex))
 
 
 @dataclass(frozen=True)

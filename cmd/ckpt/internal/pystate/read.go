@@ -139,7 +139,7 @@ func (l Leaves) collect(path string, node any) {
 }
 
 var (
-	tensorTags  = []string{"$tensor", "$dtensor", "$array"}
+	tensorTags  = []string{"$tensor", "$dtensor", "$array", "$jax"}
 	opaqueTags  = []string{"$pickle", "$wrapper", "$sparse", "$lazy"}
 	mappingTags = []string{"$dict", "$ordered_dict", "$counter", "$defaultdict", "$record"}
 	listTags    = []string{"$tuple", "$deque", "$set", "$frozenset", "$torch_size"}

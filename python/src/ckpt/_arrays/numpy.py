@@ -18,12 +18,12 @@ DType = Any
 
 
 @functools.lru_cache(maxsize=4096)
-def _form(dtype: DType, shape: Shape) -> Form:
+def form_for(dtype: DType, shape: Shape) -> Form:
     return form_of(_name_of(dtype), dtype.itemsize, shape)
 
 
 def _name_of(dtype: DType) -> str:
-    """Returns a name from which _dtype_named makes the same type."""
+    """Returns a name from which dtype_named makes the same type."""
     if dtype.hasobject:
         raise Unsupported("a NumPy array of Python objects")
     if dtype.names is not None:
@@ -32,7 +32,7 @@ def _name_of(dtype: DType) -> str:
     return str(dtype.name if is_number and dtype.isnative else dtype.str)
 
 
-def _dtype_named(name: str) -> DType:
+def dtype_named(name: str) -> DType:
     numpy = importlib.import_module("numpy")
     if name.startswith("["):
         return numpy.lib.format.descr_to_dtype(ast.literal_eval(name))
@@ -42,20 +42,20 @@ def _dtype_named(name: str) -> DType:
         return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
 
 
-def _array_at(memory: Memory, position: int, view: View) -> Array:
+def array_at(memory: Memory, position: int, view: View) -> Array:
     """Returns an array over the memory. NumPy lacks bfloat16, so that gives a float32 copy."""
     numpy, array, form = sys.modules["numpy"], view.array, view.form
     buffer = memory.bytes_at(position, form.size)
-    if form.dtype == _form(array.dtype, array.shape).dtype:
+    if form.dtype == form_for(array.dtype, array.shape).dtype:
         return numpy.ndarray(array.shape, array.dtype, buffer)
     if form.dtype == "BF16":
         bits = numpy.ndarray(array.shape, numpy.uint16, buffer).astype(numpy.uint32)
         return numpy.left_shift(bits, 16, out=bits).view(numpy.float32)
-    return numpy.ndarray(array.shape, _dtype_named(LIBRARY_NAMES[form.dtype]), buffer)
+    return numpy.ndarray(array.shape, dtype_named(LIBRARY_NAMES[form.dtype]), buffer)
 
 
 def _decode_scalar(dtype: str, data: str) -> object:
-    return importlib.import_module("numpy").frombuffer(base64.b64decode(data), _dtype_named(dtype))[0]
+    return importlib.import_module("numpy").frombuffer(base64.b64decode(data), dtype_named(dtype))[0]
 
 
 def _checksum(array: Array) -> bytes:
@@ -69,7 +69,7 @@ def _checksum(array: Array) -> bytes:
 class NumPyKind(ArrayKind):
     tag, library = "$array", "numpy"
     decoders: ClassVar[Decoders] = {
-        "$numpy_dtype": _dtype_named,
+        "$numpy_dtype": dtype_named,
         "$numpy_scalar": lambda pair: _decode_scalar(*pair),
     }
 
@@ -80,16 +80,16 @@ class NumPyKind(ArrayKind):
         numpy = sys.modules["numpy"]
         if type(array) not in (numpy.ndarray, numpy.memmap):
             raise Unsupported(f"a {type(array).__qualname__}")
-        form, flags = _form(array.dtype, array.shape), array.flags
+        form, flags = form_for(array.dtype, array.shape), array.flags
         layout = None if flags.c_contiguous else array.strides
         return View(array, form, array.__array_interface__["data"][0], layout, flags.writeable)
 
     def empty(self, dtype: str, shape: Shape, like: Array | None) -> Array:
-        return importlib.import_module("numpy").empty(shape, _dtype_named(dtype))
+        return importlib.import_module("numpy").empty(shape, dtype_named(dtype))
 
     def copy(self, memory: Memory, blocks: Sequence[tuple[View, int]], *, to_memory: bool) -> None:
         for view, position in blocks:
-            array, shared = view.array, _array_at(memory, position, view)
+            array, shared = view.array, array_at(memory, position, view)
             target, source = (shared, array) if to_memory else (array, shared)
             target[...] = source
 
@@ -103,7 +103,7 @@ class NumPyKind(ArrayKind):
             )
 
     def largest_finite(self, memory: Memory, view: View, position: int) -> float:
-        numpy, stored = sys.modules["numpy"], _array_at(memory, position, view)
+        numpy, stored = sys.modules["numpy"], array_at(memory, position, view)
         finite = numpy.isfinite(stored)
         return max(float(stored.max(initial=0, where=finite)), -float(stored.min(initial=0, where=finite)))
 

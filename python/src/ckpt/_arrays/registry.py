@@ -1,9 +1,12 @@
 """Finds the ArrayKind of a value, or of a stored tag."""
 
+import functools
 import importlib
+import importlib.util
 from collections.abc import Sequence
 
 from .array_kind import ArrayKind
+from .immutable import ImmutableKind
 from .lookup import first_owner
 from .view import Array, Shape, View
 
@@ -12,6 +15,7 @@ _MODULES = (
     "dtensor",
     "torch",
     "numpy",
+    "jax",
 )
 KINDS: list[ArrayKind] = [importlib.import_module(f".{name}", __package__).KIND for name in _MODULES]
 array_kind = first_owner(KINDS)  # of a class, or None
@@ -19,6 +23,10 @@ array_kind = first_owner(KINDS)  # of a class, or None
 
 def is_array(value: object) -> bool:
     return array_kind(type(value)) is not None
+
+
+def is_immutable(value: object) -> bool:
+    return isinstance(array_kind(type(value)), ImmutableKind)
 
 
 def can_be_weight(value: object) -> bool:
@@ -46,9 +54,16 @@ def view(array: Array) -> View:
 def empty(stored: ArrayKind, dtype: str, shape: Shape, like: object) -> Array:
     """Returns an array of the library that saved it. It is placed as like is, if that library has like."""
     kind = array_kind(type(like))
-    if kind and kind.library == stored.library:
+    if kind and (kind.library == stored.library or isinstance(stored, ImmutableKind)):
         return kind.empty(dtype, shape, like)
-    return stored.empty(dtype, shape, None)
+    return installed(stored).empty(dtype, shape, None)
+
+
+@functools.cache
+def installed(kind: ArrayKind) -> ArrayKind:
+    """Returns kind, or one that stands in for it where its library is missing."""
+    choices = (kind, kind_of_tag("$tensor"), kind_of_tag("$array"))
+    return next((each for each in choices if each and importlib.util.find_spec(each.library)), kind)
 
 
 def note_filled(arrays: Sequence[Array]) -> None:

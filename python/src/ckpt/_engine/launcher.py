@@ -32,9 +32,9 @@ def ask_supervisor() -> Supervisor:
 
 
 def find_ranks(command: Command, root: str) -> Ranks:
-    """Goes by torch.distributed if that is initialized, and else by `ckpt run` or the launcher."""
-    if _peers.world_size():
-        return Ranks.from_torch()
+    """Goes by torch.distributed or jax.distributed if initialized, and else by `ckpt run` or the launcher."""
+    if group := _peers.find_group():
+        return Ranks.from_jax() if isinstance(group, _peers.JaxGroup) else Ranks.from_torch()
     if is_supervised(root):
         supervisors = ask_supervisor().ranks
         if _count_trainers(command) in (1, supervisors.world_size):

@@ -113,7 +113,7 @@ class Session:
         return self.host.usable
 
     def peers(self) -> _peers.Peers | None:
-        """Returns None unless several ranks save together, and are those of torch.distributed."""
+        """Returns None unless several ranks save together, and are those of their framework."""
         if self.ranks.world_size == 1 or _peers.world_size() != self.ranks.world_size:
             return None
         timeout = self.timeout or _DEFAULT_TIMEOUT

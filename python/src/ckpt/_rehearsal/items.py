@@ -2,10 +2,13 @@
 
 import ctypes
 import hashlib
+import sys
 from typing import Any, TypedDict
 
 from .._arrays.dtensor import is_dtensor
+from .._arrays.immutable import ImmutableKind
 from .._arrays.lookup import derives_from
+from .._arrays.registry import array_kind
 from .._arrays.torch import is_lazy
 from .._state.values import Value
 
@@ -37,6 +40,10 @@ def of_value(value: Value) -> str:
         return _of_tensor(value)
     if derives_from(type(value), "numpy", "ndarray") and not value.dtype.hasobject:
         return of_bytes(value.tobytes())
+    if isinstance(kind := array_kind(type(value)), ImmutableKind):
+        parts = [next(iter(piece.copies.values())).array for piece in kind.pieces(value)]
+        hosts = [sys.modules["numpy"].asarray(part) for part in parts]
+        return of_value(hosts[0].item() if len(hosts) == 1 and hosts[0].size == 1 else hosts)
     if isinstance(value, dict):
         return of_text(ascii([(of_value(key), of_value(item)) for key, item in value.items()]))
     if isinstance(value, list | tuple):

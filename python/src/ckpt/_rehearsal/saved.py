@@ -28,10 +28,10 @@ _PLACE_IN_DATA = re.compile(r"\.(epoch|batches|fingerprint)$")  # of a Batches
 def of_state(encoded: Encoded, memory: Memory) -> Items:
     document, blocks = json.loads(encoded.values), encoded.blocks
     document = document.get("values", document)  # where DCP's plug-in has it
-    tensors = {
-        name: items.of_bytes(memory.bytes_at(position, view.form.size))
-        for name, position, view in zip(blocks.names, blocks.positions, blocks.views, strict=True)
-    }
+    tensors: dict[str, str] = {}
+    for name, position, view in zip(blocks.names, blocks.positions, blocks.views, strict=True):
+        digest = items.of_bytes(memory.bytes_at(position, view.form.size))
+        tensors[name] = items.of_text(tensors[name] + digest) if name in tensors else digest
     # By path where there is one, since equal tensors may be stored once in one run and twice in another.
     digests, named = {}, set()
     for path, node in _leaves(document["state"], ""):

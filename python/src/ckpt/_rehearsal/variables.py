@@ -18,6 +18,9 @@ from .._arrays.registry import is_array
 from .._state import generators
 from .._state.attributes import is_stateful
 from .._state.data.batches import Batches
+from .._state.jax import variables
+from .._state.jax.nodes import NodeKind
+from .._state.registry import object_kind
 from .._state.values import Value
 from . import items
 from .items import Item, Items
@@ -76,6 +79,8 @@ def _describe(value: Value, in_module: bool) -> Item | None:
         return item("counter", value)
     if isinstance(value, float) or _is(value, "numpy", "number"):
         return item("number", value)
+    if variables.KIND.owns(type(value)):
+        return _describe(variables.KIND.items(value)[""], in_module)
     if is_array(value):  # in a module it may be a cache
         return item("number" if in_module or value.ndim == 0 or value.shape == (1,) else "tensor", value)
     if isinstance(value, list | collections.deque | set):
@@ -119,6 +124,8 @@ def _parts(value: Value) -> list[tuple[Value, Value]]:
         # Its tensors are described as a whole. What is left is what its own code has added.
         own = [(name, part) for name, part in value.named_modules() if _is_of_trainers_class(part)]
         return [(f"{name}.{key}".lstrip("."), item) for name, part in own for key, item in _public(part)]
+    if isinstance(kind := object_kind(type(value)), NodeKind):
+        return [] if kind is variables.KIND else list(kind.items(value).items())
     if isinstance(value, types.SimpleNamespace):
         return list(vars(value).items())
     if _is_of_trainers_class(value) and not _is(value, "torch.utils.data", "Dataset"):

@@ -18,9 +18,12 @@ Aspect = Literal[
     "trainable",  # requires_grad
     "training",  # a module's mode
     "groups",  # which parameters an optimizer has
+    "static",  # a plain attribute of a pytree, which is none of its leaves
+    "placement",  # how a JAX array is spread over devices
 ]
 Facts = dict[Aspect, dict[str, object]]  # by path
-# The paths that have changed. A flag or a class comes with its value, and all else with whether it is new.
+# The paths that have changed. A flag, a class or an attribute comes with its value, a placement
+# with its first value, and all else with whether it is new.
 Changes = dict[Aspect, dict[str, Any]]
 
 FLAGS: tuple[Aspect, ...] = ("trainable", "training")
@@ -34,8 +37,8 @@ def compare(start: Facts, now: Facts, *, going_back: bool) -> Changes:
         before, after = start.get(aspect, {}), now.get(aspect, {})
         if before == after:
             continue
-        if aspect in FLAGS or aspect == "class":
-            values = before if going_back else after
+        if aspect in (*FLAGS, "class", "static", "placement"):
+            values = before if going_back or aspect == "placement" else after
             changes[aspect] = {
                 path: values[path] for path in after if before.get(path, after[path]) != after[path]
             }

@@ -6,6 +6,7 @@ from typing import Literal
 
 from .._arrays.array_kind import ArrayKind, DistributedKind
 from .._arrays.blocks import Blocks
+from .._arrays.immutable import ImmutableKind
 from .._arrays.lookup import derives_from
 from .._arrays.registry import array_kind
 from .._arrays.torch import is_lazy
@@ -28,6 +29,7 @@ from . import (
 )
 from .history import History
 from .object_kind import ObjectKind, Surveyed, Writer
+from .pieces import Choice, Named
 from .registry import live_parts, object_kind
 from .replicas import Comparison, Replica
 from .roles import Roles
@@ -67,17 +69,22 @@ def encode(
         encoder = _Encoder(survey, roles, ranks, allow_pickle, is_untrained=trial == "untrained")
         known = optimizers.find_shared(survey, encoder.writers, peers) if peers and encoder.writers else {}
         _encode_document(encoder, state, survey, history, is_trial=trial is not None)
+        choice = Choice(encoder.pieces, compares=trial is None)
+        encoder.add_pieces(choice)
     except BaseException as error:
         if peers and type(error) is not Error:  # or the other ranks would wait
             replicas.compare([], peers, has_failed=True)
         raise
-    comparison = replicas.compare(encoder.replicas, peers, known=known) if peers else Comparison()
+    comparison = (
+        replicas.compare(encoder.replicas, peers, known=known | choice.sums) if peers else Comparison()
+    )
     writers, shared = replicas.deal(encoder.replicas, comparison, ranks.world_size)
     for replica, writer in zip(encoder.replicas, writers, strict=True):
         if writer == ranks.rank:
             encoder.blocks.add(replica.name, replica.view, replica.role)
     text = json.dumps(encoder.document, separators=(",", ":"), allow_nan=False, check_circular=False)
-    return Encoded(encoder.blocks, text.encode(), shared if ranks.world_size > 1 else "", comparison.drifts)
+    drifts = dict.fromkeys(choice.drifted, ranks.rank) | comparison.drifts
+    return Encoded(encoder.blocks, text.encode(), shared if ranks.world_size > 1 else "", drifts)
 
 
 def encode_for(session: Session, state: Value, history: History) -> Encoded:
@@ -130,6 +137,7 @@ class _Encoder:
         self.ranks = ranks
         self.survey: Surveyed = survey
         self.replicas: list[Replica] = []
+        self.pieces: list[Named] = []  # of the immutable arrays
 
         self._roles = roles
         self._alone = ranks.world_size == 1
@@ -140,7 +148,10 @@ class _Encoder:
         self._by_address: dict[int, tuple[View, Writer, str]] = {}
         self._others: list[View] = []  # the stored arrays that are not in _by_address
         self._held: set[object] = set()
+        # By ID. Each array is held, so that no other can get its ID.
+        self._immutable: dict[tuple[int, Writer], tuple[Node, Array]] = {}
         self._within: set[int] = set()
+        self._pytrees_within = 0
         self._containers: dict[int, tuple[str, Value]] = {}  # each with its first path
         self._objects_within = 0
         self._at_end: list[Callable[[], None]] = []
@@ -156,6 +167,8 @@ class _Encoder:
             if library := array_kind(cls):
                 if isinstance(library, DistributedKind):
                     return self._encode_distributed(library, value, path)
+                if isinstance(library, ImmutableKind):
+                    return self._encode_immutable(library, value, path, writer)
                 return self._encode_array(library, library.view(value), path, writer)
             kind = object_kind(cls)
             if kind is None:
@@ -220,7 +233,7 @@ class _Encoder:
             return {"$lazy": None}
         if self._objects_within and composites.is_sparse(value):
             return composites.encode_sparse(self, value, path, writer)
-        if self._objects_within and (name := references.name_of_code(value)):
+        if (self._objects_within or self._pytrees_within) and (name := references.name_of_code(value)):
             return {"$code": name}
         return self._pickle_or_refuse(value, path, what)
 
@@ -242,14 +255,16 @@ class _Encoder:
     def _encode_container(self, kind: ObjectKind, value: Value, path: str, writer: Writer) -> Node:
         if id(value) in self._within:
             raise Unsupported("a container that holds itself")
-        if not self._objects_within and can_be_shared(value):
+        if not self._objects_within and can_be_shared(value) and not kind.changes_in_place:
             first = self._containers.setdefault(id(value), (path, value))[0]
             if first != path:
                 self.document.setdefault("shared", {})[path] = first
         self._within.add(id(value))
+        self._pytrees_within += kind.may_hold_code
         try:
             return kind.encode(self, value, path, writer)
         finally:
+            self._pytrees_within -= kind.may_hold_code
             self._within.remove(id(value))
 
     def _encode_object(self, kind: ObjectKind, value: Value, path: str, writer: Writer) -> Node:
@@ -296,6 +311,35 @@ class _Encoder:
             self.replicas.append(Replica(name, local, role, holders, None))
         self._others.append(local)
         return _reference(kind, name, local)
+
+    def _encode_immutable(self, kind: ImmutableKind, array: Array, path: str, writer: Writer) -> Node:
+        if tied := self._immutable.get((id(array), writer)):
+            return tied[0]
+        pieces, holders, whole = kind.pieces(array), kind.ranks(array), kind.view(array)
+        rank, world_size = self.ranks.rank, self.ranks.world_size
+        if self._alone and sum(piece.size for piece in pieces) == whole.form.size:
+            name, sharer = path, None
+        elif holders and (self._alone or holders[-1] >= world_size or bool(pieces) != (rank in holders)):
+            raise LacksData(
+                f"an array over {len(holders)} processes, and the Saver has other ranks; "
+                "call jax.distributed.initialize before you make it, and give it no ranks"
+            )
+        elif holders:
+            name, sharer = path if len(holders) == world_size else _owned_by(holders[0], path), None
+        else:
+            name, sharer = (_owned_by(rank, path), None) if writer is Writer.EACH_RANK else (path, writer)
+        name, role = self._new_name(name), self._roles.of_immutable(path, whole)
+        self.pieces += [Named(name, piece, role, sharer) for piece in pieces]
+        node = _reference(kind, name, whole) | kind.notes(array)
+        self._immutable[id(array), writer] = node, array
+        return node
+
+    def add_pieces(self, choice: Choice) -> None:
+        for named in self.pieces:
+            if replica := choice.replica(named, self.ranks.world_size):
+                self.replicas.append(replica)
+            else:
+                self.blocks.add(named.name, choice.view(named), named.role)
 
     def _new_name(self, wanted: str) -> str:
         """Paths can be spelled alike, as those of {"a.b": x} and {"a": {"b": x}} are."""

@@ -7,10 +7,13 @@ from . import changes, gradient_watch, training
 from .changes import Changes, Facts
 from .families import optimizers_of
 from .gradient_watch import LoopWatch
-from .rebinding import FirstValues
+from .rebinding import FirstValues, Reference
+from .registry import is_functional
 from .roles import Exemptions
 from .survey import BARE, Survey
 from .values import Value
+
+_NNX_MODES = (".deterministic", ".use_running_average")
 
 
 @dataclass
@@ -18,7 +21,7 @@ class _Start:
     """A top-level key as the script built it."""
 
     # It is known again in the same state, or as the same object in a state that is built for each save.
-    state: Value
+    state: Reference
     value: Value
     facts: Facts
     # False if a save saw it first, and so training may have changed it already.
@@ -40,13 +43,26 @@ class History:
     def note_start(self, state: Value, survey: Survey, *, is_certain: bool) -> None:
         """Remembers the keys that it has not met before."""
         gradient_watch.watch(list(optimizers_of(survey).values()) if is_certain else [])
+        if survey.has_immutable:
+            self._let_go(state)
         if self._start_of(state, BARE):  # what is new in it, training has put there
             return
         if BARE not in self._starts:
             self._first_values = FirstValues(survey)
+        reference = Reference(state)
         for key, facts in survey.facts_by_key.items():
             if key not in self._starts:
-                self._starts[key] = _Start(state, state.get(key), facts, is_certain)
+                self._starts[key] = _Start(reference, state.get(key), facts, is_certain)
+
+    def _let_go(self, state: Value) -> None:
+        """Functional code replaces all its arrays in each step. The first ones must not stay alive."""
+        for key, start in self._starts.items():
+            is_gone = start.state() is None
+            is_replaced = (is_gone or start.state() is state) and start.value is not state.get(key)
+            if is_replaced and is_functional(start.value):
+                start.value = None
+            if key is BARE and is_gone:
+                self._first_values = None
 
     def note_exemptions(self, found: Exemptions) -> None:
         self.exemptions = (self.exemptions or {}) | found
@@ -99,6 +115,10 @@ class History:
             found["training"] = {
                 path: mode for path, mode in found["training"].items() if not f"{path}.".startswith(evaluated)
             }
+        if not is_between_steps and "static" in found:
+            found["static"] = {
+                path: v for path, v in found["static"].items() if not path.endswith(_NNX_MODES)
+            }
         first = self.first_values(state)
         if going_back and first:
             found["kept"] = first.kept_elsewhere(survey, survey.is_saved_by_itself) | first.borrowed(survey)
@@ -113,7 +133,7 @@ class History:
     def _start_of(self, state: Value, key: Value) -> _Start | None:
         start = self._starts.get(key)
         is_known = start and (
-            start.state is state or (start.value is not None and start.value is state.get(key))
+            start.state() is state or (start.value is not None and start.value is state.get(key))
         )
         return start if is_known else None
 

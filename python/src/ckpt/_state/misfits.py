@@ -42,7 +42,7 @@ def _wrong_shapes(candidate: Candidate, plan: Plan) -> list[str]:
             there = f"{stored.dtype} {list(stored.shape)}"
             misfits.append(f"{path} is {form.dtype} {list(shape)} here, and {there} in the checkpoint")
             plan.options.update(options_for(stored, form))
-    return misfits
+    return list(dict.fromkeys(misfits))  # an array may have several blocks
 
 
 def _wrongly_tied(memory: Memory, plan: Plan) -> list[str]:

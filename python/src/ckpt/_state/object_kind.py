@@ -1,5 +1,6 @@
 """All that the walks ask of one sort of stateful object, and what it may ask of them."""
 
+import copy
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,6 +33,7 @@ class Surveyed(Protocol):
     loose_arrays: dict[str, Array]  # those in containers, and not in modules
     objects: dict[str, Value]
     containers: dict[str, Value]
+    has_immutable: bool  # among its arrays
 
     def path_of(self, value: Value) -> str | None:
         """Returns the first path of an array or an object."""
@@ -128,6 +130,9 @@ class Filling(Protocol):
     def fits(self, array: Array, node: Node, *, any_type: bool = False) -> bool:
         """Reports whether node is an array of that shape and type."""
 
+    def is_provisional(self) -> bool:
+        """Reports whether make has given None for an array, so that this walk will be made again."""
+
     def held_object(self, path: str) -> bool:
         """Reports whether a stateful object was saved there."""
 
@@ -144,6 +149,10 @@ class ObjectKind(ABC):
     is_container = False
     # False if asking for the state has side effects.
     may_be_tried_before_training = True
+    # A container that may have functions among its items, which a load leaves as they are.
+    may_hold_code = False
+    # A container of JAX's, which a load changes in place unless the script has another use for it.
+    changes_in_place = False
     # Marks the nodes that this kind's make takes.
     tag: str | None = None
 
@@ -160,6 +169,10 @@ class ObjectKind(ABC):
     def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:
         """Like Filling.make, for a node with this kind's tag."""
         raise NotImplementedError
+
+    def copy(self, value: Value) -> Value:
+        """Returns another container with the same items."""
+        return copy.copy(value)
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:  # noqa: B027 (most have nothing to tell)
         """Tells of value's parts, without asking for its state."""

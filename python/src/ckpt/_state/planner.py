@@ -1,10 +1,12 @@
 """The walk of a load: it matches a state with a stored document, and plans the changes."""
 
 import functools
+import sys
 from collections.abc import Iterator
 
 from .._arrays import registry as arrays
 from .._arrays.array_kind import ArrayKind, DistributedKind
+from .._arrays.immutable import ImmutableKind
 from .._arrays.registry import array_kind, kind_of_tag
 from .._arrays.torch import is_lazy, is_meta
 from .._arrays.view import LIBRARY_NAMES, Array, Shape, Unsupported, View
@@ -15,9 +17,11 @@ from . import composites, containers, references, registry, values
 from .bending.options import Bend
 from .bending.paths import leaves_of
 from .changes import Aspect, Changes
+from .drafts import Drafts, maker_of
+from .jax import nodes as pytree_nodes
 from .object_kind import Replacement, Surveyed
 from .plan import Plan
-from .registry import live_parts, object_kind
+from .registry import is_functional, live_parts, object_kind
 from .replicated import Replicated
 from .sharing import SharedContainers
 from .values import Node, Value, child_path, children_of, tag_of
@@ -27,6 +31,7 @@ class Planner:
     """The Filling that kinds are handed. It changes nothing itself, and reads no tensor.
 
     Unless it is for a trainer, it gives an object's state as plain values where there is no object to fill.
+    Without drafts, it gives NumPy arrays for immutable ones.
     """
 
     def __init__(
@@ -39,7 +44,9 @@ class Planner:
         live_changes: Changes | None = None,
         is_for_trainer: bool = False,
         bend: Bend | None = None,
+        drafts: Drafts | None = None,
     ) -> None:
+        self._drafts = drafts
         self.bend = bend or Bend()
         self.plan = Plan(self.bend.strict)
         self.ranks, self.saved_world_size = ranks, candidate.world_size
@@ -90,6 +97,9 @@ class Planner:
     def has_changed(self, aspect: Aspect, path: str) -> bool:
         return path in self.stored_changes.get(aspect, ()) or path in self.live_changes.get(aspect, ())
 
+    def is_provisional(self) -> bool:
+        return bool(self._drafts and self._drafts.is_due)
+
     def held_object(self, path: str) -> bool:
         return path in self._objects
 
@@ -128,11 +138,15 @@ class Planner:
 
     def _fill_alone(self, value: Value, node: Node, path: str) -> Replacement | None:
         try:
-            if path in self._kept and not isinstance(value, Replicated):
+            if self._is_needed_as_it_is(value, node, path):
+                return self._fill_copy(value, node, path)
+            if path in self._kept and not arrays.is_immutable(value) and not isinstance(value, Replicated):
                 new = self.make_anew(node, path, value if arrays.is_array(value) else None)
                 return lambda: new
             if path in self._reformed and not self._can_fill(value, node, path):
                 return self._replace(value, node, path)
+            if replacement := self._fill_immutable(value, node, path):
+                return replacement
             library = array_kind(type(value))
             if library and type(node) is dict and library.tag in node:  # by far the most common
                 view = library.view(value)
@@ -154,6 +168,45 @@ class Planner:
                 return containers.replace(self, value, node, path)
         except Unsupported as what:
             self.plan.misfit(path, f"is {what}")
+        return None
+
+    def _is_needed_as_it_is(self, value: Value, node: Node, path: str) -> bool:
+        """Functional code may have put one container in two places, or have kept it as it first was."""
+        kind = object_kind(type(value)) if self.survey.has_immutable else None
+        if not (kind and kind.is_container) or isinstance(value, Replicated) or not is_functional(value):
+            return False
+        return path in self._kept or not self.plan.claim(value, node)
+
+    def _fill_copy(self, container: Value, node: Node, path: str) -> Replacement:
+        kind = object_kind(type(container))
+        assert kind
+        copy = kind.copy(container)
+        return kind.fill(self, copy, node, path) or (lambda: copy)
+
+    def _fill_immutable(self, value: Value, node: Node, path: str) -> Replacement | None:
+        """Returns None for all other values. A step under jit turns a plain number into such an array."""
+        library = array_kind(type(value))
+        if isinstance(library, ImmutableKind) and self._drafts:
+            if kind_of_tag(tag_of(node)):
+                return self._drafts.fill(self, library, value, node, path)
+            if type(node) in (int, float, bool) and not value.shape:
+                return lambda: node
+        elif type(value) in values.SCALARS and self._drafts and (maker := maker_of(node, None)):
+            return None if pytree_nodes.CLASS in node else self._drafts.fill(self, maker, None, node, path)
+        return None
+
+    def _make_pytree(self, node: Node, path: str, like: Value) -> Replacement | None:
+        """Returns None if it is to be given as plain values."""
+        if type(like).__qualname__ != node[pytree_nodes.CLASS]:
+            like = pytree_nodes.example_for(self, node, path)
+        if like is not None and (kind := object_kind(type(like))):
+            new = kind.make(self, node, path, like, None)
+            return lambda: new
+        if self._is_for_trainer and self.survey.has_immutable:
+            raise Unsupported(
+                f"a {node[pytree_nodes.CLASS]} in the checkpoint, and a load cannot make one; "
+                "put one there before the load"
+            )
         return None
 
     def _can_fill(self, value: Value, node: Node, path: str) -> bool:
@@ -216,7 +269,13 @@ class Planner:
             if path in self._objects and self._fill_object(node, path, like):
                 return like
             tag = tag_of(node)
+            if tag and pytree_nodes.CLASS in node and (pytree := self._make_pytree(node, path, like)):
+                return pytree()
             if tag and (library := kind_of_tag(tag)):
+                if like is None and arrays.is_immutable(self.survey.arrays.get(path)):
+                    like = self.survey.arrays[path]
+                if self._drafts and (maker := maker_of(node, like)):
+                    return self._drafts.make(self, maker, like if arrays.is_array(like) else None, node, path)
                 if reuse and self.fits(like, node):
                     self.fill(like, node, path)
                     return like
@@ -256,6 +315,8 @@ class Planner:
         return False
 
     def _make_other(self, tag: str, node: Node, path: str, like: Value, parameter: Array) -> Value:
+        if tag == "$record" and not self._is_for_trainer and _is_optax_missing(node):
+            return self.make_anew({"$dict": node[tag]}, path)
         if kind := registry.kind_of_tag(tag):
             return kind.make(self, node, path, like, parameter)
         if tag == composites.SPARSE:
@@ -347,3 +408,8 @@ class Planner:
             if (device := kind.footprint(array)[1]) is not None:
                 found.setdefault(str(device), array)
         return found
+
+
+def _is_optax_missing(record: Node) -> bool:
+    """A reader without it gets an optimizer's state as dicts."""
+    return bool(record["class"][0].startswith("optax.") and "optax" not in sys.modules)

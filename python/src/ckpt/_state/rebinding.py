@@ -10,15 +10,15 @@ import weakref
 from collections.abc import Callable
 
 from .._arrays.dtensor import is_dtensor
-from .._arrays.registry import is_array
+from .._arrays.registry import is_array, is_immutable
 from .._arrays.view import Array
-from .registry import live_parts, object_kind
+from .registry import is_functional, live_parts, object_kind
 from .sharing import can_be_shared
 from .survey import Survey
 from .values import Value
 
 
-class _Reference:
+class Reference:
     """Like a weak reference, for a list or a dict, which cannot have one."""
 
     def __init__(self, container: Value) -> None:
@@ -37,16 +37,22 @@ class FirstValues:
         self._first: dict[str, Callable[[], Value]] = {}
         self._tied: list[tuple[str, str]] = []
         self._verified: set[str] = set()
-        arrays = {path: array for path, array in survey.loose_arrays.items() if _can_be_replaced(array)}
+        arrays = {
+            path: array
+            for path, array in survey.loose_arrays.items()
+            if _can_be_replaced(array) and not is_immutable(array)  # a load replaces that anyway
+        }
         paths: dict[int, str] = {}
         for path, array in arrays.items():
             self._first[path] = weakref.ref(array)
             if paths.setdefault(id(array), path) != path:
                 self._tied.append((paths[id(array)], path))
-        references: dict[int, _Reference] = {}
+        references: dict[int, Reference] = {}
         for path, container in survey.containers.items():
-            if can_be_shared(container) and all(map(_can_be_replaced, live_parts(container))):
-                self._first[path] = references.setdefault(id(container), _Reference(container))
+            kind = object_kind(type(container))
+            can_change = can_be_shared(container) or (kind and kind.changes_in_place)
+            if can_change and all(map(_can_be_replaced, live_parts(container))):
+                self._first[path] = references.setdefault(id(container), Reference(container))
         # What these are views of is in use, even once they have gone.
         self._views = _sharing_memory_with_objects(arrays, survey)
         self._views.update(path for path, array in arrays.items() if _is_part_of_another(array))
@@ -71,7 +77,7 @@ class FirstValues:
             if first is not None and first is now.get(path):
                 continue
             is_in_state = first is not None and (
-                is_stored(first) if is_array(first) else id(first) in containers
+                is_stored(first) if is_array(first) else id(first) in containers and not is_functional(first)
             )
             if path in self._views or (first is not None and not is_in_state):
                 kept.append(path)

@@ -19,6 +19,8 @@ def name_of_code(value: Value) -> str | None:
     """Returns None for all but functions, methods and classes."""
     while isinstance(value, functools.partial):
         value = value.func
+    while hasattr(value, "__wrapped__") and type(value).__module__.startswith("jax"):  # as jax.nn.relu is
+        value = value.__wrapped__
     return value.__qualname__ if inspect.isroutine(value) or inspect.isclass(value) else None
 
 

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterator
 
 from .._arrays.lookup import first_owner
-from .._arrays.registry import is_array
+from .._arrays.registry import is_array, is_immutable
 from .object_kind import ObjectKind
 from .values import Value
 
@@ -21,6 +21,9 @@ _MODULES = (
     "loader_holders",
     "stateful",
     "generators",
+    "jax.variables",
+    "jax.nnx",
+    "jax.pytrees",
     "records",
 )
 KINDS: list[ObjectKind] = [importlib.import_module(f".{name}", __package__).KIND for name in _MODULES]
@@ -37,6 +40,12 @@ def live_parts(value: Value, within: tuple[int, ...] = ()) -> Iterator[Value]:
                 yield from live_parts(item, within)
     elif kind or is_array(value):
         yield value
+
+
+def is_functional(container: Value) -> bool:
+    """Reports whether it is one of JAX's, or holds arrays that cannot change."""
+    kind = object_kind(type(container))
+    return bool(kind and kind.changes_in_place) or any(map(is_immutable, live_parts(container)))
 
 
 def kind_of_tag(tag: str) -> ObjectKind | None:

@@ -18,7 +18,7 @@ Table = Mapping[str, bytes]
 # The name of an array that differs, and each holder's checksum.
 Variants = tuple[str, dict[int, bytes]]
 Group = tuple[int, int, int]
-_TRAINED = (Role.WEIGHTS, Role.MODEL, Role.UNSURE)
+TRAINED = (Role.WEIGHTS, Role.MODEL, Role.UNSURE)
 _WORD = 8  # bytes
 
 
@@ -31,6 +31,12 @@ class Replica:
     holders: Sequence[int]
     # None for a part of a distributed array.
     writer: Writer | None
+
+    @property
+    def key(self) -> str:
+        """Tells it from the other parts of its array, of which a rank may have several."""
+        offset = self.view.form.offset
+        return self.name if offset is None else f"{self.name}\0{offset}"
 
     @property
     def group(self) -> Group:
@@ -51,7 +57,7 @@ class Comparison:
 
     def only_writer(self, replica: Replica) -> int | None:
         """Returns None if any holder may write it. Otherwise all comes from one real replica."""
-        is_unsure = not self.is_complete or self.outvoted or replica.name in self.differing
+        is_unsure = not self.is_complete or self.outvoted or replica.key in self.differing
         if not (is_unsure or replica.writer is Writer.RANK_0):
             return None
         return self.first_in_majority(replica.holders)
@@ -71,8 +77,8 @@ def compare(
     except Exception:
         peers.total([1, 0, 0])
         raise
-    trained = [replica for replica in compared if replica.role in _TRAINED]
-    others = [replica for replica in compared if replica.role not in _TRAINED]
+    trained = [replica for replica in compared if replica.role in TRAINED]
+    others = [replica for replica in compared if replica.role not in TRAINED]
     tables = [_tables(part, sums) for part in (trained, others)]
     failures, *imbalances = peers.total([has_failed, *(_balance(part, peers.rank) for part in tables)])
     if failures:
@@ -91,14 +97,15 @@ def judge(trained: list[Variants], others: list[Variants]) -> Comparison:
         result.outvoted |= {rank for rank, checksum in held.items() if checksum != right}
     for name, held in faults:
         stored = held[result.first_in_majority(sorted(held))]
-        result.drifts.setdefault(name, min(rank for rank, checksum in held.items() if checksum != stored))
+        other = min(rank for rank, checksum in held.items() if checksum != stored)
+        result.drifts.setdefault(name.partition("\0")[0], other)
     return result
 
 
 def _tables(replicas: Iterable[Replica], sums: Mapping[int, bytes]) -> dict[Group, Table]:
     tables: dict[Group, dict[str, bytes]] = collections.defaultdict(dict)
     for replica in replicas:
-        tables[replica.group][replica.name] = sums[id(replica.view.array)]
+        tables[replica.group][replica.key] = sums[id(replica.view.array)]
     return dict(tables)
 
 
@@ -159,15 +166,15 @@ def deal(replicas: Sequence[Replica], comparison: Comparison, world_size: int) -
     """
     digest, writers = hashlib.sha256(), [0] * len(replicas)
     loads = [(0, rank) for rank in range(world_size)]
-    for i, replica in sorted(enumerate(replicas), key=lambda item: (-item[1].view.form.size, item[1].name)):
+    for i, replica in sorted(enumerate(replicas), key=lambda item: (-item[1].view.form.size, item[1].key)):
         form, only = replica.view.form, comparison.only_writer(replica)
         if replica.writer:
-            digest.update(ascii((replica.name, form.dtype, form.shape, replica.writer.name)).encode())
+            digest.update(ascii((replica.key, form.dtype, form.shape, replica.writer.name)).encode())
         if only is not None:
             writers[i] = only
         elif replica.writer:
             load, writers[i] = loads[0]
             heapq.heapreplace(loads, (load + form.size, writers[i]))
         else:
-            writers[i] = replica.holders[zlib.crc32(replica.name.encode()) % len(replica.holders)]
+            writers[i] = replica.holders[zlib.crc32(replica.key.encode()) % len(replica.holders)]
     return writers, digest.hexdigest()[:16]

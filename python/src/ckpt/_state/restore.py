@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from .._arrays.memory import Memory
 from .._arrays.registry import note_filled
+from .._arrays.view import Array
 from .._engine import collector
 from .._engine.load import Candidate
 from .._engine.session import Session
@@ -15,6 +16,7 @@ from .bending.meta import MetaTensors
 from .bending.options import Bend
 from .bending.renamed import Renaming, sources_of
 from .changes import Changes
+from .drafts import Drafts
 from .estimate import reserve_memory
 from .families import optimizers_of
 from .history import History, note_reader_load
@@ -86,17 +88,28 @@ class Restore:
         live_changes = (
             history.changes(self.state, survey, going_back=True) if history and self.goes_back else {}
         )
-        planner = Planner(
-            candidate,
-            document,
-            self.ranks,
-            survey,
-            live_changes=live_changes,
-            is_for_trainer=history is not None,
-            bend=self.bend,
-        )
-        plan, wanted = planner.plan, self._choose_keys(stored, planner.stored_changes.get("late_key", {}))
-        planner.fill_state(self.state, {key: stored[key] for key in wanted})
+        drafts = Drafts()
+        wanted = self._choose_keys(stored, document.get("changed", {}).get("late_key", {}))
+
+        def walk() -> Planner:
+            planner = Planner(
+                candidate,
+                document,
+                self.ranks,
+                survey,
+                live_changes=live_changes,
+                is_for_trainer=history is not None,
+                bend=self.bend,
+                drafts=drafts,
+            )
+            planner.fill_state(self.state, {key: stored[key] for key in wanted})
+            return planner
+
+        planner = walk()
+        if drafts.is_due and not planner.plan.misfits:
+            drafts.build(read_tensors(candidate, planner.plan, self.bend))
+            planner = walk()
+        plan = planner.plan
         if self.bend.strict and any(str(key) in plan.missing for key in self.state):
             plan.misfits.append(describe_top(document))
         # Weights alone are for an evaluation, or for another stage of training.
@@ -113,12 +126,13 @@ class Restore:
             plan.misfits += _describe_differing(paths, candidate.world_size, self.ranks.world_size)
         if self.generators:
             self._generators = _read_generators(candidate, self.ranks.rank, document, is_resized)
-        if not self.bend.strict:
+        if not self.bend.strict and drafts.is_empty:
             self._check_fills_something(plan, list(stored), wanted)
         if renaming:
             plan.misfits += renaming.strays(set(plan.unexpected))
         self._meta.complete(plan)
         self._memory = read_tensors(candidate, plan, self.bend)
+        drafts.build(self._memory)
         plan.unexpected += renaming.left_out() if renaming else []
         self._plan = plan
 
@@ -181,6 +195,9 @@ class Restore:
         plan.calls.clear()
         plan.last.clear()
         global_generators.restore(self._generators or self._generators_before)
+
+    def arrays_before(self) -> list[Array]:
+        return list(self._survey.arrays.values())
 
     def result(self, checkpoint: Checkpoint) -> Loaded:
         """Is for a load that has been applied."""

@@ -2,10 +2,13 @@
 
 import re
 
+from .._arrays.immutable import ImmutableKind
 from .._arrays.lookup import derives_from
+from .._arrays.registry import kind_of
 from .._arrays.torch import address_of, count_not_finite
 from .._arrays.view import Array, Role, View
 from . import families
+from .jax.roles import sort_arrays
 from .object_kind import Surveyed
 
 # By path, the parameters that held such values before they were trained.
@@ -38,6 +41,14 @@ class Roles:
             )
             self._by_address[address_of(parameter)] = role
         self._by_address.pop(0, None)
+        trained, others = sort_arrays(survey)
+        self._by_path |= dict.fromkeys(others, Role.OTHER)
+        # An array that is in several places is stored once, and is weights if it is that in any.
+        self._by_id = {
+            id(array): exemptions.get(path, Role.WEIGHTS if array.shape else Role.MODEL)
+            for path, array in trained.items()
+        }
+        self._by_path |= {path: self._by_id[id(array)] for path, array in trained.items()}
         self._optimizers = tuple(f"{path}." for path, v in survey.objects.items() if families.is_optimizer(v))
         # All of a module but its parameters is a buffer, or the like.
         self._by_key = {
@@ -45,6 +56,10 @@ class Roles:
             for path, v in survey.objects.items()
             if derives_from(type(v), "torch.nn", "Module")
         }
+
+    def of_immutable(self, path: str, whole: View) -> Role:
+        known = self._by_id.get(id(whole.array))
+        return self.of(path, whole) if known is None else known
 
     def of(self, path: str, view: View) -> Role:
         known = self._by_path.get(path, self._by_address.get(view.address))
@@ -78,10 +93,12 @@ def find_exemptions(survey: Surveyed, *, is_resumed: bool) -> Exemptions:
     on with some NaNs in one, which it cannot be using, may go on too.
     """
     parameters = _parameters(survey)
+    counts = dict(zip(parameters, count_not_finite(parameters.values()), strict=True))
+    for path, array in sort_arrays(survey)[0].items():
+        if array.shape and isinstance(kind := kind_of(array), ImmutableKind):
+            counts[path] = kind.count_not_finite(array)
     exemptions = {}
-    for path, (nans, infinities, values) in zip(
-        parameters, count_not_finite(parameters.values()), strict=True
-    ):
+    for path, (nans, infinities, values) in counts.items():
         if infinities and not nans:
             exemptions[path] = Role.UNSURE
         elif is_resumed and 0 < nans < values:

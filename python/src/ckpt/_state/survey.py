@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping
 
 from .._arrays.array_kind import ArrayKind
+from .._arrays.immutable import ImmutableKind
 from .._arrays.registry import array_kind
 from .._arrays.view import Array
 from .._engine import collector
@@ -28,6 +29,7 @@ class Survey:
         self.loose_arrays: dict[str, Array] = {}  # those in containers, and not in modules
         self.objects: dict[str, Value] = {}
         self.containers: dict[str, Value] = {}
+        self.has_immutable = False
         # For each top-level key that holds a container or an object. The others are together, under BARE.
         self.facts_by_key: dict[Value, Facts] = {BARE: {}}
         self._within: set[int] = set()
@@ -53,6 +55,9 @@ class Survey:
         self.arrays.update(arrays)
         self.loose_arrays.update(arrays)
         self.facts("form").update(zip(arrays, library.outlines(arrays.values()), strict=True))
+        if isinstance(library, ImmutableKind):
+            self.has_immutable = True
+            self.facts("placement").update(zip(arrays, map(library.placement, arrays.values()), strict=True))
         if library.holds_weights:
             self.facts("trainable").update(
                 {path: a.requires_grad and a.is_leaf for path, a in arrays.items()}

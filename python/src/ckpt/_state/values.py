@@ -81,10 +81,14 @@ def encode_container(value: Value, nodes: dict[Value, Node]) -> Node:
         return {"$deque": list(nodes.values()), "maxlen": value.maxlen}
     if kind is dict and all(type(key) is str and key[:1] != "$" for key in nodes):
         return nodes
-    pairs = [[_encode_key(key), node] for key, node in nodes.items()]
+    pairs = encode_pairs(nodes)
     if kind is collections.defaultdict:
         return {"$defaultdict": pairs, "factory": value.default_factory.__name__}
     return {_MAPPINGS[kind]: pairs}
+
+
+def encode_pairs(nodes: dict[Value, Node]) -> Node:
+    return [[_encode_key(key), node] for key, node in nodes.items()]
 
 
 def _encode_key(key: Value) -> Node:

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 
 from ..._arrays.lookup import derives_from
 from ..._errors import IncompatibleError
+from ..jax.nodes import NodeKind
 from ..object_kind import Surveyed
+from ..registry import object_kind
 from ..values import GAP, Node, Value, child_path, children_of, encode_container, is_mapping, items_of, tag_of
 from .paths import Moves, branches_of, prefixes_of
 
@@ -133,7 +135,9 @@ class Tree:
     def _live_keys(self, path: str) -> dict[str, Value]:
         if path not in self._keys:
             container = self._survey.containers.get(path) if path else dict(self._state)
-            self._keys[path] = {str(key): key for key, _ in items_of(container) or ()}
+            kind = object_kind(type(container))
+            items = kind.items(container).items() if isinstance(kind, NodeKind) else items_of(container)
+            self._keys[path] = {str(key): key for key, _ in items or ()}
         return self._keys[path]
 
 

@@ -4,9 +4,11 @@ import array
 import ctypes
 import dataclasses
 import itertools
+import sys
 import zlib
 from collections.abc import Mapping, Sequence
 
+from ..._arrays.jax import KIND as JAX
 from ..._arrays.lookup import derives_from
 from ..values import Value
 
@@ -33,6 +35,8 @@ def of_value(value: Value, crc: int = 0, *, wait_for_device: bool = False, depth
         return zlib.crc32(ascii(text).encode(), crc)
     if _is_ndarray(value) and not value.dtype.hasobject:
         return zlib.crc32(value.flat[:: value.size // 256 | 1].tobytes(), crc)
+    if derives_from(type(value), "jax", "Array"):
+        return _of_jax_array(value, crc, wait_for_device)
     for part in _parts_of(value) if depth else ():
         crc = of_value(part, crc, wait_for_device=wait_for_device, depth=depth - 1)
     return crc
@@ -80,12 +84,21 @@ def _of_tensor(tensor: Value, crc: int, wait_for_device: bool) -> int:
     return crc
 
 
+def _of_jax_array(value: Value, crc: int, wait_for_device: bool) -> int:
+    crc = zlib.crc32(array.array("q", value.shape), crc)
+    for piece in JAX.pieces(value):
+        view = next(iter(piece.copies.values()))
+        if view.layout is None or wait_for_device:
+            crc = of_value(sys.modules["numpy"].asarray(view.array), crc)
+    return crc
+
+
 def are_equal(one: Value, other: Value) -> bool:
     """Compares two states in full."""
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(are_equal, one, other))
-    if _is_tensor(one) or _is_ndarray(one):
+    if _is_tensor(one) or _is_ndarray(one) or derives_from(type(one), "jax", "Array"):
         return type(one) is type(other) and one.shape == other.shape and bool((one == other).all())
     return type(one) is type(other) and (one == other) is True
