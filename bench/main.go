@@ -27,6 +27,7 @@ const (
 	ours       = "ckpt, in place"
 	oursStaged = "ckpt, staged (default)"
 	oursPython = "ckpt, from Python" // as peers.py names it
+	oursJAX    = "ckpt, from JAX"
 	raw        = "raw O_DIRECT, memcpy"
 )
 
@@ -47,7 +48,8 @@ func main() {
 	out := flag.String("out", "docs/reference", "the `folder` of performance.md, whose tables are replaced, and of race.svg")
 	rounds := flag.Int("rounds", 3, "rounds of each workload")
 	torch := flag.String("torch", "python", "a `Python` with PyTorch and safetensors 0.8")
-	orbax := flag.String("orbax", "python", "a `Python` with Orbax")
+	orbax := flag.String("orbax", "python", "a `Python` with JAX and Orbax")
+	onlyJAX := flag.Bool("jax", false, "measure and rewrite only the ratios from JAX")
 	onlyPython := flag.Bool("python", false, "measure and rewrite only the ratios of the Python package")
 	flag.Parse()
 
@@ -57,8 +59,9 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if _, err := rewritePage(string(page), "tables", "ratios"); err != nil {
-		log.Fatalf("%s: %v", pageFile, err)
+	_, jaxErr := replaceBetween(string(page), jaxStart, jaxEnd, "ratios")
+	if _, err := rewritePage(string(page), "tables", "ratios"); errors.Join(err, jaxErr) != nil {
+		log.Fatalf("%s: %v", pageFile, errors.Join(err, jaxErr))
 	}
 
 	big := map[string][]string{*torch: {"ckpt", "safetensors", "dcp", "dcp-tuned", "torch"}}
@@ -66,7 +69,10 @@ func main() {
 	if *onlyPython { // the ratios need only the faster form of each library
 		big[*torch], orbaxForms = []string{"ckpt", "safetensors", "dcp-tuned", "torch"}, []string{"orbax-raw"}
 	}
-	big[*orbax] = append(big[*orbax], orbaxForms...)
+	if *onlyJAX {
+		clear(big)
+	}
+	big[*orbax] = slices.Concat(big[*orbax], []string{"ckpt-jax"}, orbaxForms)
 	// DCP and Orbax take 10 to 100 times as long on small tensors as these do.
 	small := map[string][]string{*torch: {"ckpt", "safetensors", "safetensors-pread", "torch"}}
 	heats := []*heat{
@@ -75,7 +81,9 @@ func main() {
 		{title: "10 GiB in 193 tensors", workload: workload{mib: 10240}},
 		{title: "200,000 tensors of 1 KiB", workload: workload{tiny: 200_000}, roomy: true},
 	}
-	if *onlyPython {
+	if *onlyJAX {
+		heats = heats[:1]
+	} else if *onlyPython {
 		heats = heats[:2]
 	}
 	for _, h := range heats {
@@ -85,15 +93,20 @@ func main() {
 		}
 		debug.FreeOSMemory()
 	}
-	report, ratios := tables(heats, *rounds), pythonRatios(heats[0], heats[1], *rounds)
-	fmt.Print(report, "\n", ratios)
+	fromJAX := jaxRatios(heats[0], *rounds)
+	fmt.Print(fromJAX, "\n")
+	newPage, _ := replaceBetween(string(page), jaxStart, jaxEnd, fromJAX) // checked above
 	var chartErr error
-	if *onlyPython {
-		report = ""
-	} else {
-		chartErr = os.WriteFile(filepath.Join(*out, "race.svg"), []byte(chart(heats[0])), 0o666)
+	if !*onlyJAX {
+		report, ratios := tables(heats, *rounds), pythonRatios(heats[0], heats[1], *rounds)
+		fmt.Print(report, "\n", ratios)
+		if *onlyPython {
+			report = ""
+		} else {
+			chartErr = os.WriteFile(filepath.Join(*out, "race.svg"), []byte(chart(heats[0])), 0o666)
+		}
+		newPage, _ = rewritePage(newPage, report, ratios)
 	}
-	newPage, _ := rewritePage(string(page), report, ratios) // checked above
 	if err := errors.Join(chartErr, os.WriteFile(pageFile, []byte(newPage), 0o666)); err != nil {
 		log.Fatal(err)
 	}

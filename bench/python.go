@@ -45,7 +45,7 @@ func pythonRatios(large, small *heat, rounds int) string {
 func (h *heat) fastestPeer(metric string) (fastest string) {
 	for _, name := range h.names {
 		_, isPython := h.versions[name]
-		if isPython && name != oursPython && (fastest == "" || h.median(name, metric) < h.median(fastest, metric)) {
+		if isPython && name != oursPython && name != oursJAX && (fastest == "" || h.median(name, metric) < h.median(fastest, metric)) {
 			fastest = name
 		}
 	}
