@@ -45,7 +45,9 @@ class Roles:
         self._by_path |= dict.fromkeys(others, Role.OTHER)
         # An array that is in several places is stored once, and is weights if it is that in any.
         self._by_id = {
-            id(array): exemptions.get(path, Role.WEIGHTS if array.shape else Role.MODEL)
+            id(array): exemptions.get(path, Role.WEIGHTS)
+            if exemptions is not None and array.shape
+            else Role.MODEL
             for path, array in trained.items()
         }
         self._by_path |= {path: self._by_id[id(array)] for path, array in trained.items()}
