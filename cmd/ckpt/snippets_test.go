@@ -19,7 +19,10 @@ import (
 	"github.com/ckpt/ckpt/role"
 )
 
-const goRun = "go run ."
+const (
+	goRun    = "go run ."
+	jaxGuide = "docs/guides/jax.md"
+)
 
 // A script is a block whose first line is a comment that holds its file name.
 var scriptName = regexp.MustCompile(`^# (\w+\.(?:py|sh))\n`)
@@ -56,6 +59,10 @@ func followPage(t *testing.T, page, text string) {
 			if language == "python" {
 				ckpt, err := exec.LookPath("ckpt")
 				require.NoError(t, err)
+				if page == jaxGuide {
+					t.Setenv("CKPT_TEST_PYTHON", testenv.Need(t, "CKPT_TEST_JAX"))
+					t.Setenv("JAX_PLATFORMS", "cpu")
+				}
 				testenv.UsePython(t, testenv.Checkout(t), ckpt)
 			}
 			reader.write(script[1], code)

@@ -49,8 +49,8 @@ class Saver:
     save, load, rollback and steps are collective: all ranks call them in the same order, and each
     waits up to timeout seconds for the others.
 
-    A state is a dict, nested at will, of tensors, DTensors, NumPy arrays, objects with
-    state_dict and load_state_dict, and plain values.
+    A state is a dict, nested at will, of tensors, DTensors, NumPy arrays, JAX pytrees, objects
+    with state_dict and load_state_dict, and plain values.
 
     A new root that holds another program's checkpoints is refused, unless allow_foreign is set.
 
@@ -168,8 +168,8 @@ class Saver:
     ) -> Loaded | None:
         """Fills the state from the newest checkpoint that verifies, or returns None on a first run.
 
-        Tensors and arrays are filled in place, and plain values are replaced. Only the keys
-        that the state has are read. After a failure the state is as it was. A number never
+        Tensors and arrays are filled in place, and plain values and JAX arrays are replaced. Only
+        the keys that the state has are read. After a failure the state is as it was. A number never
         falls back, and raises NoCheckpointError if it is not there.
 
         The other options are for a model that has changed, and optimizer state follows it. Without

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -186,3 +187,23 @@ def test_pytorch_reads_and_writes(root):
     state = load(root, {"model": params, "seen": None}, cast=True)
     assert state["model"]["bias"].tolist() == [10, 11, 12, 13] and state["seen"].tolist() == [3]
     assert bits(state["model"]["weight"]) == bits(params["weight"])
+
+
+@pytest.mark.long
+def test_the_manuals_recipe_imports_from_orbax(tmp_path):
+    import optax
+    import orbax.checkpoint as ocp
+
+    params = {"dense": {"w": put(grid(4, 2).astype(jnp.bfloat16), sharded("x", "y"))}}
+    state = {"params": params, "opt": optax.adam(1).init(params), "key": jax.random.key(7), "step": 3}
+    with ocp.CheckpointManager(tmp_path / "checkpoints") as manager:
+        manager.save(1000, args=ocp.args.StandardSave(state))
+    page = (Path(__file__).parents[3] / "docs/guides/convert.md").read_text()
+    recipe = next(block for block in page.split("```") if "orbax.checkpoint" in block).removeprefix("sh")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "JAX_NUM_CPU_DEVICES": "1"}
+    subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, env=env, check=True)
+
+    del state["step"]
+    loaded = load(tmp_path / "runs/exp1", jax.eval_shape(lambda: state), rename={"model": ""})
+    assert bits(loaded) == bits(state)

@@ -37,7 +37,8 @@ def _loop_frame() -> FrameType | None:
 
 def _carried_names(frame: FrameType) -> list[str]:
     instructions = list(dis.get_instructions(frame.f_code))
-    loop = [each for each in instructions if each.offset <= frame.f_lasti][-1]
+    current = sum(each.offset <= frame.f_lasti for each in instructions) - 1
+    loop = next(each for each in instructions[current:] if each.opname not in ("GET_ITER", "EXTENDED_ARG"))
     if loop.opname != "FOR_ITER":
         return []
     uses = [use for each in instructions if loop.offset < each.offset < loop.argval for use in _uses(each)]
@@ -48,6 +49,6 @@ def _carried_names(frame: FrameType) -> list[str]:
 def _uses(instruction: dis.Instruction) -> Iterator[tuple[str, str]]:
     """One instruction may have two, as STORE_FAST_LOAD_FAST does."""
     words = instruction.opname.split("_")
-    if any(scope in words for scope in _SCOPES):
+    if any(scope in words for scope in _SCOPES) and "CLEAR" not in words:  # as a comprehension begins
         names = instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
         yield from zip((word for word in words if word in ("LOAD", "STORE")), names, strict=False)
