@@ -172,21 +172,21 @@ def test_pytorch_reads_and_writes(root):
     from flax.core import freeze
 
     params = freeze({"weight": put(grid(4, 2).astype(jnp.bfloat16), sharded("x", "y")), "bias": put(grid(4))})
-    save(root, {"model": params, "opt": optax.adam(1).init(params)})
+    save(root, {"model": {0: params}, "opt": optax.adam(1).init(params)})
     script = """if True:
         import ckpt, sys, torch
-        model, reader = torch.nn.Linear(2, 4), ckpt.Reader(sys.argv[1])
+        model, reader = torch.nn.Sequential(torch.nn.Linear(2, 4)), ckpt.Reader(sys.argv[1])
         reader.load({"model": model}, cast=True)
-        assert model.weight.tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
+        assert model[0].weight.tolist() == [[0, 1], [2, 3], [4, 5], [6, 7]]
         assert reader.read("opt")[0]["mu"]["weight"].dtype == torch.bfloat16
-        model.bias.data += 10
+        model[0].bias.data += 10
         with ckpt.Saver(sys.argv[1]) as saver:
             saver.save({"model": model.bfloat16(), "seen": torch.tensor([3], dtype=torch.int32)}, step=2)
     """
     subprocess.run([os.environ["CKPT_TEST_PYTHON"], "-c", script, root], check=True)
-    state = load(root, {"model": params, "seen": None}, cast=True)
-    assert state["model"]["bias"].tolist() == [10, 11, 12, 13] and state["seen"].tolist() == [3]
-    assert bits(state["model"]["weight"]) == bits(params["weight"])
+    state = load(root, {"model": [params], "seen": None}, cast=True)
+    assert state["model"][0]["bias"].tolist() == [10, 11, 12, 13] and state["seen"].tolist() == [3]
+    assert bits(state["model"][0]["weight"]) == bits(params["weight"])
 
 
 @pytest.mark.long
@@ -205,5 +205,9 @@ def test_the_manuals_recipe_imports_from_orbax(tmp_path):
     subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, env=env, check=True)
 
     del state["step"]
-    loaded = load(tmp_path / "runs/exp1", jax.eval_shape(lambda: state), rename={"model": ""})
-    assert bits(loaded) == bits(state)
+    abstract = jax.eval_shape(lambda: state)
+    for loaded in (
+        load(tmp_path / "runs/exp1", {"model": abstract}, strict=False)["model"],
+        load(tmp_path / "runs/exp1", jax.eval_shape(lambda: state), rename={"model": ""}),
+    ):
+        assert bits(loaded) == bits(state)

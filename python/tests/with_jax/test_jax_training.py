@@ -331,3 +331,16 @@ def test_a_loop_of_ones_own_keeps_no_old_arrays_alive(root):
             params = grow(params)
         gc.collect()
         assert first() is None
+
+
+def test_an_abstract_start(root):
+    def train(saver, total):
+        state = jax.eval_shape(lambda: {"train": new_train()})
+        steps = saver.steps(state, total)
+        if not steps.resumed:
+            state.update(train=new_train())
+        for _ in steps:
+            state["train"] = descend(state["train"])
+        return state
+
+    assert_resumes_exactly(root, train, stops=(1, 2))

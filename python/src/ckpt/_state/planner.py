@@ -18,6 +18,7 @@ from .bending.options import Bend
 from .bending.paths import leaves_of
 from .changes import Aspect, Changes
 from .drafts import Drafts, maker_of
+from .jax import nesting
 from .jax import nodes as pytree_nodes
 from .object_kind import Replacement, Surveyed
 from .plan import Plan
@@ -137,6 +138,10 @@ class Planner:
         return self._fill_alone(value, node, path)
 
     def _fill_alone(self, value: Value, node: Node, path: str) -> Replacement | None:
+        if node is nesting.AS_IT_IS:
+            return None
+        if self.survey.has_immutable or self.survey.objects.get(path) is value:
+            node = nesting.nested_as(value, node)
         try:
             if self._is_needed_as_it_is(value, node, path):
                 return self._fill_copy(value, node, path)

@@ -24,11 +24,11 @@ class RecordKind(ObjectKind):
         )
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
-        containers.KIND.survey(walk, _fields(value), path)
+        containers.KIND.survey(walk, fields_of(value), path)
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         fields = {
-            name: walk.encode(item, child_path(path, name), writer) for name, item in _fields(value).items()
+            name: walk.encode(item, child_path(path, name), writer) for name, item in fields_of(value).items()
         }
         return {self.tag: [list(pair) for pair in fields.items()], "class": name_of(type(value))}
 
@@ -40,7 +40,7 @@ class RecordKind(ObjectKind):
             return containers.replace(walk, value, node, path)
         if not is_strict and not walk.plan.claim(value, node):
             return containers.replace(walk, None, node, path)
-        stored, fields = children_of(node) or {}, _fields(value)
+        stored, fields = children_of(node) or {}, fields_of(value)
         fill = (
             containers.fill_matching if is_strict or _is_named_tuple(type(value)) else containers.fill_items
         )
@@ -58,7 +58,7 @@ class RecordKind(ObjectKind):
     def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:
         is_alike = self.owns(type(like)) and type(like).__qualname__ == node["class"][1]
         cls = type(like) if is_alike else find_class(node["class"], self.owns)
-        likes = _fields(like) if is_alike else {}
+        likes = fields_of(like) if is_alike else {}
         stored = children_of(node) or {}
         if _is_named_tuple(cls) and set(stored) != set(cls._fields):  # type: ignore[attr-defined]
             raise Unsupported(f"a {cls.__qualname__} with other fields in the checkpoint")
@@ -68,14 +68,14 @@ class RecordKind(ObjectKind):
         )
 
     def contents(self, value: Value) -> Iterable[Value]:
-        return _fields(value).values()
+        return fields_of(value).values()
 
 
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
-def _fields(record: Value) -> dict[str, Value]:
+def fields_of(record: Value) -> dict[str, Value]:
     if isinstance(record, tuple):
         return dict(zip(record._fields, record, strict=True))  # type: ignore[attr-defined]
     declared = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()

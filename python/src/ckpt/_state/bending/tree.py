@@ -112,7 +112,7 @@ class Tree:
         if key not in branch.children:
             live = self._survey.containers.get(path)
             if like is None or self._is_module(path) or isinstance(live, dict) == _is_sequence(like):
-                like = [] if isinstance(live, list | tuple) else {}
+                like = [] if isinstance(live, list | tuple) and not hasattr(live, "_fields") else {}
             branch.children[key] = _Branch(like)
         elif type(branch.children[key]) is not _Branch:
             if path in self._leaves:
