@@ -49,6 +49,12 @@ def test_train_state_with_copies_of_itself(root):
     assert state["best"].tx is ADAM and state["past"][0].sharding.is_equivalent_to(sharded("x"), 2)
 
 
+def test_a_pytree_that_a_load_cannot_make_is_refused(root):
+    save(root, {"train": new_train(), "params": new_params()})
+    with ckpt.Saver(root) as saver, pytest.raises(ckpt.IncompatibleError, match="train is a TrainState in"):
+        saver.load({"train": None, "params": new_params()})
+
+
 def test_a_reader_parts_what_the_script_has_built_as_one(root):
     save(root, {"params": new_params(), "ema": grow(new_params())})
     state = load(root, dict.fromkeys(["params", "ema"], new_params()))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from .._arrays import registry as arrays
 from .._arrays.array_kind import ArrayKind, DistributedKind
-from .._arrays.immutable import ImmutableKind
 from .._arrays.registry import array_kind, kind_of_tag
 from .._arrays.torch import is_lazy, is_meta
 from .._arrays.view import LIBRARY_NAMES, Array, Shape, Unsupported, View
@@ -17,12 +16,11 @@ from . import composites, containers, references, registry, values
 from .bending.options import Bend
 from .bending.paths import leaves_of
 from .changes import Aspect, Changes
-from .drafts import Drafts, maker_of
-from .jax import nesting
-from .jax import nodes as pytree_nodes
+from .drafts import Drafts
+from .jax import filling, nesting
 from .object_kind import Replacement, Surveyed
 from .plan import Plan
-from .registry import is_functional, live_parts, object_kind
+from .registry import live_parts, object_kind
 from .replicated import Replicated
 from .sharing import SharedContainers
 from .values import Node, Value, child_path, children_of, tag_of
@@ -143,14 +141,14 @@ class Planner:
         if self.survey.has_immutable or self.survey.objects.get(path) is value:
             node = nesting.nested_as(value, node)
         try:
-            if self._is_needed_as_it_is(value, node, path):
-                return self._fill_copy(value, node, path)
+            if replacement := filling.fill_copy(self, value, node, path):
+                return replacement
             if path in self._kept and not arrays.is_immutable(value) and not isinstance(value, Replicated):
                 new = self.make_anew(node, path, value if arrays.is_array(value) else None)
                 return lambda: new
             if path in self._reformed and not self._can_fill(value, node, path):
                 return self._replace(value, node, path)
-            if replacement := self._fill_immutable(value, node, path):
+            if self._drafts and (replacement := filling.fill_array(self, self._drafts, value, node, path)):
                 return replacement
             library = array_kind(type(value))
             if library and type(node) is dict and library.tag in node:  # by far the most common
@@ -173,45 +171,6 @@ class Planner:
                 return containers.replace(self, value, node, path)
         except Unsupported as what:
             self.plan.misfit(path, f"is {what}")
-        return None
-
-    def _is_needed_as_it_is(self, value: Value, node: Node, path: str) -> bool:
-        """Functional code may have put one container in two places, or have kept it as it first was."""
-        kind = object_kind(type(value)) if self.survey.has_immutable else None
-        if not (kind and kind.is_container) or isinstance(value, Replicated) or not is_functional(value):
-            return False
-        return path in self._kept or not self.plan.claim(value, node)
-
-    def _fill_copy(self, container: Value, node: Node, path: str) -> Replacement:
-        kind = object_kind(type(container))
-        assert kind
-        copy = kind.copy(container)
-        return kind.fill(self, copy, node, path) or (lambda: copy)
-
-    def _fill_immutable(self, value: Value, node: Node, path: str) -> Replacement | None:
-        """Returns None for all other values. A step under jit turns a plain number into such an array."""
-        library = array_kind(type(value))
-        if isinstance(library, ImmutableKind) and self._drafts:
-            if kind_of_tag(tag_of(node)):
-                return self._drafts.fill(self, library, value, node, path)
-            if type(node) in (int, float, bool) and not value.shape:
-                return lambda: node
-        elif type(value) in values.SCALARS and self._drafts and (maker := maker_of(node, None)):
-            return None if pytree_nodes.CLASS in node else self._drafts.fill(self, maker, None, node, path)
-        return None
-
-    def _make_pytree(self, node: Node, path: str, like: Value) -> Replacement | None:
-        """Returns None if it is to be given as plain values."""
-        if type(like).__qualname__ != node[pytree_nodes.CLASS]:
-            like = pytree_nodes.example_for(self, node, path)
-        if like is not None and (kind := object_kind(type(like))):
-            new = kind.make(self, node, path, like, None)
-            return lambda: new
-        if self._is_for_trainer and self.survey.has_immutable:
-            raise Unsupported(
-                f"a {node[pytree_nodes.CLASS]} in the checkpoint, and a load cannot make one; "
-                "put one there before the load"
-            )
         return None
 
     def _can_fill(self, value: Value, node: Node, path: str) -> bool:
@@ -274,13 +233,13 @@ class Planner:
             if path in self._objects and self._fill_object(node, path, like):
                 return like
             tag = tag_of(node)
-            if tag and pytree_nodes.CLASS in node and (pytree := self._make_pytree(node, path, like)):
-                return pytree()
+            if tag and (
+                made := filling.make_pytree(self, node, path, like, is_for_trainer=self._is_for_trainer)
+            ):
+                return made()
             if tag and (library := kind_of_tag(tag)):
-                if like is None and arrays.is_immutable(self.survey.arrays.get(path)):
-                    like = self.survey.arrays[path]
-                if self._drafts and (maker := maker_of(node, like)):
-                    return self._drafts.make(self, maker, like if arrays.is_array(like) else None, node, path)
+                if self._drafts and (made := filling.make_array(self, self._drafts, node, path, like)):
+                    return made()
                 if reuse and self.fits(like, node):
                     self.fill(like, node, path)
                     return like

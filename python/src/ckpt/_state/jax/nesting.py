@@ -40,7 +40,7 @@ def _is_tree_of_arrays(node: Node) -> bool:
 
 
 def _joined(nodes: dict[Value, Node], prefix: str) -> dict[Value, Node]:
-    joined = {}
+    joined: dict[Value, Node] = {}
     for key, node in nodes.items():
         if _is_tree_of_arrays(node):
             joined |= _joined(children_of(node) or {}, f"{prefix}{key}.")
