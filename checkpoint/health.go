@@ -62,8 +62,8 @@ func (s Store) readNewestUndiverged(ctx context.Context, skip []int64) (_ ledger
 
 // passDiverged tells of a checkpoint that a load passes over, and returns why.
 func (s Store) passDiverged(info Info) error {
-	err := fmt.Errorf("%w; to use it all the same, load its number or roll back to it", info.verdict().Err())
-	s.logger().Warn("falling back to the last healthy checkpoint", "error", err)
+	err := fmt.Errorf("%w; to use it all the same, load its number or roll back to it; to give it up, run `ckpt rm`", info.verdict().Err())
+	s.logger().Warn("passing over a diverged checkpoint, for the last healthy one if there is any", "error", err)
 	s.emit(Event{Kind: EventFallback, Number: info.Number, Step: info.Status.Step, Err: err})
 	return err
 }

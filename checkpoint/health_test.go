@@ -265,7 +265,7 @@ func TestLoopStopsOrHealsOnAllRanks(t *testing.T) {
 				fsys := memfs.NewBucket()
 				ends, errs := trainRanks(t, fsys, options, when, false, func(step int64, _ int) bool { return step == 12 })
 				requireAllFail(t, errs, checkpoint.ErrDiverged)
-				require.ErrorContains(t, errs[2], "w (part model, rank 1) is NaN in 1 of 2 values; the last healthy step is 10")
+				require.ErrorContains(t, errs[2], "w of part model on rank 1 is NaN in 1 of 2 values; the last healthy step is 10")
 				require.Equal(t, [3]int64{ends[0], ends[0], ends[0]}, ends)
 				require.Less(t, ends[0], int64(21))
 

@@ -36,7 +36,7 @@ type LoopOptions struct {
 	MaxFailedSaves int
 	// OnDiverged, if set, takes the place of ending with ErrDiverged. The Loop rolls back to the last
 	// healthy checkpoint, calls it with 1, 2 or 3, saves what it has changed and goes on.
-	// After three attempts from one step it gives up. A first run also saves step 0.
+	// After three attempts from one step it gives up. It also saves before its first step.
 	OnDiverged func(attempt int)
 }
 

@@ -55,9 +55,9 @@ func (l *Loop) heal() error {
 	return l.countFailure(l.save(SaveRequest{}))
 }
 
-// saveStart gives a first run a step to go back to.
+// saveStart gives the run a step to go back to, with what the trainer has set since the load.
 func (l *Loop) saveStart() error {
-	if l.options.OnDiverged == nil || l.Resumed.Number != 0 || l.latest != nil {
+	if l.options.OnDiverged == nil || l.latest != nil {
 		return nil
 	}
 	return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))

@@ -60,6 +60,8 @@ type Finding struct {
 	Values     int64 `json:"values,omitempty"`
 	// Differs means that Rank's replica is not the one that was stored.
 	Differs bool `json:"differs,omitempty"`
+	// Note, if set, says instead what else is wrong, as with a gradient scaler that skips every step.
+	Note string `json:"note,omitempty"`
 }
 
 func (f Finding) String() string {
@@ -67,16 +69,21 @@ func (f Finding) String() string {
 	switch {
 	case f.Differs:
 		return fmt.Sprintf("%s differs on rank %d from the replica that is stored", plain(f.Name), f.Rank)
+	case f.Note != "":
+		return plain(f.Name + " " + f.Note)
 	case f.Infinities == 0:
 		what = "NaN"
 	case f.NaNs == 0:
 		what = "infinite"
 	}
-	where := "part " + plain(f.Part)
-	if f.Rank > 0 {
-		where += fmt.Sprint(", rank ", f.Rank)
+	where := ""
+	if f.Part != "tensors" && f.Part != "files" { // which users of Python and of the command never name
+		where = " of part " + plain(f.Part)
 	}
-	return fmt.Sprintf("%s (%s) is %s in %d of %d values", plain(f.Name), where, what, f.NaNs+f.Infinities, f.Values)
+	if f.Rank > 0 {
+		where += fmt.Sprint(" on rank ", f.Rank)
+	}
+	return fmt.Sprintf("%s%s is %s in %d of %d values", plain(f.Name), where, what, f.NaNs+f.Infinities, f.Values)
 }
 
 // plain quotes a name only if a terminal would not show it as text.

@@ -24,7 +24,7 @@ func TestJoinAddsUpShardsAndKeepsTheWorst(t *testing.T) {
 	require.Len(t, joined.Findings, maxFindings)
 	require.Equal(t, 5, joined.Omitted)
 	require.True(t, joined.Is(Diverged))
-	require.Equal(t, `"w\x1b" (part p, rank 1) is NaN in 2 of 8 values`, joined.String())
+	require.Equal(t, `"w\x1b" of part p on rank 1 is NaN in 2 of 8 values`, joined.String())
 	require.Empty(t, reportOf(masks(2)...).String())
 	require.False(t, Join(joined, Report{}).Scanned)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/health"
 	"github.com/ckpt/ckpt/internal/age"
 	"github.com/ckpt/ckpt/trainstatus"
 )
@@ -136,7 +137,7 @@ func statusTable(t *table, runs []checkpoint.Run, records []runRecord, metric st
 func metricCell(infos []checkpoint.Info, metric string, withSparkline bool) string {
 	var values []float64
 	for _, info := range infos {
-		if value, isMeasured := info.Status.Metrics[metric]; isMeasured && !info.Abandoned {
+		if value, isMeasured := info.Status.Metrics[metric]; isMeasured && !info.Abandoned && !info.Health.Is(health.Diverged) {
 			values = append(values, value)
 		}
 	}

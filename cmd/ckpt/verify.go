@@ -96,7 +96,7 @@ func (a *app) verify(ctx context.Context, store checkpoint.Store, infos []checkp
 		failure = errors.Join(failure, fmt.Errorf("%w: %s; loads fall back to the newest that is sound", checkpoint.ErrCorrupt, strings.Join(damaged, ", ")))
 	}
 	if newest.Diverged {
-		failure = errors.Join(failure, fmt.Errorf("%w in checkpoint %d; loads fall back to the last healthy one", checkpoint.ErrDiverged, newest.Number))
+		failure = errors.Join(failure, fmt.Errorf("%w in checkpoint %d; loads fall back to the last healthy one, if there is any", checkpoint.ErrDiverged, newest.Number))
 	}
 	return errors.Join(failure, a.report(records, func(t *table) {
 		for _, r := range records {

@@ -496,3 +496,25 @@ def test_readers_with_ranks_agree_on_one_checkpoint(root, processes):
     with ckpt.Saver(root) as writer:
         succeed(*processes.start_ranks(2, script))
         writer.save({}, step=3)  # it has not been fenced
+
+
+def test_an_object_that_mirrors_a_changed_model_is_refused(root):
+    class Average:
+        def __init__(self, model):
+            self.weights = [weight.detach().clone() for weight in model.parameters()]
+
+        def state_dict(self):
+            return {"weights": self.weights}
+
+        def load_state_dict(self, state):
+            self.weights = state["weights"]
+
+    def state_of(layers):
+        model = torch.nn.Sequential(*[torch.nn.Linear(2, 2) for _ in range(layers)])
+        return {"model": model, "average": Average(model)}
+
+    with ckpt.Saver(root) as saver:
+        saver.save(state_of(1), step=1)
+        assert saver.load(state_of(1), strict=False).missing == []
+        with pytest.raises(ckpt.IncompatibleError, match="average.weights lists other weights"):
+            saver.load(state_of(2), strict=False)

@@ -38,7 +38,7 @@ def test_one_planted_value_is_found_in_any_type(root):
             assert saver.save({"x": values.to(dtype)}, step=1).unhealthy is None
             values[rng.randrange(len(values))] = math.nan if dtype in EIGHT_BITS else -math.inf
             saved = saver.save({"x": values.to(dtype)}, step=2)
-            assert saved.unhealthy.startswith("x (part tensors) is")
+            assert saved.unhealthy.startswith("x is")
             assert not saved.diverged
 
 
@@ -62,14 +62,14 @@ def test_a_loop_stops_and_a_restart_goes_on_from_the_last_healthy_step(
                     )
         return state["model"].state_dict()
 
-    with pytest.raises(ckpt.DivergedError, match=f"by step 9 .*: {where} .* the last healthy step is 6"):
+    with pytest.raises(ckpt.DivergedError, match=f"by step 9 .*: {where} is .* the last healthy step is 6"):
         run(root, 8)
     assert [(c.step, c.diverged) for c in ckpt.Reader(root).list()] == [(6, False), (9, True)]
     assert ckpt.Reader(root).load(new_state(), number=3).unhealthy
     assert ckpt.Reader(root).load(new_state(), number="healthy").step == 6
     caplog.clear()
     assert_same(run(root, None), run(tmp_path / "unbroken", None))
-    assert "falling back to the last healthy checkpoint" in caplog.text
+    assert "passing over a diverged checkpoint" in caplog.text
 
 
 def test_a_loop_does_not_wait_for_its_next_save_to_stop(root):
@@ -163,6 +163,47 @@ def test_a_stateful_loader_heals_back_to_before_its_first_batch(tmp_path):
         return seen
 
     assert batches_of(tmp_path / "healed", [1]) == batches_of(tmp_path / "unbroken", [])
+
+
+def test_healing_keeps_what_the_script_has_set_and_the_steps_before(root):
+    def run(total, **options):
+        state = new_state() | {"rate": 1}
+        with ckpt.Saver(root, keep=ckpt.Keep(last=3)) as saver:
+            steps = saver.steps(state, total, every=1, **options)
+            state["rate"] = total
+            for step in steps:
+                rates.append(state["rate"])
+                if step == 4:
+                    poison(state["model"][0].bias)
+
+    rates = []
+    run(4)
+    with pytest.raises(ckpt.DivergedError):
+        run(5, on_diverged=print)
+    assert rates[4:] == [5] * 4
+    assert sorted(set(stored_steps(root))) == [2, 3, 4, 5]
+    with pytest.raises(ckpt.UsageError, match="takes the attempt"):
+        run(5, on_diverged=lambda: None)
+
+
+def test_a_scaler_that_skips_every_step_is_a_divergence(root):
+    state = new_state() | {"scaler": torch.amp.GradScaler("cpu")}
+    model, optimizer, scaler = state.values()
+    with (
+        ckpt.Saver(root, keep=ckpt.Keep(last=2)) as saver,
+        pytest.raises(ckpt.DivergedError, match="scaler skips every step"),
+    ):
+        for step in saver.steps(state, 200, every=20):
+            scaler.scale(model(torch.ones(4)).sum() * (math.inf if step >= 50 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert [(c.step, bool(c.unhealthy)) for c in ckpt.Reader(root).list()] == [
+        (40, False),
+        (60, False),
+        (80, True),
+        (100, True),
+    ]
 
 
 def test_a_loop_gives_up_at_one_place_but_not_at_many(tmp_path, root):
@@ -274,7 +315,7 @@ def test_every_view_of_a_run_tells_of_it(root):
     assert [(e.step, type(e.error)) for e in events if e.kind == "unhealthy"] == [(2, ckpt.DivergedError)]
     assert "DIVERGED" in command("ls", root)
     for view in (("show", root), ("status", root), ("report", root), ("diff", root, 1, 2)):
-        assert "model.0.bias (part tensors) is NaN in 1 of 4 values" in command(*view), view
+        assert "model.0.bias is NaN in 1 of 4 values" in command(*view), view
     verified = subprocess.run([BINARY, "verify", "--json", root], capture_output=True, check=False)
     assert (verified.returncode, [r["ok"] for r in json.loads(verified.stdout)]) == (8, [True, False])
 

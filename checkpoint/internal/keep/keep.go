@@ -36,9 +36,7 @@ func (r Rules) Apply(sound []*Candidate, now time.Time) {
 	keepWayBack(sound)
 	// A run goes on from a suspect checkpoint, so the rules may keep one. But it takes no other's place.
 	resumable, trusted := milderThan(health.Diverged, sound), milderThan(health.Suspect, sound)
-	for i, c := range trusted {
-		c.KeepIf(i < r.Last, fmt.Sprint("last ", r.Last))
-	}
+	r.keepLast(trusted)
 	if r.Every > 0 {
 		r.keepEvery(trusted)
 		r.keepEvery(resumable)
@@ -70,6 +68,18 @@ func keepWayBack(sound []*Candidate) {
 	if len(unhealthy) > 0 {
 		unhealthy[0].KeepIf(true, "newest unhealthy")
 		unhealthy[len(unhealthy)-1].KeepIf(true, "first unhealthy")
+	}
+}
+
+// keepLast also reaches so many steps back, since a run that heals itself saves one step several times.
+func (r Rules) keepLast(sound []*Candidate) {
+	steps := 0
+	for i, c := range sound {
+		isOtherStep := i == 0 || c.Status.Step != sound[i-1].Status.Step
+		c.KeepIf(i < r.Last || isOtherStep && steps < r.Last, fmt.Sprint("last ", r.Last))
+		if isOtherStep {
+			steps++
+		}
 	}
 }
 

@@ -1,5 +1,6 @@
 """The writer of a root."""
 
+import inspect
 import operator
 import os
 import sys
@@ -219,8 +220,8 @@ class Saver:
         With on_diverged it instead rolls back to the last healthy checkpoint, calls that with 1, 2
         or 3, saves what that has changed and goes on. After three attempts from one step it gives up.
         """
-        if not (on_diverged is None or callable(on_diverged)):
-            raise UsageError(f"on_diverged must be a function, not {on_diverged!r}")
+        if not (on_diverged is None or _takes_one_argument(on_diverged)):
+            raise UsageError(f"on_diverged must be a function that takes the attempt, not {on_diverged!r}")
         if not hasattr(total, "__index__") or operator.index(total) < 0:
             raise UsageError(f"total must be a whole number from 0, not {total!r}")
         options = ScheduleOptions(
@@ -261,6 +262,16 @@ class Saver:
         self._closed = True
         self._history.close()
         self._session.close()
+
+
+def _takes_one_argument(function: Callable[[int], object]) -> bool:
+    try:
+        inspect.signature(function).bind(1)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in may have no signature
+        pass
+    return True
 
 
 def session_of(saver: Saver) -> Session:

@@ -162,7 +162,8 @@ class Steps:
         if self.step >= self._total:
             return
         self._try_state(is_trained=False)
-        if self._on_diverged and self.resumed is None and self.step == 0:  # a step to go back to
+        # A step to go back to, with all that the script has set since the load.
+        if self._on_diverged and not self._heal_attempts:
             self._schedule.save_and_go_on(self.step, self._save)
         survey = Survey(self._state)
         optimizers = list(optimizers_of(survey).values())

@@ -16,3 +16,7 @@ def drifted(drifts: Mapping[str, int]) -> list[Finding]:
 
 def not_finite(name: str, nans: int, infinities: int, values: int) -> Finding:
     return {"severity": "diverged", "name": name, "nans": nans, "infinities": infinities, "values": values}
+
+
+def noted(severity: str, name: str, note: str) -> Finding:
+    return {"severity": severity, "name": name, "note": note}

@@ -43,6 +43,8 @@ class Encoded:
     shared: str = ""
     # By the name of a tensor, a rank whose replica differs from the one that is stored.
     drifts: Mapping[str, int] = field(default_factory=dict)
+    # What else is wrong that no scan of the blocks would find.
+    findings: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class Session:
                     "last": self.is_stopping,
                 }
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
-                args["findings"] = drifted(encoded.drifts)
+                args["findings"] = [*drifted(encoded.drifts), *encoded.findings]
                 memory = host.borrow_memory(encoded.blocks.size)
                 if background:
                     encoded.blocks.copy_out(memory)

@@ -33,6 +33,7 @@ from .pieces import Choice, Named
 from .registry import live_parts, object_kind
 from .replicas import Comparison, Replica
 from .roles import Roles
+from .scalers import find_collapse
 from .sharing import can_be_shared
 from .survey import Survey
 from .values import Node, Value
@@ -84,7 +85,8 @@ def encode(
             encoder.blocks.add(replica.name, replica.view, replica.role)
     text = json.dumps(encoder.document, separators=(",", ":"), allow_nan=False, check_circular=False)
     drifts = dict.fromkeys(choice.drifted, ranks.rank) | comparison.drifts
-    return Encoded(encoder.blocks, text.encode(), shared if ranks.world_size > 1 else "", drifts)
+    findings = find_collapse(survey.objects)
+    return Encoded(encoder.blocks, text.encode(), shared if ranks.world_size > 1 else "", drifts, findings)
 
 
 def encode_for(session: Session, state: Value, history: History) -> Encoded:

@@ -107,7 +107,10 @@ class StateLoad:
             return None
         if sizes != stored_sizes:
             plan.misfit(
-                self._path, f"has groups of {sizes} parameters here, and of {stored_sizes} in the checkpoint"
+                self._path,
+                f"has groups of {sizes} parameters here, and of {stored_sizes} in the checkpoint, "
+                "which has no names for them; leave it out of the load, "
+                "or load it with the old model and save that first",
             )
             return None
         self._check_positions_hold(parameters)

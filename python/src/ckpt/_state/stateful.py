@@ -5,11 +5,13 @@ import functools
 from collections.abc import Callable
 
 from .._arrays.registry import is_array, kind_of
+from .._arrays.torch import is_lazy
 from . import attributes, families
 from .arrangement import Arrangement
+from .bending.options import Bend
 from .object_kind import Filling, ObjectKind, Saving, Surveying, Writer
 from .plan import Call
-from .values import Node, Value
+from .values import Node, Value, child_path
 
 
 class StatefulKind(ObjectKind):
@@ -48,10 +50,32 @@ class StatefulKind(ObjectKind):
             arrangement.undo(lambda: current is None or set_state(bring_back()))
 
         state = walk.make(node, path, current)
+        if walk.bend != Bend():
+            _check_lists_of_weights(walk, current, state, path)
         # It may read the weights of a module in its state, which are filled only later.
         if any(hasattr(part, "named_parameters") for part in walk.live_parts(current)):
             walk.plan.last.append(functools.partial(set_state, state))
         walk.plan.calls.append(Call(path, load, state, functools.partial(set_aside, walk, current), undo))
+
+
+def _check_lists_of_weights(walk: Filling, live: Value, stored: Value, path: str) -> None:
+    """A list may mirror a model, as an average's does, and has no names by which to follow a change."""
+    if isinstance(live, dict) and isinstance(stored, dict):
+        for key in live.keys() & stored.keys():
+            _check_lists_of_weights(walk, live[key], stored[key], child_path(path, key))
+    elif isinstance(live, list | tuple) and isinstance(stored, list | tuple) and live:
+        here, there = (
+            [tuple(item.shape) if is_array(item) else None for item in items] for items in (live, stored)
+        )
+        weights = {
+            tuple(a.shape)
+            for p, a in walk.survey.arrays.items()
+            if p not in walk.survey.loose_arrays and not is_lazy(a)
+        }
+        if here != there and weights.issuperset(here):
+            walk.plan.misfit(
+                path, "lists other weights here than in the checkpoint; leave its object out of the load"
+            )
 
 
 def set_aside(walk: Filling, state: Value) -> Callable[[], Value]:

@@ -18,6 +18,7 @@ from .._state import global_generators
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
 from .._state.roles import Exemptions, Roles, find_exemptions
+from .._state.scalers import find_collapse
 from .._state.stored.documents import LIGHTNING_POSITION as _POSITION
 from .._state.stored.reading import NothingToApply, read_values
 from .._state.survey import Survey
@@ -200,7 +201,8 @@ class Fit:
             allow_pickle=self._session.allow_pickle,
             roles=Roles(self._survey_model(), self._exemptions, exempt_prefix=f"{_POSITION}."),
         )
-        return Encoded(encoded.blocks, encoded.values, drifts=drifts)
+        findings = find_collapse({"scaler": getattr(self._trainer.precision_plugin, "scaler", None)})
+        return Encoded(encoded.blocks, encoded.values, drifts=drifts, findings=findings)
 
     def _survey_model(self) -> Survey:
         return Survey({"state_dict": self._trainer.lightning_module})

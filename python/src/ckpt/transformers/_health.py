@@ -6,6 +6,7 @@ from .._arrays.registry import can_be_weight
 from .._arrays.torch import count_not_finite
 from .._engine.findings import Finding, not_finite
 from .._state.roles import find_exemptions
+from .._state.scalers import find_collapse
 from .._state.survey import Survey
 
 
@@ -25,7 +26,7 @@ def scan_optimizer(trainer: Trainer) -> list[Finding]:
         if can_be_weight(value) and value.dim() > 0
     }
     counts = zip(tensors, count_not_finite(tensors.values()), strict=True)
-    return [
+    return find_collapse({"scaler": trainer.accelerator.scaler}) + [
         not_finite(name, nans, infinities, values)
         for name, (nans, infinities, values) in counts
         if nans or infinities
