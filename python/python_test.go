@@ -115,7 +115,7 @@ func run(t *testing.T, env []string, program string, args ...string) string {
 // The guide's fragments cannot run alone, so each must be lines of the example that the tests run.
 func TestGuideQuotesTheExamples(t *testing.T) {
 	fragments := testenv.Snippets(t, "../docs/guides/frameworks.md", "diff")
-	examples := []string{"lightning", "transformers", "dcp"}
+	examples := []string{"lightning", "transformers", "accelerate", "dcp"}
 	require.Len(t, fragments, len(examples))
 	for i, name := range examples {
 		example, err := os.ReadFile(filepath.Join("../examples", name, "train.py"))

@@ -176,8 +176,8 @@ def buckets():
 
 
 def hidden_state():
-    model = new_sharded(mlp())
-    model.set_requires_gradient_sync(False)
+    model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (SIZE, 1), mesh_dim_names=("copies", "shards")))
+    model.set_requires_all_reduce(False)
     with ckpt.Saver("hidden") as saver:
         with pytest.raises(ckpt.UsageError, match="only FSDP can see"):
             for step in saver.steps({"model": model}, 9):

@@ -26,7 +26,7 @@ TOP_LEVEL = [
         "_saver",
         "_reader",
     ),
-    *("_store", "_operate", "dcp", "lightning", "transformers", "ps", "__init__"),
+    *("_store", "_operate", "dcp", "lightning", "transformers", "accelerate", "ps", "__init__"),
 ]
 
 

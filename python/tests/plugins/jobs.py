@@ -24,7 +24,10 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "ckpt.dcp", "ckpt.lightning", "ckpt.transformers", "transformers.models.gpt2.modeling_gpt2"]
+    [
+        *("pytest", "ckpt.accelerate", "ckpt.dcp", "ckpt.lightning", "ckpt.transformers"),
+        *("torch.distributed.fsdp", "transformers.models.gpt2.modeling_gpt2"),
+    ]
 )
 
 Work = Callable[[], object]
@@ -120,7 +123,7 @@ class _Count:
 def run_example(name: str, weights: Path, *args: object) -> None:
     """Runs examples/NAME/train.py, and writes the model that it ends with to weights."""
     sys.argv = ["train.py", *map(str, args)]
-    destroy, dist.destroy_process_group = dist.destroy_process_group, lambda: None
+    destroy, dist.destroy_process_group = dist.destroy_process_group, lambda *_: None
     write_weights(runpy.run_path(str(EXAMPLES / name / "train.py"), run_name="__main__")["model"], weights)
     if dist.is_initialized():
         destroy()

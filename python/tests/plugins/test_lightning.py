@@ -11,7 +11,7 @@ import lightning
 import pytest
 import rig
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -183,15 +183,22 @@ def test_damage_falls_back(root: Path, caplog: pytest.LogCaptureFixture) -> None
     assert_same(got, want)
 
 
-def fit_sharded(root: Path) -> None:
-    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
-    with pytest.raises(ckpt.UsageError, match="ModelParallelStrategy"):
-        fit(ckpt.lightning.Checkpoint(root), strategy=strategy, devices=2)
+class OwnWay(DDPStrategy):
+    """Saves by itself, as the strategies for DeepSpeed and FSDP1 do. Those start only on a GPU."""
+
+    def save_checkpoint(self, *_: object) -> None: ...
 
 
-def test_sharded_strategy_is_refused(root: Path) -> None:
-    jobs.succeed(partial(fit_sharded, root), 2)
+def fit_in_its_own_way(root: Path) -> None:
+    with pytest.raises(ckpt.UsageError, match="does not work under OwnWay"):
+        fit(ckpt.lightning.Checkpoint(root), strategy=OwnWay(), devices=2)
+
+
+def test_a_strategy_that_saves_by_itself_is_refused(root: Path) -> None:
+    jobs.succeed(partial(fit_in_its_own_way, root), 2)
     assert not root.exists()
+    for real in (DeepSpeedStrategy, FSDPStrategy):
+        assert real.save_checkpoint is not DDPStrategy.save_checkpoint
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -69,3 +69,11 @@ def test_what_a_trainers_callback_does_not_save_is_named(tmp_path, root):
     text = example.replace("\n    ckpt.transformers.train(", left_out.replace("\n    ", "\n"))
     result = verdict(rehearse(tmp_path, *script(tmp_path, text), root, "--output=output", steps=3))
     assert result["verdict"] == "differs" and result["causes"][0].startswith("decay ")
+
+
+@pytest.mark.parametrize("command", [["accelerate", "--cpu"], ["lightning", "--devices=2", "--shard"]])
+def test_example_on_two_ranks_is_exact(tmp_path, root, command):
+    torchrun = "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"
+    example = EXAMPLES / command[0] / "train.py", root, *command[1:]
+    done = rehearse(tmp_path, sys.executable, *torchrun, *example, steps=5)
+    assert verdict(done)["verdict"] == "exact" and not root.exists()

@@ -5,7 +5,7 @@ import sys
 
 from .._errors import UsageError
 
-OLDEST = {"torch": (2, 6), "lightning": (2, 5), "transformers": (4, 57)}
+OLDEST = {"torch": (2, 6), "lightning": (2, 5), "transformers": (4, 57), "accelerate": (1, 10)}
 
 
 def check(package: str) -> None:

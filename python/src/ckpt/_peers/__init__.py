@@ -58,5 +58,5 @@ class Peers:
         self._group.broadcast(tensor, source)
 
     def gather(self, value: T) -> list[T]:
-        """It has no time limit, so call it only right after total."""
+        """It has no time limit, so call it right after total, or where a rank may rightly take hours."""
         return self._group.gather(value)

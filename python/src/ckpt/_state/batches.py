@@ -2,6 +2,7 @@
 
 import copy
 
+from .._arrays.view import LacksData
 from .._errors import IncompatibleError
 from .data import batches, ranks
 from .data.dealing import Progress
@@ -19,6 +20,9 @@ class BatchesKind(ObjectKind):
         batches.note_start(value)
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
+        keeper = batches.keeper_of(value)
+        if keeper and not walk.survey.is_saved_by_itself(keeper):
+            raise LacksData("a Batches whose place is in ckpt.accelerate.state; keep that loader's key too")
         state = value.state_dict()
         progress = vars(batches.position_in(state).progress())
         ranks.write_notes(walk, path, {"progress": progress, "steering": only_integers(state["steering"])})

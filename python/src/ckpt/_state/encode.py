@@ -17,6 +17,7 @@ from .._errors import Error, UsageError
 from .._peers import Peers
 from .._types import Ranks
 from . import (
+    alike,
     buckets,
     composites,
     containers,
@@ -69,6 +70,7 @@ def encode(
         roles = roles or Roles(survey, history.exemptions if history else None)
         encoder = _Encoder(survey, roles, ranks, allow_pickle, is_untrained=trial == "untrained")
         known = optimizers.find_shared(survey, encoder.writers, peers) if peers and encoder.writers else {}
+        encoder.writers |= alike.find_shared(survey, peers) if peers else {}
         _encode_document(encoder, state, survey, history, is_trial=trial is not None)
         choice = Choice(encoder.pieces, compares=trial is None)
         encoder.add_pieces(choice)
@@ -143,7 +145,7 @@ class _Encoder:
 
         self._roles = roles
         self._alone = ranks.world_size == 1
-        self._allow_pickle, self._is_untrained = allow_pickle, is_untrained
+        self._allow_pickle, self.is_untrained = allow_pickle, is_untrained
         self._refusals: list[str] = []
         self._could_pickle = False
         self._names = {"__metadata__"}  # which safetensors keeps for itself
@@ -272,9 +274,10 @@ class _Encoder:
     def _encode_object(self, kind: ObjectKind, value: Value, path: str, writer: Writer) -> Node:
         if id(value) in self._within or (self._objects_within and self.survey.is_saved_by_itself(value)):
             return {"$elsewhere": type(value).__qualname__}
-        if self._is_untrained and not kind.may_be_tried_before_training:
+        if self.is_untrained and not kind.may_be_tried_before_training:
             return None
         self.document["objects"].setdefault(path, type(value).__qualname__)
+        writer = self.writers.get(id(value), writer)
         self._within.add(id(value))
         try:
             return self.as_in_object(lambda: kind.encode(self, value, path, writer))

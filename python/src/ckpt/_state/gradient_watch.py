@@ -134,7 +134,9 @@ class LoopWatch:
         """The first step has no gradient to probe, and may be saved all the same."""
         for optimizer in self._optimizers:
             if type(optimizer).__module__.startswith("torch.optim") and "zero_grad" not in vars(optimizer):
-                optimizer.zero_grad = functools.partial(self._zero_grad, optimizer)
+                listener = functools.partial(self._zero_grad, optimizer)
+                # Accelerate looks at its signature.
+                optimizer.zero_grad = functools.update_wrapper(listener, optimizer.zero_grad)
                 self._shadowed.append(optimizer)
 
     def _zero_grad(self, optimizer: Value, *args: object, **options: object) -> None:

@@ -61,6 +61,7 @@ class Surveying(Protocol):
 
 
 class Saving(Protocol):
+    is_untrained: bool  # this is only a trial, before the first step
     ranks: Ranks
     survey: Surveyed
     document: Node  # a kind may add what its fill will need
@@ -188,3 +189,7 @@ class ObjectKind(ABC):
     def shared_arrays(self, value: Value, world_size: int) -> dict[int, Writer]:
         """Returns, by ID, the arrays that value keeps equal on all ranks, and who is to write each."""
         return {}
+
+    def likely_replicas(self, value: Value) -> Iterable[Value]:
+        """Returns other objects of the state, each of which is stored once if all ranks have it alike."""
+        return ()

@@ -29,7 +29,8 @@ class OptimizerKind(ObjectKind):
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         names = self._describe(walk, value, path)
-        writer = walk.writers.get(id(value), writer)
+        if derives_from(type(value), "accelerate.optimizer", "AcceleratedOptimizer"):  # it has no state
+            writer = walk.writers.get(id(value.optimizer), writer)
         unmatched = dict(names.members)
         node = walk.encode(by_name(value.state_dict(), unmatched, names), path, writer)
         for where, member in unmatched.items():

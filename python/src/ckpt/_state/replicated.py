@@ -21,6 +21,10 @@ class Replicated(Generic[T]):
     value: T
 
 
+class OfFirstRank(Replicated[T]):
+    """All ranks have such tensors, which may differ. Only rank 0's are stored, and none are compared."""
+
+
 class ReplicatedKind(ObjectKind):
     is_container = True
 
@@ -32,7 +36,9 @@ class ReplicatedKind(ObjectKind):
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         walk.document["replicated"].append(path)
-        return walk.encode(value.value, path, Writer.ANY_RANK)
+        return walk.encode(
+            value.value, path, Writer.RANK_0 if isinstance(value, OfFirstRank) else Writer.ANY_RANK
+        )
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> None:
         walk.plan.replicated_paths.append(path)

@@ -8,7 +8,7 @@ from .._arrays.dtensor import is_dtensor
 from .._arrays.lookup import derives_from
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array
-from . import families
+from . import families, unreduced
 from .bending.entries import Follower
 from .changes import FLAGS, Aspect, Changes
 from .composites import SPARSE
@@ -59,11 +59,13 @@ def encode_gradients(walk: Saving, loop: LoopWatch | None) -> None:
             cleared.append(name)
     if cleared:
         walk.document["cleared_gradients"] = cleared
+    unreduced.encode(walk)
 
 
 def fill(walk: Filling) -> None:
     parameters = parameters_of(walk.survey, walk.stored_changes.get("trainable", {}))
     _check_classes(walk)
+    unreduced.fill(walk)
     walk.plan.last += flag_setters(walk.survey, _merged_flags(walk))
     cleared = set(walk.document.get("cleared_gradients", ()))
     for name, parameter in parameters.items():

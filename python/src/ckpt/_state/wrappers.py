@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from .._arrays.dtensor import is_dtensor
 from .._arrays.lookup import derives_from
-from .._arrays.view import LacksData
+from .._arrays.view import Array, LacksData
 from .values import Value
 
 # The attributes under which torch.compile and activation checkpointing keep a module.
@@ -44,7 +45,7 @@ def averages_over_all_ranks(ddp: Value, world_size: int) -> bool:
     return ddp.process_group.size() == world_size and all(source in averaging for source in sources)
 
 
-def check_shows_its_state(module: Value) -> None:
+def check_shows_its_state(module: Value, *, saves_unreduced: bool = True) -> None:
     """Refuses a module whose state_dict would be saved without complaint, and not bring the training back."""
     for part in module.modules():
         if derives_from(type(part), "torch.distributed.fsdp", "FullyShardedDataParallel"):
@@ -59,10 +60,11 @@ def check_shows_its_state(module: Value) -> None:
                 "partitioned by DeepSpeed's ZeRO-3, which leaves its weights empty; "
                 "call the engine's save_checkpoint in a folder of a ckpt.Store"
             )
-        if _hides_gradients(part):
+        if _hides_gradients(part, saves_unreduced):
             raise LacksData(
                 "in the middle of an accumulation whose gradients only FSDP can see; "
-                "make each step a whole accumulation, or leave set_requires_gradient_sync on"
+                "make each step a whole accumulation, or leave set_requires_gradient_sync on, "
+                "as Accelerate's sync_each_batch does"
             )
 
 
@@ -75,14 +77,21 @@ def fsdp_groups(module: Value) -> list[Value]:
     return list(getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]))
 
 
-def _hides_gradients(module: Value) -> bool:
+def unreduced_gradient(record: Value) -> Array | None:
+    """Takes FSDP2's record of a parameter."""
     # private: FSDP2 has no public way to the gradients that it has not reduced yet
-    return any(
-        getattr(group, "_partial_reduce_output", None) is not None
-        or parameter.unsharded_accumulated_grad is not None
-        or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
-        for group in fsdp_groups(module)
-        for parameter in group.fsdp_params
+    accumulated = record.unsharded_accumulated_grad
+    if accumulated is None:
+        return getattr(getattr(record, "_unsharded_param", None), "grad", None)
+    return accumulated
+
+
+def _hides_gradients(module: Value, saves_unreduced: bool) -> bool:
+    """No load could make those that are half reduced, or that tensor parallelism has split."""
+    groups = fsdp_groups(module)
+    held = (unreduced_gradient(record) for group in groups for record in group.fsdp_params)
+    return any(getattr(group, "_partial_reduce_output", None) is not None for group in groups) or any(
+        gradient is not None and (is_dtensor(gradient) or not saves_unreduced) for gradient in held
     )
 
 

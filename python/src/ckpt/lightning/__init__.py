@@ -25,6 +25,7 @@ __all__ = ["Checkpoint"]
 
 _PRIVATE_MEMBERS = (
     *(f"_checkpoint_connector.{name}" for name in ("dump_checkpoint", "resume_start", "restore_optimizers")),
+    "_checkpoint_connector.restore_optimizers_and_schedulers",
     *(f"_logger_connector.{name}" for name in ("_callback_metrics", "_current_fx", "_first_loop_iter")),
     *(f"fit_loop.{name}" for name in ("_combined_loader", "_data_fetcher", "_last_train_dl_reload_epoch")),
     *(f"fit_loop.{name}" for name in ("_load_combined_loader_states", "_restart_stage", "on_iteration_done")),
@@ -72,7 +73,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         options = {"allow_foreign": _has_ckpt_path()} | self._options
         saver = Saver(self.root, keep=self._keep, ranks=ranks, **options)
         self._fit = Fit(trainer, saver, self._when, bool(self._keep and self._keep.best))
-        self._fit.load()
+        self._fit.set_up()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._fit:
@@ -117,15 +118,15 @@ def _check_trainer(trainer: pl.Trainer) -> None:
         raise UsageError("ckpt.lightning needs the Trainer of the lightning package, not pytorch_lightning's")
     versions.check("lightning")
     require(trainer, _PRIVATE_MEMBERS, f"Lightning {lightning.__version__}")
-    # Rank 0's checkpoint must hold the whole model. A strategy for which it does not saves in its own way.
+    # A strategy that saves in its own way, as FSDP1's and DeepSpeed's do, keeps state out of the checkpoint.
     strategy = type(trainer.strategy)
-    if (
-        not issubclass(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
-        or strategy.save_checkpoint is not strategies.Strategy.save_checkpoint
+    known = strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy
+    if not any(
+        issubclass(strategy, cls) and strategy.save_checkpoint is cls.save_checkpoint for cls in known
     ):
         raise UsageError(
-            f"ckpt.lightning works on one device and under DDP, not under {strategy.__name__}: "
-            "save a sharded model with ckpt.Saver or ckpt.dcp"
+            f"ckpt.lightning does not work under {strategy.__name__}: "
+            "use one device, DDP or, to shard the model, ModelParallelStrategy"
         )
     if sum(isinstance(callback, Checkpoint) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
         raise UsageError("a Trainer can resume from only one ckpt.lightning.Checkpoint")

@@ -1,12 +1,14 @@
 """One call of Trainer.fit: what it loads, and when and what it saves."""
 
+import dataclasses
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from .._engine.load import Candidate, Staged
 from .._engine.session import Encoded, Outcome
@@ -14,7 +16,7 @@ from .._engine.status import Status
 from .._errors import Error, IncompatibleError, log
 from .._saver import Saver, session_of
 from .._schedule import Decision, Schedule, ScheduleOptions
-from .._state import global_generators
+from .._state import global_generators, replicas
 from .._state.encode import FORMAT, encode
 from .._state.replicated import Replicated
 from .._state.roles import Exemptions, Roles, find_exemptions
@@ -26,15 +28,20 @@ from .._state.trainers.drift import weights_of_majority
 from .._state.trainers.groups import Unaveraged
 from .._state.trainers.model import restore_gradients
 from .._state.trainers.wrappers import Wrappers
+from .._state.values import Node
 from .._types import Checkpoint, Ranks
 from . import _gradients, _metrics
 from ._data import Position
 from ._loop import Loop
-from ._state import State
+from ._shards import Shards
+from ._state import State, parameter_names
 
 
 class Fit:
-    """Rank 0 saves Lightning's checkpoint, and every rank saves its own position."""
+    """Rank 0 saves Lightning's checkpoint, and every rank saves its own position.
+
+    If the model is sharded, every rank saves the checkpoint as it has it.
+    """
 
     def __init__(
         self, trainer: pl.Trainer, saver: Saver, when: ScheduleOptions, after_validation: bool
@@ -45,7 +52,8 @@ class Fit:
         self._after_validation = after_validation
         self._wrappers = Wrappers()
         self._loop = Loop(trainer, self, self._wrappers)
-        self._state = State(trainer, self._wrappers)
+        self._shards = Shards(trainer) if isinstance(trainer.strategy, ModelParallelStrategy) else None
+        self._state = State(trainer, self._wrappers, self._shards)
         self._users_handler = signal.getsignal(signal.SIGTERM)
         self._user_takes_usr1 = signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL
 
@@ -58,7 +66,11 @@ class Fit:
         self._validated_step: int | None = None
         self._older_metrics: dict[str, object] = {}
 
-    def load(self) -> None:
+    def set_up(self) -> None:
+        if not self._shards:  # else it is not known yet which parts this rank needs
+            self._load()
+
+    def _load(self) -> None:
         """Leaves the newest checkpoint where Lightning restores from."""
         self._resumed = self._session.load(self._stage, None)
         loaded, self._loaded = self._loaded, {}
@@ -67,22 +79,40 @@ class Fit:
             self._loop.resume(loaded["loops"]["fit_loop"], self._position)
 
     def _stage(self, candidate: Candidate) -> Staged:
-        ranks = self._saver.ranks
         first = candidate.values(0)
         if not isinstance(first, dict) or first.get("format") != FORMAT or _POSITION not in first["state"]:
             raise IncompatibleError("it was not saved by ckpt.lightning, or needs a newer release of ckpt")
-        self._loaded, self._position = read_values(candidate, first, lambda key: key != _POSITION), None
-        if candidate.world_size == ranks.world_size:
-            own = candidate.values(ranks.rank) if ranks.rank else first
-            found = read_values(candidate, own, lambda key: key == _POSITION)
-            self._position = found[_POSITION]
+        own, named = self._own_document(candidate, first), first["state"][_POSITION].get("sharded_as", {})
+        self._loaded, self._position = self._read(candidate, first, named, lambda key: key != _POSITION), None
+        if own:
+            self._position = self._read(candidate, own, named, lambda key: key == _POSITION)[_POSITION]
+            self._loaded["state_dict"].update(self._position.pop("buffers", {}))
         return NothingToApply()
 
+    def _own_document(self, candidate: Candidate, first: Node) -> Node:
+        """Returns None if the ranks that saved had split the data in another way."""
+        ranks = self._saver.ranks
+        saved = candidate.world_size, first["state"][_POSITION].get("data_ranks", candidate.world_size)
+        if saved != (ranks.world_size, self._shards.data_ranks if self._shards else ranks.world_size):
+            return None
+        return candidate.values(ranks.rank) if ranks.rank else first
+
+    def _read(
+        self, candidate: Candidate, document: Node, named: dict[str, str], wanted: Callable[[str], bool]
+    ) -> dict[str, Any]:
+        models = None
+        if self._shards:
+            state = {key: node for key, node in document["state"].items() if wanted(key)}
+            models = self._shards.models_for(candidate, state, parameter_names(state, self._trainer), named)
+        return read_values(candidate, document, wanted, models)
+
     def prepare(self) -> None:
-        """Runs once Lightning has restored the model, and before it restores the rest."""
+        """Runs once the strategy has set the model up. Lightning has restored it, unless it is sharded."""
+        if self._shards:
+            self._load()
         owners = {"": self._trainer.lightning_module, "datamodule_": self._trainer.datamodule}  # type: ignore[attr-defined]
-        self._encode_alone({f"{name}hyper_parameters": dict(x.hparams) for name, x in owners.items() if x})
-        if self._saver.ranks.rank > 0:
+        self._try_encoding({f"{name}hyper_parameters": dict(x.hparams) for name, x in owners.items() if x})
+        if self._saver.ranks.rank > 0 and not self._shards:
             self._unaveraged = Unaveraged(self._trainer.lightning_module)
         _gradients.watch(self._trainer, self._wrappers)
         if self._resumed and self._trainer.ckpt_path is not None:
@@ -95,9 +125,10 @@ class Fit:
             )
         if self._resumed and self._position is None:
             log.warning(
-                "%d rank(s) saved and %d resume, so the epoch starts over, with new random numbers",
+                "%d rank(s) saved and %d resume%s, so the epoch starts over, with new random numbers",
                 self._resumed.world_size,
                 self._saver.ranks.world_size,
+                " on another mesh" if self._resumed.world_size == self._saver.ranks.world_size else "",
             )
 
     def start(self) -> None:
@@ -165,7 +196,7 @@ class Fit:
         except Exception:  # noqa: BLE001 (a hook may need what only a validation sets)
             log.debug("Lightning has no checkpoint yet", exc_info=True)
         else:
-            self._encode_alone(checkpoint | own)
+            self._try_encoding(checkpoint | own)
         global_generators.restore(generators)
 
     def _save(self, background: bool) -> Outcome:
@@ -187,28 +218,50 @@ class Fit:
             "metrics": _metrics.capture(self._trainer),
             "gradients": _gradients.pending(self._trainer.lightning_module),
         }
+        if self._shards:
+            position["data_ranks"] = self._shards.data_ranks
+            position["buffers"] = self._shards.buffers_in(checkpoint) if self._saver.ranks.rank else {}
+            position["sharded_as"] = self._shards.name_models(checkpoint | {_POSITION: position})
         if self._unaveraged:
             position["unaveraged"] = self._unaveraged.capture(self._trainer.optimizers)
         return checkpoint, {_POSITION: position}
 
     def _encode(self, drifts: Mapping[str, int]) -> Encoded:
+        encoded = self._encode_shards(self._shards) if self._shards else self._encode_whole(drifts)
+        findings = find_collapse({"scaler": getattr(self._trainer.precision_plugin, "scaler", None)})
+        return dataclasses.replace(encoded, findings=findings)
+
+    def _encode_whole(self, drifts: Mapping[str, int]) -> Encoded:
         checkpoint, own = self._capture()
         is_first = self._saver.ranks.rank == 0
         state = {key: Replicated(value) for key, value in checkpoint.items() if is_first} | own
-        encoded = encode(
-            state,
-            Ranks() if is_first else self._saver.ranks,
-            allow_pickle=self._session.allow_pickle,
-            roles=Roles(self._survey_model(), self._exemptions, exempt_prefix=f"{_POSITION}."),
+        ranks = Ranks() if is_first else self._saver.ranks
+        encoded = encode(state, ranks, allow_pickle=self._session.allow_pickle, roles=self._roles())
+        return Encoded(encoded.blocks, encoded.values, drifts=drifts)
+
+    def _encode_shards(self, shards: Shards) -> Encoded:
+        peers = self._session.peers()
+        try:
+            checkpoint, own = self._capture()
+            state, roles = shards.mark_replicas(checkpoint) | own, self._roles()
+        except BaseException:
+            if peers:  # or the other ranks would wait
+                replicas.compare([], peers, has_failed=True)
+            raise
+        return encode(
+            state, self._saver.ranks, allow_pickle=self._session.allow_pickle, peers=peers, roles=roles
         )
-        findings = find_collapse({"scaler": getattr(self._trainer.precision_plugin, "scaler", None)})
-        return Encoded(encoded.blocks, encoded.values, drifts=drifts, findings=findings)
+
+    def _roles(self) -> Roles:
+        return Roles(self._survey_model(), self._exemptions, exempt_prefix=f"{_POSITION}.")
 
     def _survey_model(self) -> Survey:
+        if self._shards:
+            self._shards.reshard()
         return Survey({"state_dict": self._trainer.lightning_module})
 
-    def _encode_alone(self, state: dict[str, Any]) -> Encoded:
-        return encode(state, Ranks(), allow_pickle=self._session.allow_pickle)
+    def _try_encoding(self, state: dict[str, Any]) -> None:
+        encode(state, self._saver.ranks if self._shards else Ranks(), allow_pickle=self._session.allow_pickle)
 
     def close(self) -> None:
         """Returns once every save is in the store."""

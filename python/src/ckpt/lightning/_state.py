@@ -1,6 +1,7 @@
 """Lightning's checkpoint, and what it leaves out of the model, the optimizers and the Trainer."""
 
 import collections
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable
@@ -17,15 +18,14 @@ from .._state.trainers.compare import is_same
 from .._state.trainers.groups import Groups
 from .._state.trainers.model import Settings, plain_name
 from .._state.trainers.wrappers import Wrappers
-from .._state.values import Value
+from .._state.values import Node, Value
 from . import _pruning
+from ._shards import WEIGHTS, Shards
 
 # Keys that are stored beside those of Lightning's own checkpoint.
 _MODULE_VERSIONS = "ckpt_module_versions"
 _SUPPLEMENT = "ckpt_supplement"
 
-# WeightAveraging puts the average in state_dict, and the weights in training under the second key.
-_WEIGHTS = ("state_dict", "current_model_state")
 # Any other key has been put there by a hook.
 _LIGHTNINGS = {
     *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks"),
@@ -40,9 +40,9 @@ class State:
     The second comes after those hooks, and puts back what they have changed.
     """
 
-    def __init__(self, trainer: pl.Trainer, wrappers: Wrappers) -> None:
+    def __init__(self, trainer: pl.Trainer, wrappers: Wrappers, shards: Shards | None) -> None:
         self._trainer: Any = trainer
-        self._wrappers = wrappers
+        self._wrappers, self._shards = wrappers, shards
         # Lightning has no public way to take or to hand over a checkpoint without a path.
         self._connector = trainer._checkpoint_connector
         self._groups: list[Groups] = []
@@ -60,7 +60,7 @@ class State:
     def capture(self, *, is_preempted: bool) -> dict[str, Value]:
         """Every rank must call it, since hooks and sharded optimizers may be collective."""
         assert self._settings
-        checkpoint = self._connector.dump_checkpoint(weights_only=False)
+        checkpoint = self._dump()
         _drop_functions_of_schedulers(checkpoint)
         checkpoint[_MODULE_VERSIONS] = getattr(checkpoint["state_dict"], "_metadata", None)
         checkpoint[_SUPPLEMENT] = {
@@ -72,6 +72,10 @@ class State:
             "stopped_by": self._stopped_by(is_preempted),
         }
         return checkpoint
+
+    def _dump(self) -> dict[str, Value]:
+        with self._shards.dumping_plainly() if self._shards else contextlib.nullcontext():
+            return self._connector.dump_checkpoint(weights_only=False)
 
     def _optimizers(self) -> list[tuple[Groups, Value]]:
         optimizers = self._trainer.optimizers
@@ -96,6 +100,8 @@ class State:
         stored["state_dict"]._metadata = stored.pop(_MODULE_VERSIONS)  # where PyTorch reads them
         self._supplement, self._stored = stored.pop(_SUPPLEMENT, {}), stored
         self._groups_at_epoch_start = self._supplement.get("groups_at_epoch_start", [])
+        if self._shards:
+            self._shards.load_plainly(self._wrappers)
         self._wrappers.around(self._trainer.strategy, "load_model_state_dict", self._load_weights)
         self._wrappers.around(self._connector, "restore_optimizers", self._restore_optimizers)
 
@@ -120,7 +126,7 @@ class State:
         load(checkpoint | {"state_dict": weights}, strict=strict)
 
     def _hand_over(self) -> None:
-        large = (*_WEIGHTS, "optimizer_states", "callbacks")
+        large = (*WEIGHTS, "optimizer_states", "callbacks")
         self._connector._loaded_checkpoint = self._handed_over = {
             key: copy.copy(value) if key in large else copy.deepcopy(value)
             for key, value in self._stored.items()
@@ -144,6 +150,8 @@ class State:
             groups.note_loaded(optimizer, state)
 
     def before_start_hooks(self) -> None:
+        if self._shards:
+            self._shards.reshard()
         for groups, optimizer in self._optimizers():
             groups.rewind(optimizer)
         callbacks = self._trainer.callbacks
@@ -178,7 +186,7 @@ class State:
             self._connector.restore_model()
             call._call_callbacks_on_load_checkpoint(trainer, self._handed_over)
         elif "state_dict" in changed or not now:  # also if precision has widened the weights after the load
-            weights = self._handed_over.get(_WEIGHTS[1], self._handed_over[_WEIGHTS[0]])
+            weights = self._handed_over.get(WEIGHTS[1], self._handed_over[WEIGHTS[0]])
             trainer.strategy.load_model_state_dict(self._handed_over | {"state_dict": weights}, strict=False)
         if not has_finished:
             self._check_late_keys()
@@ -219,10 +227,18 @@ class State:
 
     def _dump_if_possible(self) -> dict[str, Value]:
         try:
-            return self._connector.dump_checkpoint(weights_only=False)
+            return self._dump()
         except Exception:  # noqa: BLE001 (a hook may need what only a step or a validation sets)
             log.debug("Lightning has no checkpoint yet", exc_info=True)
             return {}
+
+
+def parameter_names(state: Node, trainer: pl.Trainer) -> list[list[list[str]]]:
+    """Returns those in each group of each optimizer of an encoded checkpoint, or else of the live ones."""
+    if _SUPPLEMENT in state:
+        return [optimizer["groups"] for optimizer in state[_SUPPLEMENT]["optimizers"]]
+    model = trainer.lightning_module
+    return [Groups(model, optimizer).describe(optimizer)["groups"] for optimizer in trainer.optimizers]
 
 
 def _drop_functions_of_schedulers(checkpoint: dict[str, Value]) -> None:

@@ -19,8 +19,9 @@ from .._saver import Saver, session_of
 from .._schedule import DEFAULT_MAX_FAILED_SAVES, ScheduleOptions
 from .._state.trainers.wrappers import require
 from .._types import Keep, Ranks
+from . import _sharding
 from ._callback import AlreadyFinished, Callback, ranking_metric
-from ._resume import restore
+from ._resume import Download
 from ._state import PRIVATE_MEMBERS
 
 __all__ = ["train"]
@@ -49,6 +50,7 @@ def train(
     args = trainer.args
     if args.save_only_model:
         raise UsageError("with save_only_model, a restart would lose the optimizer's state")
+    _sharding.check(trainer)
     if "ranks" in options:
         raise UsageError("the ranks are the Trainer's; leave out ranks=")
     when = ScheduleOptions(grace=grace, max_failed_saves=max_failed_saves)
@@ -62,12 +64,16 @@ def train(
             if resume_from_checkpoint is True:
                 resume_from_checkpoint = get_last_checkpoint(args.output_dir) or True  # type: ignore[no-untyped-call]
             _confine(trainer, f"{saver.root}-output")
-        resumed = restore(saver, Reader(saver.root, binary=options.get("binary")), args, stack)
+        download = Download(saver, Reader(saver.root, binary=options.get("binary")), args)
+        stack.callback(download.remove)
+        resumed = download.restore()
+        if resumed:
+            _sharding.check_can_resume(trainer, resumed.directory)
         if resumed and resume_from_checkpoint:
             log.warning(
                 "resuming from step %d in %s, whatever resume_from_checkpoint says", resumed.step, root
             )
-        callback = Callback(trainer, session_of(saver), when, resumed)
+        callback = Callback(trainer, session_of(saver), when, resumed, download.remove)
         stack.callback(callback.close)
         trainer.add_callback(callback)
         stack.callback(trainer.remove_callback, callback)

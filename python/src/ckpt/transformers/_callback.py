@@ -17,9 +17,10 @@ from .._state.trainers.wrappers import Wrappers
 from .._state.values import Value
 from .._types import Checkpoint
 from ._folders import Folders
-from ._health import exempt_weights, scan_optimizer
+from ._health import exempt_weights, scan
 from ._ranks import on_every_rank
 from ._resume import new_scratch, output_dir, step_of
+from ._sharding import check_is_complete
 from ._state import State
 
 
@@ -40,8 +41,15 @@ class Callback(TrainerCallback):
     """
 
     def __init__(
-        self, trainer: Trainer, session: Session, when: ScheduleOptions, resumed: Checkpoint | None
+        self,
+        trainer: Trainer,
+        session: Session,
+        when: ScheduleOptions,
+        resumed: Checkpoint | None,
+        after_load: Callable[[], None],
     ) -> None:
+        """after_load runs once every rank has taken a step, and so has loaded all that it will."""
+        self._after_load = after_load
         self._trainer: Value = trainer
         self._args, self._resumed = trainer.args, resumed
         self._session, self._schedule = session, Schedule(session, when)
@@ -76,6 +84,7 @@ class Callback(TrainerCallback):
             raise Error(f"the Trainer has started over after step {self._stored_step} was stored")
         self._state.after_start_hooks()
         if self._resumed and self._state.has_finished:
+            on_every_rank(args, lambda: None)  # no rank may remove a folder that another still reads
             raise AlreadyFinished
         on_every_rank(args, self._state.check)
         if self._resumed:
@@ -163,6 +172,7 @@ class Callback(TrainerCallback):
         if not self._is_tried and not self._is_stopping:
             self._is_tried = True
             on_every_rank(self._args, self._try_saving)
+            self._after_load()
         if self._is_due and not self._ends_epoch(control):
             self._store(loss, is_last=False)
 
@@ -199,8 +209,9 @@ class Callback(TrainerCallback):
         is_early = step < state.max_steps and not self._schedule.signals.is_received
         has_stopped_early = trainer.control.should_training_stop and is_early
         on_every_rank(args, lambda: self._state.write(folder, loss, has_stopped_early=has_stopped_early))
+        on_every_rank(args, lambda: None if args.process_index else check_is_complete(trainer, folder))
         status = Status(step, int(state.epoch or 0), self._metrics_of(state))
-        findings = drifted(self._drifts) + scan_optimizer(trainer)
+        findings = drifted(self._drifts) + scan(trainer, self._exempt, with_weights=not self._state.is_whole)
         self._latest_save = self._folders.prepare_save(folder, status, findings, self._exempt)
         self._stored_step, self._is_due = step, False
         if self._is_stopping or is_last:

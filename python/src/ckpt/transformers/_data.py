@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped, unused-ignore]
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 

@@ -15,6 +15,7 @@ from .dealing import PlaceLost, Progress, carry_over, deal_of, is_distributed
 from .draws import Generators
 from .epoch import Epoch, Position
 from .indexed import IndexedEpoch, is_indexed, samplers_of
+from .kept import KEEPER, Kept, KeptEpoch
 from .leftovers import Leftovers
 from .steering import Steering, only_integers
 from .streamed import StreamedEpoch
@@ -38,7 +39,8 @@ class Batches(Generic[T]):
     def __init__(self, loader: Iterable[T], *, may_restart_epoch: bool = False) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(f"Batches needs a loader or another iterable, not a {type(loader).__qualname__}")
-        self._loader, self._may_restart_epoch = loader, may_restart_epoch
+        self._loader: Value = loader
+        self._may_restart_epoch = may_restart_epoch
         self._is_indexed = is_indexed(loader)
         self._sort: type[Epoch] = IndexedEpoch if self._is_indexed else StreamedEpoch
         # Python's own iterators cannot begin again. Other classes may, in their __iter__.
@@ -87,7 +89,7 @@ class Batches(Generic[T]):
         return f"the loader has no batches in epoch {epoch}"
 
     def _open(self, beginning: Position) -> Epoch:
-        loader = self._loader
+        steering, loader = note_start(self), self._loader
         self._unused = self._unused or _Unused(loader)
         if self._leftovers is None:
             if not self._is_indexed:
@@ -95,7 +97,7 @@ class Batches(Generic[T]):
             self._leftovers = Leftovers(samplers_of(loader) if self._is_indexed else parts.chain_of(loader))
         self._leftovers.put_back(beginning.counters)
         beginning = dataclasses.replace(beginning.beginning(), deal=self._deal())
-        return self._sort(loader, self._leftovers, note_start(self), beginning)
+        return self._sort(loader, self._leftovers, steering, beginning)
 
     def _deal(self) -> Node:
         return deal_of(self._loader) if self._is_indexed else None
@@ -107,23 +109,24 @@ class Batches(Generic[T]):
         return _FORMAT | vars(position) | {"steering": note_start(self).describe()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = Position()
         try:
-            if not (isinstance(state, Mapping) and _FORMAT.items() <= state.items()):
-                raise PlaceLost("it was not saved from a Batches; keep in the state what this run had there")
-            saved = position_in(state)
-            deal = self._deal()
-            if saved.deal and deal and saved.deal["ranks"] != deal["ranks"]:
-                saved = Position(
-                    *carry_over([saved.progress()], deal), deal, steering=only_integers(saved.steering)
-                )
-            self._lost = "it was interrupted"
-            with note_start(self).replaying(saved.steering):
-                self._go_to(saved)
+            self._find(state)
         except PlaceLost as why:
             self._lost = str(why)
-            self._wait_at(_start_over(self, saved.epoch, why))
+            self._wait_at(_start_over(self, state["epoch"] if _is_ours(state) else 0, why))
         self._lost = None
+
+    def _find(self, state: Mapping[str, Any]) -> None:
+        if not _is_ours(state):
+            raise PlaceLost("it was not saved from a Batches; keep in the state what this run had there")
+        saved, deal = position_in(state), self._deal()
+        if saved.deal and deal and saved.deal["ranks"] != deal["ranks"]:
+            saved = Position(
+                *carry_over([saved.progress()], deal), deal, steering=only_integers(saved.steering)
+            )
+        self._lost = "it was interrupted"
+        with note_start(self).replaying(saved.steering):
+            self._go_to(saved)
 
     def _wait_at(self, beginning: Position) -> None:
         self._current, self._beginning = None, beginning
@@ -196,6 +199,10 @@ class _Unused:
         self._generators.restore(self._drawn)
 
 
+def _is_ours(state: Value) -> bool:
+    return isinstance(state, Mapping) and _FORMAT.items() <= state.items()
+
+
 def _start_over(batches: Batches[Value], epoch: int, why: PlaceLost) -> Position:
     if not batches._may_restart_epoch:
         raise IncompatibleError(
@@ -207,8 +214,17 @@ def _start_over(batches: Batches[Value], epoch: int, why: PlaceLost) -> Position
 
 def note_start(batches: Batches[Value]) -> Steering:
     """What changes in the loader's samplers after the first call counts as changed by training."""
+    if keeper := getattr(type(batches._loader), KEEPER, None):
+        keeper.may_restart_epoch |= batches._may_restart_epoch
+        batches._loader, batches._sort = Kept(keeper), KeptEpoch
+        batches._steering = batches._leftovers = batches._unused = None
     batches._steering = batches._steering or Steering(batches._loader)
     return batches._steering
+
+
+def keeper_of(batches: Batches[Value]) -> Value:
+    """Returns None if batches keeps its place itself."""
+    return batches._loader.keeper if isinstance(batches._loader, Kept) else None
 
 
 def needs_every_rank(batches: Batches[Value]) -> bool:

@@ -10,7 +10,7 @@ from ..object_kind import Surveyed
 from ..values import Node, Value, children_of
 from . import dcp, parts
 
-# What each rank of ckpt.lightning saves for itself. Only rank 0 saves the other keys.
+# What each rank of ckpt.lightning saves for itself. For the other keys, rank 0's count.
 LIGHTNING_POSITION = "ckpt_position"
 
 
@@ -61,6 +61,7 @@ def _with_keys_of_first_rank(stored: Callable[[int], Node]) -> Callable[[int], N
 
     def document(rank: int) -> Node:
         own = stored(rank) if rank else first
-        return first | {"state": first["state"] | own["state"], "generators": own["generators"]}
+        position = {LIGHTNING_POSITION: own["state"][LIGHTNING_POSITION]}
+        return first | {"state": first["state"] | position, "generators": own["generators"]}
 
     return document

@@ -15,11 +15,18 @@ from .nodes import dict_node, new_document
 from .parts import some
 
 
-def read_values(candidate: Candidate, document: Node, wanted: Callable[[str], bool]) -> dict[str, Value]:
-    """Returns the wanted keys of an encoded state, as new values with their tensors on the CPU."""
+def read_values(
+    candidate: Candidate, document: Node, wanted: Callable[[str], bool], models: Value = None
+) -> dict[str, Value]:
+    """Returns the wanted keys of an encoded state, as new values with their tensors on the CPU.
+
+    A tensor that has a counterpart in the tree models is placed as that is, and only its share is read.
+    """
     planner = Planner(candidate, document, Ranks(), Survey({}))
     stored = children_of(document["state"]) or {}
-    values = {key: planner.make(node, key) for key, node in stored.items() if wanted(key)}
+    values = {
+        key: planner.make(node, key, models and models[key]) for key, node in stored.items() if wanted(key)
+    }
     plan = planner.plan
     if plan.misfits:
         raise IncompatibleError("it cannot be loaded:\n  " + "\n  ".join(plan.misfits))

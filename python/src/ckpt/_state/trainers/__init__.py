@@ -1,1 +1,1 @@
-"""What the checkpoints of Lightning and Transformers both leave out. Only their plug-ins import this."""
+"""What the checkpoints of Lightning and Transformers both leave out. Only plug-ins import this."""

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 
 import torch
 
+from ..._arrays.dtensor import is_dtensor
 from ..values import Value
 
 
 def is_same(live: Value, stored: Value) -> bool:
-    """Says False when in doubt. Tensors may be on different devices."""
+    """Says False when in doubt. Tensors may be on different devices. It compares only this rank's shards."""
+    if is_dtensor(live) or is_dtensor(stored):
+        is_alike = is_dtensor(live) and is_dtensor(stored) and live.placements == stored.placements
+        return is_alike and is_same(live.to_local(), stored.to_local())
     if isinstance(live, torch.Tensor) or isinstance(stored, torch.Tensor):
         return (
             isinstance(live, torch.Tensor)

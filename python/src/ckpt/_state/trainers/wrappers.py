@@ -7,13 +7,13 @@ from typing import Any
 from ..._errors import UsageError
 
 
-def require(trainer: object, members: Iterable[str], framework: str) -> None:
+def require(trainer: object, members: Iterable[str], framework: str, owner: str = "Trainer") -> None:
     """Refuses a release that lacks one of these dotted names, even if only a resume would use it."""
     for member in members:
         try:
             operator.attrgetter(member)(trainer)
         except AttributeError:
-            raise UsageError(f"ckpt does not work with {framework}, whose Trainer lacks {member}") from None
+            raise UsageError(f"ckpt does not work with {framework}, whose {owner} lacks {member}") from None
 
 
 class Wrappers:
