@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import os
 import random
 import signal
 from functools import partial
@@ -286,12 +287,13 @@ def shard(folder, options):
 BF16_SUMMED_IN_FLOAT32 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
         {"fsdp": {}},
-        pytest.param({"fsdp": {}, "sync_each_batch": True}, marks=pytest.mark.long),
-        pytest.param({"fsdp": {"mixed_precision_policy": BF16_SUMMED_IN_FLOAT32}}, marks=pytest.mark.long),
+        {"fsdp": {}, "sync_each_batch": True},
+        {"fsdp": {"mixed_precision_policy": BF16_SUMMED_IN_FLOAT32}},
     ],
 )
 def test_a_sharded_model_resumes_exactly(tmp_path, options):
@@ -309,6 +311,30 @@ def test_the_first_epoch_has_the_order_of_a_run_without_ckpt():
         return [(batch.tolist(), loader.end_of_dataloader) for batch in loader]
 
     assert order(True) == order(False)
+
+
+def read_with_other_seeds():
+    accelerator = new_accelerator()
+    torch.manual_seed(dist.get_rank())
+    loader = accelerator.prepare(DataLoader(range(11), 2, shuffle=True))
+    ckpt.accelerate.state(accelerator)
+    epochs = [
+        torch.cat([accelerator.gather_for_metrics(batch) for batch in loader]).tolist() for _ in range(3)
+    ]
+    assert [sorted(order) for order in epochs] == 3 * [list(range(11))]
+    assert len(set(map(tuple, epochs))) == 3
+
+
+def test_ranks_with_other_seeds_still_share_out_each_epoch():
+    jobs.succeed(read_with_other_seeds, 2)
+
+
+def test_workers_end_with_their_epoch():
+    accelerator = new_accelerator()
+    loader = accelerator.prepare(DataLoader(range(4), num_workers=1, collate_fn=lambda _: os.getpid()))
+    ckpt.accelerate.state(accelerator)
+    (worker,) = set(loader)
+    assert not rig.is_running(worker)
 
 
 def test_a_resume_loads_no_earlier_examples_and_needs_no_seed(root):

@@ -202,6 +202,24 @@ def keep_a_slice(root):
         fit(root, (2, 1), every=100, crash_at=1)
 
 
+def leave_a_weight_to_each_rank(root):
+    def shard_one_layer(self):
+        fully_shard(self.layers[0], mesh=self.device_mesh["data_parallel"])
+
+    def make_experts(self):
+        self.layers[2].weight.data += dist.get_rank()
+
+    for configure, mesh, crash_at in ((shard_one_layer, (2, 1), 1), (make_experts, (1, 2), 0)):
+        Model.configure_model = configure
+        with pytest.raises(ckpt.UsageError, match=r"layers\.2\.\w+ differs among the ranks"):
+            fit(root, mesh, crash_at=crash_at)
+
+
+def test_weights_that_would_be_stored_for_one_rank_only_are_refused(root):
+    jobs.succeed(partial(leave_a_weight_to_each_rank, root), 2)
+    assert not rig.stored_steps(root)
+
+
 @pytest.mark.long
 def test_a_tensor_that_no_load_could_shard_is_refused_after_the_first_step(root):
     jobs.succeed(partial(keep_a_slice, root), 2)

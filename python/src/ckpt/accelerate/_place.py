@@ -77,6 +77,7 @@ class Place:
         self.loader, self._key, self._base = loader, key, loader.base_dataloader
         self.may_restart_epoch = False
         self.is_in_loop = False  # also after a load, if the next loop is to go on within an epoch
+        self._ranks: int = accelerate.PartialState().num_processes  # type: ignore[has-type]
         self._iterate = type(loader).__iter__
         if parts.is_torchdata(self._base):
             drop_unread_iterator(self._base)
@@ -99,7 +100,7 @@ class Place:
         """A dispatcher joins a batch for each rank, all of which the first rank reads."""
         loader = self.loader
         joins = isinstance(loader, DataLoaderDispatcher) and not (loader.split_batches or loader.submesh_tp)
-        return int(loader.state.num_processes) if joins else 1
+        return self._ranks if joins else 1
 
     def has_just_begun(self) -> bool:
         return self.is_in_loop and self._taken == 1
@@ -144,7 +145,7 @@ class Place:
 
         handing.around(self._base, "__iter__", hand_over)
         opening.around(loader, "set_epoch", lambda *_: None)  # Passes tells the samplers
-        if isinstance(loader, DataLoaderDispatcher) and accelerate.PartialState().num_processes > 1:
+        if isinstance(loader, DataLoaderDispatcher) and self._ranks > 1:
             opening.around(loader, "slice_fn", self._keeping_padding(is_resumed=ahead is not None))
         synchronized = vars(loader).get("rng_types")
         if ahead is not None:

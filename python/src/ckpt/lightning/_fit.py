@@ -168,6 +168,8 @@ class Fit:
 
     def at_rest(self, ends_epoch: bool) -> None:
         step = self._trainer.global_step
+        if self._shards and self._untried_until >= 0 and (peers := self._session.peers()):
+            self._shards.check_replicas(peers, has_stepped=step > self._untried_until)
         is_validated = self._after_validation and self._validated_step == step
         decision = self._schedule.decide(step, wants_save=is_validated or (ends_epoch and self._after_epoch))
         if decision is Decision.STOP:

@@ -13,11 +13,17 @@ from lightning.pytorch.strategies import Strategy
 
 from .._arrays.dtensor import KIND as DTENSORS
 from .._arrays.dtensor import is_dtensor
-from .._arrays.registry import kind_of_tag
-from .._arrays.view import LacksData
+from .._arrays.registry import kind_of_tag, view
+from .._arrays.torch import KIND as TENSORS
+from .._arrays.torch import is_lazy
+from .._arrays.view import LacksData, Role
 from .._engine.load import Candidate
 from .._errors import UsageError
+from .._peers import Peers
+from .._state import replicas
 from .._state import wrappers as module_wrappers
+from .._state.object_kind import Writer
+from .._state.replicas import Replica
 from .._state.replicated import OfFirstRank, Replicated
 from .._state.trainers.model import parameters_by_name, plain_name
 from .._state.trainers.wrappers import Wrappers
@@ -76,6 +82,22 @@ class Shards:
         wrappers.add(
             connector, "restore_optimizers_and_schedulers", before=lambda: connector.restore_optimizers()
         )
+
+    def check_replicas(self, peers: Peers, *, has_stepped: bool) -> None:
+        """Refuses plain weights that differ by design, since one rank's stand for all. It is collective."""
+        if has_stepped and self.data_ranks == 1:  # a GPU's sums may round otherwise on each rank
+            return
+        self.reshard()
+        plain = [
+            Replica(name, view(weight), Role.WEIGHTS, range(peers.world_size), Writer.ANY_RANK)
+            for name, weight in parameters_by_name(self._model).items()
+            if TENSORS.owns(type(weight)) and not (is_dtensor(weight) or is_lazy(weight))
+        ]
+        if differing := sorted(replicas.compare(plain, peers).differing):
+            raise UsageError(
+                f"the state cannot be saved: {differing[0]} differs among the ranks, and is not a DTensor; "
+                "shard it in configure_model, or give it the same values on all ranks"
+            )
 
     def mark_replicas(self, checkpoint: dict[str, Value]) -> dict[str, Value]:
         """What is not sharded of the weights and their optimizers is the same everywhere."""

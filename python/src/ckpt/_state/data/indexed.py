@@ -83,6 +83,7 @@ class IndexedEpoch(Epoch):
     def take(self) -> Value:
         self._follow_batch_size()
         if not self._has_batch(0):
+            self._batches = None  # which ends its workers, unless they are persistent
             raise StopIteration
         is_direct = not (self._loader.num_workers or self._loader.pin_memory)
         try:
