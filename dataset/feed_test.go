@@ -56,7 +56,7 @@ const clean = "click:1 user:7 items:8 items:18446744073709551615\nother:x user:9
 func TestFilesAsPeopleSaveThem(t *testing.T) {
 	want := dataset.Batch{Len: 2, Keys: [][]uint64{{7, 9}, {8, 1<<64 - 1}}, Lengths: [][]int{{1, 1}, {2, 0}}, Dense: [][]float32{{1, 0.5}}}
 	for _, text := range []string{
-		clean, gzipped(clean), "\ufeff" + clean, strings.ToUpper(clean), strings.TrimSpace(clean), "Clicks: 1 May\n\n# a note\n" + clean,
+		clean, gzipped(clean), "\ufeff" + clean, strings.ToUpper(clean), clean + "# the end", "Clicks: 1 May\n\n# a note\n" + clean,
 		strings.ReplaceAll(clean, "other:x ", "\ufeff"), // files that were joined
 		strings.ReplaceAll(clean, "\n", " \r\n\r\n"), strings.ReplaceAll(clean, " ", "\t"), strings.ReplaceAll(clean, " ", ", "),
 	} {
@@ -69,13 +69,18 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 func TestABadLineIsNamed(t *testing.T) {
 	packed := gzipped(strings.Repeat(clean, 100))
 	for text, message := range map[string]string{
-		clean + "\nclick:1 user:-3":              `line 4: "user:-3": a key is a whole number`,
+		clean + "\nclick:1 user:-3\n":            `line 4: "user:-3": a key is a whole number`,
 		"click:nan user:1\n" + clean:             `line 1: "click:nan": a dense value is a finite number`,
-		clean + "user:1":                         `line 3: slot "click" has 0 values, want 1`,
-		clean + "click:0,5 user:1":               `line 3: "5" is not of the form SLOT:VALUE`,
-		clean + "a:1":                            `line 3: it has none of the slots`,
+		clean + "user:1\n":                       `line 3: slot "click" has 0 values, want 1`,
+		clean + "click:0,5 user:1\n":             `line 3: "5" is not of the form SLOT:VALUE`,
+		clean + "a:1\n":                          `line 3: it has none of the slots`,
 		"1 0 1 7 2 8 9\n1 0 1 7 2 8 9\n":         `is not of the form SLOT:VALUE`,
 		"click:1 user:7\n":                       `no example of the pass has the slot "items"`,
+		clean + "click:1 user:73":                `line 3 has no line end, so the file may have been cut short`,
+		gzipped(clean + "click:1 user:7"):        `line 3 has no line end`,
+		"1:click 7:user 8:items\n":               `"1:click" seem to be KEY:SLOT`,
+		"1 7:user 8:items\n0 9:user\n":           `"9:user" seem to be KEY:SLOT`,
+		"click:1 7:user 8:items\n":               `"7:user" seem to be KEY:SLOT`,
 		"\n":                                     `the pass has no examples`,
 		strings.ReplaceAll(clean, "\n", "\r"):    `bare CR`,
 		"click:1 user:7 items:8:0.5\n":           `"items:8:0.5" is not of the form SLOT:VALUE`,

@@ -3,6 +3,7 @@ package dataset
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"errors"
 	"fmt"
@@ -26,7 +27,9 @@ type file struct {
 	keyEnds []uint32
 	floats  []float32
 	// hasSlot says which sparse slots occur at all.
-	hasSlot  []bool
+	hasSlot []bool
+	// swapped has, for each sparse slot, a field that looks like KEY:SLOT, or "".
+	swapped  []string
 	checksum uint64
 }
 
@@ -60,7 +63,7 @@ func parse(r io.Reader, options Options) (*file, error) {
 
 func newParser(options Options) *parser {
 	p := &parser{
-		file:    file{keyEnds: []uint32{0}, hasSlot: make([]bool, len(options.Sparse))},
+		file:    file{keyEnds: []uint32{0}, hasSlot: make([]bool, len(options.Sparse)), swapped: make([]string, len(options.Sparse))},
 		options: options, slots: map[string]int{},
 		lineKeys: make([][]uint64, len(options.Sparse)), lineFloats: make([][]float32, len(options.Dense)),
 	}
@@ -73,6 +76,12 @@ func newParser(options Options) *parser {
 func (p *parser) parseLines(r io.Reader) (*file, error) {
 	lines, sum, number := bufio.NewScanner(r), xxh3.New(), 0
 	lines.Buffer(make([]byte, 1<<16), maxLineBytes)
+	hasLineEnd := false
+	lines.Split(func(data []byte, atEOF bool) (int, []byte, error) {
+		length, line, err := bufio.ScanLines(data, atEOF)
+		hasLineEnd = length > len(line)
+		return length, line, err
+	})
 	var titleError error
 	for lines.Scan() && lines.Err() == nil { // a failed read can leave half a line
 		number++
@@ -85,9 +94,12 @@ func (p *parser) parseLines(r io.Reader) (*file, error) {
 			continue
 		}
 		_, _ = sum.WriteString(line) // a hash does not fail
+		if !hasLineEnd {
+			return nil, fmt.Errorf("line %d has no line end, so the file may have been cut short, after %q; if it is whole, end it with a newline", number, line[max(0, len(line)-30):])
+		}
 		err := p.parseLine(line)
 		if err != nil {
-			err = fmt.Errorf("line %d: %w", number, err)
+			err = fmt.Errorf("line %d: %w%s", number, err, p.adviceOnOrder(line))
 		}
 		if err != nil && (p.examples > 0 || titleError != nil || p.namesASlot(line)) {
 			return nil, err
@@ -105,6 +117,42 @@ func (p *parser) parseLines(r io.Reader) (*file, error) {
 	}
 	p.checksum = sum.Sum64()
 	return &p.file, nil
+}
+
+// adviceOnOrder explains a bad line if more of its fields end with a slot than start with one.
+func (p *parser) adviceOnOrder(line string) string {
+	example, surplus := "", 0
+	for field := range strings.FieldsFuncSeq(line, isSeparator) {
+		_, value, isKnown := p.splitField(field)
+		_, endsWithASlot := p.slots[strings.ToLower(value)]
+		if endsWithASlot && !isKnown {
+			example, surplus = cmp.Or(example, field), surplus+1
+		} else if isKnown && !endsWithASlot {
+			surplus--
+		}
+	}
+	if surplus <= 0 {
+		return ""
+	}
+	return adviseSwap(example)
+}
+
+func adviseSwap(field string) string {
+	if field == "" {
+		return ""
+	}
+	return fmt.Sprintf("; fields such as %.60q seem to be KEY:SLOT, and must be SLOT:KEY", field)
+}
+
+// noteIfSwapped keeps a field that was passed over, in case the slot that it ends with never occurs.
+func (p *parser) noteIfSwapped(field, value string) {
+	if p.examples > 0 { // a file is written in one order throughout
+		return
+	}
+	slot, isKnown := p.slots[strings.ToLower(value)]
+	if isKnown && slot < len(p.swapped) {
+		p.swapped[slot] = field
+	}
 }
 
 // namesASlot tells a bad first example from a title.
@@ -147,6 +195,7 @@ func (p *parser) parseLine(line string) error {
 		if !isKnown && (!strings.Contains(field, ":") || p.startsWithASlot(field)) {
 			return fmt.Errorf("%.40q is not of the form SLOT:VALUE", field)
 		} else if !isKnown {
+			p.noteIfSwapped(field, value)
 			continue
 		}
 		if err := p.addValue(slot, value); err != nil {

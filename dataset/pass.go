@@ -50,7 +50,7 @@ func loadPass(ctx context.Context, fsys fs.FS, names []string, options Options) 
 	}
 	for slot, name := range options.Sparse {
 		if !slices.ContainsFunc(p.files, func(f *file) bool { return f.hasSlot[slot] }) {
-			return nil, fmt.Errorf("%q in %s: no example of the pass has the slot %q", names, fsys, name)
+			return nil, fmt.Errorf("%q in %s: no example of the pass has the slot %q%s", names, fsys, name, adviseSwap(p.files[0].swapped[slot]))
 		}
 	}
 	return p, nil

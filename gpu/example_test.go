@@ -16,7 +16,7 @@ func Example() {
 		}
 	}
 	ctx := context.Background()
-	table, err := ps.NewSparseTable(ps.SparseConfig{Dim: 2}, ps.Place{})
+	table, err := ps.NewSparseTable(ps.SparseConfig{Dim: 2, EmbeddingThreshold: 10}, ps.Place{})
 	check(err)
 	cache, err := gpu.New(gpu.Local(table), gpu.Options{Settings: map[string]float32{"learning_rate": 0.1}})
 	check(err)

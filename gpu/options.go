@@ -10,24 +10,20 @@ import (
 )
 
 // Options configure a Cache. The zero value trains one slot on the host with
-// the built-in settings.
+// the table's settings.
 type Options struct {
 	// Slots lists the model's sparse inputs, in the order that batches use.
 	Slots []Slot
 
-	// Settings holds optimizer settings under Paddle's names. These are the
-	// names, with the values that omitted ones take:
+	// Settings replace those of the table, which the cache otherwise trains by. They
+	// have Paddle's names:
 	//
-	//	nonclk_coeff   0.1     mf_create_thresholds  10
-	//	clk_coeff      1       mf_initial_range      0.0001
-	//	learning_rate  0.05    mf_learning_rate      0.05
-	//	initial_g2sum  3       mf_initial_g2sum      3
-	//	min_bound      -10     mf_min_bound          -10
-	//	max_bound      10      mf_max_bound          10
-	//	initial_range  0 (accepted and, as in Paddle, unused)
-	//
-	// Those that start with mf apply to the embedding, the rules beside them to
-	// the scalar weight. The cache trains by these, not by the table's rules.
+	//	nonclk_coeff, clk_coeff   the score's coefficients
+	//	mf_create_thresholds      the score at which a row gets its embedding
+	//	learning_rate, initial_g2sum, min_bound, max_bound
+	//	                          the scalar weight's rule; with mf_ before them, the embedding's
+	//	mf_initial_range          the range of a new embedding
+	//	initial_range             accepted and, as in Paddle, unused
 	Settings map[string]float32
 
 	// Backend holds and trains the rows. The default is Host{}.
@@ -76,8 +72,7 @@ func (o Options) engineConfig(table ps.SparseConfig) (engine.Config, error) {
 	if err != nil {
 		return engine.Config{}, err
 	}
-	rule, err := parseSettings(o.Settings)
-	rule.Dim, rule.Seed = table.Dim, table.Seed
+	rule, err := applySettings(table.RowFormat().CTR, o.Settings)
 	return engine.Config{Rule: rule, Slots: slots}, err
 }
 

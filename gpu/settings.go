@@ -11,11 +11,8 @@ import (
 	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
-func parseSettings(settings map[string]float32) (rowrule.CTR, error) {
-	adaGrad := rowrule.Rule{Kind: rowrule.AdaGrad, LearningRate: 0.05, InitialG2Sum: 3, MinBound: -10, MaxBound: 10}
-	rule := rowrule.CTR{Weight: adaGrad, Embedding: adaGrad, NonClickCoeff: 0.1, ClickCoeff: 1, EmbeddingThreshold: 10, ShowScale: true}
-	rule.Embedding.InitialRange = 1e-4
-
+// applySettings returns the table's rule, with the settings in place of its own.
+func applySettings(rule rowrule.CTR, settings map[string]float32) (rowrule.CTR, error) {
 	fields := map[string]*float32{
 		"nonclk_coeff":         &rule.NonClickCoeff,
 		"clk_coeff":            &rule.ClickCoeff,
@@ -37,6 +34,9 @@ func parseSettings(settings map[string]float32) (rowrule.CTR, error) {
 			return rule, fmt.Errorf("%s is %v, but must be finite", name, value)
 		}
 		*fields[name] = value
+	}
+	if rowrule.Largest([]float32{rule.NonClickCoeff, rule.ClickCoeff}) > rowrule.MaxFactor {
+		return rule, fmt.Errorf("nonclk_coeff (%v) or clk_coeff (%v) could make a score overflow", rule.NonClickCoeff, rule.ClickCoeff)
 	}
 	return rule, errors.Join(checkRule("", rule.Weight), checkRule("mf_", rule.Embedding))
 }

@@ -43,3 +43,11 @@ func checkDecay(name string, value float32) error {
 	}
 	return fmt.Errorf("%s is %v, want at least 0 and less than 1", name, value)
 }
+
+// checkEpsilon checks a setting that keeps a divisor from being zero.
+func checkEpsilon(name string, value float32) error {
+	if value == Zero {
+		return fmt.Errorf("%s is 0, which makes the step for a gradient of 0 be 0/0; want more than 0", name)
+	}
+	return checkNonNegative(name, value)
+}

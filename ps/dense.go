@@ -110,7 +110,10 @@ func (t *DenseTable) Set(weights []float32) error {
 // Push applies a gradient or, in Sync mode, holds it for Step. Only Sync mode
 // uses trainer.
 func (t *DenseTable) Push(trainer int, gradient []float32) error {
-	if err := rowrule.CheckDense("push", gradient, t.len); err != nil {
+	if len(gradient) != t.len {
+		return fmt.Errorf("push: got %d floats, want %d", len(gradient), t.len)
+	}
+	if err := t.config.CheckPush(gradient); err != nil {
 		return err
 	}
 	t.mu.Lock()
@@ -158,7 +161,7 @@ func (t *DenseTable) Step() {
 // SetRateScale sets the factor on the learning rate of SGD and Adam, for a
 // schedule. It starts at 1, and is saved with the table.
 func (t *DenseTable) SetRateScale(scale float32) error {
-	if err := checkNonNegative("the rate scale", scale); err != nil {
+	if err := t.config.checkRateScale(scale); err != nil {
 		return err
 	}
 	t.mu.Lock()

@@ -19,7 +19,7 @@ const (
 	Summary   Optimizer = "summary"    // adds what is pushed to a slowly decaying total
 )
 
-// DenseConfig describes a dense table. A zero field takes its default.
+// DenseConfig describes a dense table. A zero field takes its default; for zero itself, use [Zero].
 type DenseConfig struct {
 	// Size is the number of weights over all servers. It has no default.
 	Size        int         `json:"size" yaml:"size"`
@@ -57,6 +57,9 @@ func (c DenseConfig) WithDefaults() DenseConfig {
 func (c DenseConfig) Validate() error {
 	const maxSize = 1 << 36
 	c = c.WithDefaults()
+	if c.LearningRate == Zero && (c.Optimizer == Sum || c.Optimizer == Summary) {
+		return fmt.Errorf("a learning_rate of 0 cannot freeze a table whose optimizer is %s, which adds what is pushed", c.Optimizer)
+	}
 	_, err := initializer.Parse(string(c.Initializer))
 	return cmp.Or(
 		checkRange("size", c.Size, 1, maxSize),
@@ -66,7 +69,7 @@ func (c DenseConfig) Validate() error {
 		checkOneOf("mode", c.Mode, Async, Sync),
 		checkDecay("moment_decay", c.MomentDecay),
 		checkRange("ada_decay", c.AdaDecay, 0, 1),
-		checkNonNegative("ada_epsilon", c.AdaEpsilon),
+		checkEpsilon("ada_epsilon", c.AdaEpsilon),
 	)
 }
 

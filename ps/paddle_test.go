@@ -83,7 +83,7 @@ func accessorConfig() ps.SparseConfig {
 	return ps.SparseConfig{
 		Dim: 8, NonClickCoeff: f32(0.2), ClickCoeff: f32(1), DecayRate: 0.99, DeleteThreshold: 0.8,
 		BaseThreshold: 0.5, DeltaThreshold: 0.2,
-		Weight:    ps.Rule{Kind: ps.StdAdaGradRule, LearningRate: 0.1, InitialG2Sum: f32(0), InitialRange: f32(0.3)},
+		Weight:    ps.Rule{Kind: ps.StdAdaGradRule, LearningRate: 0.1, InitialRange: f32(0.3)},
 		Embedding: ps.Rule{Kind: ps.NaiveRule, LearningRate: 0.1, InitialRange: f32(0.3)},
 	}
 }
@@ -124,13 +124,14 @@ func TestPaddleRowWithoutEmbedding(t *testing.T) {
 	require.Equal(t, append([]float32{3, 4, 5}, repeat(8, 0)...), pull(t, table, 1))
 }
 
+// Paddle's own vector has an initial_g2sum of 0, and so a weight of -10. Such a push is refused here.
 func TestPaddleUpdate(t *testing.T) {
 	table := newSparse(t, accessorConfig())
 	for i := 1; i <= 10; i++ {
 		k, keys := float32(i), []uint64{uint64(i)}
 		require.NoError(t, table.Set(keys, repeat(11, 0)))
 		require.NoError(t, table.Push(0, keys, repeat(12, k)))
-		requireNear(t, slices.Concat([]float32{k, 0, k, 8, k, k, -10}, repeat(8, -0.1*k), []float32{1}), fetch(t, table, keys...))
+		requireNear(t, slices.Concat([]float32{k, 0, k, 8, k, k, -0.1}, repeat(8, -0.1*k), []float32{1}), fetch(t, table, keys...))
 	}
 }
 

@@ -125,7 +125,7 @@ func (t *SparseTable) shrink(daysBefore, daysAfter int) (deleted int64, err erro
 		if row[rowrule.UnseenDays] > 0 {
 			row[rowrule.UnseenDays] += float32(daysBefore)
 		}
-		row[rowrule.Show], row[rowrule.Click] = float32(row[rowrule.Show]*c.DecayRate), float32(row[rowrule.Click]*c.DecayRate)
+		row[rowrule.Show], row[rowrule.Click] = float32(row[rowrule.Show]*valueOf(c.DecayRate)), float32(row[rowrule.Click]*valueOf(c.DecayRate))
 		if t.format.Score(row) < c.DeleteThreshold || row[rowrule.UnseenDays] > float32(*c.DeleteAfterUnseenDays) {
 			return false
 		}

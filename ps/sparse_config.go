@@ -2,6 +2,7 @@ package ps
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 
@@ -25,7 +26,7 @@ const (
 )
 
 // A Rule says how sparse weights start and learn. A zero field takes its
-// default; fields for which zero has a meaning are pointers.
+// default. For zero itself, use a pointer to it or, in the other fields, [Zero].
 type Rule struct {
 	Kind RuleKind `json:"kind,omitempty" yaml:"kind,omitempty"`
 	// LearningRate defaults to 0.05, or 0.001 for Adam.
@@ -43,8 +44,8 @@ type Rule struct {
 	Epsilon float32  `json:"epsilon,omitempty" yaml:"epsilon,omitempty"`
 }
 
-// SparseConfig describes a sparse table. A zero field takes its default; fields
-// for which zero has another meaning are pointers.
+// SparseConfig describes a sparse table. A zero field takes its default. For zero
+// itself, use a pointer to it or, in the other fields, [Zero].
 type SparseConfig struct {
 	// Dim is the length of an embedding, at most 16,384. The default is 8.
 	Dim  int  `json:"dim,omitempty" yaml:"dim,omitempty"`
@@ -132,7 +133,7 @@ func (c SparseConfig) WithDefaults() SparseConfig {
 }
 
 func (r Rule) validate(name string) error {
-	if r.MinBound >= r.MaxBound {
+	if valueOf(r.MinBound) >= valueOf(r.MaxBound) {
 		return fmt.Errorf("%s.min_bound is %v, want less than max_bound, %v", name, r.MinBound, r.MaxBound)
 	}
 	return cmp.Or(
@@ -144,13 +145,16 @@ func (r Rule) validate(name string) error {
 		checkFinite(name+".max_bound", r.MaxBound),
 		checkDecay(name+".beta1", *r.Beta1),
 		checkDecay(name+".beta2", *r.Beta2),
-		checkNonNegative(name+".epsilon", r.Epsilon),
+		checkEpsilon(name+".epsilon", r.Epsilon),
 	)
 }
 
 // Validate reports the first setting that is out of range.
 func (c SparseConfig) Validate() error {
 	c = c.WithDefaults()
+	if c.Mode == Geo && (c.Weight.LearningRate == Zero || c.Embedding.LearningRate == Zero) {
+		return errors.New("a learning_rate of 0 cannot freeze a geo table, which adds what is pushed")
+	}
 	return cmp.Or(
 		checkRange("dim", c.Dim, 1, maxDim),
 		checkOneOf("mode", c.Mode, Async, Sync, Geo),
@@ -178,9 +182,9 @@ var ruleKinds = map[RuleKind]rowrule.Kind{
 // arithmetic needs the defaults filled in.
 func (r Rule) arithmetic() rowrule.Rule {
 	return rowrule.Rule{
-		Kind: ruleKinds[r.Kind], LearningRate: r.LearningRate,
+		Kind: ruleKinds[r.Kind], LearningRate: valueOf(r.LearningRate),
 		InitialG2Sum: *r.InitialG2Sum, InitialRange: *r.InitialRange,
-		MinBound: r.MinBound, MaxBound: r.MaxBound,
+		MinBound: valueOf(r.MinBound), MaxBound: valueOf(r.MaxBound),
 		Beta1: *r.Beta1, Beta2: *r.Beta2, Epsilon: r.Epsilon,
 	}
 }

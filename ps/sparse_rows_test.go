@@ -89,9 +89,9 @@ func TestNarrowEmbeddingStaysNarrow(t *testing.T) {
 
 func TestOverflowedStateCanBeWrittenBack(t *testing.T) {
 	table, keys := newSparse(t, ps.SparseConfig{Dim: 1}), []uint64{1}
-	require.NoError(t, table.Push(0, keys, []float32{0, 1, 0, 1e30, 0}))
 	row := fetch(t, table, keys...)
-	require.Equal(t, inf, row[table.Layout().WeightState])
+	row[table.Layout().WeightState] = inf // as an earlier release could store it
+	require.NoError(t, setRows(table, keys, row))
 	table.Age(1)
 	require.NoError(t, table.WriteBack(keys, row, row))
 	require.Equal(t, inf, fetch(t, table, keys...)[table.Layout().WeightState])

@@ -28,8 +28,16 @@ const (
 var scriptName = regexp.MustCompile(`^# (\w+\.(?:py|sh))\n`)
 
 func TestDocsRun(t *testing.T) {
-	testenv.EachManual(t, func(t *testing.T, top string) { eachPage(t, top, followPage) })
+	testenv.EachManual(t, func(t *testing.T, top string) {
+		eachPage(t, top, func(t *testing.T, page, text string) { followPage(t, page, upgradeSteps.Replace(text)) })
+	})
 }
+
+// upgradeSteps does to a release's programs what the changelog tells their users to do.
+var upgradeSteps = strings.NewReplacer(
+	`gpu.Options{Settings: map[string]float32{"learning_rate": 0.1}}`,
+	`gpu.Options{Settings: map[string]float32{"learning_rate": 0.1, "mf_create_thresholds": 10}}`,
+)
 
 // followPage runs a page's console blocks in turn in one new folder. They must print what
 // they show, where "..." stands for anything. The page's programs and scripts are written

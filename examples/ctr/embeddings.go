@@ -31,7 +31,7 @@ func openEmbeddings(c *client.Client, cache string) (*embeddings, error) {
 	}
 	e := &embeddings{table: table}
 	if cache != "" {
-		e.cache, err = gpu.New(table, gpu.Options{Backend: backends[cache], Prefetch: true, Settings: map[string]float32{"mf_create_thresholds": 0}})
+		e.cache, err = gpu.New(table, gpu.Options{Backend: backends[cache], Prefetch: true})
 	}
 	return e, err
 }

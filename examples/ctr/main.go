@@ -59,6 +59,9 @@ func main() {
 	flag.StringVar(&j.slots, "slots", "", "path or URL of a `folder` of slot-format files: one for each pass, and the test set last")
 	flag.Func("memory", "budget for each server's embeddings, such as 512MiB", func(text string) (err error) {
 		j.memory, err = humanize.ParseBytes(text)
+		if err == nil && j.memory == 0 {
+			return errors.New("a budget of 0 holds no row")
+		}
 		return err
 	})
 	flag.StringVar(&j.disk, "disk", "", "local `folder` for the embeddings beyond -memory")

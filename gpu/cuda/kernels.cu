@@ -26,6 +26,7 @@ constexpr u32 PADDING = 0xfffffffe; // the row of key 0
 constexpr u64 UNKNOWN_KEY = 0, BAD_VALUE = 1ull << 32, BAD_SHOW = 2ull << 32;
 
 constexpr float UNIT = 4294967296.0f; // 1.0 in fixed point
+constexpr float MIN_SHOW = 8192.0f;   // in fixed point
 
 struct alignas(16) Bucket {
     u64 key;
@@ -52,6 +53,7 @@ struct Model {
     u32 dim;
     float nonclk_coeff, clk_coeff, create_threshold;
     Rule weight, embedding;
+    u32 divides_by_show;
 };
 
 static __device__ u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
@@ -148,7 +150,7 @@ extern "C" __global__ void merge(const Slot* __restrict__ slots, const u32* __re
         float scaled = slot.values[at] * (column < WEIGHT ? UNIT : gradient_scale);
         if (!(-limit < scaled && scaled < limit)) {
             atomicMin(fault, BAD_VALUE + position);
-        } else if (column == SHOW && scaled < 1.0f) {
+        } else if (column == SHOW && scaled < MIN_SHOW) {
             atomicMin(fault, BAD_SHOW + position);
         } else if (scaled != 0.0f) {
             atomicAdd(&sums[(u64)leader * sums_width + column], (u64)(long long)scaled);
@@ -167,10 +169,10 @@ static __device__ float score(const Model& model, float show, float click) {
 }
 
 static __device__ void adagrad(const Rule& rule, float* __restrict__ weights, u32 count, float* g2sum,
-                               const u64* __restrict__ sums, float show) {
+                               const u64* __restrict__ sums, float divisor) {
     double damping = sqrtf(rule.initial_g2sum / (rule.initial_g2sum + *g2sum)), squares = 0;
     for (u32 i = 0; i < count; i++) {
-        double h = to_float(sums[i]) / show;
+        double h = to_float(sums[i]) / divisor;
         weights[i] = clamp(rule, (float)(weights[i] - rule.learning_rate * h * damping));
         squares += h * h;
     }
@@ -197,11 +199,12 @@ static __device__ void train(const Model& model, const u64* key, float* row, flo
     row[ROW_SHOW] += show;
     row[ROW_CLICK] += click;
 
+    float divisor = model.divides_by_show ? show : 1.0f;
     float* g2sums = row + ROW_EMBEDDING + model.dim;
-    adagrad(model.weight, row + ROW_WEIGHT, 1, g2sums, sums + WEIGHT, show);
+    adagrad(model.weight, row + ROW_WEIGHT, 1, g2sums, sums + WEIGHT, divisor);
     float created = row[ROW_DIM];
     if (created >= 1) {
-        adagrad(model.embedding, row + ROW_EMBEDDING, created < dim ? (u32)created : dim, g2sums + 1, sums + EMBEDDING, show);
+        adagrad(model.embedding, row + ROW_EMBEDDING, created < dim ? (u32)created : dim, g2sums + 1, sums + EMBEDDING, divisor);
     } else if (created == 0 && score(model, row[ROW_SHOW], row[ROW_CLICK]) >= model.create_threshold) {
         create_embedding(model, *key, row, dim);
     }

@@ -32,13 +32,18 @@ type kernelModel struct {
 	dim                                    uint32
 	nonClickCoeff, clickCoeff, createAfter float32
 	weight, embedding                      kernelRule
+	dividesByShow                          uint32
 }
 
 func newKernelModel(c rowrule.CTR) kernelModel {
 	rule := func(r rowrule.Rule) kernelRule {
 		return kernelRule{r.LearningRate, r.InitialG2Sum, r.InitialRange, r.MinBound, r.MaxBound}
 	}
-	return kernelModel{c.Seed, uint32(c.Dim), c.NonClickCoeff, c.ClickCoeff, c.EmbeddingThreshold, rule(c.Weight), rule(c.Embedding)}
+	model := kernelModel{c.Seed, uint32(c.Dim), c.NonClickCoeff, c.ClickCoeff, c.EmbeddingThreshold, rule(c.Weight), rule(c.Embedding), 0}
+	if c.ShowScale {
+		model.dividesByShow = 1
+	}
+	return model
 }
 
 // grid covers items in each of slots, with no more blocks for a slot than fill

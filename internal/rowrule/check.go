@@ -14,6 +14,9 @@ func IsFinite(x float32) bool {
 
 // FirstNonFinite returns the position of the first NaN or infinity, or -1.
 func FirstNonFinite(values []float32) int {
+	if IsFinite(Largest(values)) {
+		return -1
+	}
 	return slices.IndexFunc(values, func(x float32) bool { return !IsFinite(x) })
 }
 
@@ -47,24 +50,8 @@ func CheckValues(what string, keys []uint64, values []float32, width int) error 
 	return nil
 }
 
-// CheckPush refuses gradients that the rules cannot apply.
-func (f *Format) CheckPush(keys []uint64, gradients []float32) error {
-	if err := CheckValues("push", keys, gradients, f.PushWidth); err != nil {
-		return err
-	}
-	if !f.CTR.ShowScale || !f.CTR.Weight.DividesByShow() && !f.CTR.Embedding.DividesByShow() {
-		return nil
-	}
-	for i, key := range keys {
-		if show := gradients[i*f.PushWidth+PushShow]; show <= 0 {
-			return fmt.Errorf("push: show of key %d is %v, but AdaGrad divides by it, so it must be positive", key, show)
-		}
-	}
-	return nil
-}
-
-// CheckRows accepts any whole rows that training can produce. Those include
-// optimizer state that has overflowed to infinity.
+// CheckRows accepts any whole rows that a table can hold. Those include optimizer
+// state that overflowed to infinity under an earlier release.
 func (f *Format) CheckRows(what string, keys []uint64, rows []float32) error {
 	if f.Geo {
 		return CheckValues(what, keys, rows, f.RowWidth)

@@ -130,7 +130,9 @@ func (r *Rule) adam(weights, state, gradient []float32) {
 	for i, g := range gradient {
 		m[i] = float32(r.Beta1*m[i]) + float32((1-r.Beta1)*g)
 		v[i] = float32(r.Beta2*v[i]) + float32((1-r.Beta2)*g*g)
-		weights[i] = r.Clamp(weights[i] - float32(rate*(m[i]/(Sqrt(v[i])+r.Epsilon))))
+		if rate != 0 { // the quotient can be infinite
+			weights[i] = r.Clamp(weights[i] - float32(rate*(m[i]/(Sqrt(v[i])+r.Epsilon))))
+		}
 	}
 	powers[0] *= r.Beta1
 	powers[1] *= r.Beta2

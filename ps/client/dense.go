@@ -2,10 +2,10 @@ package client
 
 import (
 	"context"
-	"math"
 	"slices"
 
 	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/rowrule"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
@@ -55,7 +55,7 @@ func (d *Dense) pullCall(weights []float32) func(context.Context, *session) erro
 
 // Push sends a gradient. A sync table holds it until the next barrier.
 func (d *Dense) Push(ctx context.Context, gradient []float32) error {
-	if err := d.checkValues(gradient); err != nil {
+	if err := d.checkPush(gradient); err != nil {
 		return err
 	}
 	return d.client.runChange(ctx, d.sendCall(wire.Tables_PushDense_FullMethodName, gradient))
@@ -63,7 +63,7 @@ func (d *Dense) Push(ctx context.Context, gradient []float32) error {
 
 // PushAsync starts a Push of a copy of gradient. Cancelling ctx cancels the push.
 func (d *Dense) PushAsync(ctx context.Context, gradient []float32) (*Pending, error) {
-	if err := d.checkValues(gradient); err != nil {
+	if err := d.checkPush(gradient); err != nil {
 		return nil, err
 	}
 	return d.client.startChange(ctx, true, d.sendCall(wire.Tables_PushDense_FullMethodName, slices.Clone(gradient)))
@@ -112,6 +112,16 @@ func (d *Dense) checkValues(values []float32) error {
 	return checkFinite(d.name, values)
 }
 
+func (d *Dense) checkPush(gradient []float32) error {
+	if err := d.checkValues(gradient); err != nil {
+		return err
+	}
+	if err := d.config.CheckPush(gradient); err != nil {
+		return refusef("table %q: %w", d.name, err)
+	}
+	return nil
+}
+
 func (d *Dense) checkLength(values []float32) error {
 	if len(values) != d.config.Size {
 		return refusef("table %q: %d values for %d weights", d.name, len(values), d.config.Size)
@@ -120,11 +130,8 @@ func (d *Dense) checkLength(values []float32) error {
 }
 
 func checkFinite(table string, values []float32) error {
-	const exponent = 0x7f800000
-	for i, v := range values {
-		if math.Float32bits(v)&exponent == exponent {
-			return refusef("table %q: value %d is %v", table, i, v)
-		}
+	if i := rowrule.FirstNonFinite(values); i >= 0 {
+		return refusef("table %q: value %d is %v", table, i, values[i])
 	}
 	return nil
 }

@@ -222,6 +222,8 @@ func TestBadCallsChangeNothing(t *testing.T) {
 			"short rows":           sparse.Push(ctx, countedKeys, rows()[1:]),
 			"NaN row":              sparse.Push(ctx, countedKeys, lastIs(rows(), math.NaN())),
 			"sum overflows":        sparse.Push(ctx, []uint64{1, 2, 1}, slices.Repeat([]float32{0, 1, 0, 3e38, 0, 0}, 3)),
+			"row overflows":        sparse.Push(ctx, countedKeys, lastIs(rows(), 1e30)),
+			"weight overflows":     dense.Push(ctx, lastIs(filled(denseSize, 1), 3e38)),
 			"no shows":             sparse.Push(ctx, []uint64{1, 2, 3}, append(filled(12, 1), filled(6, 0)...)),
 			"repeated write-back":  sparse.WriteBack(ctx, []uint64{1, 1}, wholeRows, wholeRows),
 			"negative age":         sparse.Age(ctx, -1),

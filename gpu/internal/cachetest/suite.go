@@ -21,7 +21,14 @@ var Reference = gpu.Host{Threads: 1}
 func TestBackend(t *testing.T, backend gpu.Backend) {
 	t.Run("PaddleExample", func(t *testing.T) { testPaddleExample(t, backend) })
 	t.Run("Widths", func(t *testing.T) { testWidths(t, backend) })
-	t.Run("MatchesTable", func(t *testing.T) { testMatchesTable(t, backend) })
+	t.Run("MatchesTable", func(t *testing.T) {
+		testMatchesTable(t, backend, ps.SparseConfig{Dim: Dim, Seed: 7, EmbeddingThreshold: 10})
+		testMatchesTable(t, backend, ps.SparseConfig{
+			Dim: Dim, Seed: 8, NoShowScale: true, RandomWeight: true, NonClickCoeff: new(float32(0.4)), ClickCoeff: new(float32(2)),
+			Weight:    ps.Rule{LearningRate: ps.Zero, InitialRange: new(float32(0.5))},
+			Embedding: ps.Rule{LearningRate: 0.7, InitialG2Sum: new(float32(0.2)), InitialRange: new(float32(0.1)), MinBound: -0.2, MaxBound: 0.3},
+		})
+	})
 	t.Run("MatchesReference", func(t *testing.T) { MatchReference(t, backend, 3000) })
 	t.Run("BadBatches", func(t *testing.T) { testBadBatches(t, backend) })
 	t.Run("LargestSum", func(t *testing.T) { testLargestSum(t, backend) })
@@ -34,7 +41,7 @@ func One(keys []uint64, gradients ...float32) Batch {
 }
 
 func testPaddleExample(t *testing.T, backend gpu.Backend) {
-	job := NewJob(t, gpu.Options{Backend: backend, Slots: []gpu.Slot{{ID: 5, Dim: 1}}})
+	job := NewJob(t, gpu.Options{Backend: backend, Slots: []gpu.Slot{{ID: 5, Dim: 1}}, Settings: map[string]float32{"mf_create_thresholds": 10}})
 	b := One([]uint64{42}, 1, 0, 0.01, 0.01)
 	job.Begin(b)
 	require.NoError(t, job.PushSparseGrad(b.Keys, b.Gradients, 32))
@@ -85,12 +92,13 @@ func testWidths(t *testing.T, backend gpu.Backend) {
 // testMatchesTable trains one table through a cache, with every pass queued
 // before the first begins, and another directly. Gradients are multiples of
 // 2⁻¹², so their sums are exact in any arithmetic.
-func testMatchesTable(t *testing.T, backend gpu.Backend) {
+func testMatchesTable(t *testing.T, backend gpu.Backend, config ps.SparseConfig) {
 	const width = engine.Embedding + Dim
-	config := ps.SparseConfig{Dim: Dim, Seed: 7, EmbeddingThreshold: 10}
 	direct, err := ps.NewSparseTable(config, ps.Place{})
 	require.NoError(t, err)
-	job := NewJob(t, gpu.Options{Backend: backend})
+	cached, err := ps.NewSparseTable(config, ps.Place{})
+	require.NoError(t, err)
+	job := Attach(t, cached, gpu.Local(cached), gpu.Options{Backend: backend})
 
 	random := rand.New(rand.NewPCG(1, 2))
 	passes := make([][]Batch, 3)
@@ -156,7 +164,7 @@ func testBadBatches(t *testing.T, backend gpu.Backend) {
 		{func(b *Batch) { b.Keys[slot][index], b.Keys[slot][index+9] = 98, 97 }, "key 98, at keys[1][5], is not in this pass"},
 		{set(engine.Show, 0), noShow},
 		{set(engine.Show, -1), noShow},
-		{set(engine.Show, 1e-20), noShow},
+		{set(engine.Show, 1e-7), noShow},
 		{set(engine.Show, math.NaN()), notFinite},
 		{set(engine.Click, math.Inf(1)), notFinite},
 		{set(engine.Weight, math.Inf(-1)), notFinite},

@@ -12,6 +12,10 @@ import (
 // addition, integer addition gives one result in any order.
 const Unit = 1 << 32
 
+// MinShow is the least show in fixed point, 2⁻¹⁹. No sum of gradients divided by it passes
+// rowrule.MaxFactor, so AdaGrad's state stays finite.
+const MinShow = 1 << 13
+
 // GradientScale turns a pushed gradient into fixed point. Shows and clicks are
 // scaled by Unit alone.
 func GradientScale(batchSize int) float32 { return float32(batchSize) * Unit }
@@ -49,7 +53,7 @@ func (f Fault) Err(counts []int, key uint64) error {
 	case UnknownKey:
 		reason = "is not in this pass"
 	case BadShow:
-		reason = "has a show that is not positive"
+		reason = "has a show that is not positive, or is below 2⁻¹⁹"
 	default:
 		reason = fmt.Sprintf("has a value that is not finite or, with gradients multiplied by the batch size, not within ±%.0f",
 			Limit(Total(counts))/Unit)

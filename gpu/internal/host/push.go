@@ -82,7 +82,7 @@ func (m *merger) mergeBlock(slot engine.Slot, position int, gradients []float32,
 		largest := accumulate(m.sums[u*m.stride:], gradient, scale)
 		if largest >= limit {
 			m.fault = min(m.fault, engine.BadValue+engine.Fault(position+i))
-		} else if gradient[engine.Show]*engine.Unit < 1 {
+		} else if gradient[engine.Show]*engine.Unit < engine.MinShow {
 			m.fault = min(m.fault, engine.BadShow+engine.Fault(position+i))
 		}
 	}

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 import torch
 from rig import BINARY, Processes, command, read_line, wait_until
+from torch.utils.checkpoint import checkpoint
 
 import ckpt
 import ckpt.ps
@@ -94,6 +95,82 @@ def test_forward_pulls_and_backward_pushes(server: Server) -> None:
         assert table.pull(torch.full((300_000,), 7))[-1].tolist() == [4, 1, 0, -4, 2]
         client.save(None, step=1)
     assert "\n18446744073709551615  5 " in command("lookup", server.root, "--part=rows", 2**64 - 1)
+
+
+@pytest.mark.parametrize("style", ["plain", "clipped", "fused", "recomputed"])
+def test_a_scaler_changes_nothing_but_the_steps_that_it_skips(server: Server, style: str) -> None:
+    def run(client: ckpt.ps.Client, key: torch.Tensor, is_scaled: bool) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        table, head = client.sparse("rows"), torch.nn.Linear(2, 1)
+        embedding = ckpt.ps.Embedding(table, gradient_scale=0.25)
+        optimizer = torch.optim.Adam(head.parameters(), 0.1, fused=style == "fused")
+        scaler = torch.amp.GradScaler("cpu", enabled=is_scaled, growth_interval=2)
+
+        def forward(factor: torch.Tensor, overflow: str) -> torch.Tensor:
+            rows = embedding(key)
+            if overflow == "in the table" and rows.requires_grad:
+                rows.register_hook(lambda gradient: gradient * torch.inf)
+            loss = (head(rows) - factor).square().sum()
+            return loss + head.bias.sum() * torch.inf if overflow == "in the head" else loss
+
+        for overflow in ["", "", "in the head", "", "in the table", "", ""]:
+            if overflow and not is_scaled:
+                continue
+            optimizer.zero_grad()
+            scale, factor = scaler.get_scale(), torch.ones(1, requires_grad=True)
+            if style == "recomputed":
+                loss = checkpoint(forward, factor, overflow, use_reentrant=True)
+            else:
+                loss = forward(factor, overflow)
+            scaler.scale([loss])[0].backward()
+            if style == "clipped":
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(head.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+            assert (scaler.get_scale() < scale) == bool(overflow)
+            client.end_step(None, step=1)
+        return [table.pull(key), head.weight]
+
+    with ckpt.ps.Client(server.start()) as client:
+        client.load(None)
+        plain, scaled = run(client, torch.tensor([1]), False), run(client, torch.tensor([2]), True)
+    assert plain[0][0, 0] == 5 and plain[0][0, 3:].all()
+    assert all(map(torch.equal, plain, scaled))
+
+
+def test_gradients_that_wait_for_a_scaler(server: Server) -> None:
+    with ckpt.ps.Client(server.start("async")) as client:
+        client.load(None)
+        table, key, head = client.sparse("rows"), torch.tensor([1]), torch.nn.Linear(2, 1)
+        embedding, scaler = ckpt.ps.Embedding(table), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(head.parameters(), 0.1)
+
+        def step(factor: float = 1.0) -> list[float]:
+            optimizer.zero_grad()
+            rows = embedding(key)
+            rows.register_hook(lambda gradient: gradient * factor)
+            scaler.scale(head(rows).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return [float(table.pull(key)[0, 0]), scaler.get_scale()]
+
+        scaler.scale(embedding(key).sum()).backward()
+        with pytest.raises(ckpt.UsageError, match=r"call scaler.update\(\)"):
+            client.save(None, step=1)
+        embedding(key + 1).sum().backward()
+        assert table.pull(key + 1)[0, 0] == 1, "a backward pass that is not scaled does not wait"
+        client.load(None)
+        assert step() == [1, 2**16], "a load drops them"
+
+        # Among ranks, an overflow in the table reaches the next step's gradients, which all share.
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+        try:
+            assert [step(torch.inf), step(), step()] == [[1, 2**16], [1, 2**15], [2, 2**15]]
+        finally:
+            torch.distributed.destroy_process_group()
 
 
 def test_bad_input_changes_nothing(server: Server) -> None:

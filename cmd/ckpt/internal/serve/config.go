@@ -135,6 +135,9 @@ func ReadConfig(path string) (Config, error) {
 	if err := decoder.Decode(&rest); rest != nil || err != nil && !errors.Is(err, io.EOF) {
 		return Config{}, fmt.Errorf("%s holds more than one document", path)
 	}
+	if err := config.takeAsWritten(text); err != nil {
+		return Config{}, fmt.Errorf("%s: %w", path, err)
+	}
 	return config, nil
 }
 

@@ -13,6 +13,7 @@ from .._engine.status import Status
 from .._errors import UsageError
 from .._state.restore import Restore
 from .._types import Message, Ranks, State, check_number, check_positive, parse_metrics
+from . import _scaling
 from ._link import Link
 from ._tables import Dense, Sparse
 
@@ -160,6 +161,7 @@ class Client:
             self._is_stateful = is_stateful
 
     def _arrive(self, op: str, state: State | None, status: Status, **fields: object) -> int | None:
+        _scaling.check_nothing_is_held(self._link)
         with self._link.turn():
             self._track(state)
             number: int | None = self._link.call_with_state(
@@ -168,6 +170,7 @@ class Client:
         return number
 
     def _resume(self, op: str, args: Message, state: State | None, generators: bool) -> Resumed:
+        _scaling.drop_held(self._link)
         with self._link.turn():
             self._track(state)
             if state is None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._errors import UsageError
+from . import _scaling
 from ._tables import Sparse
 
 _COUNTS = 3  # slot, show and click, which start a pushed row
@@ -18,6 +19,8 @@ class Embedding(torch.nn.Module):
 
     Gradients are multiplied by gradient_scale. The AdaGrad rules expect the gradient of each
     example's own loss, so give the batch size if the loss is a mean.
+
+    Under a GradScaler they are unscaled, and pushed by its update unless it has skipped the step.
     """
 
     def __init__(self, table: Sparse, *, with_weight: bool = False, gradient_scale: float = 1.0) -> None:
@@ -38,6 +41,7 @@ class Embedding(torch.nn.Module):
         """
         if not torch.is_grad_enabled():
             return _pull(self, keys)
+        _scaling.watch_scalers()
         counts = torch.ones((*keys.shape, _COUNTS), dtype=torch.float32, device=keys.device)
         try:
             counts[..., 0], counts[..., 2] = slots, clicks
@@ -55,22 +59,29 @@ def _pull(module: Embedding, keys: torch.Tensor) -> torch.Tensor:
     return module.table.pull(keys)[..., -module.embedding_dim :].to(keys.device, copy=True)
 
 
-def _push(module: Embedding, keys: torch.Tensor, counts: torch.Tensor, gradient: torch.Tensor) -> None:
-    rows = counts.new_zeros((*keys.shape, module.table.push_width))
+def _rows(module: Embedding, counts: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    rows = counts.new_zeros((*counts.shape[:-1], module.table.push_width))
     rows[..., :_COUNTS] = counts
     rows[..., -module.embedding_dim :] = gradient * module.gradient_scale
-    module.table.push(keys, rows)
+    return rows
 
 
 class _PullAndPush(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, counts: torch.Tensor, keys: torch.Tensor, module: Embedding) -> torch.Tensor:  # noqa: ANN401
         ctx.module = module
+        ctx.is_recomputed = _scaling.current_backward() != _scaling.NO_BACKWARD
         ctx.save_for_backward(keys, counts)
         return _pull(module, keys)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:  # noqa: ANN401
         keys, counts = ctx.saved_tensors
-        _push(ctx.module, keys, counts, gradient)
+        counts, gradient = counts.detach(), gradient.detach()
+        scaled = _scaling.find_scaled_step(ctx.is_recomputed)
+        if scaled is None:
+            ctx.module.table.push(keys, _rows(ctx.module, counts, gradient))
+        else:
+            step, scale = scaled
+            step.hold(ctx.module.table, keys, _rows(ctx.module, counts, gradient / scale))
         return None, None, None

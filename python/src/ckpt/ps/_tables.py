@@ -19,7 +19,7 @@ class Sparse:
 
     def __init__(self, link: Link, name: str) -> None:
         self.name = name
-        self._link = link
+        self.link = link
         self._table = {"table": name}
         shape = link.call("ps.table", **self._table)
         self.dim: int = shape["dim"]
@@ -31,19 +31,19 @@ class Sparse:
         """Returns a row for each key, in main memory. An unknown key gives zeros."""
         keys = _host_keys(keys)
         rows = torch.empty((*keys.shape, self.pull_width), dtype=torch.float32, device="cpu")
-        self._link.transfer("ps.pull", self._table, keys, rows)
+        self.link.transfer("ps.pull", self._table, keys, rows)
         return rows
 
     def push(self, keys: torch.Tensor, rows: torch.Tensor) -> None:
         """The rows of a repeated key are summed. A sync table holds them until the step ends."""
         keys = _host_keys(keys)
-        self._link.transfer("ps.push", self._table, keys, _host_values(rows, (*keys.shape, self.push_width)))
+        self.link.transfer("ps.push", self._table, keys, _host_values(rows, (*keys.shape, self.push_width)))
 
     def end_day(self, date: datetime.date) -> int | None:
         """Shrinks and ages the table, and returns the rows deleted, or None if that day has been ended."""
         if not isinstance(date, datetime.date):
             raise UsageError(f"a day is a datetime.date, not {date!r}")
-        deleted: int | None = self._link.call("ps.end_day", table=self.name, date=date.isoformat()[:10])
+        deleted: int | None = self.link.call("ps.end_day", table=self.name, date=date.isoformat()[:10])
         return deleted
 
 
