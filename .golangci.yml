@@ -146,7 +146,7 @@ linters:
           files:
             - "${config-path}/{fs,ps}/*.go"
             - "${config-path}/{trainstatus,health,role,checkpoint,tensor,internal,dataset,ps/internal/tiered}/**"
-            - "!${config-path}/{internal/testing,internal/host,internal/rehearse,checkpoint/prom}/**"
+            - "!${config-path}/{internal/testing,internal/host,internal/rehearse,internal/rpc,checkpoint/prom}/**"
             - "!$test"
           deny:
             - {pkg: gocloud.dev, desc: local users must not link it}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/gpu/internal/lockstep"
 )
 
 var (
@@ -36,6 +37,7 @@ type Cache struct {
 	engine          engine.Engine
 	shards          int
 	worker, workers int
+	group           *lockstep.Group // nil for a cache that trains alone
 	closed          chan struct{}
 
 	queueSlots chan struct{} // one for each pass that is in the queue, or about to be
@@ -53,6 +55,10 @@ type Cache struct {
 // [ps.AdaGradRule].
 func New(table Table, options Options) (*Cache, error) {
 	config, err := options.engineConfig(table.Config().WithDefaults())
+	if err != nil {
+		return nil, fmt.Errorf("new cache: %w", err)
+	}
+	group, err := options.joinGroup(config)
 	if err != nil {
 		return nil, fmt.Errorf("new cache: %w", err)
 	}
@@ -74,6 +80,7 @@ func New(table Table, options Options) (*Cache, error) {
 		shards:     backend.Shards(),
 		worker:     options.Worker,
 		workers:    options.Workers,
+		group:      group,
 		watch:      watch,
 		queueSlots: make(chan struct{}, cmp.Or(options.QueueDepth, 3)),
 		closed:     make(chan struct{}),

@@ -3,6 +3,7 @@ package gpu
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -15,6 +16,8 @@ import (
 const (
 	snapshotKind    = "gpu-cache"
 	snapshotVersion = 1
+	// groupVersion marks a share of a group's pass, which is no pass of its own.
+	groupVersion = 2
 )
 
 // The files of an open pass, all little-endian. A delta has the last two, and
@@ -27,12 +30,13 @@ const (
 )
 
 type snapshotMeta struct {
-	Version int  `json:"version"`
-	Worker  int  `json:"worker"`
-	Workers int  `json:"workers"`
-	Dim     int  `json:"dim"`
-	InPass  bool `json:"in_pass"`
-	Ending  bool `json:"ending,omitempty"`
+	Version int    `json:"version"`
+	Worker  int    `json:"worker"`
+	Workers int    `json:"workers"`
+	Dim     int    `json:"dim"`
+	InPass  bool   `json:"in_pass"`
+	Ending  bool   `json:"ending,omitempty"`
+	Pushes  uint64 `json:"pushes,omitempty"`
 }
 
 // Capture implements [checkpoint.Snapshotter]. It saves the open pass, with the
@@ -45,12 +49,18 @@ func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*ch
 	if c.isClosed() {
 		return nil, errClosed
 	}
+	if c.group != nil && c.group.Err() != nil {
+		return nil, fmt.Errorf("the caches of the group may no longer hold the same step: %w", c.group.Err())
+	}
 	snapshot := &checkpoint.Snapshot{Kind: snapshotKind}
 	meta := snapshotMeta{Version: snapshotVersion, Dim: c.config.Rule.Dim}
 	meta.Worker, meta.Workers = c.workerPlace(req.Rank, req.WorldSize)
 	var err error
 	if p := c.pass; p != nil {
 		meta.InPass, meta.Ending = true, p.ending
+		if c.group != nil {
+			meta.Version, meta.Pushes = groupVersion, c.group.Pushes
+		}
 		snapshot.Delta = req.Delta && p.savedBy != "" && p.savedBy == req.Writer && !p.ending
 		snapshot.Files, err = p.snapshotFiles(ctx, snapshot.Delta, finite.RecordLayout{Weights: c.config.Rule.WeightState(), Total: c.config.Rule.RowWidth()})
 		if err != nil {

@@ -10,6 +10,9 @@
 // Results are the same bits on either, with any number of threads or devices.
 // A Cache is a [checkpoint.Snapshotter] that can be saved in mid-pass.
 //
+// With an [Exchange], the caches of several workers divide each pass among them, and give the
+// bits of one cache that is given their batches joined.
+//
 // This package owns the queue, the pass, the write-back and the snapshot. A back
 // end only holds rows and trains them; gpu/internal/engine is its contract.
 package gpu

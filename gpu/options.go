@@ -38,9 +38,16 @@ type Options struct {
 	// result: if anyone else changes the table meanwhile, the rows are fetched afresh.
 	Prefetch bool
 
+	// Exchange joins this cache to those of the job's other workers, which then train one model in
+	// lock step. Each holds a share of every pass: the keys for which [ps.ServerOf] gives its
+	// number. All must have the same Slots and Settings, and call BeginPass, the pulls, the pushes
+	// and EndPass in the same order. The caller closes the Exchange.
+	Exchange Exchange
+
 	// Worker and Workers number this cache among those of a job, so that each
 	// loads its own share of a checkpoint. The defaults are the Saver's rank and
-	// world size; set them if ranks can shift, as when servers are added.
+	// world size; set them if ranks can shift, as when servers are added. In a group they
+	// come from the Exchange.
 	Worker, Workers int
 }
 

@@ -55,6 +55,9 @@ func (c *Cache) beginPass(ctx context.Context) error {
 	if err := c.checkBetweenPasses(); err != nil {
 		return err
 	}
+	if c.group != nil {
+		return c.beginPassInGroup(ctx)
+	}
 	keys, err := c.awaitQueuedKeys(ctx)
 	if err != nil {
 		return err
@@ -63,10 +66,13 @@ func (c *Cache) beginPass(ctx context.Context) error {
 		c.pass, err = c.newPass(ctx, keys, rows, c.createUnknown)
 		return err
 	}
-	c.pass, err = c.newPass(ctx, keys, nil, func(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
-		return fetched, c.table.Fetch(ctx, s.keys[start:end], fetched)
-	})
+	c.pass, err = c.newPass(ctx, keys, nil, c.fetch)
 	return err
+}
+
+// fetch is the rowSource of a pass that was not read ahead.
+func (c *Cache) fetch(ctx context.Context, s *shard, start, end int, fetched []float32) ([]float32, error) {
+	return fetched, c.table.Fetch(ctx, s.keys[start:end], fetched)
 }
 
 // A rowSource fills in the fetched rows of s.keys[start:end], and returns their

@@ -47,7 +47,7 @@ type prefetch struct {
 // startPrefetch begins to read ahead, if a pass is open and another is queued.
 func (c *Cache) startPrefetch() {
 	next := c.oldestQueued()
-	if c.prefetch != nil || next == nil || c.pass == nil || c.pass.ending || !c.watch.isKnown {
+	if c.prefetch != nil || next == nil || c.pass == nil || c.pass.ending || c.watch.table == nil || !c.watch.isKnown && c.group == nil {
 		return
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -60,13 +60,21 @@ func (c *Cache) startPrefetch() {
 	p.work.Go(func() error {
 		<-next.ready
 		// A far larger pass may not fit, which only BeginPass can tell.
-		if watch.isShared || countKeys(next.shards) > 2*countKeys(open) {
+		if watch.isShared || c.group != nil || countKeys(next.shards) > 2*countKeys(open) {
 			close(p.planned)
-			return watch.table.Prefetch(ctx, slices.Concat(next.shards...))
+			return watch.table.Prefetch(ctx, c.ownKeys(next))
 		}
 		return p.readAhead(ctx, watch.table, open, width)
 	})
 	c.prefetch = p
+}
+
+// ownKeys returns the keys of a queued pass that this cache will fetch, as far as it knows them.
+func (c *Cache) ownKeys(queued *queuedPass) []uint64 {
+	if c.group != nil {
+		return queued.shards[c.worker]
+	}
+	return slices.Concat(queued.shards...)
 }
 
 func countKeys(shards [][]uint64) (count int) {

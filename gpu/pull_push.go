@@ -16,11 +16,19 @@ import (
 // Any other key that is not in the pass is an [ErrBadBatch].
 func (c *Cache) PullSparse(keys [][]uint64, values [][]float32) error {
 	return c.withOpenPass("pull", func(rows engine.Pass) error {
-		if err := c.checkSlices(keys, values); err != nil {
-			return err
-		}
-		return rows.Pull(keys, values)
+		return c.pull(rows, keys, values, c.checkSlices(keys, values))
 	})
+}
+
+// pull takes what is wrong with the batch, if anything, since the other workers of a group must learn that.
+func (c *Cache) pull(rows engine.Pass, keys [][]uint64, values [][]float32, refusal error) error {
+	switch {
+	case c.group != nil:
+		return c.group.Pull(rows, keys, values, refusal)
+	case refusal != nil:
+		return refusal
+	}
+	return rows.Pull(keys, values)
 }
 
 // PushSparseGrad trains the rows of a batch. gradients is laid out like the
@@ -31,13 +39,25 @@ func (c *Cache) PullSparse(keys [][]uint64, values [][]float32) error {
 // The rows pushed for one key are cut to multiples of 2⁻³², summed exactly and
 // applied once. Those of key 0 are ignored. A key outside the pass, a show that
 // is not positive or a value that is not finite is an [ErrBadBatch].
+//
+// In a group, the batches of all workers are summed and applied as one, or all refused.
 func (c *Cache) PushSparseGrad(keys [][]uint64, gradients [][]float32, batchSize int) error {
 	return c.withOpenPass("push", func(rows engine.Pass) error {
-		if err := cmp.Or(checkBatchSize(batchSize), c.checkSlices(keys, gradients)); err != nil {
-			return err
-		}
-		return rows.Push(keys, gradients, batchSize)
+		return c.push(rows, keys, gradients, batchSize, c.checkSlices(keys, gradients))
 	})
+}
+
+func (c *Cache) push(rows engine.Pass, keys [][]uint64, gradients [][]float32, batchSize int, refusal error) error {
+	if batchSize != 0 || countKeys(keys) > 0 { // a worker's share of a batch may be empty
+		refusal = cmp.Or(checkBatchSize(batchSize), refusal)
+	}
+	switch {
+	case c.group != nil:
+		return c.group.Push(rows, keys, gradients, batchSize, refusal)
+	case refusal != nil:
+		return refusal
+	}
+	return rows.Push(keys, gradients, batchSize)
 }
 
 // A DeviceBatch is a batch in the memory of one of the cache's GPUs.
@@ -63,22 +83,45 @@ type DeviceSlot struct {
 type devicePass interface {
 	PullDevice(batch DeviceBatch) error
 	PushDevice(batch DeviceBatch, batchSize int) error
+	Download(batch DeviceBatch, withValues bool) (keys [][]uint64, values [][]float32, err error)
+	Upload(batch DeviceBatch, values [][]float32) error
 }
 
-// PullSparseDevice is PullSparse for a batch that stays on the GPU. It returns
-// when the values are written, so any stream may then use them.
+// PullSparseDevice is PullSparse for a batch that stays on the GPU, unless it has to reach the
+// other workers of a group. It returns when the values are written, so any stream may then use them.
 func (c *Cache) PullSparseDevice(batch DeviceBatch) error {
-	return c.withDevicePass("pull", batch, func(rows devicePass) error { return rows.PullDevice(batch) })
+	return c.withOpenPass("pull", func(rows engine.Pass) error {
+		onDevice, err := c.checkDeviceBatch(rows, batch)
+		if err != nil {
+			return c.pull(rows, nil, nil, err)
+		}
+		if c.group == nil {
+			return onDevice.PullDevice(batch)
+		}
+		keys, values, err := onDevice.Download(batch, false)
+		if err := c.pull(rows, keys, values, err); err != nil {
+			return err
+		}
+		return onDevice.Upload(batch, values)
+	})
 }
 
-// PushSparseGradDevice is PushSparseGrad for a batch that stays on the GPU. It
+// PushSparseGradDevice is PushSparseGrad for a batch that is on the GPU. It
 // returns when the rows are trained, so the batch may then be reused.
 func (c *Cache) PushSparseGradDevice(batch DeviceBatch, batchSize int) error {
-	return c.withDevicePass("push", batch, func(rows devicePass) error {
+	return c.withOpenPass("push", func(rows engine.Pass) error {
+		onDevice, err := c.checkDeviceBatch(rows, batch)
+		if err != nil {
+			return c.push(rows, nil, nil, batchSize, err)
+		}
+		if c.group != nil {
+			keys, gradients, err := onDevice.Download(batch, true)
+			return c.push(rows, keys, gradients, batchSize, err)
+		}
 		if err := checkBatchSize(batchSize); err != nil {
 			return err
 		}
-		return rows.PushDevice(batch, batchSize)
+		return onDevice.PushDevice(batch, batchSize)
 	})
 }
 
@@ -94,24 +137,19 @@ func (c *Cache) withOpenPass(operation string, work func(engine.Pass) error) err
 	return wrapError(operation, work(c.pass.rows))
 }
 
-func (c *Cache) withDevicePass(operation string, batch DeviceBatch, work func(devicePass) error) error {
-	return c.withOpenPass(operation, func(rows engine.Pass) error {
-		onDevice, ok := rows.(devicePass)
-		if !ok {
-			return errors.New("the host back end cannot use device pointers")
+func (c *Cache) checkDeviceBatch(rows engine.Pass, batch DeviceBatch) (devicePass, error) {
+	onDevice, ok := rows.(devicePass)
+	if !ok {
+		return nil, errors.New("the host back end cannot use device pointers")
+	}
+	counts := make([]int, len(batch.Slots))
+	for i, slot := range batch.Slots {
+		counts[i] = slot.Len
+		if slot.Len != 0 && (slot.Keys == 0 || slot.Values == 0 || slot.Keys%8 != 0 || slot.Values%4 != 0) {
+			return nil, fmt.Errorf("%w: Slots[%d] has a null or misaligned pointer", ErrBadBatch, i)
 		}
-		counts := make([]int, len(batch.Slots))
-		for i, slot := range batch.Slots {
-			counts[i] = slot.Len
-			if slot.Len != 0 && (slot.Keys == 0 || slot.Values == 0 || slot.Keys%8 != 0 || slot.Values%4 != 0) {
-				return fmt.Errorf("%w: Slots[%d] has a null or misaligned pointer", ErrBadBatch, i)
-			}
-		}
-		if err := c.checkCounts(counts); err != nil {
-			return err
-		}
-		return work(onDevice)
-	})
+	}
+	return onDevice, c.checkCounts(counts)
 }
 
 func (c *Cache) checkSlices(keys [][]uint64, values [][]float32) error {

@@ -4,12 +4,14 @@ import (
 	"context"
 	"fmt"
 	"slices"
+
+	"github.com/ckpt/ckpt/ps"
 )
 
 // A queuedPass is a pass's keys on their way to being distinct and sharded.
 type queuedPass struct {
 	ready  chan struct{}
-	shards [][]uint64
+	shards [][]uint64 // by device or, in a group, by owner
 }
 
 // QueuePass announces the keys of a later pass, in any order and with any
@@ -34,7 +36,11 @@ func (c *Cache) QueuePass(ctx context.Context, keys ...[]uint64) error {
 	c.queue = append(c.queue, queued)
 	c.queueMu.Unlock()
 	go func() {
-		queued.shards = shardDistinct(all, c.shards)
+		if c.group != nil {
+			queued.shards = dealDistinct(all, c.workers, ps.ServerOf)
+		} else {
+			queued.shards = shardDistinct(all, c.shards)
+		}
 		close(queued.ready)
 		c.mu.Lock()
 		defer c.mu.Unlock()

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
-	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
 // blockKeys is how many lookups wait for memory together.
@@ -14,6 +13,11 @@ const blockKeys = 256
 // shardDistinct drops repeats and padding. Keys stay in order of first
 // appearance, which keeps the rows of frequent ones close together.
 func shardDistinct(keys []uint64, count int) [][]uint64 {
+	return dealDistinct(keys, count, engine.ShardOf)
+}
+
+// dealDistinct is shardDistinct for any way of dealing keys.
+func dealDistinct(keys []uint64, count int, shardOf func(key uint64, count int) int) [][]uint64 {
 	shards := make([][]uint64, count)
 	seen, distinct := make(keySet, 4*blockKeys), 0
 	for block := range slices.Chunk(keys, blockKeys) {
@@ -27,7 +31,7 @@ func shardDistinct(keys []uint64, count int) [][]uint64 {
 			}
 			isNew := seen.add(key)
 			if isNew {
-				shard := engine.ShardOf(key, count)
+				shard := shardOf(key, count)
 				shards[shard] = append(shards[shard], key)
 				distinct++
 			}
@@ -42,7 +46,7 @@ type keySet []uint64
 
 // home takes the high bits of the hash, so that doubled writes in order.
 func (s keySet) home(key uint64) int {
-	at, _ := bits.Mul64(rowrule.Mix(key), uint64(len(s)))
+	at, _ := bits.Mul64(engine.Hash(key), uint64(len(s)))
 	return int(at)
 }
 

@@ -22,9 +22,13 @@ import (
 
 // remoteTable serves a table on loopback and returns a client's handle on it.
 func remoteTable(t testing.TB, config ps.SparseConfig) *client.Sparse {
-	s, err := server.Open(t.Context(), fs.Local(t.TempDir()), server.Options{Sparse: map[string]ps.SparseConfig{"t": config}})
-	require.NoError(t, err)
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	listeners, _ := cachetest.Listen(t, 1)
+	return serveTable(t, listeners[0], config, 1)[0]
+}
+
+// serveTable returns a handle for each trainer.
+func serveTable(t testing.TB, listener net.Listener, config ps.SparseConfig, trainers int) (tables []*client.Sparse) {
+	s, err := server.Open(t.Context(), fs.Local(t.TempDir()), server.Options{Sparse: map[string]ps.SparseConfig{"t": config}, Trainers: trainers})
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(context.Background())
 	served := make(chan error)
@@ -35,12 +39,15 @@ func remoteTable(t testing.TB, config ps.SparseConfig) *client.Sparse {
 		assert.NoError(t, s.Close())
 	})
 
-	c, err := client.Dial(t.Context(), []string{listener.Addr().String()}, client.Options{})
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, c.Close()) })
-	table, err := c.Sparse("t")
-	require.NoError(t, err)
-	return table
+	for trainer := range trainers {
+		c, err := client.Dial(t.Context(), []string{listener.Addr().String()}, client.Options{Trainer: trainer})
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, c.Close()) })
+		table, err := c.Sparse("t")
+		require.NoError(t, err)
+		tables = append(tables, table)
+	}
+	return tables
 }
 
 func TestRemoteTableTrainsLikeALocalOne(t *testing.T) {
@@ -76,26 +83,40 @@ func BenchmarkPullPush(b *testing.B) {
 	}
 }
 
-func benchmarkPullPush(b *testing.B, examples int) {
-	const passExamples, slots, vocabulary = 1 << 18, 26, 10_000_000
+const benchSlots = 26
+
+// zipfPasses returns passes of so many batches, each of so many keys.
+func zipfPasses(count, batches, keys int) [][][]uint64 {
+	const vocabulary = 10_000_000
 	zipf := rand.NewZipf(rand.New(rand.NewPCG(1, 1)), 1.1, 1, vocabulary)
-	var passes [3][][]uint64
+	passes := make([][][]uint64, count)
 	for p := range passes {
-		passes[p] = make([][]uint64, passExamples/examples)
+		passes[p] = make([][]uint64, batches)
 		for i := range passes[p] {
-			for range slots * examples {
+			for range keys {
 				passes[p][i] = append(passes[p][i], cachetest.Key(5+zipf.Uint64()))
 			}
 		}
 	}
+	return passes
+}
+
+// benchGradients returns the same push for a table and for a cache.
+func benchGradients(keys int) (pushes, gradients []float32) {
 	push := slices.Repeat([]float32{0.01}, ps.PushEmbedding+cachetest.Dim)
 	push[ps.PushSlot], push[ps.PushShow], push[ps.PushClick] = 0, 1, 0
-	pushes, gradients := slices.Repeat(push, slots*examples), slices.Repeat(push[ps.PushShow:], slots*examples)
+	return slices.Repeat(push, keys), slices.Repeat(push[ps.PushShow:], keys)
+}
+
+func benchmarkPullPush(b *testing.B, examples int) {
+	const passExamples = 1 << 18
+	passes := zipfPasses(3, passExamples/examples, benchSlots*examples)
+	pushes, gradients := benchGradients(benchSlots * examples)
 	values := make([]float32, len(gradients))
 
 	ctx, config := b.Context(), ps.SparseConfig{Dim: cachetest.Dim}
 	direct := remoteTable(b, config)
-	cache := cachetest.Attach(b, nil, remoteTable(b, config), gpu.Options{Prefetch: true, Settings: map[string]float32{"mf_create_thresholds": 0}})
+	cache := cachetest.Attach(b, nil, remoteTable(b, config), gpu.Options{Prefetch: true})
 	var onServer, onCache, wholePass time.Duration
 	timed := func(total *time.Duration, work func()) {
 		start := time.Now()
@@ -132,7 +153,7 @@ func benchmarkPullPush(b *testing.B, examples int) {
 	for b.Loop() {
 		round()
 	}
-	keys := float64(b.N * passExamples * slots)
+	keys := float64(b.N * passExamples * benchSlots)
 	b.ReportMetric(keys/onCache.Seconds()/1e6, "Mkeys/s")
 	b.ReportMetric(keys/onServer.Seconds()/1e6, "server-Mkeys/s")
 	b.ReportMetric(onServer.Seconds()/onCache.Seconds(), "x-server")

@@ -1,8 +1,8 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 
@@ -12,29 +12,32 @@ import (
 	"github.com/ckpt/ckpt/gpu/internal/engine"
 	"github.com/ckpt/ckpt/internal/incompatible"
 	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/ps"
 )
 
 // Restore implements [checkpoint.Snapshotter]. The cache resumes the pass that
 // was open, if there was one, whatever back end and device count saved it. Its
 // queue is emptied. A pass that is open now stays until the load has succeeded,
 // so both must fit in memory.
+//
+// The pass of a group, or of a lone cache, resumes on a group of any size or on a lone cache.
 func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.isClosed() {
 		return nil, errClosed
 	}
-	share, meta, err := c.findOpenShare(src)
+	open, err := c.findOpenShares(src)
 	if err != nil {
 		return nil, err
 	}
 	var staged *pass
-	if share != nil {
-		staged, err = c.restorePass(ctx, share)
+	if len(open.shares) > 0 {
+		staged, err = c.restorePass(ctx, open.shares)
 		if err != nil {
 			return nil, err
 		}
-		staged.ending = meta.Ending
+		staged.ending = open.ending
 	}
 	// Neither step can report a failure to free. That takes a broken driver,
 	// which fails the next call too.
@@ -44,6 +47,9 @@ func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 		if apply && !c.isClosed() {
 			c.clearQueue()
 			_ = c.replacePass(staged)
+			if c.group != nil {
+				c.group.StartPass(open.pushes)
+			}
 		} else if staged != nil {
 			_ = staged.rows.Free()
 		}
@@ -51,38 +57,20 @@ func (c *Cache) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoin
 	return &checkpoint.Staged{Apply: func() { finish(true) }, Discard: func() { finish(false) }}, nil
 }
 
-// findOpenShare returns this cache's share if it was saved in mid-pass, or nil.
-// An open pass holds training that no table has, so each must go to exactly one
-// cache.
-func (c *Cache) findOpenShare(src *checkpoint.Source) (own *checkpoint.Share, ownMeta snapshotMeta, err error) {
-	worker, workers := c.workerPlace(src.Rank, src.WorldSize)
-	for _, share := range src.Shares {
-		var meta snapshotMeta
-		err := json.Unmarshal(share.Meta, &meta)
-		switch {
-		case share.Kind != snapshotKind:
-			return nil, meta, incompatible.Errorf("it holds %q, not a cache", share.Kind)
-		case err != nil || meta.Version != snapshotVersion:
-			return nil, meta, incompatible.Errorf("the cache was saved in a format other than version %d", snapshotVersion)
-		case !meta.InPass:
-		case meta.Dim != c.config.Rule.Dim:
-			return nil, meta, incompatible.Errorf("its embeddings hold %d values, the table's %d", meta.Dim, c.config.Rule.Dim)
-		case meta.Workers != workers:
-			return nil, meta, incompatible.Errorf("it was saved in mid-pass by %d workers and cannot resume on %d", meta.Workers, workers)
-		case meta.Worker == worker && own != nil:
-			return nil, meta, incompatible.Errorf("ranks %d and %d both saved as worker %d", own.Rank, share.Rank, worker)
-		case meta.Worker == worker:
-			own, ownMeta = share, meta
+// restorePass deals this cache's rows of the saved shares out to its shards.
+func (c *Cache) restorePass(ctx context.Context, shares []*checkpoint.Share) (*pass, error) {
+	var saved *savedPass
+	for _, share := range shares {
+		more, err := readSavedPass(ctx, share, c.config.Rule.RowWidth())
+		if err != nil {
+			return nil, err
 		}
-	}
-	return own, ownMeta, nil
-}
-
-// restorePass deals a saved pass out to this cache's shards.
-func (c *Cache) restorePass(ctx context.Context, share *checkpoint.Share) (*pass, error) {
-	saved, err := readSavedPass(ctx, share, c.config.Rule.RowWidth())
-	if err != nil {
-		return nil, err
+		if c.group == nil && len(shares) == 1 {
+			saved = more
+			break
+		}
+		saved = cmp.Or(saved, &savedPass{width: more.width})
+		saved.take(more, func(key uint64) bool { return c.group == nil || ps.ServerOf(key, c.workers) == c.worker })
 	}
 	keys := shardDistinct(saved.keys, c.shards)
 	if engine.Total(engine.Counts(keys)) != len(saved.keys) {
@@ -119,6 +107,22 @@ func (s *savedPass) rows(i int) (fetched, current []float32) {
 		return fetched, s.trained[(at-1)*s.width:][:s.width]
 	}
 	return fetched, fetched
+}
+
+// take adds the rows of another share whose keys are wanted.
+func (s *savedPass) take(from *savedPass, isWanted func(key uint64) bool) {
+	for i, key := range from.keys {
+		if !isWanted(key) {
+			continue
+		}
+		fetched, current := from.rows(i)
+		trainedAt := 0
+		if from.trainedAt[i] > 0 {
+			s.trained = append(s.trained, current...)
+			trainedAt = len(s.trained) / s.width
+		}
+		s.keys, s.fetched, s.trainedAt = append(s.keys, key), append(s.fetched, fetched...), append(s.trainedAt, trainedAt)
+	}
 }
 
 func readSavedPass(ctx context.Context, share *checkpoint.Share, width int) (*savedPass, error) {

@@ -116,7 +116,7 @@ func replaceMeta(old, replacement string) func(*checkpoint.Snapshot) {
 func TestRefusedLoadChangesNothing(t *testing.T) {
 	for message, edit := range map[string]func(*checkpoint.Snapshot){
 		`it holds "tensors"`:             func(s *checkpoint.Snapshot) { s.Kind = "tensors" },
-		"format other than version 1":    replaceMeta(`"version":1`, `"version":2`),
+		"format other than version 1":    replaceMeta(`"version":1`, `"version":3`),
 		"embeddings hold 4 values":       replaceMeta(`"dim":8`, `"dim":4`),
 		"by 2 workers":                   replaceMeta(`"workers":1`, `"workers":2`),
 		`"changed" of the pass`:          func(s *checkpoint.Snapshot) { s.Files = s.Files[1:] },

@@ -9,15 +9,21 @@ import (
 // another cache has changed a row meanwhile, the table adds the two changes.
 //
 // After an error the pass stays open, with every unwritten row, and only
-// EndPass and checkpoints are allowed on it until EndPass succeeds.
+// EndPass and checkpoints are allowed on it until EndPass succeeds. In a
+// group it succeeds on all workers, once all have written back, or on none.
 func (c *Cache) EndPass(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := c.checkInPass(); err != nil {
 		return wrapError("end pass", err)
 	}
+	// No row reaches the table unless every worker has got this far.
+	if err := c.agreeOnEnd(ctx, nil); err != nil {
+		return wrapError("end pass", err)
+	}
 	var written atomic.Uint64
-	if err := c.pass.eachShard(func(s *shard) error { return c.writeBackShard(ctx, s, &written) }); err != nil {
+	err := c.pass.eachShard(func(s *shard) error { return c.writeBackShard(ctx, s, &written) })
+	if err := c.agreeOnEnd(ctx, err); err != nil {
 		c.pass.ending, c.watch.isKnown = true, false
 		c.dropPrefetch()
 		return wrapError("end pass", err)

@@ -22,21 +22,29 @@ var backends = map[string]gpu.Backend{"host": gpu.Host{}, "cuda": cuda.Backend{}
 type embeddings struct {
 	table *client.Sparse
 	cache *gpu.Cache
+	group *group // nil unless there are several caches
 }
 
-func openEmbeddings(c *client.Client, cache string) (*embeddings, error) {
-	table, err := c.Sparse(embeddingTable)
-	if err != nil {
-		return nil, err
+// openEmbeddings has the caches of several lanes train in lock step.
+func (t *trainer) openEmbeddings() (err error) {
+	e := &t.embeddings
+	e.table, err = t.client.Sparse(embeddingTable)
+	if err != nil || !t.embeds || t.cache == "" {
+		return err
 	}
-	e := &embeddings{table: table}
-	if cache != "" {
-		e.cache, err = gpu.New(table, gpu.Options{Backend: backends[cache], Prefetch: true})
+	options := gpu.Options{Backend: backends[t.cache], Prefetch: true}
+	if t.lanes > 1 {
+		e.group = &group{place: t.place}
+		options.Exchange = e.group
 	}
-	return e, err
+	e.cache, err = gpu.New(e.table, options)
+	return err
 }
 
 func (e *embeddings) close() {
+	if e.group != nil && e.group.Mesh != nil {
+		e.group.Close()
+	}
 	if e.cache != nil {
 		e.cache.Close()
 	}
@@ -47,6 +55,17 @@ func (e *embeddings) beginPass(ctx context.Context, keys [][]uint64) error {
 		return err
 	}
 	return e.cache.BeginPass(ctx)
+}
+
+// sitOut takes part in a step for which this lane has no examples, since the others need its rows.
+func (e *embeddings) sitOut() error {
+	if e.group == nil {
+		return nil
+	}
+	if err := e.cache.PullSparse([][]uint64{nil}, [][]float32{nil}); err != nil {
+		return err
+	}
+	return e.cache.PushSparseGrad([][]uint64{nil}, [][]float32{nil}, 1)
 }
 
 // lookUp returns the network's input for a batch.

@@ -72,7 +72,7 @@ func main() {
 	flag.Int64Var(&j.every, "every", 20, "`steps` between checkpoints")
 	flag.IntVar(&j.hidden, "hidden", 400, "`width` of the hidden layers")
 	flag.StringVar(&j.cache, "cache", "", "train embeddings in a cache between checkpoints: host or cuda")
-	flag.BoolVar(&j.insecure, "insecure", false, "let a server listen beyond loopback, open to anyone who can reach it")
+	flag.BoolVar(&j.insecure, "insecure", false, "let servers and caches listen beyond loopback, open to anyone who can reach them")
 	flag.Parse()
 	if err := j.checkFlags(); err != nil {
 		fmt.Fprintln(os.Stderr, "ctr:", err)

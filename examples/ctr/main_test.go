@@ -159,9 +159,10 @@ func TestKillingAnyProcessKeepsTheDigest(t *testing.T) {
 		pipeline bool
 		flags    []string
 	}{
-		"plain":    {},
-		"pipeline": {pipeline: true},
-		"cache":    {flags: []string{"-cache=host"}},
+		"plain":              {},
+		"pipeline":           {pipeline: true},
+		"cache":              {flags: []string{"-cache=host"}},
+		"pipeline of caches": {pipeline: true, flags: []string{"-cache=host"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if name != "plain" {
@@ -216,9 +217,16 @@ func TestOneCommandSurvivesSignals(t *testing.T) {
 	}
 }
 
+// A lone cache ends each pass with the same rows wherever that is, and so must several. The last
+// batch has two examples, so one of the three trainers sits it out.
+func TestCachesTrainOneModelWhateverThePassLength(t *testing.T) {
+	flags := []string{"-cache=host", "-trainers=3", "-rows=642", "-hidden=8"}
+	require.Equal(t, unbroken(t, append(flags, "-every=2")...), unbroken(t, append(flags, "-every=9", "-servers=2")...))
+}
+
 func TestCriteoAccuracy(t *testing.T) {
 	data := filepath.Join(testenv.Need(t, "CKPT_TEST_DATA"), "criteo", "criteo_10k.tsv")
-	for _, flags := range [][]string{{"-servers=2", "-trainers=2"}, {"-cache=host"}} {
+	for _, flags := range [][]string{{"-servers=2", "-trainers=2"}, {"-cache=host", "-trainers=2"}} {
 		r := unbroken(t, append(flags, "-data", data)...)
 		t.Logf("%v: AUC %.4f", flags, r.AUC)
 		require.EqualValues(t, 125, r.Step)

@@ -89,7 +89,7 @@ func (t *trainer) trainOnFeed(ctx context.Context) (resumed client.Checkpoint, n
 	if err := t.client.Track(ctx, checkpoint.Part{Name: "feed", State: feed}); err != nil {
 		return resumed, 0, err
 	}
-	resumed, err = t.client.Load(ctx)
+	resumed, err = t.load(ctx)
 	number, status := resumed.Number, resumed.Status
 	for err == nil && !feed.Done() {
 		var steps int64
@@ -119,5 +119,5 @@ func (t *trainer) passFromFeed(ctx context.Context, feed *dataset.Feed) (steps i
 		}
 		steps++
 	}
-	return steps, t.inTurn(ctx, feed.EndPass)
+	return steps, feed.EndPass(ctx)
 }

@@ -38,7 +38,7 @@ func TestATenthOfTheMemoryAndKillsKeepTheDigest(t *testing.T) {
 	for name, flags := range map[string][]string{
 		"rows":        small,
 		"slots":       {"-slots", slots, "-hidden=8", "-trainers=2"},
-		"slots cache": {"-slots", slots, "-hidden=8", "-cache=host"},
+		"slots cache": {"-slots", slots, "-hidden=8", "-cache=host", "-trainers=2"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			want := unbroken(t, flags...)

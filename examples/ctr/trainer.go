@@ -8,6 +8,7 @@ import (
 	"log/slog"
 
 	"github.com/ckpt/ckpt/examples/internal/criteo"
+	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/role"
 	"github.com/ckpt/ckpt/trainstatus"
@@ -45,7 +46,7 @@ type trainer struct {
 	*job
 	place
 	client     *client.Client
-	embeddings *embeddings
+	embeddings embeddings
 	weights    *client.Dense
 	flat       []float32 // this step's weights
 }
@@ -61,7 +62,7 @@ func (j *job) work(ctx context.Context, servers []string, p place) error {
 	for {
 		t := &trainer{job: j, place: p, client: c, flat: make([]float32, j.network.size())}
 		err := t.attempt(ctx)
-		if !errors.Is(err, client.ErrInterrupted) {
+		if !errors.Is(err, client.ErrInterrupted) && !errors.Is(err, gpu.ErrWorkerLost) && !errors.Is(err, gpu.ErrWorkerFailed) {
 			return err
 		}
 		slog.Warn("rolling back", "trainer", p.rank, "reason", err)
@@ -73,13 +74,10 @@ func (t *trainer) attempt(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	if t.embeds {
-		t.embeddings, err = openEmbeddings(t.client, t.cache)
-		if err != nil {
-			return err
-		}
-		defer t.embeddings.close()
+	if err := t.openEmbeddings(); err != nil {
+		return err
 	}
+	defer t.embeddings.close()
 	train := t.trainOnRows
 	if t.slotFiles != nil {
 		train = t.trainOnFeed
@@ -102,9 +100,18 @@ func (t *trainer) attempt(ctx context.Context) (err error) {
 	return t.client.Stop(ctx)
 }
 
+// load takes the job to its last checkpoint, and then links the caches.
+func (t *trainer) load(ctx context.Context) (client.Checkpoint, error) {
+	resumed, err := t.client.Load(ctx)
+	if err == nil && t.embeddings.group != nil {
+		t.embeddings.group.Mesh, err = t.joinGroup(ctx)
+	}
+	return resumed, err
+}
+
 // trainOnRows returns where it resumed, and the last checkpoint's number.
 func (t *trainer) trainOnRows(ctx context.Context) (resumed client.Checkpoint, number int64, err error) {
-	resumed, err = t.client.Load(ctx)
+	resumed, err = t.load(ctx)
 	number = resumed.Number
 	for from := resumed.Status.Step; err == nil && from < t.steps(); from = t.passEnd(from) {
 		err = t.pass(ctx, from, t.passEnd(from))
@@ -151,33 +158,16 @@ func (t *trainer) cachedPass(ctx context.Context, from, to int64) error {
 			return err
 		}
 	}
-	return t.inTurn(ctx, func(ctx context.Context) error {
-		if !t.embeds {
-			return nil
-		}
-		return t.embeddings.cache.EndPass(ctx)
-	})
-}
-
-// inTurn has one lane after another end its pass, so that rows they share add up in one order.
-func (t *trainer) inTurn(ctx context.Context, endPass func(context.Context) error) error {
-	for lane := range t.lanes {
-		if lane == t.lane {
-			if err := endPass(ctx); err != nil {
-				return err
-			}
-		}
-		if err := t.client.Barrier(ctx); err != nil {
-			return err
-		}
+	if !t.embeds {
+		return nil
 	}
-	return nil
+	return t.embeddings.cache.EndPass(ctx)
 }
 
 // step pushes one batch's gradients. The servers apply them at the next barrier.
 func (t *trainer) step(ctx context.Context, batch []criteo.Example) error {
 	if len(batch) == 0 {
-		return nil
+		return t.embeddings.sitOut()
 	}
 	if !t.embeds {
 		return t.stepAsSecondStage(ctx, batch)

@@ -49,14 +49,17 @@ func (p *pass) pull(b *batch) error {
 	return b.describe(fault)
 }
 
-// push trains no row until every device has found the whole batch sound.
 func (p *pass) push(b *batch, batchSize int) error {
 	scale := uint64(math.Float32bits(engine.GradientScale(batchSize)))
 	limit := uint64(math.Float32bits(engine.Limit(engine.Total(b.counts))))
-	sumsWidth := uint64(p.sumsWidth())
-	fault, err := p.lookUp(b, true, func(s *shard, op *driver.Op, t table) {
-		op.Launch("merge", s.grid(b.mostValues, len(b.slots)), s.slots, s.rowAt, t.leaders, scale, limit, s.sums, sumsWidth, s.widths, s.fault)
+	return p.train(b, func(s *shard, op *driver.Op, t table) {
+		op.Launch("merge", s.grid(b.mostValues, len(b.slots)), s.slots, s.rowAt, t.leaders, scale, limit, s.sums, uint64(p.sumsWidth()), s.widths, s.fault)
 	})
+}
+
+// train changes no row until every device has merged the whole batch, and found it sound.
+func (p *pass) train(b *batch, merge func(*shard, *driver.Op, table)) error {
+	fault, err := p.lookUp(b, true, merge)
 	if err != nil {
 		return err
 	}
@@ -67,7 +70,7 @@ func (p *pass) push(b *batch, batchSize int) error {
 	err = p.run(func(s *shard, op *driver.Op) {
 		t := p.tables[s.number]
 		op.Launch("apply", s.grid(slices.Max(b.counts), len(b.slots)),
-			s.slots, s.rowAt, t.leaders, s.sums, sumsWidth, s.widths, s.model, t.rows, uint64(p.rowWidth), commit)
+			s.slots, s.rowAt, t.leaders, s.sums, uint64(p.sumsWidth()), s.widths, s.model, t.rows, uint64(p.rowWidth), commit)
 	}, func(_ *shard, op *driver.Op) { op.Sync() })
 	if err != nil {
 		return err

@@ -57,19 +57,11 @@ func (p *pass) stage(keys [][]uint64, values [][]float32) (*batch, [][]float32, 
 	for i := range keys {
 		need += len(keys[i])*8 + len(values[i])*4
 	}
-	if need > len(p.staging) {
-		err := p.shards[0].Do(func(op *driver.Op) {
-			op.FreePinned(p.staging)
-			p.staging = op.AllocPinned(need + need/8)
-		})
-		if driver.Is(err, driver.OutOfMemory) {
-			return nil, nil, fmt.Errorf("%w: the batch needs %d bytes of pinned host memory", engine.ErrTooLarge, need)
-		} else if err != nil {
-			return nil, nil, err
-		}
+	rest, err := p.pinned(need)
+	if err != nil {
+		return nil, nil, err
 	}
 	slots, staged := make([]gpu.DeviceSlot, len(keys)), make([][]float32, len(keys))
-	rest := p.staging
 	for i := range keys {
 		slots[i] = gpu.DeviceSlot{Len: len(keys[i]), Keys: driver.Address(rest)}
 		rest = rest[copy(rest, mem.Bytes(keys[i])):]
@@ -81,6 +73,21 @@ func (p *pass) stage(keys [][]uint64, values [][]float32) (*batch, [][]float32, 
 	b := p.newBatch(slots)
 	b.keyAt = func(slot, index int) (uint64, error) { return keys[slot][index], nil }
 	return b, staged, nil
+}
+
+// pinned returns the staging memory, with room for so many bytes.
+func (p *pass) pinned(need int) ([]byte, error) {
+	if need <= len(p.staging) {
+		return p.staging, nil
+	}
+	err := p.shards[0].Do(func(op *driver.Op) {
+		op.FreePinned(p.staging)
+		p.staging = op.AllocPinned(need + need/8)
+	})
+	if driver.Is(err, driver.OutOfMemory) {
+		return nil, fmt.Errorf("%w: the batch needs %d bytes of pinned host memory", engine.ErrTooLarge, need)
+	}
+	return p.staging, err
 }
 
 // adopt takes a batch in device memory, to be used after its stream's work.

@@ -65,6 +65,10 @@ static __device__ u64 mix(u64 x) {
     return x ^ x >> 31;
 }
 
+constexpr u64 GAMMA = 0x9e3779b97f4a7c15ull;
+
+static __device__ u64 hash_of(u64 key) { return mix(key + GAMMA); }
+
 // reduce maps 32 bits of a hash onto [0, n).
 static __device__ u32 reduce(u32 hash, u32 n) { return (u64)hash * n >> 32; }
 
@@ -75,7 +79,7 @@ static __device__ u32 next_bucket(u32 at, u32 buckets) { return at + 1 == bucket
 extern "C" __global__ void build_index(Bucket* index, u32 buckets, const u64* keys, u32 count) {
     for (u32 row = thread_index(); row < count; row += thread_count()) {
         u64 key = keys[row];
-        u32 at = reduce(mix(key) >> 32, buckets);
+        u32 at = reduce(hash_of(key) >> 32, buckets);
         while (atomicCAS(&index[at].row, NONE, row) != NONE) at = next_bucket(at, buckets);
         index[at].key = key;
     }
@@ -94,7 +98,7 @@ extern "C" __global__ void look_up(const Slot* __restrict__ slots, const Bucket*
                                    u32 shard, u32 shards, u32* __restrict__ row_at, u32* leaders, u64* fault) {
     const Slot slot = slots[blockIdx.y];
     for (u32 i = thread_index(); i < slot.count; i += thread_count()) {
-        u64 key = slot.keys[i], hash = mix(key);
+        u64 key = slot.keys[i], hash = hash_of(key);
         u32 position = slot.first + i, row = NONE;
         if (reduce(hash, shards) == shard) {
             row = key == 0 ? PADDING : find(index, buckets, key, hash);
@@ -158,6 +162,24 @@ extern "C" __global__ void merge(const Slot* __restrict__ slots, const u32* __re
     }
 }
 
+// merge_sums is merge for values that are in fixed point and checked already. Each
+// position has stride of them, and a width that says how many count.
+extern "C" __global__ void merge_sums(const Slot* __restrict__ slots, const u32* __restrict__ row_at,
+                                      const u32* __restrict__ leaders, const u64* __restrict__ values, u32 stride,
+                                      const u32* __restrict__ value_widths, u64* sums, u32 sums_width, u32* widths) {
+    const Slot slot = slots[blockIdx.y];
+    const u32 total = slot.count * stride;
+    for (u32 at = thread_index(); at < total; at += thread_count()) {
+        u32 position = slot.first + at / stride, column = at % stride;
+        u32 row = row_at[position];
+        if (row >= PADDING) continue;
+        u32 leader = leaders[row];
+        if (column == SHOW) atomicMax(&widths[leader], value_widths[position]);
+        u64 value = values[(u64)position * stride + column];
+        if (value != 0) atomicAdd(&sums[(u64)leader * sums_width + column], value);
+    }
+}
+
 static __device__ float to_float(u64 sum) { return (float)(long long)sum / UNIT; }
 
 static __device__ float clamp(const Rule& rule, float w) {
@@ -180,7 +202,6 @@ static __device__ void adagrad(const Rule& rule, float* __restrict__ weights, u3
 }
 
 static __device__ void create_embedding(const Model& model, u64 key, float* row, u32 dim) {
-    constexpr u64 GAMMA = 0x9e3779b97f4a7c15ull;
     u64 sequence = mix(mix(model.seed + GAMMA) ^ key);
     for (u32 i = 0; i < dim; i++) {
         u64 draw = mix(sequence + GAMMA * (i + 2));

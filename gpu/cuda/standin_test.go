@@ -142,7 +142,7 @@ func TestInstrumented(t *testing.T) {
 			for _, runtime := range c.preload {
 				preload = append(preload, run(t, exec.Command("g++", "-print-file-name="+runtime)))
 			}
-			child := exec.Command(program, "-test.v", "-test.run=^TestDevice", "-standin="+compile(t, t.TempDir(), c.kernels, c.flag))
+			child := exec.Command(program, "-test.v", "-test.run=^Test(Device|LockStep(Matches|With))", "-standin="+compile(t, t.TempDir(), c.kernels, c.flag))
 			child.Env = append(os.Environ(), "LD_PRELOAD="+strings.Join(preload, ":"),
 				"ASAN_OPTIONS=detect_leaks=0", "UBSAN_OPTIONS=halt_on_error=1", "TSAN_OPTIONS=halt_on_error=1")
 			out := run(t, child)

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/ckpt/ckpt/internal/rpc"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 	"github.com/ckpt/ckpt/ps/server"
 )
@@ -80,7 +81,7 @@ func Dial(ctx context.Context, servers []string, opts Options) (*Client, error) 
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("server %d: %w", i, err), closeAll(conns))
 		}
-		conns = append(conns, wire.Watch(conn, cmp.Or(opts.Timeout, wire.DefaultTimeout)))
+		conns = append(conns, wire.Watch(conn, cmp.Or(opts.Timeout, rpc.DefaultTimeout)))
 	}
 	return connect(ctx, conns, opts)
 }
@@ -92,7 +93,7 @@ func InProcess(ctx context.Context, s *server.Server, opts Options) (*Client, er
 }
 
 func connect(ctx context.Context, conns []grpc.ClientConnInterface, opts Options) (*Client, error) {
-	opts.Timeout = cmp.Or(opts.Timeout, wire.DefaultTimeout)
+	opts.Timeout = cmp.Or(opts.Timeout, rpc.DefaultTimeout)
 	c := &Client{opts: opts, conns: conns, leader: wire.NewLeaderClient(conns[0])}
 	c.life, c.close = context.WithCancelCause(context.Background())
 	if err := c.fetchJob(ctx); err != nil {

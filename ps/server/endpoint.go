@@ -13,12 +13,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/keepalive"
 
+	"github.com/ckpt/ckpt/internal/rpc"
 	"github.com/ckpt/ckpt/ps/internal/wire"
 )
 
@@ -48,11 +46,16 @@ func (e *endpoint) serve(ctx context.Context, listener net.Listener, register fu
 	if err := e.opts.CheckAddress(listener.Addr().String()); err != nil {
 		return errors.Join(err, listener.Close(), finish())
 	}
-	rpc := grpc.NewServer(e.grpcOptions(more)...)
-	register(rpc)
-	grpc_health_v1.RegisterHealthServer(rpc, e.health)
+	server := rpc.NewServer(e.opts.TLS, wire.Codec{},
+		grpc.ChainUnaryInterceptor(e.authorize, e.observe),
+		grpc.ChainUnaryInterceptor(more...),
+		grpc.MaxRecvMsgSize(e.opts.MaxMessageBytes),
+		grpc.NumStreamWorkers(8), // a new goroutine for each call would grow its stack every time
+	)
+	register(server)
+	grpc_health_v1.RegisterHealthServer(server, e.health)
 	failed := make(chan error, 1)
-	go func() { failed <- rpc.Serve(listener) }()
+	go func() { failed <- server.Serve(listener) }()
 	var err error
 	select {
 	case err = <-failed:
@@ -60,29 +63,9 @@ func (e *endpoint) serve(ctx context.Context, listener net.Listener, register fu
 	}
 	err = errors.Join(err, finish())
 	// Replies on their way get a moment. A health watch would never end by itself.
-	defer time.AfterFunc(2*time.Second, rpc.Stop).Stop()
-	rpc.GracefulStop()
+	defer time.AfterFunc(2*time.Second, server.Stop).Stop()
+	server.GracefulStop()
 	return err
-}
-
-func (e *endpoint) grpcOptions(more []grpc.UnaryServerInterceptor) []grpc.ServerOption {
-	options := []grpc.ServerOption{
-		grpc.ChainUnaryInterceptor(e.authorize, e.observe),
-		grpc.ChainUnaryInterceptor(more...),
-		grpc.ForceServerCodecV2(wire.Codec{}),
-		experimental.BufferPool(wire.Buffers),
-		grpc.MaxRecvMsgSize(e.opts.MaxMessageBytes),
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: wire.PingInterval}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: wire.PingInterval / 2}),
-		grpc.StaticStreamWindowSize(wire.WindowBytes),
-		grpc.StaticConnWindowSize(wire.WindowBytes),
-		grpc.WriteBufferSize(wire.BufferBytes),
-		grpc.NumStreamWorkers(8), // a new goroutine for each call would grow its stack every time
-	}
-	if e.opts.TLS != nil {
-		options = append(options, grpc.Creds(credentials.NewTLS(e.opts.TLS)))
-	}
-	return options
 }
 
 func (e *endpoint) serveMetrics(ctx context.Context, listener net.Listener, problem func() string) error {
@@ -95,7 +78,7 @@ func (e *endpoint) serveMetrics(ctx context.Context, listener net.Listener, prob
 	page := promhttp.HandlerFor(e.registry, promhttp.HandlerOpts{})
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
-		if !e.hasToken(r.Header.Values("Authorization")) {
+		if !rpc.HasToken(r.Header.Values("Authorization"), e.opts.Token) {
 			http.Error(w, "the token is missing or wrong", http.StatusUnauthorized)
 			return
 		}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/rpc"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/internal/trainers"
 	"github.com/ckpt/ckpt/ps/internal/wire"
@@ -61,11 +62,7 @@ type Options struct {
 
 // CheckAddress returns an error unless these options are safe to serve on host:port.
 func (o Options) CheckAddress(address string) error {
-	knowsCaller := o.TLS != nil && (o.Token != "" || o.TLS.ClientAuth == tls.RequireAndVerifyClientCert)
-	if knowsCaller || o.Insecure || wire.IsLoopback(address) {
-		return nil
-	}
-	return fmt.Errorf("%s is not a loopback address: it needs TLS with a token or client certificates, or the insecure setting", address)
+	return rpc.CheckAddress(address, o.TLS, o.Token, o.Insecure)
 }
 
 func (o Options) withDefaults() Options {
@@ -74,7 +71,7 @@ func (o Options) withDefaults() Options {
 	}
 	o.Trainers = cmp.Or(o.Trainers, 1)
 	o.MaxMessageBytes = cmp.Or(o.MaxMessageBytes, 256<<20)
-	o.Timeout = cmp.Or(o.Timeout, wire.DefaultTimeout)
+	o.Timeout = cmp.Or(o.Timeout, rpc.DefaultTimeout)
 	o.StuckAfter = cmp.Or(o.StuckAfter, o.Timeout/2)
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	o.Checkpoints.Logger = cmp.Or(o.Checkpoints.Logger, o.Logger)
@@ -86,10 +83,7 @@ const (
 	maxTrainers     = 1 << 16
 )
 
-var (
-	tableName = regexp.MustCompile(`^[A-Za-z0-9_-][A-Za-z0-9_.-]{0,99}$`)
-	tokenText = regexp.MustCompile(`^[!-~]*$`)
-)
+var tableName = regexp.MustCompile(`^[A-Za-z0-9_-][A-Za-z0-9_.-]{0,99}$`)
 
 func (o Options) validateEndpoint() error {
 	switch {
@@ -99,10 +93,8 @@ func (o Options) validateEndpoint() error {
 		return fmt.Errorf("a message limit of %d bytes: want at least 64 KiB and under 2 GiB", o.MaxMessageBytes)
 	case o.Timeout < 0 || o.StuckAfter < 0 || o.Checkpoints.MaxChain < 0:
 		return errors.New("the timeouts and the chain limit must not be negative")
-	case !tokenText.MatchString(o.Token):
-		return errors.New("the token must be printable ASCII without spaces")
 	}
-	return nil
+	return rpc.CheckToken(o.Token)
 }
 
 func (o Options) validate() error {

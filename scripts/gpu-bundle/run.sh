@@ -21,12 +21,12 @@ step() {
 # Some tests make calls that the driver must refuse, so those are not findings.
 sanitize() {
 	compute-sanitizer --tool "$1" --report-api-errors no --error-exitcode 1 \
-		./cuda.test -hardware -test.run '^TestDevice' -test.timeout 45s
+		./cuda.test -hardware -test.run '^Test(Device|LockStep(Matches|With))' -test.timeout 90s
 }
 
 baseline=${BASELINE:-python3 baseline.py}
 nvidia-smi --query-gpu=name,driver_version,memory.total --format=csv
-step "bit comparison" ./cuda.test -hardware -test.v -test.run '^Test(Device|LargeBatches)' -test.timeout 60s
+step "bit comparison" ./cuda.test -hardware -test.v -test.run '^Test(Device|LargeBatches|LockStep)' -test.timeout 180s
 step "Python Saver" env CKPT_BIN="$PWD/bin/ckpt" python3 saver.py
 step memcheck sanitize memcheck
 step initcheck sanitize initcheck

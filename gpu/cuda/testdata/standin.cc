@@ -153,7 +153,7 @@ template <class... Args> CUfunc_st function_for(void (*kernel)(Args...)) {
 
 #define KERNEL(name) {#name, function_for(name)}
 std::map<std::string, CUfunc_st> functions = {
-    KERNEL(build_index), KERNEL(look_up), KERNEL(gather), KERNEL(merge), KERNEL(apply),
+    KERNEL(build_index), KERNEL(look_up), KERNEL(gather), KERNEL(merge), KERNEL(merge_sums), KERNEL(apply),
 };
 
 void run_grid(Dim grid, Dim block, const std::function<void()>& thread) {

@@ -24,6 +24,23 @@ func GradientScale(batchSize int) float32 { return float32(batchSize) * Unit }
 // many keys can overflow.
 func Limit(keys int) float32 { return float32(uint64(1) << (63 - bits.Len(uint(keys)))) }
 
+// Accumulate adds a pushed row to sums. It returns the bits of the largest
+// magnitude added, an order in which infinity and NaN come last.
+func Accumulate(sums []int64, gradient []float32, scale float32) uint32 {
+	const magnitude = 1<<31 - 1
+	sums = sums[:len(gradient)]
+	show, click := gradient[Show]*Unit, gradient[Click]*Unit
+	sums[Show] += int64(show)
+	sums[Click] += int64(click)
+	largest := max(math.Float32bits(show)&magnitude, math.Float32bits(click)&magnitude)
+	for i := Weight; i < len(gradient); i++ {
+		scaled := gradient[i] * scale
+		sums[i] += int64(scaled)
+		largest = max(largest, math.Float32bits(scaled)&magnitude)
+	}
+	return largest
+}
+
 // A Fault is a kind of mistake plus its position among all the keys of a batch.
 // Back ends report the smallest, so that they name the same one.
 type Fault uint64
@@ -59,8 +76,17 @@ func (f Fault) Err(counts []int, key uint64) error {
 			Limit(Total(counts))/Unit)
 	}
 	slot, index := f.Locate(counts)
-	return fmt.Errorf("%w: key %d, at keys[%d][%d], %s", ErrBadBatch, key, slot, index, reason)
+	return KeyError{key, fmt.Sprintf("at keys[%d][%d], %s", slot, index, reason)}
 }
+
+// A KeyError is the ErrBadBatch of a Fault.
+type KeyError struct {
+	Key  uint64
+	what string
+}
+
+func (e KeyError) Error() string { return fmt.Sprintf("%v: key %d, %s", ErrBadBatch, e.Key, e.what) }
+func (e KeyError) Unwrap() error { return ErrBadBatch }
 
 // Counts returns the number of keys in each slot.
 func Counts(keys [][]uint64) []int {

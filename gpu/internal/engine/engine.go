@@ -67,13 +67,28 @@ type Pass interface {
 	// ErrBadBatch or ErrTooLarge changes no row.
 	Pull(keys [][]uint64, values [][]float32) error
 	Push(keys [][]uint64, gradients [][]float32, batchSize int) error
+	// PushSums is Push for gradients that are in fixed point and within the limits already.
+	PushSums(sums Sums) error
 
 	Free() error
 }
 
+// Sums are partly summed gradients. A key may still occur more than once.
+type Sums struct {
+	Keys [][]uint64 // for each slot
+	// For each key, slot after slot: Stride values, and how many of them count.
+	Values []int64
+	Widths []uint32
+	Stride int
+}
+
+// Hash is unrelated to the hash that deals keys to servers and workers, so that one worker's
+// keys spread over its whole index.
+func Hash(key uint64) uint64 { return rowrule.Mix(key + 0x9e3779b97f4a7c15) }
+
 // ShardOf uses the low half of a key's hash, and leaves the high half to the index.
 func ShardOf(key uint64, shards int) int {
-	return int(uint64(uint32(rowrule.Mix(key))) * uint64(shards) >> 32)
+	return int(uint64(uint32(Hash(key))) * uint64(shards) >> 32)
 }
 
 // Buckets is the size of the index for a number of rows. At least half stay

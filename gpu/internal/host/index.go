@@ -5,7 +5,7 @@ import (
 	"math/bits"
 	"slices"
 
-	"github.com/ckpt/ckpt/internal/rowrule"
+	"github.com/ckpt/ckpt/gpu/internal/engine"
 )
 
 // noRow is the row of padding, and of a key that is not in the pass.
@@ -46,7 +46,7 @@ func buildIndex(buckets []uint32, keys []uint64) index {
 func (x index) start(probes []probe, keys []uint64) (sum uint32) {
 	probes = probes[:len(keys)]
 	for i, key := range keys {
-		hash := rowrule.Mix(key)
+		hash := engine.Hash(key)
 		probes[i] = probe{at: uint32(hash >> 32 * uint64(len(x.buckets)) >> 32), hash: uint32(hash)}
 	}
 	for _, p := range probes {

@@ -30,8 +30,19 @@ type update struct {
 	width int32 // of the widest slot it occurs in
 }
 
-// Push merges the whole batch before it changes a row, so a fault changes none.
 func (p *pass) Push(keys [][]uint64, gradients [][]float32, batchSize int) error {
+	return p.train(keys, func(m *merger) engine.Fault { return m.merge(gradients, engine.GradientScale(batchSize)) })
+}
+
+func (p *pass) PushSums(sums engine.Sums) error {
+	return p.train(sums.Keys, func(m *merger) engine.Fault {
+		m.mergeSums(sums)
+		return engine.NoFault
+	})
+}
+
+// train merges the whole batch before it changes a row, so a fault changes none.
+func (p *pass) train(keys [][]uint64, merge func(*merger) engine.Fault) error {
 	if !p.batch.holds(keys) {
 		if err := p.lookUp(keys, func(int, int, []uint32) {}); err != nil {
 			return err
@@ -41,7 +52,7 @@ func (p *pass) Push(keys [][]uint64, gradients [][]float32, batchSize int) error
 	fault := parallel(threads, func(thread int) engine.Fault {
 		m := &p.mergers[thread]
 		m.pass, m.thread, m.threads, m.stride = p, thread, threads, engine.Embedding+p.config.Rule.Dim
-		return m.merge(gradients, engine.GradientScale(batchSize))
+		return merge(m)
 	})
 	parallel(threads, func(thread int) engine.Fault {
 		p.mergers[thread].apply(fault == engine.NoFault)
@@ -68,24 +79,48 @@ func (m *merger) mergeBlock(slot engine.Slot, position int, gradients []float32,
 	owned := m.claim(m.batch.rows[position:][:len(gradients)/width])
 	m.prefetch(owned)
 	for k, row := range owned {
-		i, place := int(m.ownedAt[k]), m.place(row)
-		if *place == 0 {
-			m.rows = append(m.rows, row)
-			m.updates = append(m.updates, update{slot: int32(slot.ID)})
-			m.sums = slices.Grow(m.sums, m.stride)[:len(m.sums)+m.stride]
-			*place = uint32(len(m.rows))
-		}
-		u := int(*place - 1)
-		m.updates[u].width = max(m.updates[u].width, int32(width))
-
+		i := int(m.ownedAt[k])
 		gradient := gradients[i*width:][:width]
-		largest := accumulate(m.sums[u*m.stride:], gradient, scale)
+		largest := engine.Accumulate(m.sumsOf(row, slot, width), gradient, scale)
 		if largest >= limit {
 			m.fault = min(m.fault, engine.BadValue+engine.Fault(position+i))
 		} else if gradient[engine.Show]*engine.Unit < engine.MinShow {
 			m.fault = min(m.fault, engine.BadShow+engine.Fault(position+i))
 		}
 	}
+}
+
+// mergeSums is merge for gradients in fixed point.
+func (m *merger) mergeSums(pushed engine.Sums) {
+	position := 0
+	for s, slot := range m.config.Slots {
+		for block := range slices.Chunk(m.batch.rows[position:][:len(pushed.Keys[s])], blockKeys) {
+			owned := m.claim(block)
+			m.prefetch(owned)
+			for k, row := range owned {
+				i := position + int(m.ownedAt[k])
+				sums := m.sumsOf(row, slot, int(pushed.Widths[i]))
+				for column, value := range pushed.Values[i*pushed.Stride:][:len(sums)] {
+					sums[column] += value
+				}
+			}
+			position += len(block)
+		}
+	}
+}
+
+// sumsOf notes that a row occurs in a slot, and returns its first width sums.
+func (m *merger) sumsOf(row uint32, slot engine.Slot, width int) []int64 {
+	place := m.place(row)
+	if *place == 0 {
+		m.rows = append(m.rows, row)
+		m.updates = append(m.updates, update{slot: int32(slot.ID)})
+		m.sums = slices.Grow(m.sums, m.stride)[:len(m.sums)+m.stride]
+		*place = uint32(len(m.rows))
+	}
+	u := int(*place - 1)
+	m.updates[u].width = max(m.updates[u].width, int32(width))
+	return m.sums[u*m.stride:][:width]
 }
 
 // claim picks the rows that this thread owns. Ownership is a coin toss to the
@@ -104,23 +139,6 @@ func (m *merger) claim(rows []uint32) []uint32 {
 		count += mine
 	}
 	return m.owned[:count]
-}
-
-// accumulate adds a pushed row to sums. It returns the bits of the largest
-// magnitude added, an order in which infinity and NaN come last.
-func accumulate(sums []int64, gradient []float32, scale float32) uint32 {
-	const magnitude = 1<<31 - 1
-	sums = sums[:len(gradient)]
-	show, click := gradient[engine.Show]*engine.Unit, gradient[engine.Click]*engine.Unit
-	sums[engine.Show] += int64(show)
-	sums[engine.Click] += int64(click)
-	largest := max(math.Float32bits(show)&magnitude, math.Float32bits(click)&magnitude)
-	for i := engine.Weight; i < len(gradient); i++ {
-		scaled := gradient[i] * scale
-		sums[i] += int64(scaled)
-		largest = max(largest, math.Float32bits(scaled)&magnitude)
-	}
-	return largest
 }
 
 // apply empties the merger, and if commit is set it trains the rows.

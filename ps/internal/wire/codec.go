@@ -8,10 +8,11 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/rpc"
 )
 
 // Codec puts the same bytes on the wire as gRPC's protobuf codec. It works in
-// Buffers, and neither allocates nor copies the reply to a pull more than it must.
+// rpc.Buffers, and neither allocates nor copies the reply to a pull more than it must.
 type Codec struct{}
 
 // Name is that of the codec that this one stands in for.
@@ -20,7 +21,7 @@ func (Codec) Name() string { return "proto" }
 // NewValues returns a reply with room for n floats, every one of which must be
 // set. Sending it recycles its memory.
 func NewValues(n int) (*Values, []float32) {
-	b := *Buffers.Get(4 * n)
+	b := *rpc.Buffers.Get(4 * n)
 	floats, _ := Words[float32](b)
 	return &Values{Values: b}, floats
 }
@@ -32,21 +33,21 @@ type Into []float32
 func (Codec) Marshal(v any) (grpcmem.BufferSlice, error) {
 	if reply, ok := v.(*Values); ok {
 		b := reply.Values
-		return grpcmem.BufferSlice{grpcmem.SliceBuffer(valuesHeader(len(b))), grpcmem.NewBuffer(&b, Buffers)}, nil
+		return grpcmem.BufferSlice{grpcmem.SliceBuffer(valuesHeader(len(b))), grpcmem.NewBuffer(&b, rpc.Buffers)}, nil
 	}
 	message := v.(proto.Message)
-	b := Buffers.Get(proto.Size(message))
+	b := rpc.Buffers.Get(proto.Size(message))
 	if _, err := (proto.MarshalOptions{UseCachedSize: true}).MarshalAppend((*b)[:0], message); err != nil {
 		return nil, err
 	}
-	return grpcmem.BufferSlice{grpcmem.NewBuffer(b, Buffers)}, nil
+	return grpcmem.BufferSlice{grpcmem.NewBuffer(b, rpc.Buffers)}, nil
 }
 
 // Unmarshal decodes data into a message or an Into.
 func (Codec) Unmarshal(data grpcmem.BufferSlice, v any) error {
 	into, ok := v.(Into)
 	if !ok {
-		whole := data.MaterializeToBuffer(Buffers)
+		whole := data.MaterializeToBuffer(rpc.Buffers)
 		defer whole.Free()
 		return proto.Unmarshal(whole.ReadOnlyData(), v.(proto.Message))
 	}

@@ -4,79 +4,17 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
-	"math"
-	"net"
-	"strings"
-	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/experimental"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/ckpt/ckpt/internal/rpc"
 )
 
-// DefaultTimeout is how long one process waits for another, unless told otherwise.
-const DefaultTimeout = 10 * time.Minute
-
-// Transport settings for both ends. Pings find a peer whose machine has vanished.
-const (
-	PingInterval = 20 * time.Second
-	WindowBytes  = 16 << 20
-	BufferBytes  = 512 << 10
-)
-
-// Dial prepares a connection, which is made on first use and again after it breaks.
+// Dial prepares a connection to a server.
 func Dial(address string, config *tls.Config, token string) (*grpc.ClientConn, error) {
-	if _, _, err := net.SplitHostPort(address); err != nil {
-		return nil, err
-	}
-	transport := insecure.NewCredentials()
-	if config != nil {
-		transport = credentials.NewTLS(config)
-	} else if token != "" && !IsLoopback(address) {
-		return nil, fmt.Errorf("sending a token to %s needs TLS", address)
-	}
-	options := []grpc.DialOption{
-		grpc.WithTransportCredentials(transport),
-		grpc.WithNoProxy(),
-		experimental.WithBufferPool(Buffers),
-		grpc.WithDefaultCallOptions(grpc.ForceCodecV2(Codec{}), grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: PingInterval}),
-		grpc.WithStaticStreamWindowSize(WindowBytes),
-		grpc.WithStaticConnWindowSize(WindowBytes),
-		grpc.WithReadBufferSize(BufferBytes),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-			MinConnectTimeout: PingInterval,
-		}),
-	}
-	if token != "" {
-		options = append(options, grpc.WithPerRPCCredentials(bearer(token)))
-	}
-	// Passthrough looks the name up on every attempt, so a moved server is found at once.
-	return grpc.NewClient("passthrough:///"+address, options...)
+	return rpc.Dial(address, config, token, Codec{})
 }
-
-// IsLoopback reports whether host:port can be reached only from this machine.
-func IsLoopback(address string) bool {
-	host, _, _ := net.SplitHostPort(address)
-	return strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()
-}
-
-// Authorization is the header that carries a token.
-func Authorization(token string) string { return "Bearer " + token }
-
-type bearer string
-
-func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
-	return map[string]string{"authorization": Authorization(string(b))}, nil
-}
-
-func (bearer) RequireTransportSecurity() bool { return false }
 
 // Direct is a connection to services in the same process. Nothing is encoded.
 type Direct struct {

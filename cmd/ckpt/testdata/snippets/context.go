@@ -3,8 +3,10 @@ package snippets
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"log/slog"
+	"net"
 	"testing"
 	"time"
 
@@ -16,6 +18,7 @@ import (
 	"github.com/ckpt/ckpt/fs/hdfs"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/gpu/cuda"
+	"github.com/ckpt/ckpt/gpu/mesh"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
 	"github.com/ckpt/ckpt/ps/disk"
@@ -34,6 +37,9 @@ var (
 
 	keys              []uint64
 	values, gradients []float32
+
+	accept, call *tls.Config
+	token        string
 
 	openEmptyStore func(*testing.T) fs.FS
 )
