@@ -12,46 +12,43 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
+	"github.com/ckpt/ckpt/checkpoint/internal/receipt"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
 // A capture is one rank's snapshots for one checkpoint, and how to store them.
 type capture struct {
-	tier      tier.Tier // that takes the save, or nil if it goes straight to the store
-	rank      int
-	async     bool
-	parts     []Part
-	snapshots []*Snapshot
-	hasDelta  bool
-	isFirst   bool // whether the root is known to have no checkpoint
-	writer    chunk.Writer
-	base      *format.Manifest // this rank's shares of the parent, or nil for a full save
-	reuse     bool             // whether chunks found in base are left out
+	receipt.Draft
+	tier     tier.Tier // that takes the save, or nil if it goes straight to the store
+	async    bool
+	parts    []Part
+	releases []func()
+	hasDelta bool
+	isFirst  bool // whether the root is known to have no checkpoint
+}
 
-	worldSize      int
-	maxInlineBytes int64
-	// footprint is what this rank is expected to add to the manifest.
-	footprint format.Footprint
+func (s *Saver) newCapture(parts []Part, async bool) *capture {
+	group := s.writer.Group
+	return &capture{Draft: receipt.Draft{Rank: group.Rank, WorldSize: group.WorldSize, MaxInlineBytes: s.maxInlineBytes}, parts: parts, async: async}
 }
 
 // captureParts freezes the parts of p. After an error no snapshot is held.
 func (s *Saver) captureParts(ctx context.Context, p *Pending, async bool) (c *capture, err error) {
-	c = &capture{rank: s.writer.Group.Rank, async: async, parts: p.parts, reuse: s.options.Incremental}
-	c.worldSize, c.maxInlineBytes = s.writer.Group.WorldSize, s.maxInlineBytes
-	c.writer = chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
+	c = s.newCapture(p.parts, async)
+	c.Reuse, c.Writer = s.options.Incremental, chunk.Writer{Compress: s.options.Compress, Meter: s.store.newMeter()}
 	hasContinuer := slices.ContainsFunc(p.parts, Part.isContinuer)
 	previous := s.possibleBase(hasContinuer)
 	c.tier, err = tier.Admit(ctx, s.tiers, p.save, previous)
 	if err := cmp.Or(errors.Join(checkParts(p.parts), p.save.Receipt.Status.Validate()), err); err != nil {
 		return c, err
 	}
-	c.base, p.save.Chain, err = s.chooseBase(ctx, previous, hasContinuer, c.tier != nil)
+	c.Base, p.save.Chain, err = s.chooseBase(ctx, previous, hasContinuer, c.tier != nil)
 	c.isFirst = errors.Is(err, ErrNoCheckpoint)
 	if err != nil && !c.isFirst {
 		return c, err
 	}
 	var mayBeDeltas []Part
-	if s.options.Deltas && c.base != nil && s.previous != nil {
+	if s.options.Deltas && c.Base != nil && s.previous != nil {
 		mayBeDeltas = s.previous.parts
 	}
 	return c, s.snapshotParts(ctx, c, mayBeDeltas)
@@ -67,7 +64,7 @@ func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Par
 		}
 		snapshot, err := part.State.Capture(ctx, request)
 		if err == nil && snapshot != nil {
-			c.snapshots = append(c.snapshots, snapshot)
+			c.add(part.Name, snapshot)
 		}
 		if err == nil {
 			err = checkSnapshot(snapshot, request)
@@ -78,7 +75,7 @@ func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Par
 		}
 		c.hasDelta = c.hasDelta || snapshot.Delta
 	}
-	if err := c.checkLimits(); err != nil {
+	if err := c.CheckLimits(); err != nil {
 		c.release()
 		return err
 	}
@@ -87,10 +84,10 @@ func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Par
 
 // baseNumber returns the checkpoint that c may refer to, or 0.
 func (c *capture) baseNumber() int64 {
-	if c.base == nil || !c.reuse && !c.hasDelta {
+	if c.Base == nil || !c.Reuse && !c.hasDelta {
 		return 0
 	}
-	return c.base.Number
+	return c.Base.Number
 }
 
 // isSame reports whether other is the same state under the same name. A delta of one
@@ -105,12 +102,12 @@ func (p Part) isContinuer() bool {
 }
 
 func (c *capture) mayContinue(part string, state Continuer) bool {
-	if c.base != nil {
-		if i := slices.IndexFunc(c.base.Shares, func(share format.Share) bool { return share.Part == part }); i >= 0 {
-			return state.Continues(c.base.Shares[i].Meta)
+	if c.Base != nil {
+		if i := slices.IndexFunc(c.Base.Shares, func(share format.Share) bool { return share.Part == part }); i >= 0 {
+			return state.Continues(c.Base.Shares[i].Meta)
 		}
 	}
-	if c.base != nil || c.isFirst {
+	if c.Base != nil || c.isFirst {
 		state.Continues(nil)
 	}
 	return false
@@ -151,12 +148,23 @@ func checkParts(parts []Part) error {
 	return nil
 }
 
+func (c *capture) add(part string, s *Snapshot) {
+	plain := receipt.Snapshot{Part: part, Kind: s.Kind, Shared: s.Shared, Meta: s.Meta, Detail: s.Detail, Delta: s.Delta, Findings: s.Findings}
+	for _, shard := range s.Shards {
+		plain.Shards = append(plain.Shards, receipt.Shard(shard))
+	}
+	for _, file := range s.Files {
+		plain.Files = append(plain.Files, receipt.File(file))
+	}
+	c.Snapshots, c.releases = append(c.Snapshots, plain), append(c.releases, s.Release)
+}
+
 // release may be called more than once.
 func (c *capture) release() {
-	for _, snapshot := range c.snapshots {
-		if snapshot.Release != nil {
-			snapshot.Release()
+	for _, release := range c.releases {
+		if release != nil {
+			release()
 		}
 	}
-	c.snapshots = nil
+	c.Snapshots, c.releases = nil, nil
 }

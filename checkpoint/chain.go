@@ -98,7 +98,7 @@ func (s *Saver) adoptNewest(ctx context.Context) (*format.Manifest, error) {
 // to be captured again, which fails with cause once training has gone on.
 func (s *Saver) makeFull(ctx context.Context, p *Pending, c *capture, cause error) error {
 	p.save.Chain.End()
-	c.base = nil
+	c.Base = nil
 	if c.hasDelta && c.async {
 		return cause
 	}

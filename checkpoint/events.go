@@ -15,6 +15,8 @@ type EventKind string
 const (
 	// EventSave ends a save: it is durable, in the store or the cache, or it has failed.
 	EventSave EventKind = "save"
+	// EventMemory ends a save to memory: it is in this host's, or it has failed. One that is skipped is no event.
+	EventMemory EventKind = "memory"
 	// EventUpload ends one try at taking a save from the cache to the store.
 	EventUpload EventKind = "upload"
 	// EventLoad ends a load. One that finds no checkpoint is no event.

@@ -13,7 +13,7 @@ import (
 
 // Info describes a checkpoint.
 type Info struct {
-	// Number is its place in the order of commits, and unrelated to Status.Step.
+	// Number is its place in the order of commits, and unrelated to Status.Step. It is 0 for a save to memory.
 	Number    int64
 	UUID      string
 	Time      time.Time
@@ -45,6 +45,8 @@ type Info struct {
 	Skipped []error
 	// Uploading means that a save is durable in the cache but not yet in the store.
 	Uploading bool
+	// Source is where a load has read this rank's share: "memory", "peer" (another host's memory), "cache" or "store".
+	Source string
 }
 
 // An Origin is the checkpoint that another was copied from, and the path or URL of its root.

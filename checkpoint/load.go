@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/health"
 )
@@ -37,18 +38,21 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (_ 
 	defer end(&err)
 	op := s.writer.BeginCall() // whatever happens, to stay in step with other ranks
 	s.previous, s.mayAdopt = nil, false
-	if err := s.waitUntilWritten(ctx); err != nil {
+	if err := cmp.Or(s.memory.Settle(ctx), s.waitUntilWritten(ctx)); err != nil {
 		return Info{}, err
 	}
 	if err := s.store.checkLoadable(parts); err != nil {
 		return Info{}, collective.Agree(ctx, op, err)
 	}
-	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), writer: &s.writer.Ledger}
+	l := loader{store: s.store, op: op, stage: stageParts(parts, s.writer.Group.Rank, s.writer.Group.WorldSize), writer: &s.writer.Ledger, memory: s.memory}
 	info, err := s.store.timeLoad(ctx, number, func(ctx context.Context, number int64) (Info, error) { return l.loadNearest(ctx, s.tiers, number) })
 	if err == nil {
 		s.history.StartFrom(info.verdict())
+		s.memory.ForgetDivergence()
 	}
-	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
+	if err == nil && info.Number == 0 {
+		info.Skipped = s.inherited // a save that a cache has lost may be newer than the memory's
+	} else if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
 		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)
 	}
 	return info, err
@@ -100,6 +104,7 @@ type loader struct {
 	held tier.Offers
 	// writer is set for a Saver, which marks damage so that its prunes do not count on it.
 	writer *ledger.Ledger
+	memory *memory.Memory
 	// beforeApply, if set, is a collective step that can still fail the load.
 	beforeApply func(context.Context) error
 }
@@ -110,7 +115,7 @@ type failedLoad struct {
 	err  error
 }
 
-// loadNearest tries the saves that only the tiers hold, and then those of the store.
+// loadNearest tries the memory, the saves that only the tiers hold, and then those of the store.
 func (l loader) loadNearest(ctx context.Context, tiers []tier.Tier, number int64) (Info, error) {
 	for _, t := range tiers {
 		held, err := t.BeginLoad(ctx, l.op)
@@ -122,6 +127,25 @@ func (l loader) loadNearest(ctx context.Context, tiers []tier.Tier, number int64
 		}
 		l.held = append(l.held, held)
 	}
+	if number != Newest || l.memory == nil {
+		return l.loadDurable(ctx, number)
+	}
+	info, lost, err := l.loadFromMemory(ctx)
+	if err != nil || info.Source != "" {
+		return info, err
+	}
+	info, err = l.loadDurable(ctx, number)
+	// A failed load may have left the state in part overwritten, which must not pass for a first run.
+	if errors.Is(err, ErrNoCheckpoint) && errors.Is(lost, format.ErrOverwritten) {
+		return Info{}, lost
+	}
+	if lost != nil {
+		info.Skipped = append([]error{lost}, info.Skipped...)
+	}
+	return info, err
+}
+
+func (l loader) loadDurable(ctx context.Context, number int64) (Info, error) {
 	var damage []error
 	for _, m := range l.held.Unstored() {
 		if number != Newest && number != m.Number {
@@ -262,7 +286,7 @@ func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, er
 		return slices.Contains(overwrites, true), nil
 	})
 	if err == nil && anyOverwrites {
-		err = collective.Agree(ctx, l.op, staged.overwrite(ctx))
+		err = format.Overwritten(collective.Agree(ctx, l.op, staged.overwrite(ctx)))
 	}
 	if err == nil && l.beforeApply != nil {
 		err = l.beforeApply(ctx)
@@ -272,6 +296,10 @@ func (l loader) restore(ctx context.Context, c *Checkpoint, err error) (Info, er
 		return Info{}, err
 	}
 	staged.apply()
+	c.Info.Source = "store"
+	if _, isCached := l.held.Copies()[c.Info.UUID]; isCached {
+		c.Info.Source = "cache"
+	}
 	return c.Info, nil
 }
 

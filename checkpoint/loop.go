@@ -25,7 +25,10 @@ type LoopOptions struct {
 	EverySteps int64
 	// Every saves when so much time has passed since the last save.
 	Every time.Duration
-	// Async makes those two kinds of save asynchronous.
+	// MemoryEvery saves to memory whenever the completed steps are a multiple of it, and also after the first step and on
+	// SIGTERM. Training waits while the state is copied into its slot. It needs Options.MemoryDir.
+	MemoryEvery int64
+	// Async makes the saves of EverySteps and Every asynchronous.
 	Async bool
 	// Grace is how long after SIGTERM the Loop still waits for a store or a rank that makes no
 	// progress. It never costs a step that has finished, or a save that is moving bytes.
@@ -50,7 +53,7 @@ type Loop struct {
 	// Status is saved with every checkpoint. The Loop advances Step, Epoch and
 	// Position; the rest is the trainer's to set.
 	Status trainstatus.Status
-	// Resumed is the checkpoint that was loaded. Its Number is 0 on a fresh start.
+	// Resumed is the checkpoint that was loaded. Its Source is empty on a fresh start.
 	Resumed Info
 
 	ctx     context.Context
@@ -58,33 +61,38 @@ type Loop struct {
 	options LoopOptions
 	parts   []Part
 
-	err         error
-	running     bool
-	isComplete  bool // whether the run has reached its total
-	unsaved     bool // whether an iteration has completed since latest began
-	latest      *Pending
-	lastSave    time.Time
-	signals     chan os.Signal
-	signalled   atomic.Bool
-	failedSaves int // in a row
-	rollbackTo  *int64
-	healing     healing
-	meetings    *meeting.Run // nil between runs
-	record      *journal.Progress
+	err        error
+	running    bool
+	isComplete bool // whether the run has reached its total
+	unsaved    bool // whether the state is newer than latest, or than the store's
+	latest     *Pending
+	// hasMemorySave means that one was tried, which has shown whether there is room.
+	hasMemorySave bool
+	lastSave      time.Time
+	signals       chan os.Signal
+	signalled     atomic.Bool
+	failedSaves   int // in a row
+	rollbackTo    *int64
+	healing       healing
+	meetings      *meeting.Run // nil between runs
+	record        *journal.Progress
 }
 
 // Resume loads the newest checkpoint, if there is one, and returns a Loop that goes
 // on from it and saves the same parts. The Loop ends when ctx does.
 func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) (*Loop, error) {
-	if options.EverySteps < 0 || options.Every < 0 || options.Grace < 0 || options.MaxFailedSaves < 0 {
+	if options.EverySteps < 0 || options.Every < 0 || options.Grace < 0 || options.MaxFailedSaves < 0 || options.MemoryEvery < 0 {
 		return nil, errors.New("loop options must not be negative")
+	}
+	if options.MemoryEvery > 0 && s.memory == nil {
+		return nil, errNoMemory
 	}
 	options.Grace = cmp.Or(options.Grace, 25*time.Second)
 	info, err := s.LoadCheckpoint(ctx, parts...)
 	if err != nil && !errors.Is(err, ErrNoCheckpoint) {
 		return nil, err
 	}
-	return &Loop{Status: info.Status.Clone(), Resumed: info, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now(), signals: make(chan os.Signal, 1)}, nil
+	return &Loop{Status: info.Status.Clone(), Resumed: info, unsaved: err == nil && info.Number == 0, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now(), signals: make(chan os.Signal, 1)}, nil
 }
 
 // Err returns what ended the loop early, or nil if nothing has.
@@ -230,6 +238,11 @@ func (l *Loop) afterIteration(isStep bool) error {
 	if err := context.Cause(l.ctx); err != nil {
 		return err
 	}
+	if every := l.options.MemoryEvery; isStep && every > 0 && (l.Status.Step%every == 0 || !l.hasMemorySave) {
+		if err := l.saveToMemory(false); err != nil {
+			return err
+		}
+	}
 	isDue := isStep && l.options.EverySteps > 0 && l.Status.Step%l.options.EverySteps == 0
 	agreed := l.meetings.Pass(l.ctx, meeting.Iteration{IsSaveDue: isDue, StepsToSave: l.stepsToSave(), LastSave: l.lastSave})
 	l.saver.skipSaves(agreed.MissedSaves)
@@ -237,6 +250,7 @@ func (l *Loop) afterIteration(isStep bool) error {
 	case err != nil && !l.mayGoOnAfter(err):
 		return err
 	case agreed.Stop:
+		_ = l.saveToMemory(true) // the store may still take it
 		return cmp.Or(l.saveAndFlush(SaveRequest{Last: true}), ErrStopped)
 	case agreed.Save || isDue:
 		return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))
@@ -246,6 +260,21 @@ func (l *Loop) afterIteration(isStep bool) error {
 		return l.countFailure(err)
 	case err != nil:
 		l.saver.store.logger().Warn("could not reach the other ranks; training goes on", "error", err)
+	}
+	return nil
+}
+
+// saveToMemory fails only the first time. The other ranks would not hear of a later failure, which costs no durable save.
+func (l *Loop) saveToMemory(isLast bool) error {
+	if l.options.MemoryEvery == 0 {
+		return nil
+	}
+	isFirst, began := !l.hasMemorySave, time.Now()
+	l.hasMemorySave = true
+	_, err := l.saver.SaveToMemory(l.ctx, SaveRequest{Status: l.Status, Parts: l.parts, Last: isLast})
+	l.record.Save(l.Status.Step, began, false)
+	if isFirst {
+		return err
 	}
 	return nil
 }
@@ -260,7 +289,7 @@ func (l *Loop) stepsToSave() int64 {
 
 func (l *Loop) isTimeToSave() bool {
 	// A save is where the ranks act on a divergence.
-	return l.saver.Diverged() != nil || l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
+	return l.saver.Diverged() != nil || l.saver.Memory().HasDiverged || l.options.Every > 0 && time.Since(l.lastSave) >= l.options.Every
 }
 
 func (l *Loop) mayGoOnAfter(err error) bool {

@@ -56,8 +56,9 @@ func (l *Loop) heal() error {
 }
 
 // saveStart gives the run a step to go back to, with what the trainer has set since the load.
+// It also makes a step from memory durable.
 func (l *Loop) saveStart() error {
-	if l.options.OnDiverged == nil || l.latest != nil {
+	if l.latest != nil || l.options.OnDiverged == nil && (l.Resumed.Source == "" || l.Resumed.Number != 0) {
 		return nil
 	}
 	return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))

@@ -15,6 +15,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
+	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 	"github.com/ckpt/ckpt/fs"
@@ -57,11 +58,12 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 		return nil, err
 	}
 	used, unused, tierErr := tier.Check(ctx, options.tierKinds())
-	opening, err := collective.Decide(ctx, group.Arrive(), tier.Names(used), tierErr, func(names [][]string) (collective.Opening, error) {
+	mine, tierErr := append(tier.Names(used), options.memory.Names()...), cmp.Or(tierErr, options.memory.Check())
+	opening, err := collective.Decide(ctx, group.Arrive(), mine, tierErr, func(names [][]string) (collective.Opening, error) {
 		if err := tier.CheckSame(names); err != nil {
 			return collective.Opening{}, err
 		}
-		return takeOverRoot(ctx, fsys, group.Launch, unused)
+		return takeOverRoot(ctx, fsys, options, unused)
 	})
 	if err != nil {
 		return nil, err
@@ -77,16 +79,21 @@ func open(ctx context.Context, fsys fs.FS, options Options) (*Saver, error) {
 }
 
 // takeOverRoot runs on rank 0, once all ranks have arrived.
-func takeOverRoot(ctx context.Context, fsys fs.FS, launch string, unused []tier.Kind) (collective.Opening, error) {
+func takeOverRoot(ctx context.Context, fsys fs.FS, options Options, unused []tier.Kind) (collective.Opening, error) {
 	root, err := ledger.Establish(ctx, fsys)
 	if err != nil {
 		return collective.Opening{}, err
 	}
-	owner, err := root.Open(ctx, launch)
+	owner, err := root.Open(ctx, options.Ranks.Launch)
 	if err != nil {
 		return collective.Opening{Owner: owner}, err
 	}
 	lost, err := tier.GiveUp(ctx, unused, root, owner)
+	if err == nil && options.MemoryDir == "" && !options.LeaveMemory {
+		var lostThere []string
+		lostThere, err = memory.GiveUp(ctx, root, owner)
+		lost = append(lost, lostThere...)
+	}
 	return collective.Opening{Owner: owner, Root: root.Tree.Identity, Lost: lost}, root.BlameFence(ctx, owner, err)
 }
 
@@ -113,6 +120,13 @@ func (s *Saver) openTiers(ctx context.Context, kinds []tier.Kind, lost []string)
 			return err
 		}
 		s.tiers, lost = append(s.tiers, opened), append(lost, lostThere...)
+	}
+	if s.options.MemoryDir != "" {
+		opened, lostThere, err := memory.Open(ctx, s.background, s.options.memory, s.writer, fullName(s.store.FS))
+		if err != nil {
+			return err
+		}
+		s.memory, lost = opened, append(lost, lostThere...)
 	}
 	s.first = s.writer.Next()
 	for _, loss := range lost {

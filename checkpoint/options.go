@@ -8,6 +8,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
+	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 )
 
@@ -46,6 +47,16 @@ type Options struct {
 	// further saves fail.
 	CacheSize int
 
+	// MemoryDir, if set, is a folder in a tmpfs, such as /dev/shm/ckpt, for [Saver.SaveToMemory]. It needs room
+	// for two saves of each share that it holds.
+	MemoryDir string
+	// MemoryCopies is how many other hosts get a copy of each rank's share. With any, each rank listens
+	// on a free port of MemoryAddress, which by default is the address of the host's name, and ranks agree over those links.
+	MemoryCopies  int
+	MemoryAddress string
+	// LeaveMemory is for a writer without a MemoryDir that only prepares for one that has. Any other gives up the saves to memory.
+	LeaveMemory bool
+
 	// Logger, Progress and Events are as in Store.
 	Logger   *slog.Logger
 	Progress func(Progress)
@@ -53,6 +64,8 @@ type Options struct {
 
 	// tiers replaces the usual kinds of tier.
 	tiers []tier.Kind
+	// memory may replace the network and the disk of the saves to memory.
+	memory memory.Options
 }
 
 // Ranks places a process among those that save together. The zero value is a lone
@@ -80,6 +93,7 @@ func (r Ranks) group(store Store) collective.Group {
 func (o Options) withDefaults() Options {
 	o.MaxChain = cmp.Or(o.MaxChain, 16)
 	o.CacheSize = cmp.Or(o.CacheSize, 2)
+	o.memory.Dir, o.memory.Copies, o.memory.Address = o.MemoryDir, o.MemoryCopies, o.MemoryAddress
 	return o
 }
 

@@ -86,7 +86,7 @@ func (p *Pending) finishWriting(info Info, err error) {
 }
 
 func (p *Pending) write(ctx context.Context, c *capture, to atomicfs.Tree, dir string) error {
-	err := c.write(ctx, to, dir, p.save.Receipt)
+	err := c.Write(ctx, to, dir, p.save.Receipt)
 	p.save.Receipt.Timing = p.timing()
 	return err
 }
@@ -118,7 +118,7 @@ func (p *Pending) state() (isOver bool, failure error) {
 	return p.upload.State()
 }
 
-// waitUntilWritten waits for the last save to be written, and so for all.
+// waitUntilWritten waits for the last durable save to be written, and so for all.
 func (s *Saver) waitUntilWritten(ctx context.Context) error {
 	if n := len(s.pending); n > 0 {
 		if err := wait.For(ctx, s.pending[n-1].written); err != nil {

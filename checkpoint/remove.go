@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 )
 
@@ -23,6 +24,7 @@ type RemoveOptions struct {
 //
 // Removing the newest checkpoint fences the root's writer, whose next save may build on it.
 // That is refused while a writer's cache may hold newer saves, which only Rollback gives up.
+// It does give up the saves to memory.
 func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOptions) (removed []Info, err error) {
 	ctx, end := s.begin(ctx)
 	defer end()
@@ -140,6 +142,9 @@ func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, e
 			return err
 		}
 		if err := protectSuccessor(p.infos, numbers, func(n int64) error { return root.Marks.Hold(ctx, n, owner.Opened) }); err != nil {
+			return err
+		}
+		if _, err := memory.GiveUp(ctx, root, owner); err != nil {
 			return err
 		}
 		return upload.ForgetOvertaken(ctx, root, owner)

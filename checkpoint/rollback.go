@@ -67,9 +67,9 @@ func (s Store) Rollback(ctx context.Context, number int64, options RollbackOptio
 	return result, err
 }
 
-// fenceWriter knows of no tiers, and so leaves the saves in the writer's cache for a restart to recover.
+// fenceWriter knows of no tiers, and so leaves the saves in the writer's cache and memory for a restart to recover.
 func (s Store) fenceWriter(ctx context.Context) (*Saver, error) {
-	return Open(ctx, s.FS, Options{Logger: s.Logger, Events: s.Events, tiers: []tier.Kind{}})
+	return Open(ctx, s.FS, Options{Logger: s.Logger, Events: s.Events, tiers: []tier.Kind{}, LeaveMemory: true})
 }
 
 func (s Store) checkRollbackTarget(ctx context.Context, number int64, options RollbackOptions) error {
@@ -142,7 +142,7 @@ func (s *Saver) rollBack(ctx context.Context, number int64, parts []Part) (Info,
 	s.previous, s.mayAdopt = nil, false
 
 	var held tier.Offers
-	err := s.waitUntilWritten(ctx)
+	err := cmp.Or(s.memory.Settle(ctx), s.waitUntilWritten(ctx))
 	if err == nil {
 		held, err = tier.BeginRollback(ctx, s.tiers)
 	}
@@ -186,6 +186,8 @@ func (s *Saver) commitRollback(ctx context.Context, op *collective.Operation, ro
 	}
 	// What was lost before the rollback is abandoned anyway.
 	s.inherited = nil
+	s.writer.NoteCommit(rollback.Number)
+	s.memory.ForgetDivergence()
 	held.RolledBack(rollback.Summarize())
 	return nil
 }

@@ -42,7 +42,7 @@ func (s *Saver) SaveCheckpointAsync(ctx context.Context, status trainstatus.Stat
 	return s.Save(ctx, SaveRequest{Status: status, Parts: parts, Async: true})
 }
 
-// A SaveRequest describes one call of [Saver.Save].
+// A SaveRequest describes one call of [Saver.Save] or [Saver.SaveToMemory].
 type SaveRequest struct {
 	Status trainstatus.Status
 	Parts  []Part
@@ -86,12 +86,10 @@ func (s *Saver) save(ctx context.Context, request SaveRequest, match func(*Pendi
 
 // startSave captures the parts, and leaves the rest to a goroutine.
 func (s *Saver) startSave(ctx context.Context, request SaveRequest) (*Pending, error) {
-	if s.closed {
-		return nil, errClosed
+	if err := s.checkCanSave(); err != nil {
+		return nil, err
 	}
-	if s.writer.WasFenced() {
-		return nil, ErrFenced
-	}
+	s.memory.ForgetDivergence()
 	ctx = s.store.watchRetries(ctx)
 	p := &Pending{began: request.Began, written: make(chan struct{}), save: s.writer.BeginSave(request.Status), parts: slices.Clone(request.Parts), saver: s}
 	p.save.IsLast = request.Last
@@ -113,6 +111,16 @@ func (s *Saver) startSave(ctx context.Context, request SaveRequest) (*Pending, e
 	}
 	go func() { p.finishWriting(s.writeSave(ctx, p, c, captureErr)) }()
 	return p, nil
+}
+
+func (s *Saver) checkCanSave() error {
+	if s.closed {
+		return errClosed
+	}
+	if s.writer.WasFenced() {
+		return ErrFenced
+	}
+	return nil
 }
 
 // skipSave records a save that never started. With ranks it uses up its number, to
@@ -165,7 +173,7 @@ func (s *Saver) saveToStore(ctx context.Context, p *Pending, c *capture, capture
 	if w.WasFenced() {
 		return Info{}, ErrFenced
 	}
-	mine := commit.Intent{Number: receipt.Number, Step: receipt.Status.Step, Base: c.baseNumber(), Footprint: c.footprint}
+	mine := commit.Intent{Number: receipt.Number, Step: receipt.Status.Step, Base: c.baseNumber(), Footprint: c.Footprint}
 	err = w.AgreeAndClaim(ctx, op, mine, captureErr)
 	if errors.Is(err, format.ErrBaseDamaged) {
 		s.store.logger().Warn("starting a new chain with a full checkpoint", "error", err)

@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/commit"
 	"github.com/ckpt/ckpt/checkpoint/internal/grace"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
+	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/checkpoint/internal/verdict"
 )
@@ -23,6 +24,7 @@ type Saver struct {
 	writer  *commit.Writer
 	// tiers are the places nearer than the store that hold saves, the nearest first.
 	tiers     []tier.Tier
+	memory    *memory.Memory // nil without a MemoryDir
 	retention *retention
 	meetings  *meeting.Series
 	clock     *grace.Clock
@@ -36,6 +38,7 @@ type Saver struct {
 	// These count the calls that the other ranks have begun and this one has not, as when a
 	// call ends before its turn comes. The next turn makes up for them.
 	missedSaves, missedLoads atomic.Int64
+	freesMemory              atomic.Bool
 	// Work in the background ends with this context.
 	background context.Context
 	abort      context.CancelFunc
@@ -123,7 +126,7 @@ func (s *Saver) Flush(ctx context.Context) error {
 }
 
 func (s *Saver) flush(ctx context.Context) (err error) {
-	if err := s.waitUntilWritten(ctx); err != nil {
+	if err := cmp.Or(s.memory.Settle(ctx), s.waitUntilWritten(ctx)); err != nil {
 		return err
 	}
 	ctx, end := s.clock.Bound(ctx)
@@ -140,7 +143,8 @@ func (s *Saver) flush(ctx context.Context) (err error) {
 
 // Close is Flush without a context, after which the Saver refuses all work. To
 // give up on saves in the background instead, call [Saver.Abort] first. Saves that
-// are still only in the cache are left for the next Open.
+// are still only in the cache are left for the next Open, and so are saves to memory
+// that are newer than the store's.
 func (s *Saver) Close() error {
 	ctx := context.Background()
 	release, err := s.takeTurn(ctx)
@@ -153,6 +157,7 @@ func (s *Saver) Close() error {
 	}
 	s.closed = true
 	err = s.flush(ctx)
+	s.memory.Close(s.freesMemory.Load())
 	s.closeTiers()
 	return err
 }

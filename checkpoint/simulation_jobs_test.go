@@ -46,6 +46,8 @@ type simRun struct {
 	// spelling is how the last job named the root. lingering counts the jobs that run on beside a successor.
 	spelling  string
 	lingering atomic.Int64
+	// memory is nil in a run that does not save to memory.
+	memory *simMemory
 }
 
 // A simJob is one launch. Its saves have the steps 1000*index + 1, + 2 and so on.
@@ -59,6 +61,10 @@ type simJob struct {
 	saves     int64
 	// isStopping makes the saves last ones, whose deadline has passed.
 	isStopping bool
+	// hosts has one for each rank, or is nil if the job does not save to memory.
+	hosts   []int
+	network *simNetwork
+	loaded  []checkpoint.Info
 }
 
 // rankState holds ten times the step, plus the rank.
@@ -106,7 +112,7 @@ func (h *simRun) oneIn(n int) bool { return h.script.IntN(n) == 0 }
 
 func (h *simRun) upTo(d time.Duration) time.Duration { return d >> h.script.IntN(12) }
 
-func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
+func liveThroughRestarts(t *testing.T, s *scheduler, seen tally, hasMemory bool) {
 	h := &simRun{scheduler: s, script: s.newRand(), store: memfs.NewBucket()}
 	h.oracle = newOracle(t, s, seen)
 	if h.oneIn(2) {
@@ -127,6 +133,9 @@ func liveThroughRestarts(t *testing.T, s *scheduler, seen tally) {
 	}
 	h.cacheRoot = testenv.MemoryDir(t)
 	s.scratch = h.cacheRoot
+	if hasMemory {
+		h.addMemory()
+	}
 	if h.oneIn(2) {
 		s.cacheKills, s.fullDisks = 60/h.worldSize, 200/h.worldSize
 		s.failures, s.sleeps, s.longestSleep = 20/h.worldSize, 10/h.worldSize, 30*time.Second
@@ -169,6 +178,9 @@ func (h *simRun) runJobs() {
 		j.kill()
 	}
 	h.startJob().kill()
+	if h.memory != nil {
+		h.loseAtMostOneStep()
+	}
 }
 
 // startJob opens the root and resumes. It returns nil if that fails on any rank.
@@ -183,7 +195,8 @@ func (h *simRun) startJob() *simJob {
 		j.processes = append(j.processes, p)
 		j.states = append(j.states, &rankState{t: h.t, pause: func(before string) { h.pause(p, before) }})
 	}
-	if h.oneIn(3) {
+	j.placeOnHosts()
+	if !h.memory.isSteady() && h.oneIn(3) {
 		h.spelling = fmt.Sprint("store://name", h.script.IntN(3))
 	}
 	if j.cache != "" && h.spelling != "" && h.lingering.Load() > 0 {
@@ -228,6 +241,7 @@ func (j *simJob) open(rank int) (err error) {
 			Disk: func(dir string) fs.DirFS { return j.mount(p, dir) },
 		})
 	}
+	j.addMemoryOptions(&options, rank)
 	options.Ranks = checkpoint.Ranks{Rank: rank, WorldSize: j.worldSize, Launch: fmt.Sprint("job", j.index), Timeout: 8 * time.Second}
 	j.savers[rank], err = checkpoint.Open(j.processes[rank].ctx, store, options)
 	return err
@@ -247,6 +261,7 @@ func (j *simJob) load() bool {
 		return err
 	})
 	j.logf("job %d loads step %d, skipping %v: %v", j.index, infos[0].Status.Step, infos[0].Skipped, errs)
+	j.loaded = infos
 	return j.oracle.checkLoad(j.index, promised, infos, errs)
 }
 
@@ -264,9 +279,11 @@ func (j *simJob) train() {
 			j.states[j.script.IntN(j.worldSize)].isPoisoned = true
 		}
 		j.isStopping = j.oneIn(5)
+		j.maySaveToMemory()
 		// Without a barrier between saves, a rank that fails fast runs ahead.
 		j.save(1+j.script.IntN(4)/3*2, j.oneIn(6))
 		j.isStopping = false
+		j.maySaveToMemory()
 		time.Sleep(j.upTo(4 * time.Second))
 		if j.oneIn(10) {
 			j.load()
@@ -338,11 +355,17 @@ func (j *simJob) saveOnRank(rank int, step int64) *checkpoint.Pending {
 // trainInLoop trains through an outage of one rank, or of all, and perhaps a SIGTERM.
 func (j *simJob) trainInLoop() {
 	const steps = 6
+	if j.hosts != nil {
+		j.saves++ // for the save that makes a step from memory durable
+	}
 	first := int64(1000*j.index) + j.saves
 	j.saves += steps
 	options := checkpoint.LoopOptions{EverySteps: int64(j.script.IntN(3)), Async: j.async, MaxFailedSaves: j.script.IntN(5)}
 	if j.oneIn(2) {
 		options.Every = 2 * time.Second
+	}
+	if j.hosts != nil {
+		options.MemoryEvery = int64(j.script.IntN(3))
 	}
 	outageAt, victim, outage := first+j.script.Int64N(steps), j.script.IntN(j.worldSize+1), j.upTo(20*time.Second)
 	signalAt, signalled, stoppedAt := int64(-1), j.script.IntN(j.worldSize+1), make([]int64, j.worldSize)
@@ -356,6 +379,10 @@ func (j *simJob) trainInLoop() {
 			return err
 		}
 		loop.Status.Step = first
+		if j.hosts != nil {
+			j.states[rank].value = 10*first + int64(rank)
+			j.oracle.beginSave(j.index, first, j.worldSize, j.states[rank].isPoisoned)
+		}
 		for step := range loop.Steps(first + steps) {
 			if step == outageAt && (victim == rank || victim == j.worldSize) {
 				j.cutOff(j.processes[rank], outage)
@@ -417,6 +444,7 @@ func (j *simJob) end() {
 			for _, pause := range pauses {
 				time.Sleep(pause)
 				j.save(1, false)
+				j.saveToMemory(1, false)
 			}
 			j.kill()
 		})
@@ -443,6 +471,7 @@ func (j *simJob) kill() {
 // strike may bring on one of the larger faults, while j, if any, is running.
 func (h *simRun) strike(j *simJob) {
 	time.Sleep(time.Microsecond + h.upTo(20*time.Millisecond)) // so that it falls between the storage calls of others
+	h.strikeMemory(j)
 	switch roll := h.script.IntN(40); {
 	case roll < 10 && j != nil:
 		victims, duration := j.processes, h.upTo(time.Minute)+time.Second
@@ -519,7 +548,7 @@ func (h *simRun) damageBase() {
 func TestSimulatedJobs(t *testing.T) {
 	seen := tally{}
 	count := eachSeed(t, 200, func(seed uint64) {
-		simulate(t, seed, func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, seen) })
+		simulate(t, seed, func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, seen, false) })
 	})
 	t.Log(seen)
 	if count >= 200 {

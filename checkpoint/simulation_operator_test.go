@@ -76,6 +76,9 @@ func (h *simRun) removeNewest(ctx context.Context, store checkpoint.Store, liste
 	if err == nil {
 		end(done)
 	}
+	if err == nil && !newest.Abandoned && !slices.ContainsFunc(h.listSound(), func(info checkpoint.Info) bool { return info.Number > newest.Number }) {
+		h.oracle.giveUpMemory(h.jobs)
+	}
 	left := h.listSound()
 	if err == nil && !newest.Abandoned && !slices.ContainsFunc(left, func(info checkpoint.Info) bool { return info.Number > newest.Number }) {
 		h.oracle.checkNewestRemoved(newest.Status.Step)

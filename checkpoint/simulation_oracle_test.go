@@ -25,6 +25,8 @@ import (
 //  4. A removal costs no newer save that a restart would have recovered.
 //  5. The first rule is about healthy states, however many poisoned ones follow. No load gets
 //     a poisoned state, unless a rollback has asked for it.
+//  6. All that holds for saves to memory too, except that none counts as acknowledged. No load takes
+//     one from before the removal of the newest checkpoint, and all ranks load the same step.
 type oracle struct {
 	t    *testing.T
 	log  *scheduler
@@ -39,6 +41,8 @@ type oracle struct {
 	// firstInRoot is the first job since the root was emptied.
 	firstInRoot int
 	isDamaged   bool
+	// firstInMemory is the first job since the newest checkpoint was removed.
+	firstInMemory int
 }
 
 type simSave struct {
@@ -135,6 +139,18 @@ func (o *oracle) loseCache(cache string) {
 	defer o.lock()()
 	for _, save := range o.saves {
 		save.stranded = save.stranded || o.caches[save.job] == cache
+	}
+}
+
+func (o *oracle) giveUpMemory(operator int) {
+	defer o.lock()()
+	o.firstInMemory = operator
+}
+
+func (o *oracle) checkSource(info checkpoint.Info) {
+	if info.Source == "memory" || info.Source == "peer" {
+		o.seen["resumed from "+info.Source]++
+		o.check(o.saves[info.Status.Step].job >= o.firstInMemory, "step %d was loaded from memory, which undoes a removal", info.Status.Step)
 	}
 }
 
@@ -296,6 +312,8 @@ func (o *oracle) checkLoad(job int, p promise, infos []checkpoint.Info, errs []e
 		switch {
 		case err == nil || errors.Is(err, checkpoint.ErrNoCheckpoint):
 			o.checkResumed(infos[rank].Status.Step, p, wasTold)
+			o.checkSource(infos[rank])
+			o.check(errs[0] != nil || infos[rank].UUID == infos[0].UUID, "ranks 0 and %d have loaded different saves", rank)
 		case errors.Is(err, checkpoint.ErrCorrupt):
 			o.check(o.isDamaged || p.acknowledged > 0 && o.saves[p.acknowledged].stranded, "damage was reported where there is none: %v", err)
 		case errors.Is(err, checkpoint.ErrDiverged):

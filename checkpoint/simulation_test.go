@@ -80,7 +80,7 @@ type process struct {
 	ctx  context.Context
 	dead atomic.Bool
 	// The scheduler's lock guards these.
-	sleepsUntil, cutOffUntil time.Time
+	sleepsUntil, cutOffUntil, unlinkedUntil time.Time
 }
 
 type waitingCall struct {
@@ -374,7 +374,8 @@ func TestSimulationReplaysFromItsSeed(t *testing.T) {
 	for name, scenario := range map[string]func(*testing.T, *scheduler){
 		"rivals on a disk":   func(t *testing.T, s *scheduler) { raceRivals(t, s, memfs.NewDisk()) },
 		"rivals in a bucket": func(t *testing.T, s *scheduler) { raceRivals(t, s, memfs.NewBucket()) },
-		"jobs":               func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, tally{}) },
+		"jobs":               func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, tally{}, false) },
+		"jobs with memory":   func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, tally{}, true) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachSeed(t, 8, func(seed uint64) {

@@ -5,9 +5,9 @@ import (
 	"context"
 	"encoding"
 	"encoding/json"
-	"io"
 	"reflect"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/receipt"
 	"github.com/ckpt/ckpt/internal/incompatible"
 )
 
@@ -54,14 +54,7 @@ func (v value) Capture(context.Context, CaptureRequest) (*Snapshot, error) {
 		return nil, err
 	}
 	// A marshaler may return live memory.
-	return &Snapshot{Kind: v.kind, Files: []File{fileOf(v.file, bytes.Clone(encoded))}}, nil
-}
-
-func fileOf(name string, data []byte) File {
-	return File{Name: name, SizeHint: int64(len(data)), Write: func(_ context.Context, w io.Writer) error {
-		_, err := w.Write(data)
-		return err
-	}}
+	return &Snapshot{Kind: v.kind, Files: []File{File(receipt.FileOf(v.file, bytes.Clone(encoded)))}}, nil
 }
 
 func (v value) Restore(ctx context.Context, src *Source) (*Staged, error) {

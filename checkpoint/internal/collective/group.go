@@ -13,6 +13,7 @@ import (
 	"log/slog"
 	"path"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
@@ -33,6 +34,8 @@ type Group struct {
 	// a wait, so as not to wait for a job that is over.
 	job      string
 	isFenced func(context.Context) bool
+	// links, once it holds a Transport, takes the place of the one above in the Group's lanes.
+	links *atomic.Pointer[direct]
 }
 
 // Validate refuses a Group that could not meet.

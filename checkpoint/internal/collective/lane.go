@@ -63,7 +63,7 @@ func (l *Lane) BeginWithOthers(ctx context.Context) (*Operation, error) {
 		return l.Begin(), nil
 	}
 	latest := slices.Max(numbers)
-	isOver, err := l.group.pollMessage(ctx, decisionDir(l.dir, latest, 0), new(struct{}))
+	isOver, err := l.group.linked().pollMessage(ctx, decisionDir(l.dir, latest, 0), new(struct{}))
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +79,7 @@ func Alone() *Operation {
 }
 
 func (l *Lane) listOperations(ctx context.Context) ([]int64, error) {
-	names, err := l.group.Transport.List(ctx, l.dir)
+	names, err := l.group.linked().Transport.List(ctx, l.dir)
 	var numbers []int64
 	for _, name := range names {
 		if number, err := strconv.ParseInt(name, 10, 64); err == nil {
@@ -90,7 +90,7 @@ func (l *Lane) listOperations(ctx context.Context) ([]int64, error) {
 }
 
 func (o *Operation) nextRound() round {
-	r := round{Group: o.lane.group, operation: o, reports: reportsDir(o.lane.dir, o.number, o.round), decision: decisionDir(o.lane.dir, o.number, o.round)}
+	r := round{Group: o.lane.group.linked(), operation: o, reports: reportsDir(o.lane.dir, o.number, o.round), decision: decisionDir(o.lane.dir, o.number, o.round)}
 	o.round++
 	return r
 }
@@ -103,8 +103,10 @@ func reportsDir(lane string, operation int64, round int) string {
 
 // decisionDir is not among the reports, because on a mount each poll lists its parent.
 func decisionDir(lane string, operation int64, round int) string {
-	return path.Join(operationDir(lane, operation), fmt.Sprint("decision-", round))
+	return path.Join(operationDir(lane, operation), fmt.Sprint(decisionPrefix, round))
 }
+
+const decisionPrefix = "decision-"
 
 // checkWanted returns an error if it is known that nobody will answer this operation.
 func (o *Operation) checkWanted(ctx context.Context) error {
@@ -141,7 +143,7 @@ func (l *Lane) removeBefore(ctx context.Context, first int64) error {
 	numbers, err := l.listOperations(ctx)
 	for _, number := range numbers {
 		if err == nil && number < first {
-			err = l.group.Transport.Remove(ctx, operationDir(l.dir, number))
+			err = l.group.linked().Transport.Remove(ctx, operationDir(l.dir, number))
 		}
 	}
 	return err

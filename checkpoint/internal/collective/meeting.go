@@ -15,6 +15,12 @@ import (
 // The flag is the record of the operation's folder. It stays until all ranks have come
 // to a later meeting, so a rank that was cut off finds each one that it has missed.
 
+// NewMeetingLane returns a lane of meetings. It stays in the store, where rivals have one winner whatever links are cut.
+func (g Group) NewMeetingLane(name string) *Lane {
+	g.links = nil
+	return g.NewLane(name)
+}
+
 // SkipTo makes number the lane's next operation.
 func (l *Lane) SkipTo(number int64) { l.next = number }
 

@@ -23,6 +23,9 @@ var errWaitedTooLong = errors.New("waited too long")
 func (r round) awaitReports(ctx context.Context, arrived func(ranks []int) error) error {
 	missing := r.allRanks()
 	pauses := r.newPauses()
+	if _, isDirect := r.Transport.(*direct); isDirect {
+		_ = r.pause(ctx, 0) // a look before all have come would go to the store too
+	}
 	err := r.poll(ctx, pauses, func() (done bool, err error) {
 		if err := r.checkNotCalledOff(ctx); err != nil {
 			return false, err
@@ -44,7 +47,7 @@ func (r round) awaitReports(ctx context.Context, arrived func(ranks []int) error
 func (r round) pollForDecision(ctx context.Context, read func() (done bool, err error)) error {
 	pauses := r.newPauses()
 	// The decision takes rank 0 a while, so to ask at once would be a waste.
-	if err := wait.Sleep(ctx, min(pauses.InitialInterval, r.Timeout)); err != nil {
+	if err := r.pause(ctx, min(pauses.InitialInterval, r.Timeout)); err != nil {
 		return err
 	}
 	err := r.poll(ctx, pauses, read)
@@ -100,10 +103,22 @@ func (r round) poll(ctx context.Context, pauses backoff.BackOff, check func() (d
 		case late:
 			return errWaitedTooLong
 		}
-		if err := wait.Sleep(ctx, min(pauses.NextBackOff(), time.Until(deadline))); err != nil {
+		if err := r.pause(ctx, min(pauses.NextBackOff(), time.Until(deadline))); err != nil {
 			return err
 		}
 	}
+}
+
+// pause is the wait between two polls. Over links it ends once the reports or the decision have come.
+func (r round) pause(ctx context.Context, d time.Duration) error {
+	links, isDirect := r.Transport.(*direct)
+	switch {
+	case !isDirect:
+		return wait.Sleep(ctx, d)
+	case r.Rank == 0:
+		return links.await(ctx, awaited{r.reports, r.WorldSize}, d)
+	}
+	return links.await(ctx, awaited{Name: r.decision}, d)
 }
 
 func (r round) allRanks() []int {

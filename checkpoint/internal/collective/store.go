@@ -4,6 +4,7 @@ import (
 	"context"
 	"path"
 	"slices"
+	"sync/atomic"
 
 	"github.com/google/uuid"
 
@@ -59,5 +60,6 @@ type Opening struct {
 func (g Group) AsWriter(root ledger.Ledger, owner ledger.Owner) Group {
 	g.job = path.Join(format.RoundsDir, format.Number(owner.Opened)+"."+owner.Writer)
 	g.isFenced = func(ctx context.Context) bool { return root.IsFenced(ctx, owner) }
+	g.links = new(atomic.Pointer[direct])
 	return g
 }

@@ -26,6 +26,14 @@ type Transport interface {
 	Remove(ctx context.Context, folder string) error
 }
 
+// linked returns the Group with the Transport that its rounds use now.
+func (g Group) linked() Group {
+	if g.links != nil && g.links.Load() != nil {
+		g.Transport = g.links.Load()
+	}
+	return g
+}
+
 // pollMessage reads a message that may be yet to come.
 func (g Group) pollMessage(ctx context.Context, name string, message any) (found bool, err error) {
 	if mayExist, err := g.Transport.MayExist(ctx, name); !mayExist {

@@ -81,6 +81,7 @@ func (w *Writer) PublishReceipts(ctx context.Context, op *collective.Operation, 
 	if err != nil {
 		return format.Summary{}, w.ExplainFailedCommit(ctx, err, writeErr)
 	}
+	w.NoteCommit(summary.Number)
 	return summary, nil
 }
 

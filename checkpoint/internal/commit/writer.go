@@ -33,6 +33,8 @@ type Writer struct {
 	// claimed belongs to the one commit that is under way.
 	claimed int64
 	fenced  atomic.Bool
+	// committed is the last number that this rank knows the writer to have committed.
+	committed atomic.Int64
 }
 
 // NewWriter returns the Writer of a group that has opened root as owner.
@@ -53,6 +55,17 @@ func (w *Writer) Advance() { w.next++ }
 
 // Claimed returns the highest number that this rank has claimed.
 func (w *Writer) Claimed() int64 { return w.claimed }
+
+// NoteCommit takes the number of a checkpoint or a rollback that the store has.
+func (w *Writer) NoteCommit(n int64) { w.committed.Store(n) }
+
+// Committed returns the last number of NoteCommit, or 0. Any goroutine may call it.
+func (w *Writer) Committed() int64 { return w.committed.Load() }
+
+// UUIDOf returns the UUID of the save that a writer has begun as number n. It stays if the save is numbered anew.
+func UUIDOf(writer string, n int64) string {
+	return uuid.NewSHA1(uuid.Nil, fmt.Append(nil, writer, n)).String()
+}
 
 // NoteFailure remembers an ErrFenced, which is final.
 func (w *Writer) NoteFailure(err error) {
@@ -81,7 +94,7 @@ func (w *Writer) BeginSave(status trainstatus.Status) *Save {
 	return &Save{Op: w.BeginCall(), Chain: new(Chain), Receipt: &format.Manifest{
 		Version:   format.Version,
 		Number:    w.next,
-		UUID:      uuid.NewSHA1(uuid.Nil, fmt.Append(nil, w.Owner.Writer, w.next)).String(),
+		UUID:      UUIDOf(w.Owner.Writer, w.next),
 		Writer:    w.Owner.Writer,
 		Time:      time.Now().UTC(),
 		Status:    status.Clone(),

@@ -44,6 +44,21 @@ func Unfit(err error) error {
 	return unfit{err}
 }
 
+// ErrOverwritten means that a load has failed after it began to change live state.
+var ErrOverwritten = errors.New("the state is in part overwritten")
+
+type overwritten struct{ error }
+
+func (o overwritten) Unwrap() []error { return []error{ErrOverwritten, o.error} }
+
+// Overwritten makes err match ErrOverwritten, and keeps its text. Overwritten(nil) is nil.
+func Overwritten(err error) error {
+	if err == nil {
+		return nil
+	}
+	return overwritten{err}
+}
+
 // AnySize stands for a size that is not known.
 const AnySize = -1
 

@@ -16,6 +16,7 @@ const (
 	RecordFile       = "record.json"
 	IdentityDir      = ".ckpt/root"
 	CacheNotesDir    = ".ckpt/caches"
+	MemoryNotesDir   = ".ckpt/memory"
 	RemovalsDir      = ".ckpt/removed"
 	ClaimsDir        = ".ckpt/claims"
 	StagesDir        = ".ckpt/stages"

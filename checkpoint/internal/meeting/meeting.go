@@ -52,7 +52,7 @@ func (s *Series) Start(ctx context.Context, options Options) *Run {
 	interval := max(min(options.Grace/8, cmp.Or(options.Every/4, time.Hour)), time.Millisecond)
 	ctx, cancel := context.WithCancel(ctx)
 	r := &Run{
-		group: s.group, options: options, lane: s.group.NewLane("meetings"),
+		group: s.group, options: options, lane: s.group.NewMeetingLane("meetings"),
 		agenda: &agenda{
 			interval: interval, isTimeToSave: options.IsTimeToSave, grace: options.Grace, clock: s.clock, hasCache: options.HasCache,
 			began: time.Now(), changed: make(chan struct{}), passedAt: time.Now(), stepsToSave: options.StepsToSave,
