@@ -87,6 +87,7 @@ linters:
             - github.com/ckpt/ckpt/checkpoint/internal/format
             - github.com/ckpt/ckpt/checkpoint/internal/atomicfs
             - github.com/ckpt/ckpt/checkpoint/internal/ledger
+            - github.com/ckpt/ckpt/checkpoint/internal/peer
           deny:
             - {pkg: github.com/ckpt/ckpt/checkpoint/internal/, desc: imports point down}
         cache:

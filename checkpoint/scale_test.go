@@ -24,6 +24,7 @@ type tinyJob struct {
 	bucket *distantBucket
 	savers []*checkpoint.Saver
 	values []int64
+	keep   checkpoint.Policy
 }
 
 // A cost is what some work took of virtual time, and of requests for each rank.
@@ -50,7 +51,7 @@ func (j *tinyJob) onAllRanks(work func(rank int) error) cost {
 }
 
 func newTinyJob(t *testing.T, bucket *distantBucket, ranks int) *tinyJob {
-	return &tinyJob{t: t, bucket: bucket, savers: make([]*checkpoint.Saver, ranks), values: make([]int64, ranks)}
+	return &tinyJob{t: t, bucket: bucket, savers: make([]*checkpoint.Saver, ranks), values: make([]int64, ranks), keep: checkpoint.Policy{Last: 3}}
 }
 
 func (j *tinyJob) part(rank int) checkpoint.Part {
@@ -61,7 +62,7 @@ func (j *tinyJob) part(rank int) checkpoint.Part {
 func (j *tinyJob) open(then func(rank int) error) cost {
 	id := uuid.NewString()
 	return j.onAllRanks(func(rank int) (err error) {
-		j.savers[rank], err = checkpoint.Open(j.t.Context(), j.bucket, rankOptions(keepLast(3), id, rank, len(j.savers)))
+		j.savers[rank], err = checkpoint.Open(j.t.Context(), j.bucket, rankOptions(checkpoint.Options{Keep: j.keep}, id, rank, len(j.savers)))
 		if err != nil || then == nil {
 			return err
 		}

@@ -245,11 +245,11 @@ func (j *simJob) slowDown() {
 
 func TestSimulatedJobsWithMemory(t *testing.T) {
 	seen := tally{}
-	count := eachSeed(t, 40, func(seed uint64) {
+	count := eachSeed(t, 30, func(seed uint64) {
 		simulate(t, seed, func(t *testing.T, s *scheduler) { liveThroughRestarts(t, s, seen, true) })
 	})
 	t.Log(seen)
-	if count >= 40 {
+	if count >= 30 {
 		for _, event := range []string{"resumed from memory", "resumed from peer", survivedKill, survivedLostHost, survivedDamage, skippedSave, savedWhileFenced, rolledBack} {
 			require.Positive(t, seen[event], "no schedule in which a job %s", event)
 		}

@@ -54,6 +54,7 @@ var errDetour = errors.New("the link to rank 0 has failed a moment ago")
 
 func (d *direct) ask(ctx context.Context, request hubRequest) ([]byte, error) {
 	if d.group.Rank == 0 {
+		wait.Yield(ctx, request.Verb+" "+request.Name)
 		return d.hub.do(ctx, request)
 	}
 	if failedAt := d.failedAt.Load(); failedAt != nil && time.Since(*failedAt) < detourTime {
@@ -139,6 +140,7 @@ func (d *direct) Remove(ctx context.Context, folder string) error {
 // await waits for about pause, or until what is awaited has come.
 func (d *direct) await(ctx context.Context, a awaited, pause time.Duration) error {
 	_, err := d.ask(ctx, hubRequest{Verb: "await", awaited: a, Limit: min(max(pause, shortestAwait), longestAwait)})
+	wait.Yield(ctx, a.Name)
 	if err != nil {
 		return wait.Sleep(ctx, pause)
 	}

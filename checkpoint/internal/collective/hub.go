@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/peer"
-	"github.com/ckpt/ckpt/internal/wait"
 )
 
 // HubOp is the Op of the requests that a Hub serves.
@@ -123,9 +122,10 @@ func (h *Hub) await(ctx context.Context, a awaited, limit time.Duration) error {
 	}
 	arrived := h.waits[a]
 	h.mu.Unlock()
-	limited, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	_ = wait.For(limited, arrived)
-	wait.Yield(ctx, a.Name)
+	select {
+	case <-arrived:
+	case <-time.After(limit):
+	case <-ctx.Done():
+	}
 	return context.Cause(ctx)
 }

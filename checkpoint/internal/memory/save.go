@@ -46,7 +46,8 @@ type Captured struct {
 // A flight is a save on its way: into its slot, to the other hosts, and through the round that confirms it.
 type flight struct {
 	written, copied, landed chan struct{}
-	// interrupt ends all but the write.
+	// ctx is that of all but the write, and interrupt ends it.
+	ctx       context.Context
 	interrupt context.CancelFunc
 	err       error // of the write
 }
@@ -57,16 +58,20 @@ func (f *flight) interruptAfter(copyTime, roundTime time.Duration) {
 		return
 	}
 	<-f.written
+	wait.Yield(f.ctx, "")
 	select {
 	case <-f.copied:
 	case <-time.After(copyTime):
 	}
+	wait.Yield(f.ctx, "")
 	select {
 	case <-f.landed:
 	case <-time.After(roundTime):
 	}
+	wait.Yield(f.ctx, "")
 	f.interrupt()
 	<-f.landed
+	wait.Yield(f.ctx, "")
 }
 
 // Status never waits.
@@ -137,8 +142,7 @@ func (m *Memory) Save(ctx context.Context, request Request) (hasBegun bool, _ er
 		return false, err
 	}
 	f := &flight{written: make(chan struct{}), copied: make(chan struct{}), landed: make(chan struct{})}
-	var flying context.Context
-	flying, f.interrupt = context.WithCancel(m.background)
+	f.ctx, f.interrupt = context.WithCancel(m.background)
 	m.last, m.supersededBy = f, record.Place.Next
 	m.update(func() { m.status.IsBusy = true })
 	var stall time.Duration
@@ -155,11 +159,11 @@ func (m *Memory) Save(ctx context.Context, request Request) (hasBegun bool, _ er
 		f.err = err
 		close(f.written)
 		if err == nil {
-			m.sendCopies(flying, slot, record, keep)
+			m.sendCopies(f.ctx, slot, record, keep)
 		}
 		close(f.copied)
 		if m.link != nil {
-			m.confirm(flying)
+			m.confirm(f.ctx)
 			m.update(func() { m.status.IsBusy = false })
 		}
 	}()
