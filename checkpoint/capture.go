@@ -3,7 +3,6 @@ package checkpoint
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"reflect"
@@ -63,11 +62,8 @@ func (s *Saver) snapshotParts(ctx context.Context, c *capture, mayBeDeltas []Par
 			request.Delta = c.mayContinue(part.Name, continuer)
 		}
 		snapshot, err := part.State.Capture(ctx, request)
-		if err == nil && snapshot != nil {
-			c.add(part.Name, snapshot)
-		}
 		if err == nil {
-			err = checkSnapshot(snapshot, request)
+			err = c.add(part.Name, snapshot, request)
 		}
 		if err != nil {
 			c.release()
@@ -113,24 +109,6 @@ func (c *capture) mayContinue(part string, state Continuer) bool {
 	return false
 }
 
-func checkSnapshot(snapshot *Snapshot, request CaptureRequest) error {
-	switch {
-	case snapshot == nil:
-		return errors.New("it returned no snapshot")
-	case snapshot.Delta && !request.Delta:
-		return errors.New("it returned a delta where a full snapshot was asked for")
-	case len(snapshot.Meta) > 0 && !json.Valid(snapshot.Meta):
-		return errors.New("its Meta is not JSON")
-	case len(snapshot.Detail) > 0 && !json.Valid(snapshot.Detail):
-		return errors.New("its Detail is not JSON")
-	}
-	names := make([]string, len(snapshot.Files))
-	for i, file := range snapshot.Files {
-		names[i] = file.Name
-	}
-	return format.CheckFileNames(names)
-}
-
 func checkParts(parts []Part) error {
 	seen := map[string]bool{}
 	for _, part := range parts {
@@ -148,7 +126,10 @@ func checkParts(parts []Part) error {
 	return nil
 }
 
-func (c *capture) add(part string, s *Snapshot) {
+func (c *capture) add(part string, s *Snapshot, request CaptureRequest) error {
+	if s == nil {
+		return errors.New("it returned no snapshot")
+	}
 	plain := receipt.Snapshot{Part: part, Kind: s.Kind, Shared: s.Shared, Meta: s.Meta, Detail: s.Detail, Delta: s.Delta, Findings: s.Findings}
 	for _, shard := range s.Shards {
 		plain.Shards = append(plain.Shards, receipt.Shard(shard))
@@ -157,6 +138,7 @@ func (c *capture) add(part string, s *Snapshot) {
 		plain.Files = append(plain.Files, receipt.File(file))
 	}
 	c.Snapshots, c.releases = append(c.Snapshots, plain), append(c.releases, s.Release)
+	return plain.Check(request.Delta)
 }
 
 // release may be called more than once.

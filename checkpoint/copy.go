@@ -11,6 +11,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
 	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
+	"github.com/ckpt/ckpt/checkpoint/internal/roots"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/fs"
 )
@@ -191,7 +192,7 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if _, err := tier.GiveUp(ctx, Options{}.tierKinds(), root, owner); err != nil {
 		return Info{}, err
 	}
-	m.Number, m.Origin = owner.Opened, format.Origin{Root: fullName(c.from.FS), Number: info.Number}
+	m.Number, m.Origin = owner.Opened, format.Origin{Root: roots.FullName(c.from.FS), Number: info.Number}
 	if err := c.copyFiles(ctx, root, info, m); err != nil {
 		return Info{}, err
 	}

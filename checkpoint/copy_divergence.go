@@ -2,10 +2,9 @@ package checkpoint
 
 import (
 	"fmt"
-	"path/filepath"
 	"slices"
 
-	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/checkpoint/internal/roots"
 )
 
 // warnOfDivergence tells of a destination that a restart would resume from elsewhere than
@@ -36,19 +35,9 @@ func (c *copier) isBuried(head, newest Info) bool {
 	if i := slices.IndexFunc(c.source, func(info Info) bool { return info.UUID == head.UUID }); i >= 0 {
 		return c.source[i].Abandoned
 	}
-	return head.Origin.Root != fullName(c.from.FS) || head.Status.Step > newest.Status.Step
+	return head.Origin.Root != roots.FullName(c.from.FS) || head.Status.Step > newest.Status.Step
 }
 
 func (c *copier) warnWithWayBack(number int64, message string) {
 	c.from.logger().Warn(message, "to_change_that", fmt.Sprint("ckpt rollback DST ", number), "DST", c.to.FS.String())
-}
-
-// fullName returns a path or URL that means the same in any working folder.
-func fullName(fsys fs.FS) string {
-	if _, isLocal := fsys.(*fs.LocalFS); isLocal {
-		if abs, err := filepath.Abs(fsys.String()); err == nil {
-			return abs
-		}
-	}
-	return fsys.String()
 }

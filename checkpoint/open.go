@@ -16,6 +16,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/ledger"
 	"github.com/ckpt/ckpt/checkpoint/internal/meeting"
 	"github.com/ckpt/ckpt/checkpoint/internal/memory"
+	"github.com/ckpt/ckpt/checkpoint/internal/roots"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
 	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 	"github.com/ckpt/ckpt/fs"
@@ -122,7 +123,7 @@ func (s *Saver) openTiers(ctx context.Context, kinds []tier.Kind, lost []string)
 		s.tiers, lost = append(s.tiers, opened), append(lost, lostThere...)
 	}
 	if s.options.MemoryDir != "" {
-		opened, lostThere, err := memory.Open(ctx, s.background, s.options.memory, s.writer, fullName(s.store.FS))
+		opened, lostThere, err := memory.Open(ctx, s.background, s.options.memory, s.writer, roots.FullName(s.store.FS))
 		if err != nil {
 			return err
 		}

@@ -6,52 +6,19 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
-	"strings"
 
-	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/checkpoint/internal/keep"
 	"github.com/ckpt/ckpt/health"
 )
 
 // A Selector picks a checkpoint. The zero value picks the newest.
-type Selector struct {
-	number   int64
-	byStep   bool
-	step     int64
-	metric   string
-	maximize bool
-	healthy  bool
-}
+type Selector struct{ by keep.Selector }
 
 // ParseSelector accepts a checkpoint's number or the name of its folder, "latest", "healthy",
 // "step=STEP", "best=METRIC:min" and "best=METRIC:max".
 func ParseSelector(text string) (Selector, error) {
-	key, value, hasValue := strings.Cut(text, "=")
-	key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
-	switch {
-	case key == "latest" && !hasValue:
-		return Selector{}, nil
-	case key == "healthy" && !hasValue:
-		return Selector{healthy: true}, nil
-	case key == "step":
-		step, err := strconv.ParseInt(value, 10, 64)
-		if err != nil {
-			return Selector{}, fmt.Errorf("%q does not name a step; write it as step=1000", text)
-		}
-		return Selector{byStep: true, step: step}, nil
-	case key == "best":
-		metric, maximize, err := keep.ParseScore(value)
-		if err != nil {
-			return Selector{}, fmt.Errorf("%q does not say what is best; write it as best=METRIC:min or best=METRIC:max", text)
-		}
-		return Selector{metric: metric, maximize: maximize}, nil
-	}
-	n, err := strconv.ParseInt(strings.TrimSuffix(strings.TrimPrefix(key, format.CheckpointPrefix), "/"), 10, 64)
-	if err != nil || n < 1 || hasValue {
-		return Selector{}, fmt.Errorf("%q is not a checkpoint number, which start at 1, nor latest, healthy, step=STEP or best=METRIC:min|max", text)
-	}
-	return Selector{number: n}, nil
+	parsed, err := keep.ParseSelector(text)
+	return Selector{parsed}, err
 }
 
 // Select returns the number that selector picks, or Newest for "latest". It picks no
@@ -59,17 +26,17 @@ func ParseSelector(text string) (Selector, error) {
 // the newer of two that tie.
 // If none fits, the error is ErrNoCheckpoint.
 func (s Store) Select(ctx context.Context, selector Selector) (int64, error) {
-	if !selector.byStep && !selector.healthy && selector.metric == "" {
-		return selector.number, nil
+	if !selector.by.ByStep && !selector.by.Healthy && selector.by.Metric == "" {
+		return selector.by.Number, nil
 	}
 	infos, err := s.List(ctx)
 	if err != nil {
 		return 0, err
 	}
-	if selector.byStep {
-		return s.selectStep(infos, selector.step)
+	if selector.by.ByStep {
+		return s.selectStep(infos, selector.by.Step)
 	}
-	if selector.healthy {
+	if selector.by.Healthy {
 		return s.selectHealthy(infos)
 	}
 	return s.selectBest(infos, selector)
@@ -102,14 +69,14 @@ func (s Store) selectStep(infos []Info, step int64) (int64, error) {
 
 func (s Store) selectBest(infos []Info, selector Selector) (int64, error) {
 	for _, info := range infos {
-		_, isMeasured := info.Status.Metrics[selector.metric]
+		_, isMeasured := info.Status.Metrics[selector.by.Metric]
 		if !info.Abandoned && info.Problem != nil && (isMeasured || info.UUID == "") {
 			s.logger().Warn("the best is picked without a damaged checkpoint", "number", info.Number, "error", info.Problem)
 		}
 	}
-	best := bestOf(infos, selector.metric, selector.maximize)
+	best := bestOf(infos, selector.by.Metric, selector.by.Maximize)
 	if best == 0 {
-		return 0, fmt.Errorf("%w with a value for metric %q in %s", ErrNoCheckpoint, selector.metric, s.FS)
+		return 0, fmt.Errorf("%w with a value for metric %q in %s", ErrNoCheckpoint, selector.by.Metric, s.FS)
 	}
 	return best, nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/peer"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
@@ -153,11 +154,9 @@ func (h *simRun) loseHost(host int) {
 
 // flipInMemory harms one file in every slot of a host, or in one.
 func (h *simRun) flipInMemory(host int) {
-	slots, err := filepath.Glob(filepath.Join(h.hostDir(host), "*", "*", "*.slot.*"))
+	root, _ := atomicfs.Tree{FS: h.store}.Identify(h.t.Context())
+	slots, err := filepath.Glob(filepath.Join(h.hostDir(host), "*", "*."+root.Identity, "*.slot.*"))
 	assert.NoError(h.t, err)
-	slices.SortFunc(slots, func(a, b string) int {
-		return slices.Compare([]string{filepath.Base(a), a}, []string{filepath.Base(b), b})
-	})
 	if len(slots) > 0 && h.oneIn(2) {
 		slots = slots[h.script.IntN(len(slots)):][:1]
 	}

@@ -205,8 +205,13 @@ func (o *oracle) acknowledgeStored(step int64) {
 // acknowledgeFlush records that the store holds the job's last acknowledged save, or a later one.
 func (o *oracle) acknowledgeFlush(job int) {
 	defer o.lock()()
-	for _, save := range o.saves {
-		save.stored = save.stored || save.job == job && save.acknowledged
+	for step, save := range o.saves {
+		// A later one that is poisoned does not stand in for one that a cache has lost.
+		isPassedOver := false
+		for laterStep, later := range o.saves {
+			isPassedOver = isPassedOver || save.stranded && laterStep > step && later.job == job && later.isPoisoned
+		}
+		save.stored = save.stored || save.job == job && save.acknowledged && !isPassedOver
 	}
 }
 

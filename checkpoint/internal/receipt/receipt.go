@@ -4,6 +4,7 @@ package receipt
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"path"
@@ -39,6 +40,23 @@ type Snapshot struct {
 	Shards             []Shard
 	Findings           []health.Finding
 	Files              []File
+}
+
+// Check refuses a Snapshot that could not be stored.
+func (s Snapshot) Check(mayBeDelta bool) error {
+	switch {
+	case s.Delta && !mayBeDelta:
+		return errors.New("it returned a delta where a full snapshot was asked for")
+	case len(s.Meta) > 0 && !json.Valid(s.Meta):
+		return errors.New("its Meta is not JSON")
+	case len(s.Detail) > 0 && !json.Valid(s.Detail):
+		return errors.New("its Detail is not JSON")
+	}
+	names := make([]string, len(s.Files))
+	for i, file := range s.Files {
+		names[i] = file.Name
+	}
+	return format.CheckFileNames(names)
 }
 
 // A Shard has the fields of checkpoint.Shard.

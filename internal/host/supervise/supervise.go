@@ -170,6 +170,7 @@ func (s *supervisor) openSaver() error {
 			}
 		}
 	}
+	options.LeaveMemory = true // for a Saver in the child
 	saver, err := s.Open(s.stopping, options)
 	if err != nil {
 		return err
