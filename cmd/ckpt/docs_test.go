@@ -23,7 +23,7 @@ import (
 const checkout = "../.."
 
 var (
-	commandLine  = regexp.MustCompile(`(?m)^[\s$]*ckpt ([a-z]+)(.*)$`)
+	commandLine  = regexp.MustCompile(`(?m)^[\s$]*ckpt ([a-z][a-z-]*)(.*)$`)
 	nextWord     = regexp.MustCompile(`^[a-z]*`)
 	flagName     = regexp.MustCompile(`\s--([a-z][a-z-]*)`)
 	relativeLink = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`)

@@ -51,7 +51,7 @@ type Record struct {
 }
 
 // A Slot is a folder for one rank's share of one save. It counts only while it has a record, which
-// is removed first and written last. As an FS it has the share's files, under their stored paths.
+// is removed first and written last. As an FS it creates and opens the share's files by their stored paths.
 type Slot struct {
 	fs.FS
 	Name string
@@ -79,7 +79,7 @@ func (s Slot) Stat(ctx context.Context, name string) (fs.Entry, error) {
 
 // fill replaces what the slot holds. write stores the files, and completes the record.
 func (s Slot) fill(ctx context.Context, record *Record, write func(Slot) error) error {
-	if err := s.FS.Remove(ctx, path.Join(s.Name, recordFile)); err != nil {
+	if err := s.Remove(ctx, path.Join(s.Name, recordFile)); err != nil {
 		return err
 	}
 	if err := write(s); err != nil {
@@ -101,10 +101,10 @@ func (s Slot) removeOtherFiles(ctx context.Context, receipt *format.Manifest) er
 	for _, object := range receipt.Objects() {
 		wanted[fileName(object.Path)] = true
 	}
-	entries, err := s.FS.List(ctx, s.Name)
+	entries, err := s.List(ctx, s.Name)
 	for _, entry := range entries {
 		if err == nil && !wanted[entry.Name] {
-			err = s.FS.Remove(ctx, path.Join(s.Name, entry.Name))
+			err = s.Remove(ctx, path.Join(s.Name, entry.Name))
 		}
 	}
 	return err
