@@ -130,7 +130,7 @@ func (c *capture) add(part string, s *Snapshot, request CaptureRequest) error {
 	if s == nil {
 		return errors.New("it returned no snapshot")
 	}
-	plain := receipt.Snapshot{Part: part, Kind: s.Kind, Shared: s.Shared, Meta: s.Meta, Detail: s.Detail, Delta: s.Delta, Findings: s.Findings}
+	plain := receipt.Snapshot{Part: part, Kind: s.Kind, Shared: s.Shared, Meta: s.Meta, Detail: s.Detail, Delta: s.Delta, Findings: s.Findings, Ready: s.Ready}
 	for _, shard := range s.Shards {
 		plain.Shards = append(plain.Shards, receipt.Shard(shard))
 	}

@@ -77,6 +77,8 @@ type Snapshot struct {
 	Findings []health.Finding
 	// Files are written concurrently.
 	Files []File
+	// Ready, if set, returns once the Shards' Data is there. The save fails if it does.
+	Ready func(context.Context) error
 	// Release, if set, is called once when the files are no longer needed,
 	// whether or not the save succeeded.
 	Release func()

@@ -57,14 +57,12 @@ func (h *Host) Serve(ctx context.Context, conn *net.UnixConn, dead <-chan struct
 	}
 	defer buffer.Close()
 	link := wire.Greet(conn, buffer.File())
+	buffer.ListenTo(link)
 	t := trainer.New(link, buffer, h.Logger, abort)
 	go watch(ctx, t, dead)
 
 	var job Job
 	for r := link.Receive(nil); r != nil; r = link.Receive(nil) {
-		if _, isLeftOver := r.Args.(*wire.Filled); isLeftOver {
-			continue // from a save that has failed already
-		}
 		var result any
 		if job == nil {
 			job, result, err = h.startJob(ctx, t, r)

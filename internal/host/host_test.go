@@ -39,18 +39,27 @@ func TestABlockingSaveWritesOnlyWhatIsFilled(t *testing.T) {
 		c.write(at, bytes.Repeat([]byte{7}, piece))
 		c.send(fmt.Sprintf(`{"op": "filled"}{"size": %d}`, at+piece))
 	}
+	c.send(`{"op": "filled"}{"done": true}`)
 	require.Nil(t, c.receive().Failure)
 	require.Equal(t, size, bytes.Count(c.loadInGo(size), []byte{7}))
 }
 
-func TestAFailedCopyCommitsNothing(t *testing.T) {
-	c := startClient(t)
-	c.mustCall(`{"op": "borrow"}{"size": 4}`)
-	c.send(`{"op": "save"}{"filling": true, ` + oneBlock(0, "[4]", "null") + `}`)
-	require.Contains(t, c.call(`{"op": "filled"}{"failure": {"message": "out of memory"}}`).Failure.Message, "out of memory")
-	infos, err := c.store.List(t.Context())
-	require.NoError(t, err)
-	require.Empty(t, infos)
+func TestACopyThatIsNotDoneCommitsNothing(t *testing.T) {
+	for _, background := range []bool{false, true} {
+		c := startClient(t)
+		c.mustCall(`{"op": "borrow"}{"size": 4}`)
+		c.send(`{"op": "filled"}{"size": 4}`)
+		c.send(fmt.Sprintf(`{"op": "save"}{"filling": true, "background": %t, %s}`, background, oneBlock(0, "[4]", "null")))
+		if background {
+			require.Nil(t, c.receive().Failure)
+			c.send(`{"op": "wait"}{}`)
+		}
+		time.Sleep(50 * time.Millisecond) // time for the host to write all the bytes
+		require.Contains(t, c.call(`{"op": "filled"}{"failure": {"message": "it changed"}}`).Failure.Message, "it changed")
+		infos, err := c.store.List(t.Context())
+		require.NoError(t, err)
+		require.Empty(t, infos)
+	}
 }
 
 func TestASaveThatWasHandedOverOutlivesTheSocket(t *testing.T) {

@@ -2,13 +2,15 @@
 package receipt
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"path"
-	"sync"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/ckpt/ckpt/checkpoint/internal/atomicfs"
 	"github.com/ckpt/ckpt/checkpoint/internal/chunk"
@@ -39,6 +41,7 @@ type Snapshot struct {
 	Delta              bool
 	Shards             []Shard
 	Findings           []health.Finding
+	Ready              func(context.Context) error
 	Files              []File
 }
 
@@ -134,12 +137,11 @@ func (d *Draft) Write(ctx context.Context, to atomicfs.Tree, dir string, receipt
 		d.Writer.Known = chunk.NewIndex(d.Base)
 	}
 	receipt.Shares = d.planShares()
-	var describing sync.WaitGroup
+	var describing errgroup.Group
 	records := receipt.Files()
-	describing.Go(func() { d.describeShards(receipt) })
+	describing.Go(func() error { return d.describeShards(ctx, receipt) })
 	report, err := d.writeFiles(ctx, to, dir, records)
-	describing.Wait()
-	if err != nil {
+	if err := cmp.Or(err, describing.Wait()); err != nil {
 		return err
 	}
 	receipt.Health = report
@@ -227,8 +229,13 @@ func (d *Draft) writeDetails(ctx context.Context, to atomicfs.Tree, dir string, 
 }
 
 // describeShards gives rank 0 what it needs to check that the shards make wholes.
-func (d *Draft) describeShards(receipt *format.Manifest) {
+func (d *Draft) describeShards(ctx context.Context, receipt *format.Manifest) error {
 	for i, snapshot := range d.Snapshots {
+		if snapshot.Ready != nil {
+			if err := snapshot.Ready(ctx); err != nil {
+				return err
+			}
+		}
 		for _, shard := range snapshot.Shards {
 			box := shards.Box{Offset: shard.Offset, Shape: shard.Shape}
 			block := format.Block{Block: shards.Block{Name: shard.Name, Type: shard.Type, Whole: shard.Whole, Box: box}}
@@ -239,4 +246,5 @@ func (d *Draft) describeShards(receipt *format.Manifest) {
 			receipt.Shares[i].Blocks = append(receipt.Shares[i].Blocks, block)
 		}
 	}
+	return nil
 }

@@ -2,6 +2,7 @@ package buffers
 
 import (
 	"cmp"
+
 	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/internal/safetensors"
 	"github.com/ckpt/ckpt/tensor"
@@ -9,14 +10,7 @@ import (
 
 // Each visits the blocks, once it has checked that they lie in the buffer.
 func (b *Buffer) Each(blocks wire.Blocks, visit func(name string, form *wire.Form, data []byte) error) error {
-	if len(blocks.Positions) != len(blocks.Names) || len(blocks.FormIndexes) != len(blocks.Names) {
-		return wire.Usagef("the columns of the blocks differ in length")
-	}
-	for i, name := range blocks.Names {
-		if blocks.FormIndexes[i] < 0 || blocks.FormIndexes[i] >= len(blocks.Forms) {
-			return wire.Usagef("tensor %q: there is no form %d", name, blocks.FormIndexes[i])
-		}
-		form, position := &blocks.Forms[blocks.FormIndexes[i]], blocks.Positions[i]
+	return blocks.Each(func(name string, form *wire.Form, position int64) error {
 		size, err := safetensors.SizeOf(string(form.DType), form.Shape)
 		if err != nil {
 			return wire.Usagef("tensor %q: %v", name, err)
@@ -24,11 +18,8 @@ func (b *Buffer) Each(blocks wire.Blocks, visit func(name string, form *wire.For
 		if position < 0 || position > b.Size()-size {
 			return wire.Usagef("tensor %q: %d bytes at %d lie outside the shared memory", name, size, position)
 		}
-		if err := visit(name, form, b.data[position:position+size]); err != nil {
-			return err
-		}
-	}
-	return nil
+		return visit(name, form, b.data[position:position+size])
+	})
 }
 
 // Scope wraps the blocks without a copy.

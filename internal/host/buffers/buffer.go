@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,8 +18,8 @@ const (
 	maxMemory    = 1 << 44
 )
 
-// A Buffer is a nameless file that the host and the trainer both map. It only
-// grows, and the system frees it when both have gone.
+// A Buffer is a nameless file that the host and the trainer both map. The system
+// frees it when both have gone.
 type Buffer struct {
 	file     *os.File
 	fileSize int64
@@ -27,6 +28,9 @@ type Buffer struct {
 	reserved []byte
 	// released is closed once the last save no longer reads data.
 	released <-chan struct{}
+	fill     atomic.Pointer[Fill]
+	// gone is closed once the trainer has.
+	gone <-chan struct{}
 }
 
 // New returns an empty Buffer.
@@ -41,7 +45,7 @@ func New() (*Buffer, error) {
 // File is for the trainer to map.
 func (b *Buffer) File() *os.File { return b.file }
 
-// Bytes is valid until the buffer grows.
+// Bytes is valid until the buffer changes its size.
 func (b *Buffer) Bytes() []byte { return b.data }
 
 // Size is a whole number of huge pages.
@@ -56,9 +60,9 @@ func (b *Buffer) Grow(size int64) (FreshPages, error) {
 	if size <= int64(old) {
 		return FreshPages{}, nil
 	}
-	size = (size + hugePageSize - 1) &^ (hugePageSize - 1)
-	if total := physicalMemory(); size > total {
-		return FreshPages{}, fmt.Errorf("the state takes %d bytes, and the machine has %d", size, total)
+	size = inHugePages(size)
+	if err := checkRoom(size - int64(old)); err != nil {
+		return FreshPages{}, fmt.Errorf("a copy of the state takes %d bytes: %w", size, err)
 	}
 	if err := b.remap(int(size)); err != nil {
 		return FreshPages{}, fmt.Errorf("share %d bytes of memory: %w", size, err)
@@ -66,9 +70,29 @@ func (b *Buffer) Grow(size int64) (FreshPages, error) {
 	return FreshPages{b.data[old:], make([]sync.Once, (int(size)-old)/hugePageSize)}, nil
 }
 
+// shrink gives back the memory beyond size. It moves the bytes, so nothing may be using them.
+func (b *Buffer) shrink(size int64) error {
+	old, size := b.Size(), inHugePages(size)
+	if size >= old {
+		return nil
+	}
+	if err := b.remap(int(size)); err != nil {
+		return fmt.Errorf("share %d bytes of memory: %w", size, err)
+	}
+	freePages(b.file, size, old-size)
+	return nil
+}
+
+func inHugePages(size int64) int64 { return (size + hugePageSize - 1) &^ (hugePageSize - 1) }
+
 // remap starts the mapping on a huge page, or it could not be made of them.
 func (b *Buffer) remap(size int) error {
-	// The file cannot shrink, and may be left larger by a mapping that failed.
+	if size == 0 {
+		b.unmap()
+		b.data, b.reserved = nil, nil
+		return nil
+	}
+	// The file's length cannot shrink, only the memory behind it.
 	b.fileSize = max(b.fileSize, int64(size))
 	if err := b.file.Truncate(b.fileSize); err != nil {
 		return err

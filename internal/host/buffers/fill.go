@@ -6,81 +6,76 @@ import (
 	"sync"
 
 	"github.com/ckpt/ckpt/internal/host/wire"
-	"github.com/ckpt/ckpt/internal/wait"
 )
 
-// A Fill is how far the trainer has copied its state into a buffer. A
-// blocking save writes behind it, so that the copy costs little time.
+// A Fill is how far the trainer has copied its state into a buffer that it has borrowed.
+// A save writes behind it, so that the copy costs little time.
 type Fill struct {
-	data              []byte
-	stopping, stopped chan struct{}
+	data []byte
+	// gone is closed after the trainer's last report.
+	gone <-chan struct{}
 
 	mu      sync.Mutex
-	filled  int64
-	err     error
-	changed chan struct{} // closed and replaced by each update
+	last    wire.Filled
+	changed chan struct{} // closed and replaced by each report
 }
 
-// StartFill takes the link's requests, which must be the trainer's reports, until Stop is called.
-func (b *Buffer) StartFill(link *wire.Link) *Fill {
-	f := &Fill{data: b.data, stopping: make(chan struct{}), stopped: make(chan struct{}), changed: make(chan struct{})}
-	go func() {
-		defer close(f.stopped)
-		f.update(0, f.listen(link))
-	}()
-	return f
+// Fill returns that of the last Lend.
+func (b *Buffer) Fill() *Fill { return b.fill.Load() }
+
+func (b *Buffer) startFill() {
+	b.fill.Store(&Fill{data: b.data, gone: b.gone, changed: make(chan struct{})})
 }
 
-// Stop gives the link back.
-func (f *Fill) Stop() {
-	close(f.stopping)
-	<-f.stopped
+// ListenTo makes the link's reports count toward the fill of the last Lend. Call it before any other method.
+func (b *Buffer) ListenTo(link *wire.Link) {
+	b.gone = link.Ended()
+	b.startFill()
+	link.OnFilled(func(report wire.Filled) { b.Fill().note(report) })
 }
 
-// listen returns nil once the buffer is full.
-func (f *Fill) listen(link *wire.Link) error {
-	for r := link.Receive(f.stopping); r != nil; r = link.Receive(f.stopping) {
-		report, isReport := r.Args.(*wire.Filled)
-		if !isReport {
-			return r.Unexpected()
-		}
-		if report.Failure != nil {
-			return report.Failure
-		}
-		f.update(report.Size, nil)
-		if report.Size >= int64(len(f.data)) {
-			return nil
-		}
-	}
-	return wire.ErrGone
-}
-
-func (f *Fill) update(filled int64, err error) {
+func (f *Fill) note(report wire.Filled) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.filled, f.err = max(f.filled, filled), err
+	if f.last.Done || f.last.Failure != nil {
+		return
+	}
+	report.Size = max(report.Size, f.last.Size)
+	if report.Done {
+		report.Size = int64(len(f.data))
+	}
+	f.last = report
 	close(f.changed)
 	f.changed = make(chan struct{})
 }
 
-// waitPast returns how far the buffer is filled, once that is beyond offset.
-func (f *Fill) waitPast(ctx context.Context, offset int64) (int64, error) {
-	for {
+// waitUntil returns the last report, once that is enough.
+func (f *Fill) waitUntil(ctx context.Context, isEnough func(wire.Filled) bool) (wire.Filled, error) {
+	for isGone := false; ; {
 		f.mu.Lock()
-		filled, err, changed := f.filled, f.err, f.changed
+		last, changed := f.last, f.changed
 		f.mu.Unlock()
-		if err != nil || filled > offset {
-			return filled, err
+		switch {
+		case last.Failure != nil:
+			return last, last.Failure
+		case last.Done || isEnough(last):
+			return last, nil
+		case isGone:
+			return last, wire.ErrGone
 		}
-		if err := wait.For(ctx, changed); err != nil {
-			return 0, err
+		select {
+		case <-changed:
+		case <-f.gone:
+			isGone = true
+		case <-ctx.Done():
+			return last, context.Cause(ctx)
 		}
 	}
 }
 
-// WaitForAll returns once the buffer is full.
-func (f *Fill) WaitForAll(ctx context.Context) error {
-	_, err := f.waitPast(ctx, int64(len(f.data))-1)
+// WaitUntilDone returns nil once the trainer has filled the buffer, and vouches for the bytes.
+func (f *Fill) WaitUntilDone(ctx context.Context) error {
+	_, err := f.waitUntil(ctx, func(wire.Filled) bool { return false })
 	return err
 }
 
@@ -94,16 +89,16 @@ type follower struct {
 }
 
 func (w follower) Write(p []byte) (written int, err error) {
-	start := offsetIn(w.fill.data, p)
-	if start < 0 || start >= len(w.fill.data) {
+	start := int64(offsetIn(w.fill.data, p))
+	if start < 0 || start >= int64(len(w.fill.data)) {
 		return w.next.Write(p)
 	}
 	for written < len(p) {
-		filled, err := w.fill.waitPast(w.ctx, int64(start+written))
+		filled, err := w.fill.waitUntil(w.ctx, func(report wire.Filled) bool { return report.Size > start+int64(written) })
 		if err != nil {
 			return written, err
 		}
-		n, err := w.next.Write(p[written:min(int64(len(p)), filled-int64(start))])
+		n, err := w.next.Write(p[written:min(int64(len(p)), filled.Size-start)])
 		written += n
 		if err != nil {
 			return written, err

@@ -25,13 +25,17 @@ func (b *Buffer) Lend(ctx context.Context, size int64) (wire.Lent, error) {
 	}
 	fresh, err := b.Grow(size)
 	fresh.AllocateAll()
+	b.startFill()
 	return wire.Lent{Size: b.Size()}, err
 }
 
-// LendIfFree prepares for a later save, unless one is running.
-func (b *Buffer) LendIfFree(ctx context.Context, size int64) (wire.Lent, error) {
+// Reserve makes the buffer just large enough for a later save of that size, unless one is running.
+func (b *Buffer) Reserve(ctx context.Context, size int64) (wire.Lent, error) {
 	if b.released != nil && !wait.IsClosed(b.released) {
 		return wire.Lent{}, nil
+	}
+	if err := b.shrink(max(size, 0)); err != nil {
+		return wire.Lent{}, err
 	}
 	return b.Lend(ctx, size)
 }

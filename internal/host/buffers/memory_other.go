@@ -14,4 +14,6 @@ func createMemoryFile() (*os.File, error) {
 
 func allocatePage(page []byte) { clear(page) }
 
-func physicalMemory() int64 { return maxMemory }
+func freePages(*os.File, int64, int64) {}
+
+func checkRoom(int64) error { return nil }

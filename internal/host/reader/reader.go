@@ -16,6 +16,8 @@ type Job struct {
 	store   checkpoint.Store
 	ranks   checkpoint.Ranks
 	closeFS func() error
+	// Unlike a save, no work here is worth finishing for a trainer that has gone.
+	whilePresent context.Context
 	// These are set once the watch has begun.
 	nextWatched func() (checkpoint.Info, error, bool)
 	stopWatch   func()
@@ -28,17 +30,18 @@ func Open(ctx context.Context, t *trainer.Trainer, args *wire.OpenReader) (*Job,
 		return nil, err
 	}
 	ranks := checkpoint.Ranks{Rank: args.Rank, WorldSize: args.WorldSize, Launch: args.Launch, Timeout: args.Timeout.Duration()}
-	return &Job{trainer: t, store: store, ranks: ranks, closeFS: closeFS}, nil
+	return &Job{trainer: t, store: store, ranks: ranks, closeFS: closeFS, whilePresent: t.WhilePresent(ctx)}, nil
 }
 
 // Serve implements host.Job.
 func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 	switch args := r.Args.(type) {
 	case *wire.Load:
-		// The wait for other ranks is not worth finishing for a trainer that has gone.
-		return j.trainer.Load(j.trainer.WhilePresent(ctx), args, j.store, j.load)
+		return j.trainer.Load(j.whilePresent, args, j.store, j.load)
+	case *wire.Reserve:
+		return j.trainer.Buffer.Reserve(ctx, args.Size)
 	case *wire.Watch:
-		return j.watch(ctx, args)
+		return j.watch(args)
 	}
 	return nil, r.Unexpected()
 }
@@ -47,11 +50,10 @@ func (j *Job) load(ctx context.Context, number int64, parts ...checkpoint.Part) 
 	return j.store.LoadTogether(ctx, j.ranks, number, parts...)
 }
 
-func (j *Job) watch(ctx context.Context, args *wire.Watch) (wire.Found, error) {
+func (j *Job) watch(args *wire.Watch) (wire.Found, error) {
 	if j.nextWatched == nil {
-		// Unlike a save, a watch is not worth finishing for a trainer that has gone.
 		options := checkpoint.WatchOptions{After: args.After, Interval: args.Interval.Duration(), Timeout: args.Timeout.Duration()}
-		j.nextWatched, j.stopWatch = iter.Pull2(j.store.Watch(j.trainer.WhilePresent(ctx), options))
+		j.nextWatched, j.stopWatch = iter.Pull2(j.store.Watch(j.whilePresent, options))
 	}
 	info, err, found := j.nextWatched()
 	if err != nil || !found {

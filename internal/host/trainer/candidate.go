@@ -23,6 +23,9 @@ type candidate struct {
 	// These are only for what is no Python state.
 	contents []wire.StoredPart
 	files    []*checkpoint.StoredFile
+
+	// reads are the results of those under way, oldest first.
+	reads []<-chan error
 }
 
 func newCandidate(stored *checkpoint.Checkpoint) *candidate {

@@ -99,6 +99,9 @@ func (c *conversation) stage(ctx context.Context) (*checkpoint.Staged, error) {
 func (c *conversation) runPhase(ctx context.Context, name string) error {
 	t := c.trainer
 	t.Reply(c.candidate.phase(name), nil)
+	ctx, cancel := context.WithCancel(ctx)
+	defer c.candidate.waitForReads(0) //nolint:errcheck // the trainer has given up those that are left
+	defer cancel()
 	var damage error
 	for r := t.Receive(nil); r != nil; r = t.Receive(nil) {
 		if end, isEnd := r.Args.(*wire.EndPhase); isEnd {
@@ -125,6 +128,8 @@ func (c *conversation) serve(ctx context.Context, r *wire.Request) (any, error) 
 		return c.candidate.contents, err
 	case *wire.ReadFile:
 		return c.candidate.readFile(ctx, args.ID)
+	case *wire.CheckBlocks:
+		return nil, c.candidate.checkBlocks(args.Blocks)
 	case *wire.ReadBlocks:
 		err := c.candidate.readBlocks(ctx, args, c.trainer.Buffer)
 		return wire.Lent{Size: c.trainer.Buffer.Size()}, err

@@ -23,15 +23,20 @@ const (
 	// The values are laid out as checkpoint.JSON does, so that it can load them.
 	valuesKind = "json"
 	valuesFile = "value.json"
+	// Nobody reads a longer text by eye, and indenting it would take a second copy.
+	maxIndentedSize = 1 << 20
 )
 
-// StateParts wraps the buffer without a copy. fill is nil if the buffer is filled.
-func (t *Trainer) StateParts(args *wire.Save, text []byte, fill *buffers.Fill) ([]checkpoint.Part, error) {
+// StateParts wraps the buffer without a copy.
+func (t *Trainer) StateParts(args *wire.Save, text []byte) ([]checkpoint.Part, error) {
 	scope, err := t.Buffer.Scope(args.Blocks)
 	if err != nil {
 		return nil, err
 	}
-	tensors := sharedTensors{Scope: scope, buffer: t.Buffer, shared: args.Shared, fill: fill}
+	tensors := sharedTensors{Scope: scope, buffer: t.Buffer, shared: args.Shared}
+	if args.Filling {
+		tensors.fill = t.Buffer.Fill()
+	}
 	return []checkpoint.Part{{Name: tensorsPart, State: examined{Snapshotter: tensors, findings: args.Findings}}, {Name: valuesPart, State: values(text)}}, nil
 }
 
@@ -65,7 +70,7 @@ type sharedTensors struct {
 	*tensor.Scope
 	buffer *buffers.Buffer
 	shared string
-	fill   *buffers.Fill
+	fill   *buffers.Fill // nil if the buffer is filled
 }
 
 // Capture asks the scope for all that it holds, as if it were alone: the trainer has
@@ -75,14 +80,9 @@ func (t sharedTensors) Capture(ctx context.Context, req checkpoint.CaptureReques
 	if err != nil {
 		return nil, err
 	}
-	if t.fill != nil && len(snapshot.Shards) > 0 && req.WorldSize > 1 {
-		// Among several ranks, the Saver checksums shards straight from the buffer.
-		if err := t.fill.WaitForAll(ctx); err != nil {
-			return nil, err
-		}
-	}
 	snapshot.Shared, snapshot.Release = t.shared, t.buffer.Hold()
 	if t.fill != nil {
+		snapshot.Ready = t.fill.WaitUntilDone
 		for i, file := range snapshot.Files {
 			snapshot.Files[i].Write = func(ctx context.Context, w io.Writer) error {
 				return file.Write(ctx, t.fill.Follow(ctx, w))
@@ -97,6 +97,10 @@ type values []byte
 
 func (v values) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	write := func(_ context.Context, w io.Writer) error {
+		if len(v) > maxIndentedSize && json.Valid(v) {
+			_, err := w.Write(v)
+			return err
+		}
 		var indented bytes.Buffer
 		if err := json.Indent(&indented, v, "", " "); err != nil {
 			return wire.Usagef("the values are not JSON: %v", err)

@@ -1,6 +1,7 @@
 package trainer
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -21,24 +22,50 @@ const (
 	parallelBatches = 3
 )
 
-// readBlocks grows the buffer and fills it. It is the trainer's staging copy.
+// readBlocks grows the buffer, which is the trainer's staging copy or its window, and starts to fill it.
 func (c *candidate) readBlocks(ctx context.Context, args *wire.ReadBlocks, buffer *buffers.Buffer) error {
 	if err := c.waitForCatalog(); err != nil {
 		return err
+	}
+	if len(c.reads) > 0 && args.Size > buffer.Size() {
+		return wire.Usagef("the memory cannot grow while it is being read into")
 	}
 	fresh, err := buffer.Grow(args.Size)
 	if err != nil {
 		return err
 	}
 	defer fresh.AllocateAll()
-	wanted, err := c.match(args.Blocks, buffer)
+	var wanted []tensor.Block
+	err = buffer.Each(args.Blocks, func(name string, form *wire.Form, data []byte) error {
+		block, err := c.match(name, form)
+		if block.From != nil {
+			block.Data = data
+			wanted = append(wanted, block)
+		}
+		return err
+	})
 	if err != nil {
 		return err
 	}
+	done := make(chan error, 1)
+	c.reads = append(c.reads, done)
+	go func() { done <- readInBatches(ctx, wanted, fresh, max(minBatchSize, int(args.Size)/maxBatches)) }()
+	return c.waitForReads(max(args.Ahead, 0))
+}
 
+// waitForReads leaves only so many of the latest reads under way.
+func (c *candidate) waitForReads(ahead int) (err error) {
+	for len(c.reads) > ahead {
+		err = cmp.Or(err, <-c.reads[0])
+		c.reads = c.reads[1:]
+	}
+	return err
+}
+
+func readInBatches(ctx context.Context, wanted []tensor.Block, fresh buffers.FreshPages, batchSize int) error {
 	readers, ctx := errgroup.WithContext(ctx)
 	readers.SetLimit(parallelBatches)
-	for _, batch := range splitIntoBatches(wanted, max(minBatchSize, int(buffer.Size())/maxBatches)) {
+	for _, batch := range splitIntoBatches(wanted, batchSize) {
 		readers.Go(func() error {
 			for _, block := range batch {
 				fresh.Allocate(block.Data)
@@ -49,23 +76,29 @@ func (c *candidate) readBlocks(ctx context.Context, args *wire.ReadBlocks, buffe
 	return readers.Wait()
 }
 
-func (c *candidate) match(blocks wire.Blocks, buffer *buffers.Buffer) ([]tensor.Block, error) {
-	wanted := make([]tensor.Block, 0, len(blocks.Names))
-	err := buffer.Each(blocks, func(name string, form *wire.Form, data []byte) error {
-		block, whole := tensor.Block{From: c.byName[name], Shape: form.Shape, Data: data}, form.Shape
-		if form.Shard != nil {
-			block.Offset, whole = form.Shard.Offset, form.Shard.Whole
-		}
-		if block.From == nil && slices.Contains(whole, 0) {
-			return nil // DCP stores nothing for an empty tensor
-		}
-		if block.From == nil || block.From.DType != form.DType || !slices.Equal(block.From.Shape, whole) {
-			return incompatible.Errorf("it has no tensor %q of %s %v", name, form.DType, whole)
-		}
-		wanted = append(wanted, block)
-		return nil
+func (c *candidate) checkBlocks(blocks wire.Blocks) error {
+	if err := c.waitForCatalog(); err != nil {
+		return err
+	}
+	return blocks.Each(func(name string, form *wire.Form, _ int64) error {
+		_, err := c.match(name, form)
+		return err
 	})
-	return wanted, err
+}
+
+// match returns a block without memory, which is empty if there is nothing to read.
+func (c *candidate) match(name string, form *wire.Form) (tensor.Block, error) {
+	block, whole := tensor.Block{From: c.byName[name], Shape: form.Shape}, form.Shape
+	if form.Shard != nil {
+		block.Offset, whole = form.Shard.Offset, form.Shard.Whole
+	}
+	if block.From == nil && slices.Contains(whole, 0) {
+		return tensor.Block{}, nil // DCP stores nothing for an empty tensor
+	}
+	if block.From == nil || block.From.DType != form.DType || !slices.Equal(block.From.Shape, whole) {
+		return tensor.Block{}, incompatible.Errorf("it has no tensor %q of %s %v", name, form.DType, whole)
+	}
+	return block, nil
 }
 
 // splitIntoBatches goes by name, as files do, so that few chunks are read twice.

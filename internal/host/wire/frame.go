@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"slices"
 )
@@ -102,7 +103,7 @@ func readFramePart(from io.Reader, length uint32) ([]byte, error) {
 	}
 	var data []byte
 	for len(data) < int(length) {
-		more := min(int(length)-len(data), max(len(data), 4<<20))
+		more := min(int(length)-len(data), max(15*len(data), 4<<20))
 		data = slices.Grow(data, more)[:len(data)+more]
 		if _, err := io.ReadFull(from, data[len(data)-more:]); err != nil {
 			return nil, err
@@ -122,6 +123,7 @@ func writeFrame(to io.Writer, body []byte, values ...any) error {
 	}
 	header := binary.LittleEndian.AppendUint32(nil, uint32(len(text)))
 	header = binary.LittleEndian.AppendUint32(header, uint32(len(body)))
-	_, err := to.Write(slices.Concat(header, text, body))
+	frame := net.Buffers{header, text, body}
+	_, err := frame.WriteTo(to)
 	return err
 }

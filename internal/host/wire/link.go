@@ -23,6 +23,7 @@ type Link struct {
 	unanswered    int64
 	wantsProgress atomic.Bool
 	onDeadline    atomic.Pointer[func(grace time.Duration)]
+	onFilled      atomic.Pointer[func(Filled)]
 
 	replies          chan reply
 	closing, written chan struct{}
@@ -58,13 +59,28 @@ func (l *Link) readRequests() {
 		}
 		r := parseRequest(text, body)
 		r.File, from.file = from.file, nil
-		if deadline, isUrgent := r.Args.(*Deadline); !isUrgent {
-			l.requests <- r
-		} else if set := l.onDeadline.Load(); set != nil {
-			(*set)(deadline.Grace.Duration())
-		}
+		l.deliver(r)
 	}
 }
+
+// deliver queues a request, unless it has no reply and takes effect at once.
+func (l *Link) deliver(r *Request) {
+	switch args := r.Args.(type) {
+	case *Deadline:
+		if set := l.onDeadline.Load(); set != nil {
+			(*set)(args.Grace.Duration())
+		}
+	case *Filled:
+		if note := l.onFilled.Load(); note != nil && r.malformed == nil {
+			(*note)(*args)
+		}
+	default:
+		l.requests <- r
+	}
+}
+
+// OnFilled has note called for each Filled, even while another request is being served.
+func (l *Link) OnFilled(note func(Filled)) { l.onFilled.Store(&note) }
 
 // OnDeadline has set called for each Deadline, even while another request is being served.
 func (l *Link) OnDeadline(set func(grace time.Duration)) { l.onDeadline.Store(&set) }
@@ -124,10 +140,8 @@ func (l *Link) Receive(stop <-chan struct{}) *Request {
 			l.replies <- reply{ID: r.head.ID, Failure: NewFailure(r.malformed)}
 			continue
 		}
-		if _, hasNoReply := r.Args.(*Filled); !hasNoReply {
-			l.unanswered = r.head.ID
-			l.wantsProgress.Store(r.head.Progress)
-		}
+		l.unanswered = r.head.ID
+		l.wantsProgress.Store(r.head.Progress)
 		return r
 	}
 }

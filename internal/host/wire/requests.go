@@ -12,7 +12,7 @@ import (
 )
 
 // version changes whenever the Python package has to change with the host.
-const version = 4
+const version = 5
 
 // requestTypes has every request, under its name on the wire.
 var requestTypes = map[string]func() any{
@@ -26,7 +26,7 @@ var requestTypes = map[string]func() any{
 	"load": newOf[Load], "rollback": newOf[Rollback], "watch": newOf[Watch],
 
 	// These follow a Phase.
-	"values": newOf[ReadValues], "catalog": newOf[ReadCatalog], "read": newOf[ReadBlocks],
+	"values": newOf[ReadValues], "catalog": newOf[ReadCatalog], "check": newOf[CheckBlocks], "read": newOf[ReadBlocks],
 	"contents": newOf[ReadContents], "file": newOf[ReadFile], "compare": newOf[Compare], "next": newOf[EndPhase],
 
 	"ps.track": newOf[Track], "ps.load": newOf[LoadJob], "ps.rejoin": newOf[Rejoin],
@@ -77,12 +77,12 @@ type CheckKeep struct {
 }
 
 // Borrow waits until no save reads the buffer, grows it, and gets Lent. The trainer may write
-// to the buffer only from then until the end of the Save that follows.
+// to the buffer only from then until the Save that follows or, if that is Filling, until its last Filled.
 type Borrow struct {
 	Size int64 `json:"size"`
 }
 
-// Reserve is Borrow, but does nothing while a save reads the buffer.
+// Reserve is Borrow, but also shrinks the buffer, and does nothing while a save reads the buffer.
 type Reserve Borrow
 
 // Save stores blocks of the buffer, and the request's body as the values. It gets Saved.
@@ -108,9 +108,12 @@ type AskVerdict struct {
 	Wait bool `json:"wait"`
 }
 
-// Filled tells a Save how far the buffer is filled, or why it never will be. It has no reply.
+// Filled says how far the borrowed buffer is filled, or why it never will be. It has no reply, and
+// takes effect at once, so it may come before or after its Save.
 type Filled struct {
-	Size    int64    `json:"size"`
+	Size int64 `json:"size"`
+	// Done says that all is filled, and right. No save that is Filling commits without it.
+	Done    bool     `json:"done"`
 	Failure *Failure `json:"failure"`
 }
 
@@ -183,10 +186,17 @@ type ReadFile struct {
 	ID int `json:"id"`
 }
 
-// ReadBlocks grows the buffer to Size, fills those blocks, and gets Lent.
+// CheckBlocks fails if ReadBlocks would find another name, type or shape. It reads no tensor.
+type CheckBlocks struct {
+	Blocks Blocks `json:"blocks"`
+}
+
+// ReadBlocks grows the buffer to Size, starts to fill those blocks, and gets Lent.
 type ReadBlocks struct {
 	Blocks Blocks `json:"blocks"`
 	Size   int64  `json:"size"`
+	// Ahead is how many of the latest reads, this one included, may still be under way at the reply.
+	Ahead int `json:"ahead"`
 }
 
 // Compare gets the first name of each pair whose two stored tensors differ.
@@ -208,6 +218,22 @@ type Blocks struct {
 	// FormIndexes point into Forms.
 	FormIndexes []int  `json:"form_indexes"`
 	Forms       []Form `json:"forms"`
+}
+
+// Each visits the blocks in order.
+func (b Blocks) Each(visit func(name string, form *Form, position int64) error) error {
+	if len(b.Positions) != len(b.Names) || len(b.FormIndexes) != len(b.Names) {
+		return Usagef("the columns of the blocks differ in length")
+	}
+	for i, name := range b.Names {
+		if b.FormIndexes[i] < 0 || b.FormIndexes[i] >= len(b.Forms) {
+			return Usagef("tensor %q: there is no form %d", name, b.FormIndexes[i])
+		}
+		if err := visit(name, &b.Forms[b.FormIndexes[i]], b.Positions[i]); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // A Form is the type and shape of a block.

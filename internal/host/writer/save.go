@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
-	"github.com/ckpt/ckpt/internal/host/buffers"
 	"github.com/ckpt/ckpt/internal/host/trainer"
 	"github.com/ckpt/ckpt/internal/host/wire"
 	"github.com/ckpt/ckpt/internal/wait"
@@ -16,15 +15,7 @@ import (
 // ranks stay in step.
 func (j *Job) saveState(ctx context.Context, args *wire.Save, values []byte) (wire.Saved, error) {
 	began := time.Now().Add(-max(0, args.Elapsed.Duration()))
-	if args.Filling && args.Background {
-		return wire.Saved{}, j.failSave(ctx, wire.Usagef("a save in the background needs the memory filled"), false)
-	}
-	var fill *buffers.Fill
-	if args.Filling {
-		fill = j.trainer.Buffer.StartFill(j.trainer.Link)
-		defer fill.Stop()
-	}
-	parts, err := j.trainer.StateParts(args, values, fill)
+	parts, err := j.trainer.StateParts(args, values)
 	if err != nil {
 		return wire.Saved{}, j.failSave(ctx, err, false)
 	}

@@ -40,7 +40,7 @@ func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 	case *wire.Borrow:
 		return j.trainer.Buffer.Lend(ctx, args.Size)
 	case *wire.Reserve:
-		return j.trainer.Buffer.LendIfFree(ctx, args.Size)
+		return j.trainer.Buffer.Reserve(ctx, args.Size)
 	case *wire.Save:
 		return j.saveState(ctx, args, r.Body)
 	case *wire.SaveFolder:

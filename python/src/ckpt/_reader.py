@@ -10,6 +10,7 @@ from ._engine import rehearsal
 from ._engine.command import Command, annotation_flags, flags, list_checkpoints, repeated
 from ._engine.opening import open_reader
 from ._engine.session import Session
+from ._engine.spare import Spare, used_once
 from ._errors import NoCheckpointError, UsageError
 from ._state.bending.options import Bend
 from ._state.restore import Restore
@@ -31,8 +32,8 @@ from ._types import (
 
 
 class Reader:
-    """Reads the checkpoints under a root, and fences nobody. It holds nothing between calls, so it
-    needs no closing.
+    """Reads the checkpoints under a root, and fences nobody. Between calls it holds only an idle
+    agent, which ends with it, so it needs no closing.
 
     It acts alone under any launcher, and writes only annotations. With ranks, load is collective: all
     load the same checkpoint or none does. They meet in the root, and each waits up to timeout seconds.
@@ -56,6 +57,7 @@ class Reader:
         self._command = Command(binary)
         self._allow_pickle = allow_pickle
         self._progress = progress
+        self._spare = Spare()
 
     def list(self) -> Sequence[Checkpoint]:
         """Returns the committed checkpoints, oldest first, damaged and abandoned ones too."""
@@ -71,18 +73,14 @@ class Reader:
         cast: bool = False,
         resize: bool = False,
         rename: Rename | None = None,
+        in_place: bool = False,
     ) -> Loaded:
         """Like Saver.load, but raises NoCheckpointError on an empty store."""
-        restore = Restore(state, self.ranks, generators, bend=Bend(strict, cast, resize, rename))
-        with open_reader(
-            self._command,
-            self.root,
-            allow_pickle=self._allow_pickle,
-            progress=self._progress,
-            ranks=self.ranks,
-            timeout=self._timeout,
-        ) as session:
-            found = session.load(restore.stage, number)
+        bend = Bend(strict, cast, resize, rename)
+        restore = Restore(state, self.ranks, generators, bend=bend, in_place=in_place)
+        is_alone = self.ranks.world_size == 1
+        with reading(self) if is_alone else used_once(self._open(self.ranks)) as session:
+            found = restore.load(session, number)
         if found is None:
             raise NoCheckpointError(f"no checkpoint in {self.root}")
         return restore.result(found)
@@ -176,8 +174,18 @@ class Reader:
             raise
 
     def _watch(self, after: int, interval: float, timeout: float | None) -> Iterator[Checkpoint]:
-        with reading(self) as session:
+        with used_once(self._open()) as session:
             yield from session.watch(after, interval=interval, timeout=timeout)
+
+    def _open(self, ranks: Ranks | None = None) -> Session:
+        return open_reader(
+            self._command,
+            self.root,
+            allow_pickle=self._allow_pickle,
+            progress=self._progress,
+            ranks=ranks,
+            timeout=self._timeout,
+        )
 
 
 def _spell_average(average: str | Sequence[Number] | None) -> str | None:
@@ -190,9 +198,7 @@ def _spell_average(average: str | Sequence[Number] | None) -> str | None:
 
 def reading(reader: Reader) -> contextlib.AbstractContextManager[Session]:
     """Lets a plug-in work with a Reader that the user has made."""
-    return open_reader(
-        reader._command, reader.root, allow_pickle=reader._allow_pickle, progress=reader._progress
-    )
+    return reader._spare.session(reader._open)
 
 
 def select(reader: Reader, selector: str) -> int:

@@ -166,6 +166,7 @@ class Saver:
         cast: bool = False,
         resize: bool = False,
         rename: Rename | None = None,
+        in_place: bool = False,
     ) -> Loaded | None:
         """Fills the state from the newest checkpoint that verifies, or returns None on a first run.
 
@@ -177,10 +178,12 @@ class Saver:
         strict it fills what matches, and the result lists the rest as missing or unexpected. cast
         converts float types, and resize fills the block that both shapes share. rename maps
         stored paths, or their starts, to the state's. Tensors on the meta device get memory.
+
+        in_place needs no second copy of the state. Names, shapes and types are still checked first,
+        but a load that then fails leaves the state partly overwritten.
         """
-        restore = Restore(
-            state, self.ranks, generators, self._history, bend=Bend(strict, cast, resize, rename)
-        )
+        bend = Bend(strict, cast, resize, rename)
+        restore = Restore(state, self.ranks, generators, self._history, bend=bend, in_place=in_place)
         found = load_state(self._session, restore, number)
         return restore.result(found) if found else None
 
@@ -194,7 +197,7 @@ class Saver:
         if number is None:
             raise UsageError("a rollback needs a number or a selector")
         restore = Restore(state, self.ranks, generators, self._history, goes_back=True)
-        return self._session.roll_back(restore.stage, number, state)
+        return restore.roll_back(self._session, number)
 
     def steps(
         self,
@@ -204,6 +207,8 @@ class Saver:
         every: int | None = None,
         every_seconds: float | None = None,
         background: bool = True,
+        overlap: bool = False,
+        in_place: bool = False,
         generators: bool = True,
         grace: float | None = None,
         max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
@@ -215,6 +220,9 @@ class Saver:
         SIGUSR1, which then raise Stopped. After such a signal it waits only grace seconds for a
         dead store or rank; the default follows the launcher. Up to max_failed_saves periodic
         saves in a row may fail, each with a warning.
+
+        With overlap, weights and optimizer state are copied during the next forward and backward
+        passes, and the optimizer's step waits for that. in_place is as for load.
 
         Once a save has found weights or optimizer state that are not finite, it raises DivergedError.
         With on_diverged it instead rolls back to the last healthy checkpoint, calls that with 1, 2
@@ -228,10 +236,13 @@ class Saver:
             every=every,
             every_seconds=every_seconds,
             background=background,
+            overlap=overlap,
             grace=grace,
             max_failed_saves=max_failed_saves,
         )
-        return Steps(self._session, self._history, state, total, options, generators, on_diverged)
+        return Steps(
+            self._session, self._history, state, total, options, generators, on_diverged, in_place=in_place
+        )
 
     def wait(self) -> Checkpoint | None:
         """Waits until every save is in the store, and raises the failures not yet seen.

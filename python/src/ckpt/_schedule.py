@@ -5,7 +5,7 @@ import enum
 import math
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from . import _peers
@@ -13,6 +13,7 @@ from ._engine.position import Ending
 from ._engine.session import Outcome, Session
 from ._engine.stop_signals import StopSignals, launchers_grace, report_stop
 from ._errors import DivergedError, Error, FencedError, Stopped, UsageError, log
+from ._state.overlap import Overlap
 from ._types import check_positive
 
 DEFAULT_MAX_FAILED_SAVES = 3
@@ -31,6 +32,7 @@ class ScheduleOptions:
     every: int | None = None
     every_seconds: float | None = None
     background: bool = True
+    overlap: bool = False
     grace: float | None
     max_failed_saves: int
 
@@ -38,6 +40,8 @@ class ScheduleOptions:
         check_positive(every=self.every, every_seconds=self.every_seconds, grace=self.grace)
         if operator.index(self.max_failed_saves) < 0:
             raise UsageError("max_failed_saves must not be negative")
+        if self.overlap and not self.background:
+            raise UsageError("overlap needs saves in the background")
 
 
 class Decision(enum.Enum):
@@ -49,8 +53,13 @@ class Decision(enum.Enum):
 class Schedule:
     """Decides alike on all ranks, as long as all make the same calls."""
 
-    def __init__(self, session: Session, options: ScheduleOptions) -> None:
+    def __init__(
+        self, session: Session, options: ScheduleOptions, objects: Callable[[], Iterable[object]] = tuple
+    ) -> None:
+        """objects returns what is being trained and what works on it, for overlap."""
         self.signals = StopSignals(self._start_grace)
+        # The loop hands it to each save.
+        self.overlap = Overlap(objects, is_rehearsal=bool(session.observer)) if options.overlap else None
         self._session, self._options = session, options
         self._meetings = _Meetings(session.ranks.world_size, options, lambda: session.grace)
         self._grace_ends = math.inf
@@ -62,6 +71,8 @@ class Schedule:
         """Takes the step that was loaded, or 0 on a first run."""
         self._reset(step)
         self._session.begin(step)
+        if self.overlap:
+            self.overlap.start()
 
     def _reset(self, step: int) -> None:
         self._tried_step = self._stored_step = step
@@ -83,6 +94,8 @@ class Schedule:
     def close(self) -> None:
         """Gives the signals back. After a last save that failed, the grace period also bounds closing."""
         self.signals.release()
+        if self.overlap:
+            self.overlap.close()
         self._session.is_stopping = False
         if self.signals.is_received and not self._is_storing_last:
             self._session.give_up_after(None)
@@ -96,6 +109,9 @@ class Schedule:
         is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
         is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
         is_overdue |= self._knows_of_divergence()  # a save is where the ranks act on it
+        if self.overlap:
+            self.overlap.after_step()
+            is_overdue |= self.overlap.has_spoiled_last_save
         stop, is_overdue = self._meetings.agree(step, self.signals.is_received, is_overdue, is_planned)
         if stop:
             self.signals.note()  # the signal may have gone to another rank

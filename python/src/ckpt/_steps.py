@@ -43,11 +43,13 @@ class Steps:
         options: ScheduleOptions,
         generators: bool,
         on_diverged: Callable[[int], object] | None,
+        *,
+        in_place: bool,
     ) -> None:
         _refuse_optimizer_copies(state, "", set())
         self._session, self._history, self._state, self._total = session, history, state, total
-        self._schedule = Schedule(session, options)
-        self._generators, self._on_diverged = generators, on_diverged
+        self._schedule = Schedule(session, options, lambda: Survey(state).objects.values())
+        self._generators, self._on_diverged, self._in_place = generators, on_diverged, in_place
         self._healed_step, self._heal_attempts = -1, 0
         self._rollback_seen = session.last_rollback
         self._restore: Restore | None = None
@@ -57,12 +59,17 @@ class Steps:
         self._load(goes_back=False)
 
     def _load(self, *, goes_back: bool) -> None:
-        session = self._session
-        self._restore = Restore(self._state, session.ranks, self._generators, self._history, goes_back)
-        self._go_on_from(load_state(session, self._restore, None))
+        self._restore = self._new_restore(goes_back=goes_back)
+        self._go_on_from(load_state(self._session, self._restore, None))
         self._after_load: Survey | None = Survey(self._state)
         if self._restore.keys_left_out:
             log.warning("the state lacks %s, so the next checkpoints will too", self._restore.keys_left_out)
+
+    def _new_restore(self, *, goes_back: bool) -> Restore:
+        ranks = self._session.ranks
+        return Restore(
+            self._state, ranks, self._generators, self._history, goes_back, in_place=self._in_place
+        )
 
     def _go_on_from(self, resumed: Checkpoint | None) -> None:
         self.resumed = resumed
@@ -97,6 +104,8 @@ class Steps:
         self._restore = self._after_load = None
         self._session.begin(self.step)
         self._schedule.signals.catch()
+        if self._schedule.overlap:  # the loop may have been left, and be taken up again
+            self._schedule.overlap.start()
         has_steps = self.step < self._total
         try:
             yield from self._train_to_the_end()
@@ -131,9 +140,8 @@ class Steps:
     def _heal(self, cause: DivergedError) -> None:
         """It saves what on_diverged has changed, for a restart and for the next attempt."""
         assert self._on_diverged
-        restore = Restore(self._state, self._session.ranks, self._generators, self._history, goes_back=True)
         try:
-            self._session.roll_back(restore.stage, "latest", self._state)
+            self._new_restore(goes_back=True).roll_back(self._session, "latest")
         except Error as failure:
             self._on_diverged = None
             raise DivergedError(f"{cause}\nIt could not go back: {failure}") from failure
@@ -224,6 +232,7 @@ class Steps:
             lambda: encode_for(self._session, self._state, self._history),
             Status(self.step, self.epoch, self.metrics, self.labels),
             background=background,
+            overlap=self._schedule.overlap,
         )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from .memory import Memory
@@ -45,9 +45,9 @@ class ArrayKind:  # not an ABC, whose isinstance is too slow to call for every a
         The bytes that are left over follow as they are. A smaller array has only those.
         """
 
-    def corner(self, array: Array, shape: Shape) -> Array:
-        """Returns the block of that shape at the array's start, sharing its memory."""
-        return array[(*map(slice, shape), ...)]
+    def part(self, array: Array, box: Iterable[slice]) -> Array:
+        """Returns that block of the array, sharing its memory."""
+        return array[(*box, ...)]
 
     def check_converts(self, dtype: str) -> None:
         """Raises Unsupported if copy could not convert from that stored type."""

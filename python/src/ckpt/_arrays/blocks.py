@@ -1,6 +1,6 @@
 """Arrays laid out in the shared memory, and the copies to and from there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .._types import Message
 from .array_kind import ArrayKind
@@ -11,17 +11,18 @@ from .view import Form, Role, View
 
 _PAGE, _CACHE_LINE = 4096, 64
 _LARGE = 16 * _PAGE  # from this size a block starts on a page, for direct I/O
+_BATCH = 32 << 20  # bytes that are copied between two reports
 
 
 class Blocks:
     """Named tensors, or shards of them, each with a place in the shared memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
         self.names: list[str] = []
         self.views: list[View] = []
         self.positions: list[int] = []
         self.roles: list[Role] = []
-        self.size = 0
+        self.size = start  # where the last one ends
 
     def add(self, name: str, view: View, role: Role = Role.OTHER) -> None:
         size = view.form.size
@@ -47,13 +48,36 @@ class Blocks:
             "forms": forms,
         }
 
-    def copy_out(self, memory: Memory, filled: Callable[[int], object] | None = None) -> None:
-        """Copies the arrays to the memory. filled hears how far from its start that has got."""
-        flat, others = self._split(range(len(self.views)))
-        self._copy_by_kind(memory, others, to_memory=True)
+    def copy_out(
+        self,
+        memory: Memory,
+        filled: Callable[[int], object] | None = None,
+        indexes: Sequence[int] | None = None,
+    ) -> None:
+        """Copies the arrays, or those of some blocks, to the memory. filled hears how far that has got."""
+        flat, others = self._split(range(len(self.views)) if indexes is None else indexes)
         shared, own, sizes = self._addresses(memory, flat)
         base = memory.address
-        move(shared, own, sizes, (lambda address: filled(address - base)) if filled else None)
+        move(shared, own, sizes, (lambda address: filled(address - base)) if filled and not others else None)
+        for batch in self.batches(others) if filled else [others]:
+            self._copy_by_kind(memory, batch, to_memory=True)
+            if filled:
+                filled(self.end_of(batch[-1]))
+
+    def batches(self, indexes: Iterable[int]) -> Iterator[Sequence[int]]:
+        """Keeps their order."""
+        batch, size = [], 0
+        for i in indexes:
+            batch.append(i)
+            size += self.views[i].form.size
+            if size >= _BATCH:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def end_of(self, index: int) -> int:
+        return self.positions[index] + self.views[index].form.size
 
     def copy_in(self, memory: Memory, indexes: Sequence[int]) -> None:
         """Fills the arrays of those blocks from the memory."""

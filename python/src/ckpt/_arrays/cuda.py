@@ -1,8 +1,9 @@
 """Copies between CUDA tensors and the shared memory."""
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._errors import log
@@ -43,6 +44,24 @@ def _call(device: object, call: Callable[[Any], int]) -> int:
     return status[0]
 
 
+def follow(device: object, streams: dict[object, Any]) -> Any:  # noqa: ANN401
+    """Returns our stream for the device, which then runs after the work that this thread has queued."""
+    torch = sys.modules["torch"]
+    if device not in streams:
+        streams[device] = torch.cuda.Stream(device)
+    streams[device].wait_stream(torch.cuda.current_stream(device))
+    return streams[device]
+
+
+@contextlib.contextmanager
+def making_current(streams: Iterable[Any]) -> Iterator[None]:
+    """Within it, this thread's copies wait for no work that the trainer queues later."""
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            stack.enter_context(sys.modules["torch"].cuda.stream(stream))
+        yield
+
+
 def copy(pairs: Sequence[tuple[Tensor, Tensor]], streams: dict[object, Any]) -> None:
     """Copies the second tensor of each pair to the first. One of the two is on a GPU.
 
@@ -55,11 +74,8 @@ def copy(pairs: Sequence[tuple[Tensor, Tensor]], streams: dict[object, Any]) -> 
     try:
         for target, source in pairs:
             device = target.device if target.is_cuda else source.device
-            if device not in streams:
-                streams[device] = torch.cuda.Stream(device)
             if device not in used:
-                used[device] = streams[device]
-                used[device].wait_stream(torch.cuda.current_stream(device))
+                used[device] = follow(device, streams)
             with torch.cuda.stream(streams[device]):
                 target.copy_(source, non_blocking=True)
     finally:

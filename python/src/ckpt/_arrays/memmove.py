@@ -26,7 +26,7 @@ def move(
     """
     # No thread can start once the main one has ended, as in an atexit handler.
     if sum(sizes) <= 2 * _BATCH or not threading.main_thread().is_alive():
-        everything = _address_space()
+        everything = address_space()
         for target, source, size in zip(targets, sources, sizes, strict=True):
             everything[target : target + size] = everything[source : source + size]
         return
@@ -40,7 +40,7 @@ def move(
 
 
 @functools.cache
-def _address_space() -> memoryview:
+def address_space() -> memoryview:
     """For small copies, slicing this is several times as fast as a call through ctypes."""
     return memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 

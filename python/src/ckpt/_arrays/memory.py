@@ -11,6 +11,7 @@ from typing import Any
 
 from .._errors import Error
 from . import cuda
+from .memmove import address_space
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
@@ -107,6 +108,13 @@ class Memory:
     def bytes_at(self, position: int, size: int) -> "ctypes.Array[ctypes.c_char]":
         """Returns a buffer that is valid until the next map."""
         return (ctypes.c_char * size).from_address(self.address + position)
+
+    def write(self, position: int, address: int, size: int) -> None:
+        """Copies from memory that another thread may free. That raises OSError, and is no crash."""
+        rest = address_space()[address : address + size]
+        while rest:
+            count = os.pwrite(self._mapping.descriptor, rest, position)
+            rest, position = rest[count:], position + count
 
     def forget(self) -> None:
         """Runs in a forked child."""

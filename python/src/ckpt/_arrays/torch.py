@@ -105,8 +105,8 @@ class TorchKind(ArrayKind):
             on_host[device] = io.BytesIO(bytes(joined.tolist()))
         return [on_host[piece.device].read(len(piece)) for piece in pieces]
 
-    def corner(self, array: Array, shape: Shape) -> Array:
-        return super().corner(array.detach(), shape)
+    def part(self, array: Array, box: Iterable[slice]) -> Array:
+        return super().part(array.detach(), box)
 
     def largest_finite(self, memory: Memory, view: View, position: int) -> float:
         parts = tensor_at(memory, position, view).reshape(-1).split(_AT_ONCE)
@@ -185,7 +185,7 @@ def _checksum(tensor: Array) -> Array:
     return sums if whole == len(data) else torch.cat([sums, data[whole:]])
 
 
-def _plain_part(tensor: Array) -> Array | None:
+def plain_part(tensor: Array) -> Array | None:
     """Returns the dense tensor that holds this process's values, if there is one."""
     local: Array = getattr(tensor, "_local_tensor", tensor)  # private: to_local goes through autograd
     is_plain = not (is_wrapper_class(type(local)) or is_lazy(local) or local.is_meta or local.is_nested)
@@ -194,14 +194,14 @@ def _plain_part(tensor: Array) -> Array | None:
 
 def address_of(tensor: Array) -> int:
     """Returns that of its View, or 0."""
-    local = _plain_part(tensor)
+    local = plain_part(tensor)
     return 0 if local is None else int(local.data_ptr())
 
 
 def count_not_finite(tensors: Iterable[Array]) -> Iterator[tuple[int, int, int]]:
     """Yields how many of each tensor's values are NaN, how many are infinite, and how many it has."""
     for tensor in tensors:
-        local = _plain_part(tensor)
+        local = plain_part(tensor)
         can_sum = local is not None and local.is_floating_point() and local.dtype.itemsize > 1
         if local is None or not can_sum or math.isfinite(local.detach().sum()):
             yield 0, 0, 0

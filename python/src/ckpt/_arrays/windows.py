@@ -34,7 +34,7 @@ class Window(View):
         box = form_of(LIBRARY_NAMES[dtype], ITEM_SIZES[dtype], shape)
         kind = kind_of(view.array)
         kind.check_converts(dtype)
-        part = kind.corner(view.array, shape)
+        part = kind.part(view.array, map(slice, shape))
         super().__init__(part, box.as_shard(whole, offset) if whole else box, view.address, "window", True)
         # The largest number that the array can hold, if the stored type has larger ones.
         is_narrower = dtype != form.dtype and _LARGEST[form.dtype] < _LARGEST[dtype]

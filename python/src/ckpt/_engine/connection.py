@@ -17,9 +17,11 @@ from .._arrays.memory import Memory
 from .._errors import Error, UsageError, from_failure, log
 from .._types import Message, Progress
 from . import interrupts
+from .late_copy import LateCopy
 
-_PROTOCOL_VERSION = 4
+_PROTOCOL_VERSION = 5
 _FRAME_HEADER = struct.Struct("<II")  # the lengths of the JSON text and of the body
+_SLACK = 16 << 20  # bytes of shared memory that are not worth giving back
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -50,6 +52,8 @@ class Connection:
         self._sending = threading.Lock()
         self._in_turn = False
         self._reserving: threading.Thread | None = None
+        self._largest_borrowed = 0
+        self.late_copy: LateCopy | None = None  # the last one. A turn begins only once it has ended.
         self._device_to_pin: object | None = None
         self._unusable: Error | None = None
         self.agent: subprocess.Popen[bytes] | None
@@ -72,6 +76,7 @@ class Connection:
     def turn(self) -> Iterator[None]:
         """Keeps other threads out, so that no two calls use the memory at once."""
         self._check_usable()
+        self._wait_for_late_copy()  # not under the lock, which the trainer may be waiting for
         with self._lock:
             if self._in_turn:
                 raise UsageError(
@@ -79,6 +84,7 @@ class Connection:
                 )
             self._in_turn = True
             try:
+                self._wait_for_late_copy()
                 self._wait_for_reserve()
                 device, self._device_to_pin = self._device_to_pin, None
                 self.memory.pin(device)
@@ -108,12 +114,12 @@ class Connection:
     ) -> None:
         head = {"id": number, "op": op, "progress": self._progress is not None and op != "reserve"}
         text = (_to_json(head) + _to_json(args)).encode()
-        frame = _FRAME_HEADER.pack(len(text), len(body)) + text + body
+        frame = _FRAME_HEADER.pack(len(text), len(body)) + text
         with self._within_frame(), self._sending:
             if file is not None:
                 frame = frame[socket.send_fds(self._socket, [frame], [file], _NO_SIGPIPE) :]
-            if frame:
-                self._socket.sendall(frame, _NO_SIGPIPE)
+            for part in filter(None, (frame, body)):
+                self._socket.sendall(part, _NO_SIGPIPE)
 
     def receive(self, wanted: int, *, quietly: bool = False) -> Reply:
         """Waits for a reply. After a KeyboardInterrupt here, later calls still work."""
@@ -186,13 +192,16 @@ class Connection:
         """Returns the memory, of at least size bytes, once no save is reading it."""
         self.call("borrow", size=size)
         self.memory.map(size)
+        self._largest_borrowed = max(self._largest_borrowed, size)
         return self.memory
 
     def reserve_memory(self, size: int, padded_size: int, device: object | None) -> None:
         """Gets memory ready on another thread, so that the next save need only copy.
 
-        That thread makes no call to CUDA. The memory is pinned at the start of the next turn.
+        It gives back what only a load has needed. That thread makes no call to CUDA. The memory
+        is pinned at the start of the next turn.
         """
+        padded_size = max(padded_size, self._largest_borrowed)
 
         def reserve() -> None:
             with contextlib.suppress(Error):  # the save will meet the same trouble
@@ -200,7 +209,8 @@ class Connection:
                     self.memory.map(padded_size)
 
         self._device_to_pin = device
-        if size > self.memory.size:  # padding alone is only a guess, and no reason to grow
+        # Padding alone is only a guess, and no reason to grow.
+        if size > self.memory.size or self.memory.size > padded_size + _SLACK:
             self.memory.unmap()
             self._reserving = threading.Thread(target=reserve, name="ckpt-reserve", daemon=True)
             self._reserving.start()
@@ -208,6 +218,14 @@ class Connection:
     @property
     def is_ready_to_pin(self) -> bool:
         return self._device_to_pin is not None and not (self._reserving and self._reserving.is_alive())
+
+    def free_memory(self) -> None:
+        self.memory.unmap()
+        self.call("reserve", size=0)
+
+    def _wait_for_late_copy(self) -> None:
+        if self.late_copy:
+            self.late_copy.wait()
 
     def _wait_for_reserve(self) -> None:
         if self._reserving:
@@ -242,6 +260,7 @@ class Connection:
 
     def close(self) -> None:
         """Waits until the host has finished, and frees the memory."""
+        self._wait_for_late_copy()
         self._wait_for_reserve()
         self._unusable = UsageError(f"the {self._owner} is closed")
         self._end()
@@ -250,7 +269,7 @@ class Connection:
     def forget(self) -> None:
         """Runs in a forked child, which must neither reach the host nor keep the connection alive."""
         self._unusable = UsageError(f"a {self._owner} cannot be used in a forked process")
-        self.is_inherited = True
+        self.is_inherited, self.late_copy = True, None
         self._end.detach()
         self._socket.close()
         if self.agent:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from .._arrays.view import Shape
 from .._errors import to_failure
 from .._types import Message
 from . import collector as _collector
-from . import interrupts
+from . import interrupts, window
 from .connection import Connection
 
 
@@ -76,6 +76,15 @@ class Candidate:
         self._host.memory.map(blocks.size)
         return self._host.memory
 
+    def check(self, blocks: Blocks) -> None:
+        """Raises the IncompatibleError that read would, and reads no tensor."""
+        self._host.call("check", blocks=blocks.message())
+
+    def read_in_pieces(self, blocks: Blocks, indexes: Sequence[int]) -> Iterator[tuple[Blocks, Memory]]:
+        """Is read with little memory. Each batch of pieces is there until the next is asked for."""
+        for pieces in window.read_through(self._host, blocks, indexes):
+            yield pieces, self._host.memory
+
     def different(self, pairs: Sequence[tuple[str, str]]) -> set[str]:
         """Returns the first name of each pair whose two tensors differ."""
         return set(self._host.call("compare", pairs=pairs) or ()) if pairs else set()
@@ -121,6 +130,9 @@ def load(
         while not reply.failure and "phase" in reply.result:
             try:
                 if reply.result["phase"] == "stage":
+                    if staged:  # the last candidate may have turned out damaged as it overwrote
+                        with interrupts.deferred():
+                            staged.undo()
                     staged = own_error = None
                     size, is_in_parts = reply.result["world_size"], reply.result.get("in_parts", False)
                     staged = stage(Candidate(host, size, allow_pickle, is_in_parts=is_in_parts))

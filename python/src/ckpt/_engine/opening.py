@@ -87,7 +87,6 @@ def open_writer(
     return session
 
 
-@contextlib.contextmanager
 def open_reader(
     command: Command,
     root: str,
@@ -96,16 +95,17 @@ def open_reader(
     progress: Progress | None,
     ranks: Ranks | None = None,
     timeout: float | None = None,
-) -> Iterator[Session]:
+) -> Session:
     """Fences nobody. The session can only load and watch. With several ranks, it loads once."""
     ranks = ranks or Ranks()
     place = {"rank": ranks.rank, "world_size": ranks.world_size, "launch": new_launch(root, ranks)}
     host = Connection(command.binary, progress, owner="Reader")
     try:
         host.call("open_reader", root=encode_path(root), timeout=timeout, **place)
-        yield Session(host, root, ranks, allow_pickle=allow_pickle)
-    finally:
+    except BaseException:
         host.kill()
+        raise
+    return Session(host, root, ranks, allow_pickle=allow_pickle)
 
 
 def attach(root: str, ranks: Ranks) -> Session:

@@ -1,6 +1,7 @@
 """An open root: all that a Saver, a Reader, a Store, a loop or a plug-in asks of the host."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,12 +25,12 @@ from .._types import (
 )
 from .connection import Connection, check, encode_path
 from .findings import Finding, drifted
+from .late_copy import LateCopy
 from .load import Stage, load
 from .position import Ending, Position
 from .status import Status
 
 _DEFAULT_TIMEOUT = 600  # seconds, as in the host
-_ALL_OF_IT = 2**62  # bytes: the host may have more memory than this process has mapped
 
 
 @dataclass
@@ -83,6 +84,11 @@ class Observer(Protocol):
     def has_saved_folder(self, step: int, folder: str | os.PathLike[str]) -> None: ...
 
 
+class Overlapping(Protocol):
+    def copy_out(self, blocks: Blocks, memory: Memory, report: Callable[..., None]) -> LateCopy | None:
+        """Copies some blocks at once, and returns the copy of the others if there are any."""
+
+
 class Session:
     """Knows blocks, JSON and folders, and nothing of states. The functions in opening.py make one.
 
@@ -127,10 +133,18 @@ class Session:
         if self.observer:
             self.observer.starts(step)
 
-    def save(self, encode: Callable[[], Encoded], status: Status, *, background: bool) -> Outcome:
+    def save(
+        self,
+        encode: Callable[[], Encoded],
+        status: Status,
+        *,
+        background: bool,
+        overlap: Overlapping | None = None,
+    ) -> Outcome:
         """Raises this save's failure. If this rank cannot encode its state, the others are told."""
         host, began = self.host, time.monotonic() - self._take_wait()
         background = background and not self.observer
+        report = functools.partial(host.tell, "filled")
         with host.turn():
             with self._failing_on_all_ranks():
                 encoded = encode()  # first, since it may be collective
@@ -142,7 +156,10 @@ class Session:
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
                 args["findings"] = [*drifted(encoded.drifts), *encoded.findings]
                 memory = host.borrow_memory(encoded.blocks.size)
-                if background:
+                if background and overlap:
+                    host.late_copy = overlap.copy_out(encoded.blocks, memory, report)
+                    args["filling"] = host.late_copy is not None
+                elif background:
                     encoded.blocks.copy_out(memory)
             self.position.note_save(args["status"]["step"])
             args["elapsed"] = time.monotonic() - began
@@ -152,11 +169,10 @@ class Session:
             # The host writes behind the copy.
             try:
                 request = host.send("save", encoded.values, filling=True, **args)
-                encoded.blocks.copy_out(memory, lambda size: host.send("filled", size=size))
-                host.send("filled", size=_ALL_OF_IT)
+                encoded.blocks.copy_out(memory, lambda size: report(size=size))
+                report(done=True)
             except BaseException as error:
-                if host.usable:  # the host passes over it if the save has not begun, or has all it needs
-                    host.send("filled", failure=to_failure(error))
+                report(failure=to_failure(error))  # the host passes over it if it has all it needs
                 raise
             outcome = _started(check(host.receive(request)))
             if self.observer:

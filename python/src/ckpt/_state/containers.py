@@ -20,10 +20,14 @@ class ContainerKind(ObjectKind):
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
         walk.facts("keys")[path] = tuple(value) if isinstance(value, dict) else len(value)
+        if values.is_flat(value):
+            return
         for key, item in walk.visit_arrays(dict(values.items_of(value) or ()), path).items():
             walk.visit(item, child_path(path, key))
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
+        if values.is_flat(value):
+            return values.encode_flat(value)
         items = values.items_of(value)
         if items is None:
             raise values.unsupported(value)
@@ -33,6 +37,8 @@ class ContainerKind(ObjectKind):
         return values.encode_container(value, nodes)
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
+        if values.is_flat(value) or (type(value) is list and not value):
+            return replace(walk, value, node, path)
         stored, items = values.children_of(node), dict(values.items_of(value) or ())
         is_live = next(walk.live_parts(value), None) is not None
         if (
@@ -61,6 +67,8 @@ class ContainerKind(ObjectKind):
         return lambda: _unless_same(value, type(value)(new_items().values()))
 
     def contents(self, value: Value) -> Iterable[Value]:
+        if values.is_flat(value):
+            return ()
         return (item for _, item in values.items_of(value) or ())
 
 
@@ -104,12 +112,17 @@ def _unless_same(old: Value, new: Value) -> Value:
 
 
 def _refill(container: Value, items: dict[Value, Value]) -> None:
+    if not isinstance(container, dict):
+        _refill_sequence(container, items.values())
+        return
     container.clear()
-    if isinstance(container, dict):
-        for key, item in items.items():  # a Counter's update would add
-            container[key] = item
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items.values())
+    for key, item in items.items():  # a Counter's update would add
+        container[key] = item
+
+
+def _refill_sequence(container: Value, items: Iterable[Value]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def replace(walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
@@ -125,7 +138,10 @@ def replace(walk: Filling, value: Value, node: Node, path: str) -> Replacement |
 
 
 def _take_contents(old: Value, new: Value) -> None:
-    _refill(old, dict(new.items() if isinstance(new, dict) else enumerate(new)))
+    if isinstance(new, dict):
+        _refill(old, dict(new))
+    else:
+        _refill_sequence(old, new)
     if hasattr(old, "__dict__"):  # a subclass, which was pickled
         _refill(vars(old), dict(vars(new)))
 

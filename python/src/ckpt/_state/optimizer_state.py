@@ -66,10 +66,8 @@ class StateLoad:
         self, walk: Filling, optimizer: Value, node: Node, path: str, arrangement: Arrangement, current: Value
     ) -> None:
         self._walk, self._optimizer, self._arrangement, self._path = walk, optimizer, arrangement, path
-        # A captured CUDA graph keeps the addresses. Other optimizers may look at the values as they load.
-        self._fills_in_place = type(optimizer).__module__.startswith("torch.optim.") and not derives_from(
-            type(optimizer), "torch.optim", "LBFGS"
-        )
+        # The device then holds the state only once, and a captured CUDA graph keeps its addresses.
+        self._fills_in_place = _takes_state_unseen(optimizer)
         self._entries: list[tuple[Array, Value]] = []
         self._groups: list[tuple[Value, Value]] = []
         self.state = self._make(node, path, current)
@@ -229,6 +227,20 @@ class StateLoad:
                 holders[0][parameter] = _as_stored(holders[0][parameter], stored, self._fills_in_place)
         for live, stored in self._groups if self._fills_in_place else ():
             live.update({key: value for key, value in stored.items() if can_be_weight(value)})
+
+
+def _takes_state_unseen(optimizer: Value) -> bool:
+    """Is False for one that may look at the values as it loads, which is before they are filled in place."""
+    cls = type(optimizer)
+    if derives_from(cls, "torch.optim", "LBFGS"):
+        return False
+    is_pytorchs = all(
+        method.__module__.startswith("torch.optim.") for method in (cls.load_state_dict, cls.__setstate__)
+    )
+    # private: the hooks of a load have no public list
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    has_hooks = any(getattr(optimizer, name, None) for name in hooks)
+    return cls.__module__.startswith("torch.optim.") or (is_pytorchs and not has_hooks)
 
 
 def _keys_of_parameters(stored: dict[Value, Node]) -> list[list[Value]] | None:

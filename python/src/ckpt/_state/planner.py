@@ -246,6 +246,9 @@ class Planner:
                 return self._make_array(library, node, path, like, parameter)
             if values.class_of(node) is None:
                 return self._make_other(tag, node, path, like, parameter) if tag else node
+            flat = values.decode_flat(node)
+            if flat is not None and next(live_parts(like), None) is None:
+                return flat
             likes = dict(values.items_of(like) or ())
             items = {
                 key: self.make(child, child_path(path, key), likes.get(key), parameter, reuse=reuse)

@@ -1,15 +1,16 @@
 """Loads a checkpoint into a state, all of it or none."""
 
-from collections.abc import Container
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from .._arrays.memory import Memory
 from .._arrays.registry import note_filled
 from .._arrays.view import Array
-from .._engine import collector
+from .._engine import collector, window
 from .._engine.load import Candidate
 from .._engine.session import Session
-from .._errors import IncompatibleError, UsageError, log
+from .._errors import Error, IncompatibleError, UsageError, log
 from .._types import Checkpoint, Loaded, Number, Ranks
 from . import buckets, global_generators, resize, training
 from .bending.meta import MetaTensors
@@ -20,7 +21,8 @@ from .drafts import Drafts
 from .estimate import reserve_memory
 from .families import optimizers_of
 from .history import History, note_reader_load
-from .misfits import read_tensors
+from .in_place import InPlace
+from .misfits import check_tensors, read_tensors
 from .plan import Call, Plan
 from .planner import Planner
 from .roles import find_exemptions
@@ -42,11 +44,16 @@ class Restore:
     history: History | None = None
     goes_back: bool = False
     bend: Bend = field(default_factory=Bend)
+    in_place: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.state, dict):
             raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
         self._survey = Survey(self.state)
+        if self.in_place and self._survey.has_immutable:
+            raise UsageError(
+                "JAX arrays cannot be filled in place; leave out in_place, and load into abstract arrays"
+            )
         if self.history and not self.goes_back:
             self.history.note_start(self.state, self._survey, is_certain=True)
         # The checkpoint's keys that the state does not ask for.
@@ -59,7 +66,10 @@ class Restore:
         self._meta = MetaTensors(self._survey)
         self._missing: list[str] = []
         self._unexpected: list[str] = []
-        self._memory: Memory | None = None
+        self._in_place = InPlace(self.bend)
+        # Fills those of the plan's blocks. If that can fail, it is done before the load is applied.
+        self._fill: Callable[[Sequence[int]], None] = lambda _: None
+        self._fill_can_fail = False
         self._undo: list[tuple[Call, Value]] = []
 
     def stage(self, candidate: Candidate) -> "Restore":
@@ -131,10 +141,20 @@ class Restore:
         if renaming:
             plan.misfits += renaming.strays(set(plan.unexpected))
         self._meta.complete(plan)
-        self._memory = read_tensors(candidate, plan, self.bend)
-        drafts.build(self._memory)
+        self._prepare_fill(candidate, plan, drafts)
         plan.unexpected += renaming.left_out() if renaming else []
         self._plan = plan
+
+    def _prepare_fill(self, candidate: Candidate, plan: Plan, drafts: Drafts) -> None:
+        self._fill_can_fail = self.in_place and window.is_needed_for(plan.blocks) and drafts.is_empty
+        if self._fill_can_fail:
+            check_tensors(candidate, plan, self.bend)
+            self._fill = functools.partial(self._in_place.fill, candidate, plan)
+        else:
+            memory = read_tensors(candidate, plan, self.bend)
+            drafts.build(memory)
+            self._fill = functools.partial(plan.blocks.copy_in, memory)
+        self._in_place.check_mends_damage(plan)
 
     def _check_fills_something(self, plan: Plan, stored: list[Value], wanted: list[Value]) -> None:
         if plan.missing and not plan.misfits and not plan.paths and (self._survey.arrays or not wanted):
@@ -150,10 +170,9 @@ class Restore:
         return [key for key in self.state if key in stored] + (absent if takes_late else [])
 
     def overwrite(self) -> None:
-        assert self._memory
         for prepare in self._plan.first:
             prepare()
-        self._plan.blocks.copy_in(self._memory, self._plan.new)
+        self._fill(self._plan.new)
         for call in sorted(self._plan.calls, key=lambda call: call.is_last):
             self._undo.append((call, call.remember()))
             try:
@@ -163,6 +182,8 @@ class Restore:
                 raise IncompatibleError(
                     "\n".join([f"{call.path} refused its stored state: {error!r}", *advice])
                 ) from error
+        if self._fill_can_fail:  # last, since nothing can undo it
+            self._fill(self._plan.live)
         self.restore_generators()
 
     def restore_generators(self) -> None:
@@ -180,13 +201,14 @@ class Restore:
         global_generators.restore(self._generators_before)
 
     def apply(self) -> None:
-        assert self._memory
         plan, self._plan, self._undo = self._plan, Plan(), []
         self._missing, self._unexpected = plan.missing, plan.unexpected
         self._meta.keep()
         if self.history is None:
             note_reader_load(self._survey, self.changes)
-        plan.blocks.copy_in(self._memory, plan.live)
+        fill, self._fill = self._fill, lambda _: None
+        if not self._fill_can_fail:
+            fill(plan.live)
         note_filled([plan.blocks.views[i].array for i in plan.live])
         for change in plan.last:
             change()
@@ -195,6 +217,27 @@ class Restore:
         plan.calls.clear()
         plan.last.clear()
         global_generators.restore(self._generators or self._generators_before)
+
+    def load(self, session: Session, number: Number | None) -> Checkpoint | None:
+        """Is Session.load."""
+        with self._naming_damage():
+            found = session.load(self.stage, number)
+            if found is None and self._in_place.has_overwritten:
+                raise Error("the checkpoint was removed while it was being read")
+        return found
+
+    def roll_back(self, session: Session, number: Number) -> Checkpoint:
+        with self._naming_damage():
+            return session.roll_back(self.stage, number, self.state)
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if self._in_place.has_overwritten:
+                error.args = (f"{error}\nThe load was in place, and has partly overwritten the state.",)
+            raise
 
     def arrays_before(self) -> list[Array]:
         return list(self._survey.arrays.values())
@@ -207,8 +250,8 @@ class Restore:
 
 def load_state(session: Session, restore: Restore, number: Number | None) -> Checkpoint | None:
     """Loads for a trainer, whose first save should then find the shared memory ready."""
-    found = session.load(restore.stage, number)
-    if found is None:  # else the load has made it ready
+    found = restore.load(session, number)
+    if not (found and restore.in_place):  # which is for a trainer that may never save
         reserve_memory(session, restore.state)
     if restore.history:
         is_finite = found and session.has_loaded_finite

@@ -43,7 +43,9 @@ _CLASSES: dict[str | None, type] = {
 _CLASSES.update((_SEQUENCE_TAGS | _MAPPING_TAGS).items())
 # These hold pairs of a name and a node too, and stand for no plain container.
 _WITH_FIELDS = ("$record", "$wrapper", "$sparse")
-CONTAINERS = {list, collections.deque, collections.defaultdict, *_SEQUENCES, *_MAPPINGS}
+_ALL_SEQUENCES = {list, collections.deque, *_SEQUENCES}
+CONTAINERS = {collections.defaultdict, *_ALL_SEQUENCES, *_MAPPINGS}
+_LONG = 1000  # items
 
 
 def child_path(path: str, key: Value) -> str:
@@ -65,20 +67,48 @@ def items_of(value: Value) -> Iterable[tuple[Value, Value]] | None:
     ):
         items: Iterable[tuple[Value, Value]] = value.items()
         return items
-    if kind is list or kind in _SEQUENCES or kind is collections.deque:
+    if kind in _ALL_SEQUENCES:
         return enumerate(value)
     return None
+
+
+def is_flat(value: Value) -> bool:
+    """Reports whether it is a sequence of numbers and the like. The walks take a long one all at once."""
+    return type(value) in _ALL_SEQUENCES and len(value) > _LONG and SCALARS.issuperset(map(type, value))
+
+
+def encode_flat(value: Value) -> Node:
+    nodes = [
+        item if type(item) is not float or math.isfinite(item) else encode_scalar(item) for item in value
+    ]
+    return _encode_sequence(value, nodes)
+
+
+def decode_flat(node: Node) -> Value:
+    """Returns None unless encode_flat could have made node."""
+    cls = class_of(node)
+    nodes = node if cls is list else node[tag_of(node)] if cls in _ALL_SEQUENCES else ()
+    if len(nodes) <= _LONG or not all(type(each) in SCALARS or tag_of(each) == "$float" for each in nodes):
+        return None
+    return _decode_sequence(node, map(decode_scalar, nodes))
+
+
+def _encode_sequence(value: Value, nodes: list[Node]) -> Node:
+    if type(value) is collections.deque:
+        return {"$deque": nodes, "maxlen": value.maxlen}
+    return nodes if type(value) is list else {_SEQUENCES[type(value)]: nodes}
+
+
+def _decode_sequence(node: Node, items: Iterable[Value]) -> Value:
+    cls: Value = class_of(node)
+    return cls(items, node["maxlen"]) if cls is collections.deque else cls(items)
 
 
 def encode_container(value: Value, nodes: dict[Value, Node]) -> Node:
     """Returns the node of a container, given those of its items."""
     kind = type(value)
-    if kind is list:
-        return list(nodes.values())
-    if kind in _SEQUENCES:
-        return {_SEQUENCES[kind]: list(nodes.values())}
-    if kind is collections.deque:
-        return {"$deque": list(nodes.values()), "maxlen": value.maxlen}
+    if kind in _ALL_SEQUENCES:
+        return _encode_sequence(value, list(nodes.values()))
     if kind is dict and all(type(key) is str and key[:1] != "$" for key in nodes):
         return nodes
     pairs = encode_pairs(nodes)
@@ -139,15 +169,11 @@ def _decode_key(node: Node) -> Value:
 
 def decode_container(node: Node, items: dict[Value, Value]) -> Value:
     """Returns the container that node stands for, given its decoded items."""
-    if type(node) is list:
-        return list(items.values())
+    if class_of(node) in _ALL_SEQUENCES:
+        return _decode_sequence(node, items.values())
     tag = tag_of(node)
     if tag is None:
         return items
-    if tag in _SEQUENCE_TAGS:
-        return _SEQUENCE_TAGS[tag](items.values())
-    if tag == "$deque":
-        return collections.deque(items.values(), node["maxlen"])
     if tag == "$defaultdict":
         return collections.defaultdict(_FACTORIES[node["factory"]], items)
     return _MAPPING_TAGS[tag](items)

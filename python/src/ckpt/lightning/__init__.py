@@ -38,7 +38,8 @@ class Checkpoint(pl.callbacks.Checkpoint):
 
     It saves in the background, every so many steps or seconds, and by default after each
     epoch. It also saves at the end, on SIGTERM, which then raises Stopped, and after each
-    validation if keep has a rule for the best. grace and max_failed_saves are as for Saver.steps.
+    validation if keep has a rule for the best. overlap, grace and max_failed_saves are as for
+    Saver.steps.
     """
 
     def __init__(
@@ -47,13 +48,18 @@ class Checkpoint(pl.callbacks.Checkpoint):
         *,
         every: int | None = None,
         every_seconds: float | None = None,
+        overlap: bool = False,
         grace: float | None = None,
         max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
         keep: Keep | None = None,
         **options: Any,  # noqa: ANN401 (they are the Saver's)
     ) -> None:
         self._when = ScheduleOptions(
-            every=every, every_seconds=every_seconds, grace=grace, max_failed_saves=max_failed_saves
+            every=every,
+            every_seconds=every_seconds,
+            overlap=overlap,
+            grace=grace,
+            max_failed_saves=max_failed_saves,
         )
         if "ranks" in options:
             raise UsageError("the ranks are the Trainer's; leave out ranks=")

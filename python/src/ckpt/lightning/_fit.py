@@ -47,7 +47,7 @@ class Fit:
         self, trainer: pl.Trainer, saver: Saver, when: ScheduleOptions, after_validation: bool
     ) -> None:
         self._trainer, self._saver, self._session = trainer, saver, session_of(saver)
-        self._schedule = Schedule(self._session, when)
+        self._schedule = Schedule(self._session, when, lambda: [trainer.lightning_module, *trainer.callbacks])  # type: ignore[attr-defined]
         self._after_epoch = when.every is None and when.every_seconds is None
         self._after_validation = after_validation
         self._wrappers = Wrappers()
@@ -211,7 +211,10 @@ class Fit:
         }
         status = Status(trainer.global_step, self._loop.completed_epochs(), metrics)
         with weights_of_majority(self._session, trainer.strategy.model) as drifts:
-            return self._session.save(lambda: self._encode(drifts), status, background=background)
+            overlap = None if drifts else self._schedule.overlap  # the weights are put back after this
+            return self._session.save(
+                lambda: self._encode(drifts), status, background=background, overlap=overlap
+            )
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns what rank 0 stores for all, and what this rank stores for itself."""

@@ -1,0 +1,48 @@
+package buffers
+
+import (
+	"context"
+	"testing"
+	"testing/fstest"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+func TestCgroupsLimitGrowth(t *testing.T) {
+	for name, files := range map[string]map[string]string{
+		"version 2, with the limit on a parent": {
+			"proc/self/cgroup":                  "0::/job/step\n",
+			"sys/fs/cgroup/job/step/memory.max": "max\n",
+			"sys/fs/cgroup/job/memory.max":      "1000\n",
+			"sys/fs/cgroup/job/memory.stat":     "anon 500\nfile 400\nshmem 100\n",
+		},
+		"version 1, in a container that sees only its own group": {
+			"proc/self/cgroup":                           "5:cpu:/\n4:memory:/docker/abc\n0::/\n",
+			"sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+			"sys/fs/cgroup/memory/memory.stat":           "rss 1\ntotal_cache 400\ntotal_rss 500\ntotal_shmem 100\n",
+		},
+	} {
+		root := fstest.MapFS{}
+		for path, text := range files {
+			root[path] = &fstest.MapFile{Data: []byte(text)}
+		}
+		require.NoError(t, checkCgroups(root, 400), name)
+		require.ErrorContains(t, checkCgroups(root, 401), "limit is 1000 bytes", name)
+	}
+	require.NoError(t, checkCgroups(fstest.MapFS{}, 1<<40))
+}
+
+func TestReserveGivesBackMemory(t *testing.T) {
+	b, err := New()
+	require.NoError(t, err)
+	defer b.Close()
+	for _, size := range []int64{8 * hugePageSize, 2 * hugePageSize, 0, 3 * hugePageSize} {
+		lent, err := b.Reserve(context.Background(), size)
+		require.NoError(t, err)
+		require.Equal(t, size, lent.Size)
+		var stat unix.Stat_t
+		require.NoError(t, unix.Fstat(int(b.File().Fd()), &stat))
+		require.Equal(t, size, stat.Blocks*512)
+	}
+}
