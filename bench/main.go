@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"slices"
+	"strings"
 )
 
 //go:embed peers.py
@@ -26,10 +27,13 @@ var peersScript string
 const (
 	ours       = "ckpt, in place"
 	oursStaged = "ckpt, staged (default)"
-	oursPython = "ckpt, from Python" // as peers.py names it
+	oursPython = "ckpt, from Python"   // as peers.py names it
+	oursTuned  = "ckpt, Python, tuned" // with in_place and overlap
 	oursJAX    = "ckpt, from JAX"
 	raw        = "raw O_DIRECT, memcpy"
 )
+
+func isOurs(name string) bool { return strings.HasPrefix(name, "ckpt") }
 
 // A heat is all the samples for one workload.
 type heat struct {
@@ -64,10 +68,10 @@ func main() {
 		log.Fatalf("%s: %v", pageFile, errors.Join(err, jaxErr))
 	}
 
-	big := map[string][]string{*torch: {"ckpt", "safetensors", "dcp", "dcp-tuned", "torch"}}
+	big := map[string][]string{*torch: {"ckpt", "ckpt-tuned", "safetensors", "dcp", "dcp-tuned", "torch"}}
 	orbaxForms := []string{"orbax", "orbax-raw"}
 	if *onlyPython { // the ratios need only the faster form of each library
-		big[*torch], orbaxForms = []string{"ckpt", "safetensors", "dcp-tuned", "torch"}, []string{"orbax-raw"}
+		big[*torch], orbaxForms = []string{"ckpt", "ckpt-tuned", "safetensors", "dcp-tuned", "torch"}, []string{"orbax-raw"}
 	}
 	if *onlyJAX {
 		clear(big)

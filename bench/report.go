@@ -75,7 +75,7 @@ func chart(h *heat) string {
 		fmt.Fprintf(&out, `<text x="%d" y="%d" font-weight="bold">%s</text>`+"\n", x, top-10, timing.title)
 		for row, name := range h.names {
 			time, colour := h.median(name, timing.metric), "#9aa5b1"
-			if name == ours || name == oursStaged || name == oursPython || name == oursJAX {
+			if isOurs(name) {
 				colour = "#0b6bcb"
 			}
 			if y, width := top+row*rowHeight, int(barRoom*time/slowest); time > 0 {

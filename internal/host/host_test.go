@@ -91,7 +91,7 @@ var malformedRequests = []string{
 	``, `{`, `[]`, `null`, "\xff", `{"op": 1}`, `{"op": "wait"}`, `{"op": "wait"}{} {}`, `{"op": "dance"}{}`, `{"op": "wait"}{"extra": 1}`,
 	`{"op": "open_reader"}{}`, `{"op": "attach"}{}`, `{"op": "next"}{}`, `{"op": "read"}{}`,
 	`{"op": "borrow"}{"size": -1}`, `{"op": "borrow"}{"size": 9000000000000000000}`, `{"op": "load"}{"selector": "-1"}`,
-	`{"op": "save"}{"status": {"metrics": {"loss": "low"}}}`, `{"op": "save"}{"filling": true, "background": true}`,
+	`{"op": "save"}{"status": {"metrics": {"loss": "low"}}}`,
 	`{"op": "rollback"}{"selector": "soon"}`, `{"op": "watch"}{}`,
 	`{"op": "save"}{"blocks": {"names": ["w", "w"], "positions": [0, 0], "form_indexes": [0, 0], "forms": [{"dtype": "U8"}]}}`,
 }

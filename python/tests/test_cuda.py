@@ -12,6 +12,7 @@ import torch
 import ckpt
 from ckpt._arrays import cuda
 from ckpt._arrays.registry import view
+from ckpt._engine import window
 
 
 class StandIn:
@@ -157,6 +158,31 @@ def test_memory_that_cannot_be_pinned_still_works(
         saver.load(state)
     assert state["w"].tolist() == [1] * 4
     assert gpu.calls == ["register"] and "cannot pin" in caplog.text
+
+
+def test_a_late_copy_follows_the_steps_end(root, gpu, monkeypatch):
+    monkeypatch.setattr(OnGPU, "detach", lambda self: torch.Tensor.detach(self).as_subclass(OnGPU))
+    weight = on_gpu(0.0, 1 << 15)
+    optimizer = torch.optim.SGD([weight], foreach=False)
+    with ckpt.Saver(root) as saver:
+        for _ in saver.steps({"w": weight, "optimizer": optimizer}, 6, every=1, overlap=True):
+            optimizer.step()
+            weight += 1
+        assert saver._session.host.late_copy and gpu.streams == 1
+    assert [ckpt.Reader(root).read("w", n).unique().item() for n in range(1, 7)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_load_in_place_pins_only_its_window(root, gpu, monkeypatch):
+    monkeypatch.setattr(window, "SLOT_SIZE", 1 << 18)
+    state = {"w": on_gpu(0.0, 1 << 21)}
+    with ckpt.Saver(root) as saver:
+        saver.save({"w": torch.arange(1 << 21).float()}, step=1)
+    monkeypatch.setattr(OnGPU, "detach", lambda self: self)
+    monkeypatch.setattr(OnGPU, "__getitem__", lambda *a: torch.Tensor.__getitem__(*a).as_subclass(OnGPU))
+    with ckpt.Saver(root) as saver:
+        saver.load(state, in_place=True)
+        assert gpu.calls == ["register"] and saver._session.host.memory.size == 2 << 20
+    assert torch.equal(state["w"], torch.arange(1 << 21).float())
 
 
 def test_a_failed_copy_leaves_none_running(gpu: StandIn) -> None:

@@ -4,9 +4,11 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 import ckpt
 from ckpt._arrays.registry import checksums
@@ -131,6 +133,51 @@ def time_stall(saver: ckpt.Saver, device: torch.device, mib: int) -> None:
     assert device.type != "cuda" or saver._session.host.memory._mapping.pinned, "the memory is not pinned"
 
 
+def check_overlap(root: str, device: torch.device) -> None:
+    """A late copy must see the step before it, and none of the next."""
+    busy = torch.ones(2048, 2048, device=device)
+    flat, strided = torch.zeros(1 << 22, device=device), torch.zeros(300, 500, device=device).t()
+    optimizer = torch.optim.SGD([flat, strided], lr=1)
+    with ckpt.Saver(root) as saver:
+        for _ in saver.steps({"w": [flat, strided], "optimizer": optimizer}, 8, every=1, overlap=True):
+            for _ in range(50 if device.type == "cuda" else 0):
+                torch.mm(busy, busy)
+            flat.grad, strided.grad = -torch.ones_like(flat), -torch.ones_like(strided)
+            optimizer.step()
+        assert saver._session.host.late_copy, "nothing was copied late"
+    reader = ckpt.Reader(root)
+    for step in range(1, 9):
+        assert all(bool((w == step).all()) for w in reader.read("w", f"step={step}")), f"step {step} differs"
+
+
+def time_beside_dcp(root: str, device: torch.device, mib: int) -> None:
+    """Times the stall of an overlapped save, and checks and times a load in place."""
+    weights = {str(i): torch.randn(mib << 12, device=device) for i in range(64)}
+    optimizer, ended, stall = torch.optim.SGD(weights.values()), 0.0, 0.0
+    with ckpt.Saver(f"{root}/ckpt", keep=ckpt.Keep(last=1)) as saver:
+        for _ in saver.steps(weights | {"optimizer": optimizer}, 6, every=1, overlap=True):
+            stall = time.perf_counter() - ended
+            optimizer.step()
+            saver.wait()
+            ended = time.perf_counter()
+    begin = time.perf_counter()
+    saving = dcp.async_save(weights, checkpoint_id=f"{root}/dcp", no_dist=True)
+    print(f"stall with overlap: {stall:.4f} s; DCP: {time.perf_counter() - begin:.4f} s")
+    assert isinstance(saving, Future)
+    saving.result()
+
+    loads: dict[str, Callable[[dict[str, Any]], object]] = {
+        "in place": lambda state: ckpt.Reader(f"{root}/ckpt").load(state, in_place=True),
+        "with DCP": lambda state: dcp.load(state, checkpoint_id=f"{root}/dcp", no_dist=True),
+    }
+    for name, load in loads.items():
+        state = {key: torch.zeros_like(weight) for key, weight in weights.items()}
+        begin = time.perf_counter()
+        load(state)
+        print(f"load {name}: {time.perf_counter() - begin:.3f} s")
+        assert all(torch.equal(state[key], weights[key]) for key in state), f"the load {name} differs"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
@@ -144,6 +191,9 @@ def main() -> None:
         check_other_gpus(saver)
         check_health(saver, args.device)
         time_stall(saver, args.device, args.mib)
+    with tempfile.TemporaryDirectory(dir=".") as root:
+        check_overlap(f"{root}/overlap", args.device)
+        time_beside_dcp(root, args.device, args.mib)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,11 @@ func startHTTP(t testing.TB, target string, start func(http.Handler) *httptest.S
 	transport := &http.Transport{DisableCompression: true, MaxIdleConnsPerHost: 64}
 	t.Cleanup(transport.CloseIdleConnections)
 	server := &httputil.ReverseProxy{
-		Rewrite:   func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host = to.Scheme, to.Host },
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.Scheme, r.Out.URL.Host = to.Scheme, to.Host
+			// MinIO hangs up after it has refused such a write. The next request must not meet that.
+			r.Out.Close = r.In.Header.Get("If-None-Match") != ""
+		},
 		Transport: transport,
 		ErrorLog:  log.New(io.Discard, "", 0),
 	}

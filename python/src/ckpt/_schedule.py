@@ -61,7 +61,7 @@ class Schedule:
         # The loop hands it to each save.
         self.overlap = Overlap(objects, is_rehearsal=bool(session.observer)) if options.overlap else None
         self._session, self._options = session, options
-        self._meetings = _Meetings(session.ranks.world_size, options, lambda: session.grace)
+        self._meetings = _Meetings(session.ranks.world_size, options, session.patience)
         self._grace_ends = math.inf
         self._is_storing_last = False
         self._asks_jax_until: float | None = None

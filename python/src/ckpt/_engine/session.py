@@ -31,6 +31,7 @@ from .position import Ending, Position
 from .status import Status
 
 _DEFAULT_TIMEOUT = 600  # seconds, as in the host
+_SHORTEST_PATIENCE = 5  # the same: a short grace is no reason to give up on a rank that is a little late
 
 
 @dataclass
@@ -125,7 +126,11 @@ class Session:
         if self.ranks.world_size == 1 or _peers.world_size() != self.ranks.world_size:
             return None
         timeout = self.timeout or _DEFAULT_TIMEOUT
-        return _peers.Peers(lambda: min(timeout, self.grace or timeout))
+        return _peers.Peers(lambda: min(timeout, self.patience() or timeout))
+
+    def patience(self) -> float | None:
+        """Says how long to wait for another rank once the job has been asked to stop."""
+        return self.grace and max(self.grace, _SHORTEST_PATIENCE)
 
     def begin(self, step: int) -> None:
         """Says that training goes on from that step. It may be called again, closer to the first."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Callable, Iterator
 
 from .session import Session
@@ -13,6 +14,7 @@ class Spare:
     def __init__(self) -> None:
         self._idle: list[Session] = []
         self._environment: dict[str, str] = {}
+        weakref.finalize(self, _end_all, self._idle)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy, such as a spawned worker gets, starts its own."""
@@ -26,19 +28,21 @@ class Spare:
             with session.host.turn():
                 session.host.free_memory()
         except BaseException:
-            session.host.kill()
+            _end(session)
             raise
-        self._idle[:] = [session]
+        _end_all(self._idle)
+        self._idle.append(session)
 
     def _take(self) -> Session | None:
-        if self._environment != (now := dict(os.environ)):  # it may hold new credentials
-            self._idle, self._environment = [], now
-        try:
-            session = self._idle.pop()
-        except IndexError:
+        environment, self._environment = self._environment, dict(os.environ)
+        session = _pop(self._idle)
+        if session is None:
             return None
-        agent = session.host.agent
-        return session if session.usable and agent and agent.poll() is None else None
+        is_alive = session.usable and session.host.agent and session.host.agent.poll() is None
+        if is_alive and environment == self._environment:  # a new one may hold new credentials
+            return session
+        _end(session)
+        return None
 
 
 @contextlib.contextmanager
@@ -46,4 +50,21 @@ def used_once(session: Session) -> Iterator[Session]:
     try:
         yield session
     finally:
+        _end(session)
+
+
+def _pop(idle: list[Session]) -> Session | None:
+    try:
+        return idle.pop()
+    except IndexError:  # also if another thread has just taken it
+        return None
+
+
+def _end_all(idle: list[Session]) -> None:
+    while session := _pop(idle):
+        _end(session)
+
+
+def _end(session: Session) -> None:
+    if not session.host.is_inherited:
         session.host.kill()
