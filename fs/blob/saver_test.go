@@ -316,12 +316,12 @@ func TestTreeUploadedWithThePlainSDK(t *testing.T) {
 		_, err = client.PutObject(t.Context(), &s3.PutObjectInput{Bucket: &r.Host, Key: r.key(path[len(dir)+1:]), Body: bytes.NewReader(data)})
 		return err
 	}))
-	requireRestores(t, r.open(t), files)
+	requireRestores(t, r.openRetrying(t), files)
 }
 
 func TestTreeDownloadedWithThePlainSDK(t *testing.T) {
 	r, dir := newRoot(t), t.TempDir()
-	files, client := saveAwkwardNames(t, r.open(t)), r.sdk(t)
+	files, client := saveAwkwardNames(t, r.openRetrying(t)), r.sdk(t)
 	// The hidden bookkeeping is left behind.
 	listed, err := client.ListObjectsV2(t.Context(), &s3.ListObjectsV2Input{Bucket: &r.Host, Prefix: r.key("ckpt-")})
 	require.NoError(t, err)

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import runs
@@ -21,6 +22,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import ckpt
+from ckpt._engine import window
 
 RANK, SIZE = int(sys.argv[2]), int(sys.argv[3])
 
@@ -94,6 +96,25 @@ def ddp() -> None:
     assert_same(whole(resumed), whole(original))
     assert_same(resumed["local"].weight, original["local"].weight)
     ckpt.Reader("ddp").load({"model": nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))})
+
+
+def overlap_and_in_place():
+    def make(wrap):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8))))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    for wrap in (nn.parallel.DistributedDataParallel, new_sharded):
+        state, loaded, wanted = make(wrap), make(wrap), {}
+        with ckpt.Saver(f"late-{wrap.__name__}") as saver, mock.patch.object(window, "SLOT_SIZE", 300_000):
+            for step in saver.steps(state, 5, every=1, overlap=True):
+                train(state, 512)
+                wanted[step + 1] = whole(state)
+            host = saver._session.host
+            assert host.late_copy and host.memory.size <= 14 << 20  # of 24 MiB
+            for step in (3, 4):
+                saver.load(loaded, number=f"step={step}", in_place=True)
+                assert_same(whole(loaded), wanted[step])
 
 
 def resumes(name, make_optimizer, make_step, wrap=nn.parallel.DistributedDataParallel, **options):

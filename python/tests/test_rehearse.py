@@ -179,3 +179,17 @@ def test_under_torchrun(tmp_path):
         "--master-addr=127.0.0.1",
     ]
     assert verdict(rehearse(tmp_path, *torchrun, TRAINER, "root", "none", steps=3))["verdict"] == "exact"
+
+
+def test_a_rare_writer_that_overlap_could_miss_is_found(tmp_path):
+    trainer = """
+        import ckpt, torch
+        weight = torch.zeros(1 << 15)
+        optimizer = torch.optim.SGD([weight])
+        with ckpt.Saver("root") as saver:
+            for step in saver.steps({"w": weight, "optimizer": optimizer}, 1000, every=500, overlap=True):
+                weight.data[7] += step == 4
+                optimizer.step()
+    """
+    done = rehearse(tmp_path, *script(tmp_path, trainer))
+    assert done.returncode != 0 and "shape [32768], or its optimizer state, changes" in done.stderr

@@ -1,6 +1,7 @@
 """ckpt.lightning."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckpt.lightning
+from ckpt._arrays.memory import Memory
+from ckpt._state import overlap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -155,6 +158,29 @@ def test_finished_run_can_be_made_longer(root: Path, loader: str) -> None:
         got = fit(checkpoint, loader, max_steps=steps)
     assert_same(got, fit(None, loader, max_steps=15))
     assert [(c.step, c.epoch) for c in ckpt.Reader(root).list()] == [(6, 1), (8, 1), (12, 2), (15, 2)]
+
+
+def test_an_overlapped_copy_runs_beside_the_closure(root, monkeypatch):
+    monkeypatch.setattr(overlap, "_SMALLEST", 64)
+    copied, write, step, in_step = [], Memory.write, Model.training_step, threading.Event()
+
+    def late_write(*args):
+        copied.append(in_step.wait(60))
+        write(*args)
+
+    def training_step(self, batch):
+        in_step.set()
+        return step(self, batch)
+
+    monkeypatch.setattr(Memory, "write", late_write)
+    monkeypatch.setattr(Model, "training_step", training_step)
+    monkeypatch.setattr(Model, "on_train_batch_end", lambda *_: in_step.clear())
+    checkpoint = ckpt.lightning.Checkpoint(root, every=1, overlap=True)
+    with pytest.raises(ZeroDivisionError):
+        fit(checkpoint, crash_at=5)
+    assert copied == [True] * 4 * 3 and rig.stored_steps(root) == [1, 2, 3, 4, 5]
+    monkeypatch.setattr(Memory, "write", write)
+    assert_same(fit(checkpoint, max_epochs=2), fit(None, max_epochs=2))
 
 
 def test_best_is_kept_and_no_metric_is_carried_over(root: Path) -> None:
