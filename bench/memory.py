@@ -5,7 +5,7 @@ import json
 import tempfile
 
 import torch
-from peers import extra_mib, restart_peak
+from bench.peers import extra_mib, restart_peak
 
 import ckpt
 

@@ -80,9 +80,10 @@ def step_times(loop: Loop, state: State, tokens: torch.Tensor, steps: int) -> li
         for _ in loop(state, Path(folder), WARM_UP + steps + 1):
             starts.append(time.perf_counter())
             optimizer.zero_grad(set_to_none=False)
-            torch.nn.functional.cross_entropy(
+            loss = torch.nn.functional.cross_entropy(
                 model(tokens).flatten(0, 1), tokens.roll(-1, 1).flatten()
-            ).backward()
+            )
+            torch.autograd.backward(loss)
             optimizer.step()
     return [end - start for start, end in zip(starts[WARM_UP:], starts[WARM_UP + 1 :], strict=False)]
 

@@ -251,7 +251,8 @@ class Restore:
 def load_state(session: Session, restore: Restore, number: Number | None) -> Checkpoint | None:
     """Loads for a trainer, whose first save should then find the shared memory ready."""
     found = restore.load(session, number)
-    if not (found and restore.in_place):  # which is for a trainer that may never save
+    # A load leaves the memory ready, and too large if other ranks will store part of the state.
+    if found is None or (session.ranks.world_size > 1 and not restore.in_place):
         reserve_memory(session, restore.state)
     if restore.history:
         is_finite = found and session.has_loaded_finite
