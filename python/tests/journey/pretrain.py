@@ -1,4 +1,4 @@
-"""One rank that pre-trains a small Llama with FSDP2, as a host of its own: MEETING RANK SIZE ROOT MEMORY TOTAL."""
+"""Pre-trains a small Llama with FSDP2. Each rank is a host: MEETING RANK SIZE ROOT MEMORY TOTAL."""
 
 import os
 import sys
