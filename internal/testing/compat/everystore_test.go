@@ -1,6 +1,7 @@
 package compat
 
 import (
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -29,17 +30,23 @@ func build(t *testing.T, top, pkg string) (bin string) {
 	return bin
 }
 
-func TestEveryStoreOfTheFirstReleaseOpensWhole(t *testing.T) {
+func TestEveryStoreOfAReleaseOpensWhole(t *testing.T) {
 	testenv.Need(t, "CKPT_TEST_LONG")
-	old := testenv.ExtractCommit(t, "d196374")
-	require.NoError(t, os.CopyFS(filepath.Join(old, "everystore"), os.DirFS("testdata/everystore")))
-	writer := filepath.Join(build(t, old, "./everystore"), "everystore")
-	readWith := func(reader string) string {
-		dir := t.TempDir()
-		run(t, dir, writer, "write")
-		return run(t, dir, reader, "read")
-	}
-	want := readWith(writer)
-	require.Contains(t, want, "cache 2 cached 2")
-	require.Equal(t, want, readWith(testenv.Build(t, "./testdata/everystore")))
+	today := testenv.Build(t, "./testdata/everystore")
+	testenv.EachRelease(t, func(t *testing.T, old string) {
+		require.NoError(t, os.CopyFS(filepath.Join(old, "everystore"), os.DirFS("testdata/everystore")))
+		writer := filepath.Join(build(t, old, "./everystore"), "everystore")
+		testenv.Roots(t, func(t *testing.T, root string) {
+			readWith := func(reader, name string) string {
+				base, err := url.Parse(root)
+				require.NoError(t, err)
+				dir, below := t.TempDir(), base.JoinPath(name).String()
+				run(t, dir, writer, "write", below)
+				return run(t, dir, reader, "read", below)
+			}
+			want := readWith(writer, "then")
+			require.Contains(t, want, "cache 2 cached 2")
+			require.Equal(t, want, readWith(today, "now"))
+		})
+	})
 }

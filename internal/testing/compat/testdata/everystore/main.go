@@ -1,5 +1,5 @@
-// Everystore uses only the first release's API. "write" makes every kind of store in the
-// working directory, and "read" prints what it finds there.
+// Everystore uses only the first release's API. "write" makes every kind of store below the path
+// or URL that follows, and "read" prints what it finds there. The cache is in the working directory.
 package main
 
 import (
@@ -7,12 +7,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/url"
 	"os"
 	"sync/atomic"
 	"time"
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fsurl"
 	"github.com/ckpt/ckpt/gpu"
 	"github.com/ckpt/ckpt/ps"
 	"github.com/ckpt/ckpt/ps/client"
@@ -26,8 +28,7 @@ var (
 )
 
 func main() {
-	folder("folder", fs.Local("folder"))
-	folder("bucket", struct{ fs.FS }{fs.Local("bucket")}) // without a rename, as an object store
+	folder("folder", open("folder"))
 	job()
 	cacheInMidPass()
 	savesOnlyInTheLocalCache()
@@ -42,6 +43,11 @@ func check(err error) {
 func must[T any](value T, err error) T {
 	check(err)
 	return value
+}
+
+func open(name string) fs.FS {
+	fsys, _, err := fsurl.Open(ctx, must(url.Parse(os.Args[2])).JoinPath(name).String())
+	return must(fsys, err)
 }
 
 func printRows(name string, table *ps.SparseTable) {
@@ -70,9 +76,9 @@ func folder(name string, root fs.FS) {
 
 func job() {
 	users := ps.SparseConfig{Dim: 1}
-	s := must(server.Open(ctx, fs.Local("job"), server.Options{
+	s := must(server.Open(ctx, open("job"), server.Options{
 		Sparse: map[string]ps.SparseConfig{"users": users, "geo": {Dim: 1, Mode: ps.Geo, Trainers: 1}}, Dense: map[string]ps.DenseConfig{"w": {Size: 2}},
-		Exports: fs.Local("exports"), Checkpoints: checkpoint.Options{Deltas: true},
+		Exports: open("exports"), Checkpoints: checkpoint.Options{Deltas: true},
 	}))
 	defer s.Close()
 	c := must(client.InProcess(ctx, s, client.Options{}))
@@ -95,7 +101,7 @@ func job() {
 
 	served := must(ps.NewSparseTable(users, ps.Place{}))
 	for number := range int64(2) {
-		must(checkpoint.Store{FS: fs.Local("exports")}.Load(ctx, number+1, checkpoint.Part{Name: "users", State: served}))
+		must(checkpoint.Store{FS: open("exports")}.Load(ctx, number+1, checkpoint.Part{Name: "users", State: served}))
 		printRows("export", served)
 	}
 }
@@ -104,7 +110,7 @@ func cacheInMidPass() {
 	table := must(ps.NewSparseTable(ps.SparseConfig{Dim: 1}, ps.Place{}))
 	cache := must(gpu.New(gpu.Local(table), gpu.Options{}))
 	parts := []checkpoint.Part{{Name: "table", State: table}, {Name: "cache", State: cache}}
-	saver := must(checkpoint.Open(ctx, fs.Local("pass"), checkpoint.Options{Deltas: true}))
+	saver := must(checkpoint.Open(ctx, open("pass"), checkpoint.Options{Deltas: true}))
 	defer saver.Close()
 	if !isWriting {
 		must(saver.LoadCheckpoint(ctx, parts...))
@@ -120,22 +126,37 @@ func cacheInMidPass() {
 }
 
 // A stallingFS takes no more files once it has stalled.
-type stallingFS struct {
-	fs.DirFS
-	isStalled *atomic.Bool
-}
+type stallingFS struct{ fs.FS }
+
+var isStalled atomic.Bool
 
 func (s stallingFS) Create(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
-	if s.isStalled.Load() {
+	if isStalled.Load() {
 		time.Sleep(time.Hour)
 	}
-	return s.DirFS.Create(ctx, name, size, write)
+	return s.FS.Create(ctx, name, size, write)
+}
+
+type stallingDirFS struct{ fs.DirFS }
+
+func (s stallingDirFS) Create(ctx context.Context, name string, size int64, write func(io.Writer) error) error {
+	return stallingFS{s.DirFS}.Create(ctx, name, size, write)
+}
+
+func stalling(root fs.FS) fs.FS {
+	if withRename, ok := root.(fs.DirFS); ok {
+		return stallingDirFS{withRename}
+	}
+	return stallingFS{root}
 }
 
 // savesOnlyInTheLocalCache ends the writer with an upload outstanding, so it comes last.
 func savesOnlyInTheLocalCache() {
 	var word string
-	root, part := stallingFS{fs.Local("remote"), new(atomic.Bool)}, checkpoint.Part{Name: "word", State: checkpoint.JSON(&word)}
+	root, part := open("remote"), checkpoint.Part{Name: "word", State: checkpoint.JSON(&word)}
+	if isWriting {
+		root = stalling(root)
+	}
 	saver := must(checkpoint.Open(ctx, root, checkpoint.Options{CacheDir: "cache"}))
 	if !isWriting {
 		info := must(saver.LoadCheckpoint(ctx, part))
@@ -146,7 +167,7 @@ func savesOnlyInTheLocalCache() {
 	word = "uploaded"
 	must(saver.SaveCheckpoint(ctx, trainstatus.Status{Step: 1}, part))
 	check(saver.Flush(ctx))
-	root.isStalled.Store(true)
+	isStalled.Store(true)
 	word = "cached"
 	must(saver.SaveCheckpoint(ctx, trainstatus.Status{Step: 2}, part))
 }
