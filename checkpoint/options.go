@@ -10,6 +10,7 @@ import (
 	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/tier"
+	"github.com/ckpt/ckpt/fs"
 )
 
 // Options configure a Saver. The zero value writes plain, full checkpoints from
@@ -86,7 +87,7 @@ type Ranks struct {
 func (r Ranks) group(store Store) collective.Group {
 	return collective.Group{
 		Rank: r.Rank, WorldSize: cmp.Or(r.WorldSize, 1), Launch: r.Launch, Timeout: cmp.Or(r.Timeout, 10*time.Minute),
-		Transport: collective.Store{Tree: atomicfs.Tree{FS: store.FS}}, Logger: store.logger(),
+		Transport: collective.Store{Tree: atomicfs.Tree{FS: store.FS}}, ReadRate: fs.ReadRate(store.FS), Logger: store.logger(),
 	}
 }
 

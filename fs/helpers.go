@@ -50,6 +50,17 @@ type uploadAborter interface {
 	AbortUploads(ctx context.Context, isAbandoned func(name string) bool) error
 }
 
+// ReadRate returns how many reads of one file the store serves a second before it throttles
+// them. Ranks that poll stay below that. It is 0, for unknown, unless fsys has a ReadRate method.
+func ReadRate(fsys FS) int {
+	if limited, ok := fsys.(readLimiter); ok {
+		return limited.ReadRate()
+	}
+	return 0
+}
+
+type readLimiter interface{ ReadRate() int }
+
 // Touch creates an empty file, and leaves an existing one unchanged.
 func Touch(ctx context.Context, fsys FS, name string) error {
 	if err := WriteFile(ctx, fsys, name, nil); !errors.Is(err, ErrExist) {

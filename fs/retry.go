@@ -188,6 +188,8 @@ func (r *retryFS) AbortUploads(ctx context.Context, isAbandoned func(name string
 	return r.opts.Do(ctx, func() error { return AbortUploads(ctx, r.fsys, isAbandoned) })
 }
 
+func (r *retryFS) ReadRate() int { return ReadRate(r.fsys) }
+
 func (r *retryFS) String() string { return r.fsys.String() }
 
 type retryDirFS struct {

@@ -4,7 +4,6 @@ package blob
 
 import (
 	"context"
-	"errors"
 	"io"
 	"net/http"
 	"strings"
@@ -16,6 +15,7 @@ import (
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/storehint"
 )
 
 // An azureStore calls Azure Blob Storage directly. Going through azureblob would report
@@ -53,6 +53,9 @@ func (s *azureStore) read(ctx context.Context, key string, request func(context.
 		}
 		if !bloberror.HasCode(err, bloberror.BlobNotFound) {
 			return azureError(err)
+		}
+		if storehint.IsPoll(ctx) { // what is yet to come gets the first spelling
+			break
 		}
 	}
 	return fs.ErrNotExist
@@ -128,14 +131,5 @@ func (s *azureStore) listPage(ctx context.Context, prefix, marker string, query 
 	return page, valueOf(reply.NextMarker), nil
 }
 
-func (s *azureStore) remove(ctx context.Context, keys []string) error {
-	return removeEach(ctx, keys, func(ctx context.Context, key string) error {
-		var errs []error
-		for _, name := range s.spellings(key) {
-			if _, err := s.client.NewBlobClient(name).Delete(once(ctx), nil); !bloberror.HasCode(err, bloberror.BlobNotFound) {
-				errs = append(errs, azureError(err))
-			}
-		}
-		return errors.Join(errs...)
-	})
-}
+// readRate is Microsoft's target for a single blob.
+func (*azureStore) readRate() int { return 500 }

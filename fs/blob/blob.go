@@ -56,12 +56,16 @@ var _ fs.FS = (*FS)(nil)
 // A bucket from s3blob, gcsblob or azureblob is driven through its own client, and
 // refused if it is of a kind on which commits are not safe. Do not pass one from
 // fileblob, which neither syncs nor excludes other processes: use [fs.Local].
-func New(ctx context.Context, bucket *cdk.Bucket, name string, opts Options) (_ *FS, err error) {
+func New(ctx context.Context, bucket *cdk.Bucket, name string, opts Options) (*FS, error) {
+	return newFS(ctx, bucket, nil, name, opts)
+}
+
+func newFS(ctx context.Context, bucket *cdk.Bucket, deleteBatch batchDelete, name string, opts Options) (_ *FS, err error) {
 	f := &FS{bucket: bucket, name: name}
 	if target, ok := findS3Target(ctx, bucket); ok {
 		f.store, err = newS3Store(ctx, target, opts.timeout())
 	} else {
-		f.store, err = newOtherStore(ctx, bucket)
+		f.store, err = newOtherStore(ctx, bucket, deleteBatch)
 	}
 	if err != nil {
 		return nil, errors.Join(f.fail(ctx, "open", ".", err), bucket.Close())
@@ -117,6 +121,9 @@ func (f *FS) AbortUploads(ctx context.Context, isAbandoned func(name string) boo
 	}
 	return f.fail(ctx, "abort uploads in", ".", s3.abortUploads(ctx, isAbandoned))
 }
+
+// ReadRate implements [fs.ReadRate].
+func (f *FS) ReadRate() int { return f.store.readRate() }
 
 // A writer fails for good once it has failed.
 type writer struct {

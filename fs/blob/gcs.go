@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/storehint"
 )
 
 const (
@@ -37,6 +38,11 @@ type gcsStore struct {
 	prefix string
 	// hasBroken is set once an upload has failed in a way that may pass.
 	hasBroken atomic.Bool
+	// deleteBatch is nil unless Open made the client.
+	deleteBatch batchDelete
+	// softDelete is how long the bucket is known to keep deleted objects.
+	softDelete time.Duration
+	hasWarned  atomic.Bool
 }
 
 func (s *gcsStore) object(key string) *storage.ObjectHandle { return s.bucket.Object(s.prefix + key) }
@@ -104,13 +110,19 @@ func (s *gcsStore) get(ctx context.Context, key string, offset, length int64) (i
 		}
 	}})
 	var r *storage.Reader
-	err := confirmAbsence(ctx, s, key, func() (err error) {
+	open := func() (err error) {
 		r, err = s.object(key).NewRangeReader(ctx, offset, length)
 		if gcsStatus(err) == http.StatusRequestedRangeNotSatisfiable || status.Code(err) == codes.OutOfRange {
 			return nil
 		}
 		return gcsKeyError(err)
-	})
+	}
+	var err error
+	if storehint.IsPoll(ctx) {
+		err = open() // a listing costs over ten times as much as a read
+	} else {
+		err = confirmAbsence(ctx, s, key, open)
+	}
 	if r == nil {
 		cancel()
 		return http.NoBody, 0, err
@@ -160,9 +172,8 @@ func (s *gcsStore) list(ctx context.Context, query listing) (page []object, next
 	return page, next, nil
 }
 
-func (s *gcsStore) remove(ctx context.Context, keys []string) error {
-	return removeEach(ctx, keys, func(ctx context.Context, key string) error { return gcsKeyError(s.object(key).Delete(ctx)) })
-}
+// readRate is where a bucket starts, listings included. Google raises it only gradually.
+func (*gcsStore) readRate() int { return 5000 }
 
 func gcsKeyError(err error) error {
 	if errors.Is(err, storage.ErrObjectNotExist) {

@@ -28,23 +28,24 @@ var errZonal = errors.New("a zonal (Rapid) bucket shows objects that are partly 
 
 // openGCS opens the bucket of a gs URL that has no path. gcsblob's own opener would
 // wait for a silent server for ever, and print its warnings on standard output.
-func openGCS(ctx context.Context, u url.URL, timeout time.Duration) (*cdk.Bucket, error) {
+func openGCS(ctx context.Context, u url.URL, timeout time.Duration) (*cdk.Bucket, batchDelete, error) {
 	query := u.Query()
 	if zonal, _ := strconv.ParseBool(query.Get("zonal")); zonal {
-		return nil, errZonal
+		return nil, nil, errZonal
 	}
 	for name := range query {
 		switch name {
 		case "endpoint", "anonymous":
 		case "grpc", "zonal", "universe_domain", "access_id", "private_key_path": // which only gcsblob knows
-			return cdk.DefaultURLMux().OpenBucketURL(ctx, &u)
+			bucket, err := cdk.DefaultURLMux().OpenBucketURL(ctx, &u)
+			return bucket, nil, err
 		default:
-			return nil, fmt.Errorf("unknown query parameter %q", name)
+			return nil, nil, fmt.Errorf("unknown query parameter %q", name)
 		}
 	}
 	anonymous, err := strconv.ParseBool(query.Get("anonymous"))
 	if err != nil && query.Has("anonymous") {
-		return nil, errors.New("anonymous must be true or false")
+		return nil, nil, errors.New("anonymous must be true or false")
 	}
 
 	ctx = context.WithoutCancel(ctx) // tokens are renewed under it
@@ -52,7 +53,7 @@ func openGCS(ctx context.Context, u url.URL, timeout time.Duration) (*cdk.Bucket
 	if isEmulated := os.Getenv("STORAGE_EMULATOR_HOST") != "" && !query.Has("endpoint"); !anonymous && !isEmulated {
 		credentials, err := gcp.DefaultCredentials(context.WithValue(ctx, oauth2.HTTPClient, client))
 		if err != nil {
-			return nil, fmt.Errorf("no Google credentials: %w", err)
+			return nil, nil, fmt.Errorf("no Google credentials: %w", err)
 		}
 		client = &http.Client{Transport: &oauth2.Transport{Source: credentials.TokenSource, Base: client.Transport}}
 	}
@@ -62,9 +63,29 @@ func openGCS(ctx context.Context, u url.URL, timeout time.Duration) (*cdk.Bucket
 	}
 	sdk, err := storage.NewClient(ctx, options...)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return gcsblob.OpenBucket(ctx, nil, u.Host, &gcsblob.Options{Client: sdk})
+	bucket, err := gcsblob.OpenBucket(ctx, nil, u.Host, &gcsblob.Options{Client: sdk})
+	if server := gcsServer(query); server != "" {
+		return bucket, gcsBatcher{client, server, u.Host}.delete, err
+	}
+	return bucket, nil, err
+}
+
+// gcsServer returns the URL of the server that the SDK calls, or "" if only the SDK can tell.
+func gcsServer(query url.Values) string {
+	emulator := os.Getenv("STORAGE_EMULATOR_HOST")
+	switch {
+	case query.Has("endpoint"):
+		return strings.TrimSuffix(query.Get("endpoint"), "/")
+	case strings.Contains(emulator, "://"):
+		return strings.TrimSuffix(emulator, "/")
+	case emulator != "":
+		return "http://" + emulator
+	case os.Getenv("GOOGLE_CLOUD_UNIVERSE_DOMAIN") != "":
+		return ""
+	}
+	return "https://storage.googleapis.com"
 }
 
 // findGCS reports whether gcsblob drives a bucket. A bucket reveals its name and prefix
@@ -87,8 +108,8 @@ func findGCS(ctx context.Context, bucket *cdk.Bucket) (*gcsStore, bool) {
 	return &gcsStore{bucket: handle, prefix: strings.TrimSuffix((*object).ObjectName(), key)}, true
 }
 
-// checkKind refuses a zonal bucket. The usual roles do not let a writer look at the
-// bucket itself; a zonal one then refuses the first write instead.
+// checkKind refuses a zonal bucket, and notes soft delete. The usual roles do not let a
+// writer look at the bucket itself; a zonal one then refuses the first write instead.
 func (s *gcsStore) checkKind(ctx context.Context) error {
 	attributes, err := s.bucket.Attrs(ctx)
 	if err := gcsError(err); fs.IsTransient(err) {
@@ -96,6 +117,9 @@ func (s *gcsStore) checkKind(ctx context.Context) error {
 	}
 	if err == nil && (strings.EqualFold(attributes.LocationType, "zone") || attributes.StorageClass == "RAPID") {
 		return errZonal
+	}
+	if err == nil && attributes.SoftDeletePolicy != nil {
+		s.softDelete = attributes.SoftDeletePolicy.RetentionDuration
 	}
 	return nil
 }

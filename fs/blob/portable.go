@@ -95,6 +95,8 @@ func (s portableStore) remove(ctx context.Context, keys []string) error {
 
 func (portableStore) readError(err error) error { return portableError(err) }
 
+func (portableStore) readRate() int { return 0 }
+
 func portableKeyError(err error) error {
 	if gcerrors.Code(err) == gcerrors.NotFound {
 		return fs.ErrNotExist

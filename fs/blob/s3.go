@@ -54,6 +54,9 @@ func (s *s3Store) get(ctx context.Context, key string, offset, length int64) (io
 
 func (*s3Store) readError(err error) error { return brokenStream(err) }
 
+// readRate is AWS's for one prefix.
+func (*s3Store) readRate() int { return 5500 }
+
 func (s *s3Store) size(ctx context.Context, key string) (int64, error) {
 	out, err := s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: s.bucket, Key: s.key(key)})
 	switch status := httpStatus(err); {

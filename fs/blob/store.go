@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/ckpt/ckpt/fs"
-	"github.com/ckpt/ckpt/internal/parallel"
 )
 
 // A store is a flat space of keys. The errors it returns are storeErrors, except
@@ -28,6 +27,8 @@ type store interface {
 	remove(ctx context.Context, keys []string) error
 	// readError classifies the failure of a body that get returned.
 	readError(err error) error
+	// readRate is how many reads of one key the service serves a second, or 0 if unknown.
+	readRate() int
 }
 
 type listing struct {
@@ -106,16 +107,4 @@ func confirmAbsence(ctx context.Context, s store, key string, call func() error)
 		}
 	}
 	return storeError{text: "the store lists the object but refuses access to it", kind: iofs.ErrPermission}
-}
-
-const deletesAtOnce = 16
-
-// removeEach deletes keys one by one, and passes over those that are missing.
-func removeEach(ctx context.Context, keys []string, remove func(ctx context.Context, key string) error) error {
-	return parallel.Each(ctx, deletesAtOnce, len(keys), func(ctx context.Context, i int) error {
-		if err := remove(ctx, keys[i]); !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-		return nil
-	})
 }

@@ -4,8 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	iofs "io/fs"
 	"log"
 	"math"
+	"net/http"
 	"os"
 	"path/filepath"
 	"sync"
@@ -17,6 +19,8 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/blob"
 	"github.com/ckpt/ckpt/fs/fstest"
+	"github.com/ckpt/ckpt/internal/storehint"
+	"github.com/ckpt/ckpt/internal/testing/faultproxy"
 )
 
 func TestConformance(t *testing.T) {
@@ -132,5 +136,25 @@ func TestListingsGoPastOnePage(t *testing.T) {
 		got, err := blob.KeysInPages(t.Context(), fsys, "d%/", 2)
 		require.NoError(t, err)
 		require.Equal(t, want, got)
+	})
+}
+
+func TestPollThatMissesIsOneRequest(t *testing.T) {
+	onEveryServer(t, func(t *testing.T, s server) {
+		proxied, proxy := s.newRoot(t).viaHTTP(t)
+		fsys, polling := proxied.openRetrying(t), storehint.WithPoll(t.Context())
+		requests := proxy.SetWhen(anyRequest, faultproxy.Pass)
+		_, err := fs.ReadFile(polling, fsys, "launch%2F1/f")
+		require.ErrorIs(t, err, fs.ErrNotExist)
+		require.EqualValues(t, 1, requests.Load())
+
+		require.NoError(t, fs.Touch(t.Context(), fsys, "launch%2F1/f"))
+		_, err = fs.ReadFile(polling, fsys, "launch%2F1/f")
+		require.NoError(t, err)
+
+		proxy.Set(faultproxy.Reply(http.StatusForbidden, ""))
+		_, err = fs.ReadFile(polling, fsys, "launch%2F1/f")
+		require.ErrorIs(t, err, iofs.ErrPermission)
+		require.Equal(t, map[string]int{"s3": 5500, "gs": 5000, "azblob": 500}[proxied.Scheme], fs.ReadRate(fsys))
 	})
 }

@@ -52,14 +52,14 @@ func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	}
 
 	// Drivers ignore a path, which would put every run at the top of the bucket.
-	bucket, err := openBucket(ctx, url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()}, opts)
+	bucket, deleteBatch, err := openBucket(ctx, url.URL{Scheme: u.Scheme, User: u.User, Host: u.Host, RawQuery: query.Encode()}, opts)
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %s", name, urlSecrets.ReplaceAllString(err.Error(), "$1$2"))
 	}
 	if prefix != "" {
 		bucket = cdk.PrefixedBucket(bucket, prefix+"/")
 	}
-	return New(ctx, bucket, name, opts)
+	return newFS(ctx, bucket, deleteBatch, name, opts)
 }
 
 // cleanPrefix drops what joining paths leaves behind: doubled slashes, and "./".
@@ -67,9 +67,10 @@ func cleanPrefix(path string) string {
 	return strings.Join(slices.DeleteFunc(strings.Split(path, "/"), func(name string) bool { return name == "" || name == "." }), "/")
 }
 
-func openBucket(ctx context.Context, u url.URL, opts Options) (*cdk.Bucket, error) {
+func openBucket(ctx context.Context, u url.URL, opts Options) (*cdk.Bucket, batchDelete, error) {
 	if u.Scheme == s3blob.Scheme {
-		return openS3(ctx, u)
+		bucket, err := openS3(ctx, u)
+		return bucket, nil, err
 	}
 	return openOther(ctx, u, opts.timeout())
 }

@@ -26,6 +26,8 @@ type Group struct {
 	Launch string
 	// Timeout bounds each wait for the other ranks.
 	Timeout time.Duration
+	// ReadRate is the store's, as fs.ReadRate gives it.
+	ReadRate int
 
 	Transport Transport
 	Logger    *slog.Logger

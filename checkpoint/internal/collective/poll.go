@@ -1,6 +1,7 @@
 package collective
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,9 +14,16 @@ import (
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-// All ranks together poll at most so often a second: as a wait begins, and as it goes
-// on. S3 serves 5,500 reads a second for one prefix.
-const burstPollRate, steadyPollRate = 4_500, 2_500
+// On a store that serves usualReadRate reads a second, as S3 does for one prefix, all ranks together
+// poll at most so often: as a wait begins, and as it goes on. Other stores get the same shares of their rate.
+const usualReadRate, burstPollRate, steadyPollRate = 5_500, 4_500, 2_500
+
+// ShortestPause is how long each rank must leave between two polls, if all are polling.
+func (g Group) ShortestPause() time.Duration { return g.pauseFor(burstPollRate) }
+
+func (g Group) pauseFor(pollRate time.Duration) time.Duration {
+	return time.Duration(g.WorldSize) * time.Second / pollRate * usualReadRate / time.Duration(cmp.Or(g.ReadRate, usualReadRate))
+}
 
 var errWaitedTooLong = errors.New("waited too long")
 
@@ -75,8 +83,7 @@ func (r round) pollForDecision(ctx context.Context, read func() (done bool, err 
 func (r round) newPauses() *backoff.ExponentialBackOff {
 	first, longest := 2*time.Millisecond, time.Second
 	if r.Rank != 0 {
-		crowd := time.Duration(r.WorldSize)
-		first, longest = max(first, crowd*time.Second/burstPollRate), max(longest, crowd*time.Second/steadyPollRate)
+		first, longest = max(first, r.ShortestPause()), max(longest, r.pauseFor(steadyPollRate))
 	}
 	// Each rank has a pace of its own, from 0.7 to 1.3, so that they do not all ask at once.
 	pace := time.Duration(700 + (r.Rank*371+300)%600)

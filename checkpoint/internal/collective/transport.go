@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/storehint"
 )
 
 // A Transport carries the ranks' messages, which are values that encode as JSON. Names are
@@ -39,7 +40,7 @@ func (g Group) pollMessage(ctx context.Context, name string, message any) (found
 	if mayExist, err := g.Transport.MayExist(ctx, name); !mayExist {
 		return false, err
 	}
-	err = g.Transport.Read(ctx, name, message)
+	err = g.Transport.Read(storehint.WithPoll(ctx), name, message)
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
 	}

@@ -49,7 +49,7 @@ type Options struct {
 
 // Start attends the meetings of the next run, until [Run.End].
 func (s *Series) Start(ctx context.Context, options Options) *Run {
-	interval := max(min(options.Grace/8, cmp.Or(options.Every/4, time.Hour)), time.Millisecond)
+	interval := max(min(options.Grace/8, cmp.Or(options.Every/4, time.Hour)), time.Millisecond, s.group.ShortestPause())
 	ctx, cancel := context.WithCancel(ctx)
 	r := &Run{
 		group: s.group, options: options, lane: s.group.NewMeetingLane("meetings"),
