@@ -40,7 +40,7 @@ func (s *Scope) Capture(_ context.Context, req checkpoint.CaptureRequest) (*chec
 	}
 	for _, f := range files {
 		write := func(_ context.Context, w io.Writer) error { return f.write(w) }
-		snapshot.Files = append(snapshot.Files, checkpoint.File{Name: f.name, SizeHint: f.size, Write: write, Scan: f.scan})
+		snapshot.Files = append(snapshot.Files, checkpoint.File{Name: f.name, SizeHint: f.size, Write: write, Stable: f.data, Scan: f.scan})
 	}
 	if err := describeShards(snapshot, files, req.WorldSize); err != nil {
 		return nil, err

@@ -68,7 +68,7 @@ func (o *s3Object) checksum(body *io.SectionReader) (*string, error) {
 		return nil, nil
 	}
 	crc := crc32.NewIEEE()
-	if _, err := io.Copy(crc, io.NewSectionReader(body, 0, body.Size())); err != nil {
+	if err := peek(crc, body); err != nil {
 		return nil, storeError{text: "read a buffered part: " + err.Error()}
 	}
 	return aws.String(base64.StdEncoding.EncodeToString(crc.Sum(nil))), nil

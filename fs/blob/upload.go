@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/storehint"
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
@@ -49,6 +51,7 @@ type destination interface {
 type upload struct {
 	to       destination
 	sizeHint int64
+	stable   mem.Set // what need not be copied
 
 	ctx    context.Context // ends, with the error as its cause, when a part fails
 	cancel context.CancelCauseFunc
@@ -57,8 +60,8 @@ type upload struct {
 	own, shared slots
 	filling     *part // nil between send and nextPart
 	written     int64
-	unfinished  bool // a multipart upload has begun and is not complete
-	equalParts  bool
+	unfinished  bool  // a multipart upload has begun and is not complete
+	equalSize   int64 // of all parts but the last, if the server demands that
 	parts       int
 	senders     sync.WaitGroup
 	partsSent   atomic.Int64
@@ -66,7 +69,7 @@ type upload struct {
 
 // putInParts publishes what write produces. Its buffers come from shared.
 func putInParts(ctx context.Context, to destination, shared slots, sizeHint int64, write func(io.Writer) error) error {
-	u := &upload{to: to, sizeHint: sizeHint, own: make(slots, 1), shared: shared}
+	u := &upload{to: to, sizeHint: sizeHint, stable: storehint.Stable(ctx), own: make(slots, 1), shared: shared}
 	ctx, stop := wait.WithLinger(ctx)
 	defer stop()
 	u.linger = wait.Linger(ctx)
@@ -94,11 +97,12 @@ func putInParts(ctx context.Context, to destination, shared slots, sizeHint int6
 }
 
 func (u *upload) Write(p []byte) (written int, err error) {
+	isStable := len(p) >= minStable && u.stable.Holds(p)
 	for written < len(p) && err == nil {
 		if err := context.Cause(u.ctx); err != nil {
 			return written, err
 		}
-		if u.filling.size == u.filling.limit {
+		if u.filling.room(isStable) == 0 {
 			if err := u.send(); err != nil {
 				return written, err
 			}
@@ -107,7 +111,7 @@ func (u *upload) Write(p []byte) (written int, err error) {
 			}
 		}
 		var n int
-		n, err = u.filling.fill(p[written:])
+		n, err = u.filling.fill(p[written:], isStable)
 		written += n
 		u.written += int64(n)
 	}
@@ -115,29 +119,34 @@ func (u *upload) Write(p []byte) (written int, err error) {
 }
 
 func (u *upload) nextPart() (err error) {
-	u.filling, err = newPart(u.ctx, u.nextPartSize(), u.own, u.shared)
+	least, most := u.nextPartSize()
+	u.filling, err = newPart(u.ctx, least, most, u.own, u.shared)
 	return err
 }
 
-func (u *upload) nextPartSize() int64 {
-	if u.equalParts {
-		return partSize(u.sizeHint, 0)
+func (u *upload) nextPartSize() (least, most int64) {
+	if u.equalSize > 0 {
+		return u.equalSize, u.equalSize
 	}
-	return partSize(u.sizeHint, u.written)
+	least = partSize(u.sizeHint, u.written)
+	return least, max(least, stablePartSize)
 }
 
 // send starts sending the part that was being filled.
-func (u *upload) send() (err error) {
+func (u *upload) send() error {
 	if u.parts == maxParts {
 		return storeError{text: fmt.Sprintf("the object outgrew %d parts after %d bytes; its size hint was %d", maxParts, u.written, u.sizeHint)}
 	}
 	if u.parts == 0 {
 		// Only the reply says what to abort, so a cancelled caller still waits for it.
-		u.equalParts, err = u.to.begin(u.linger)
+		equalParts, err := u.to.begin(u.linger)
 		if err != nil {
 			return err
 		}
 		u.unfinished = true
+		if equalParts {
+			u.equalSize = u.filling.size
+		}
 	}
 	u.parts++
 	p, number := u.filling, u.parts

@@ -19,6 +19,7 @@ import (
 	"github.com/ckpt/ckpt/internal/finite"
 	"github.com/ckpt/ckpt/internal/parallel"
 	"github.com/ckpt/ckpt/internal/shards"
+	"github.com/ckpt/ckpt/internal/storehint"
 )
 
 // A Draft is one rank's snapshots for one save, and how to store them.
@@ -74,6 +75,7 @@ type File struct {
 	Name     string
 	SizeHint int64
 	Write    func(ctx context.Context, w io.Writer) error
+	Stable   [][]byte
 	Scan     func() health.Scanner
 }
 
@@ -193,7 +195,7 @@ func (d *Draft) writeFiles(ctx context.Context, to atomicfs.Tree, dir string, re
 
 func writeFile(ctx context.Context, writer chunk.Writer, to atomicfs.Tree, dir string, file File, record *format.File) ([]health.Finding, error) {
 	var scanner health.Scanner
-	err := to.CreatePrivate(ctx, path.Join(dir, record.Path), file.SizeHint, func(out io.Writer) error {
+	err := to.CreatePrivate(storehint.WithStable(ctx, file.Stable), path.Join(dir, record.Path), file.SizeHint, func(out io.Writer) error {
 		scanner = finite.File(file.Name, file.SizeHint)
 		if file.Scan != nil {
 			scanner = file.Scan()
