@@ -78,11 +78,12 @@ type baseline interface {
 }
 
 // compareWithBare times saves, and loads in place, in turn with a bare client that reads
-// straight into the same memory. A staged load also fills a copy.
+// straight into the same memory. A staged load also fills a copy. It is timed twice in a row, since
+// a virtual machine may be slow to get back memory that has been free for some seconds.
 func compareWithBare(b *testing.B, r root, size int, bare baseline) {
 	const loadsPerSave = 3
 	m := newModel(b, size)
-	var save, saveInParts, load, staged testenv.Race
+	var save, saveInParts, load, staged, stagedAgain testenv.Race
 	for b.Loop() {
 		saver := openSaver(b, r.openRetrying(b), checkpoint.Options{})
 		put := bare.put(m.bytes)
@@ -95,12 +96,14 @@ func compareWithBare(b *testing.B, r root, size int, bare baseline) {
 			load.Add(m.load(saver, true), get...)
 		}
 		staged.Add(m.load(saver, false), get...)
+		stagedAgain.Add(m.load(saver, false), get...)
 		require.NoError(b, r.open(b).Remove(b.Context(), "."))
 	}
 	b.ReportMetric(save.Ratio(), "save/bare")
 	b.ReportMetric(saveInParts.Ratio(), "save/bare-in-parts")
 	b.ReportMetric(load.Ratio(), "load/bare")
 	b.ReportMetric(staged.Ratio(), "staged-load/bare")
+	b.ReportMetric(stagedAgain.Ratio(), "staged-again/bare")
 	b.ReportMetric(save.Rate(size), "save-MB/s")
 	b.ReportMetric(load.Rate(size), "load-MB/s")
 }

@@ -2,8 +2,10 @@ package blob
 
 import (
 	"context"
+	"io"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 )
 
@@ -38,4 +40,14 @@ func (c watchedConn) Read(p []byte) (int, error) {
 func (c watchedConn) Write(p []byte) (int, error) {
 	_ = c.SetDeadline(time.Now().Add(c.timeout))
 	return c.Conn.Write(p)
+}
+
+// sendBuffers are eight times as large as net/http's, and still fit the processor's cache.
+var sendBuffers = sync.Pool{New: func() any { return new([256 << 10]byte) }}
+
+// ReadFrom sends a request's body in few system calls.
+func (c watchedConn) ReadFrom(body io.Reader) (int64, error) {
+	buffer := sendBuffers.Get().(*[256 << 10]byte)
+	defer sendBuffers.Put(buffer)
+	return io.CopyBuffer(struct{ io.Writer }{c}, body, buffer[:])
 }

@@ -27,7 +27,6 @@ import (
 const benchBytes = 1 << 30
 
 // A bench moves the same memory through a Saver and through the bare client.
-// Both load in place, so neither pays for fresh pages.
 type bench struct {
 	*testing.B
 	f      *FS
@@ -40,7 +39,7 @@ type bench struct {
 
 func newBench(b *testing.B, dial dialFunc) *bench {
 	f := open(b, fresh(b), Options{ConfDir: confDir(b, "dfs.blocksize", "128m"), dial: dial})
-	memory, scope := noise(benchBytes), &tensor.Scope{InPlace: true}
+	memory, scope := noise(benchBytes), new(tensor.Scope)
 	for layer := range slices.Chunk(memory, 16<<20) {
 		require.NoError(b, scope.Add(fmt.Sprintf("layer%x", layer[:4]), tensor.Of(layer, int64(len(layer)))))
 	}
@@ -65,7 +64,8 @@ func (b *bench) save() time.Duration {
 	})
 }
 
-func (b *bench) load() time.Duration {
+func (b *bench) load(inPlace bool) time.Duration {
+	b.model.State.(*tensor.Scope).InPlace = inPlace
 	return b.timed(func() error {
 		_, err := b.saver.LoadCheckpoint(b.Context(), b.model)
 		return err
@@ -180,16 +180,21 @@ func BenchmarkSave(b *testing.B) {
 	b.ReportMetric(float64(bench.extra>>20), "extra-MiB")
 }
 
-// BenchmarkLoad compares with the bare client's best number of streams.
+// BenchmarkLoad compares with the bare client's best number of streams. A staged load is timed twice
+// in a row, since a virtual machine may be slow to get back memory that has been free for some seconds.
 func BenchmarkLoad(b *testing.B) {
 	bench := newBench(b, nil)
 	byStreams(func(streams int) time.Duration { return bench.bareWrite(benchBytes, streams, true) })
 	bench.save()
-	var load testenv.Race
+	var load, staged, stagedAgain testenv.Race
 	for b.Loop() {
 		bare := byStreams(func(streams int) time.Duration { return bench.bareRead(benchBytes, streams) })
-		load.Add(bench.load(), bare...)
+		load.Add(bench.load(true), bare...)
+		staged.Add(bench.load(false), bare...)
+		stagedAgain.Add(bench.load(false), bare...)
 	}
+	b.ReportMetric(staged.Ratio(), "staged-load/bare")
+	b.ReportMetric(stagedAgain.Ratio(), "staged-again/bare")
 	b.ReportMetric(load.Ratio(), "load/bare")
 	b.ReportMetric(load.Rate(benchBytes), "MB/s")
 }
@@ -203,7 +208,7 @@ func BenchmarkLatency(b *testing.B) {
 	var save, load testenv.Race
 	for b.Loop() {
 		save.Add(bench.save(), blocks*bench.bareWrite(benchBytes/blocks, 1, false))
-		load.Add(bench.load(), blocks*bench.bareRead(benchBytes/blocks, 1))
+		load.Add(bench.load(true), blocks*bench.bareRead(benchBytes/blocks, 1))
 	}
 	b.ReportMetric(save.Ratio(), "save/one-stream")
 	b.ReportMetric(load.Ratio(), "load/one-stream")

@@ -18,11 +18,12 @@ import (
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-const parallelSpans = 12
+const parallelRequests = 12
 
 // A Reader bounds and meters the reads of one operation, over all its files.
 type Reader struct {
 	requests *semaphore.Weighted
+	queued   atomic.Int64 // bytes that no request has asked for yet
 	meter    *Meter
 	shortcut Shortcut
 }
@@ -36,7 +37,7 @@ func openDirectly(ctx context.Context, store fs.FS, name string, offset, length 
 
 // NewReader returns a Reader that reports to meter, and tries shortcut before the store. Either may be nil.
 func NewReader(meter *Meter, shortcut Shortcut) *Reader {
-	return &Reader{requests: semaphore.NewWeighted(parallelSpans), meter: meter, shortcut: shortcut}
+	return &Reader{requests: semaphore.NewWeighted(parallelRequests), meter: meter, shortcut: shortcut}
 }
 
 // A Folder holds the objects of one checkpoint.
@@ -104,37 +105,52 @@ func (f *File) Read(ctx context.Context, ranges ...Range) error {
 		f = files[f.index]
 	}
 	spans := f.planSpans(ranges)
-	return parallel.Each(ctx, parallelSpans, len(spans), func(ctx context.Context, i int) error {
-		return f.readNearest(ctx, spans[i])
+	queue := f.reader.enqueue(spans)
+	defer queue.discard()
+	return parallel.Each(ctx, parallelRequests, min(len(spans), parallelRequests), func(ctx context.Context, _ int) (err error) {
+		for isLast := false; !isLast && err == nil; {
+			isLast, err = f.readNext(ctx, queue)
+		}
+		return err
 	})
+}
+
+// readNext waits for its turn, and only then decides how much to ask for.
+func (f *File) readNext(ctx context.Context, queue *queue) (isLast bool, _ error) {
+	if err := f.reader.requests.Acquire(ctx, 1); err != nil {
+		return false, err
+	}
+	defer f.reader.requests.Release(1)
+	spans, isLast := queue.next()
+	if spans == nil {
+		return true, nil
+	}
+	return isLast, f.readNearest(ctx, spans)
 }
 
 func (f *File) errOutOfRange(offset, length int64) error {
 	return incompatible.Errorf("%q has %d bytes, too few to read %d at offset %d", f.Name(), f.Size(), length, offset)
 }
 
-func (f *File) readNearest(ctx context.Context, s span) error {
-	if err := f.reader.requests.Acquire(ctx, 1); err != nil {
-		return err
-	}
-	defer f.reader.requests.Release(1)
+func (f *File) readNearest(ctx context.Context, spans request) error {
+	s := spans[0]
 	// The manifest's checksums vouch for a copy, and the store makes up for a bad one.
 	if folder, ok := f.home.Copies[s.object.UUID]; ok {
-		if err := f.readSpan(ctx, openDirectly, folder, s); err == nil {
+		if err := f.readSpans(ctx, openDirectly, folder, spans); err == nil {
 			return nil
 		}
 	}
 	stored := f.home.Locate(s.object.UUID)
 	if f.reader.shortcut != nil && len(s.chunks) > 0 {
 		// Only the store can prove damage, but an outage need not be waited out twice.
-		if err := f.readSpan(ctx, f.reader.shortcut, stored, s); err == nil || fs.IsTransient(err) {
+		if err := f.readSpans(ctx, f.reader.shortcut, stored, spans); err == nil || fs.IsTransient(err) {
 			return err
 		}
 	}
 	if err := f.checkSize(ctx); err != nil {
 		return err
 	}
-	return f.readSpan(ctx, openDirectly, stored, s)
+	return f.readSpans(ctx, openDirectly, stored, spans)
 }
 
 // checkSize notices what checksums cannot: a missing empty file, or added bytes.

@@ -14,7 +14,7 @@ import (
 	"github.com/ckpt/ckpt/internal/wait"
 )
 
-// A span is read in one request. It is long enough to hide the round trips.
+// A request reads at least one span, which is long enough to hide the round trips.
 const maxSpanBytes = 16 << 20
 
 // A span is chunks that lie side by side in one stored object.
@@ -22,6 +22,10 @@ type span struct {
 	object         format.Object
 	offset, length int64
 	chunks         []wantedChunk
+}
+
+func (s span) isFollowedBy(object format.Object, offset int64) bool {
+	return s.object == object && s.offset+s.length == offset
 }
 
 type wantedChunk struct {
@@ -44,8 +48,7 @@ func (f *File) planSpans(ranges []Range) []span {
 			count++
 		}
 		object, piece := f.record.Locate(own, index)
-		if n := len(spans) - 1; n < 0 || spans[n].object != object ||
-			spans[n].offset+spans[n].length != piece.Offset || spans[n].length >= maxSpanBytes {
+		if n := len(spans) - 1; n < 0 || !spans[n].isFollowedBy(object, piece.Offset) || spans[n].length >= maxSpanBytes {
 			spans = append(spans, span{object: object, offset: piece.Offset})
 		}
 		s := &spans[len(spans)-1]
@@ -70,20 +73,23 @@ func cutAtChunks(ranges []Range, chunkSize int64) []Range {
 	return cut
 }
 
-func (f *File) readSpan(ctx context.Context, open Shortcut, folder Folder, s span) error {
-	if len(s.chunks) == 0 {
+func (f *File) readSpans(ctx context.Context, open Shortcut, folder Folder, spans request) error {
+	if len(spans[0].chunks) == 0 {
 		return nil
 	}
-	name := path.Join(folder.Dir, s.object.Path)
-	r, err := open(ctx, folder.FS, name, s.offset, s.length)
+	name := path.Join(folder.Dir, spans[0].object.Path)
+	r, err := open(ctx, folder.FS, name, spans[0].offset, spans.length())
 	if err == nil {
 		defer r.Close()
-		err = f.readChunks(r, s.chunks)
+	}
+	for i := 0; i < len(spans) && err == nil; i++ {
+		if err = f.readChunks(r, spans[i].chunks); err == nil {
+			wait.NoteProgress(ctx)
+		}
 	}
 	var wrong wrongBytes
 	switch {
 	case err == nil:
-		wait.NoteProgress(ctx)
 		return nil
 	case errors.Is(err, fs.ErrNotExist):
 		return format.Corruptf("%s is missing", name)
