@@ -25,6 +25,8 @@ const (
 	minFileSize       = 32 << 20
 	maxFileSize       = 4 << 30
 	maxTensorsPerFile = 100_000
+	// maxExtraFiles bounds the files that all ranks together add to keep tensors aligned.
+	maxExtraFiles = 1024
 )
 
 // Capture implements [checkpoint.Snapshotter]. Only an asynchronous save copies the
@@ -111,11 +113,11 @@ func (s *Scope) planFiles(rank, worldSize int) ([]*file, error) {
 			sharded = append(sharded, v)
 		}
 	}
-	files, err := splitIntoFiles("tensors", dealTo(rank, worldSize, replicated))
+	files, err := splitIntoFiles("tensors", dealTo(rank, worldSize, replicated), worldSize)
 	if err != nil {
 		return nil, err
 	}
-	shardFiles, err := splitIntoFiles(shardStem, sharded)
+	shardFiles, err := splitIntoFiles(shardStem, sharded, worldSize)
 	return append(files, shardFiles...), err
 }
 
@@ -148,19 +150,30 @@ func totalSize(variables []*variable) (total int) {
 	return total
 }
 
-func splitIntoFiles(stem string, variables []*variable) ([]*file, error) {
-	target := min(max(totalSize(variables)/wantedFiles, minFileSize), maxFileSize)
+// countForFile returns how many of the first variables make a file of about target bytes.
+//
+// What follows a ragged tensor in a file is out of line with its memory, and reaches a disk only
+// through a copy. So a file takes just one ragged tensor of minApart bytes or more.
+func countForFile(variables []*variable, target, minApart int) (count int) {
+	hasRagged := false
+	for size := 0; count < min(len(variables), maxTensorsPerFile) && size < target; count++ {
+		next := len(variables[count].value.data)
+		isRagged := next >= minApart && isLargeAndRagged(next)
+		// A tensor that fills a file by itself gets its own.
+		if count > 0 && next >= target || isRagged && hasRagged {
+			break
+		}
+		size, hasRagged = size+next, hasRagged || isRagged
+	}
+	return count
+}
+
+func splitIntoFiles(stem string, variables []*variable, worldSize int) ([]*file, error) {
+	total := totalSize(variables)
+	target := min(max(total/wantedFiles, minFileSize), maxFileSize)
 	var files []*file
 	for len(variables) > 0 {
-		count := 0
-		for size := 0; count < min(len(variables), maxTensorsPerFile) && size < target; count++ {
-			next := len(variables[count].value.data)
-			// A tensor that fills a file by itself gets its own.
-			if count > 0 && next >= target {
-				break
-			}
-			size += next
-		}
+		count := countForFile(variables, target, total/maxExtraFiles*worldSize)
 		f, err := layOut(variables[:count])
 		if err != nil {
 			return nil, err

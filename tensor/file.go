@@ -23,12 +23,20 @@ type file struct {
 	roles     []health.Role
 }
 
-// layOut puts whole pages first, so that they stay aligned for direct I/O, and then
-// wide elements before narrow ones, so that all elements do.
+// isLargeAndRagged reports whether a tensor is worth a file, and ends within a page, though not within a word.
+func isLargeAndRagged(size int) bool {
+	return size >= minFileSize && size%mem.PageSize != 0 && size%8 == 0
+}
+
+// layOut puts whole pages first and then a large ragged tensor, so that they stay aligned for
+// direct I/O, and then wide elements before narrow ones, so that all elements do.
 func layOut(variables []*variable) (*file, error) {
 	alignment := func(v *variable) int64 {
-		if len(v.value.data)%mem.PageSize == 0 {
+		switch size := len(v.value.data); {
+		case size%mem.PageSize == 0:
 			return mem.PageSize
+		case isLargeAndRagged(size):
+			return mem.PageSize - 1
 		}
 		return safetensors.Bits(string(v.dtype))
 	}
