@@ -23,7 +23,7 @@ import (
 type azureStore struct {
 	client *container.Client
 	prefix string
-	shared slots
+	*uploader
 }
 
 // Roots that were written through azureblob have its escapes in their names. They are

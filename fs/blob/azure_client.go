@@ -78,7 +78,7 @@ func findAzure(ctx context.Context, bucket *cdk.Bucket) (*azureStore, bool) {
 	if request == nil {
 		return nil, false
 	}
-	return &azureStore{client: client, prefix: valueOf(request.Prefix), shared: make(slots, sharedParts)}, true
+	return &azureStore{client: client, prefix: valueOf(request.Prefix), uploader: newUploader()}, true
 }
 
 // checkKind refuses ADLS Gen2. If the account may not be looked at, the first read of

@@ -29,7 +29,7 @@ type azureBlob struct {
 
 func (s *azureStore) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
 	to := azureBlob{s.client.NewBlockBlobClient(s.spellings(key)[0]), uuid.NewString()}
-	return putInParts(ctx, to, s.shared, sizeHint, write)
+	return s.putInParts(ctx, to, sizeHint, write)
 }
 
 func (b azureBlob) putWhole(ctx context.Context, body *io.SectionReader) error {

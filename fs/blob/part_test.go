@@ -59,7 +59,7 @@ func TestPartsStayEqualOnR2(t *testing.T) {
 		}))
 		defer server.Close()
 		client := s3.New(s3.Options{Region: "auto", BaseEndpoint: &server.URL, UsePathStyle: true, Credentials: aws.AnonymousCredentials{}})
-		store := &s3Store{s3Target: s3Target{client: client, bucket: aws.String("bucket")}}
+		store := &s3Store{s3Target: s3Target{client: client, bucket: aws.String("bucket")}, uploader: newUploader()}
 		require.NoError(t, store.put(t.Context(), "f", 0, func(w io.Writer) error {
 			_, err := w.Write(make([]byte, usualPartSize+1))
 			u := w.(*upload)
@@ -135,7 +135,7 @@ func TestUploadOfStableAndReusedMemory(t *testing.T) {
 		random := rand.New(rand.NewPCG(1, 2))
 		to := &collector{equalParts: c.equalParts, parts: map[int][]byte{}}
 		ctx := storehint.WithStable(t.Context(), [][]byte{data})
-		require.NoError(t, putInParts(ctx, to, make(slots, 2), c.sizeHint, func(w io.Writer) (err error) {
+		require.NoError(t, newUploader().putInParts(ctx, to, c.sizeHint, func(w io.Writer) (err error) {
 			for rest := data; len(rest) > 0 && err == nil; {
 				p := rest[:min(len(rest), 1+random.IntN(len(reused)>>(8*random.IntN(3))))]
 				rest = rest[len(p):]

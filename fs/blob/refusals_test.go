@@ -2,6 +2,7 @@ package blob_test
 
 import (
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/ckpt/ckpt/fs"
@@ -13,13 +14,20 @@ func isListing(r *http.Request) bool {
 	return r.Method == http.MethodGet && r.URL.Query().Has("prefix")
 }
 
+func isDelete(r *http.Request) bool { return r.Method == http.MethodDelete }
+
+// isBatch matches each store's request to delete several objects.
+func isBatch(r *http.Request) bool {
+	return r.URL.Query().Has("delete") || strings.HasPrefix(r.URL.Path, "/batch/") || r.URL.Query().Get("comp") == "batch"
+}
+
 // requestsOf matches the requests that each call needs the right to make.
 var requestsOf = map[string]func(*http.Request) bool{
 	"Open": func(r *http.Request) bool {
 		return r.Method == http.MethodHead || r.Method == http.MethodGet && !isListing(r)
 	},
 	"List":   isListing,
-	"Remove": func(r *http.Request) bool { return r.Method == http.MethodDelete || r.URL.Query().Has("delete") },
+	"Remove": func(r *http.Request) bool { return isDelete(r) || isBatch(r) },
 }
 
 func TestRefusalsAreNotAbsence(t *testing.T) {

@@ -27,12 +27,6 @@ func onGCSAndAzure(t *testing.T, test func(*testing.T, server)) {
 	}
 }
 
-func isBatch(r *http.Request) bool {
-	return strings.HasPrefix(r.URL.Path, "/batch/") || r.URL.Query().Get("comp") == "batch"
-}
-
-func isDelete(r *http.Request) bool { return r.Method == http.MethodDelete }
-
 func requireEmpty(t *testing.T, fsys fs.FS, dir string) {
 	t.Helper()
 	left, err := fsys.List(t.Context(), dir)

@@ -25,7 +25,7 @@ import (
 // report a missing bucket as a missing key.
 type s3Store struct {
 	s3Target
-	shared slots
+	*uploader
 	// hidesUploads is set once the server has refused to list or abort uploads.
 	hidesUploads atomic.Bool
 }

@@ -72,7 +72,7 @@ func newS3Store(ctx context.Context, target s3Target, timeout time.Duration) (*s
 		options.HTTPClient = client.WithTransportOptions(func(t *http.Transport) { tuneTransport(t, timeout) })
 	}
 	target.client = s3.New(options)
-	return &s3Store{s3Target: target, shared: make(slots, sharedParts)}, nil
+	return &s3Store{s3Target: target, uploader: newUploader()}, nil
 }
 
 // A staleCredentials is a refusal that new credentials may overcome.

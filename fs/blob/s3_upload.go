@@ -40,7 +40,7 @@ func (s *s3Store) newObject(key string) *s3Object {
 }
 
 func (s *s3Store) put(ctx context.Context, key string, sizeHint int64, write func(io.Writer) error) error {
-	return putInParts(ctx, s.newObject(key), s.shared, sizeHint, write)
+	return s.putInParts(ctx, s.newObject(key), sizeHint, write)
 }
 
 func (s *s3Store) putWhole(ctx context.Context, key string, data []byte) error {

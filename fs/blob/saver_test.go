@@ -2,6 +2,7 @@ package blob_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -38,7 +39,45 @@ func openSaver(t testing.TB, fsys fs.FS, options checkpoint.Options) *checkpoint
 func modelOf(t testing.TB, weights []byte) checkpoint.Part {
 	scope := new(tensor.Scope)
 	require.NoError(t, scope.Add("w", tensor.Of(weights, int64(len(weights)))))
-	return checkpoint.Part{Name: "model", State: scope}
+	return checkpoint.Part{Name: "model", State: copied{scope}}
+}
+
+// A copied state has no stable memory, so that a file of a modest size is sent in parts.
+type copied struct{ checkpoint.Snapshotter }
+
+func (c copied) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	snapshot, err := c.Snapshotter.Capture(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	for i := range snapshot.Files {
+		snapshot.Files[i].Stable = nil
+	}
+	return snapshot, nil
+}
+
+func TestScopeIsOneRequestUntilOneBreaks(t *testing.T) {
+	onEveryServer(t, func(t *testing.T, s server) {
+		proxied, proxy := s.newRoot(t).viaHTTP(t)
+		fsys := proxied.openRetrying(t)
+		saver := openSaver(t, fsys, checkpoint.Options{})
+		save := func(step int64) {
+			model := modelOf(t, weightsAt(step, multipart))
+			model.State = model.State.(copied).Snapshotter
+			_, err := saver.SaveCheckpoint(t.Context(), trainstatus.Status{Step: step}, model)
+			require.NoError(t, err)
+			require.Equal(t, step, loadStep(t, fsys, multipart))
+		}
+		parts := proxy.SetWhen(isPart, faultproxy.Pass)
+		save(1)
+		require.Zero(t, parts.Load())
+
+		if proxied.Scheme != "gs" { // which sends no length
+			cut := proxy.SetWhen(func(r *http.Request) bool { return r.ContentLength >= multipart }, faultproxy.HangUp)
+			save(2)
+			require.EqualValues(t, 1, cut.Load())
+		}
+	})
 }
 
 // weightsAt differs from step to step.

@@ -67,9 +67,30 @@ type upload struct {
 	partsSent   atomic.Int64
 }
 
-// putInParts publishes what write produces. Its buffers come from shared.
-func putInParts(ctx context.Context, to destination, shared slots, sizeHint int64, write func(io.Writer) error) error {
-	u := &upload{to: to, sizeHint: sizeHint, stable: storehint.Stable(ctx), own: make(slots, 1), shared: shared}
+// An uploader is what the uploads of one FS share.
+type uploader struct {
+	shared slots
+	// hasBroken is set once a large upload has failed in a way that may pass. Requests are
+	// then kept short, since a long one might never end.
+	hasBroken atomic.Bool
+}
+
+func newUploader() *uploader { return &uploader{shared: make(slots, sharedParts)} }
+
+// putInParts publishes what write produces.
+func (s *uploader) putInParts(ctx context.Context, to destination, sizeHint int64, write func(io.Writer) error) error {
+	u := &upload{to: to, sizeHint: sizeHint, own: make(slots, 1), shared: s.shared}
+	if !s.hasBroken.Load() {
+		u.stable = storehint.Stable(ctx)
+	}
+	err := u.run(ctx, write)
+	if fs.IsTransient(err) && u.written > usualPartSize {
+		s.hasBroken.Store(true)
+	}
+	return err
+}
+
+func (u *upload) run(ctx context.Context, write func(io.Writer) error) error {
 	ctx, stop := wait.WithLinger(ctx)
 	defer stop()
 	u.linger = wait.Linger(ctx)
@@ -82,7 +103,7 @@ func putInParts(ctx context.Context, to destination, shared slots, sizeHint int6
 		return err
 	}
 	if u.parts == 0 {
-		return settle(u.ctx, to.putWhole(u.ctx, u.filling.reader()), to.isOurs)
+		return settle(u.ctx, u.to.putWhole(u.ctx, u.filling.reader()), u.to.isOurs)
 	}
 	if err := u.send(); err != nil {
 		return err
@@ -91,9 +112,9 @@ func putInParts(ctx context.Context, to destination, shared slots, sizeHint int6
 	if err := context.Cause(u.ctx); err != nil {
 		return err
 	}
-	err := u.retryStep(u.ctx, func() error { return to.complete(u.ctx, u.parts) })
+	err := u.retryStep(u.ctx, func() error { return u.to.complete(u.ctx, u.parts) })
 	u.unfinished = err != nil
-	return settle(u.ctx, err, to.isOurs)
+	return settle(u.ctx, err, u.to.isOurs)
 }
 
 func (u *upload) Write(p []byte) (written int, err error) {
