@@ -28,12 +28,13 @@ type LocalFS struct {
 	isBatch bool
 
 	// Tests replace these, to see the order of syncs and to answer as NFS does.
-	sync     func(*os.File) error
-	syncAll  func(*os.File) error
-	openFile func(string, int, os.FileMode) (*os.File, error)
-	readAt   func(*os.File, []byte, int64) (int, error)
-	stat     func(string) (os.FileInfo, error)
-	readDir  func(string) ([]os.DirEntry, error)
+	sync       func(*os.File) error
+	syncAll    func(*os.File) error
+	openFile   func(string, int, os.FileMode) (*os.File, error)
+	readAt     func(*os.File, []byte, int64) (int, error)
+	readDirect func(*os.File, []byte, int64) (int, error)
+	stat       func(string) (os.FileInfo, error)
+	readDir    func(string) ([]os.DirEntry, error)
 }
 
 var _ DirFS = (*LocalFS)(nil)
@@ -55,7 +56,7 @@ func Local(root string) *LocalFS {
 	return &LocalFS{
 		root: path, refusal: refusal,
 		sync: (*os.File).Sync, syncAll: syncFilesystem,
-		openFile: os.OpenFile, readAt: (*os.File).ReadAt, stat: os.Stat, readDir: os.ReadDir,
+		openFile: os.OpenFile, readAt: (*os.File).ReadAt, readDirect: readDirect, stat: os.Stat, readDir: os.ReadDir,
 	}
 }
 

@@ -60,7 +60,7 @@ func (r *localReader) readAtOffset(p []byte) (int, error) {
 			return r.disk.readAt(r.file, p[:min(len(p), maxBufferedRead)], r.offset)
 		}
 		if len(p) >= minDirect && mem.IsAligned(p) && r.offset%mem.PageSize == 0 {
-			return r.disk.readAt(r.file, p[:len(p)&^(mem.PageSize-1)], r.offset)
+			return r.disk.readDirect(r.file, p[:len(p)&^(mem.PageSize-1)], r.offset)
 		}
 		if err := r.fillBlock(); err != nil {
 			return 0, err
@@ -79,7 +79,7 @@ func (r *localReader) fillBlock() error {
 	skip := r.offset % mem.PageSize
 	start := r.offset - skip
 	want := min(mem.BlockSize, r.end-start)
-	n, err := r.disk.readAt(r.file, r.block[:(want+mem.PageSize-1)&^(mem.PageSize-1)], start)
+	n, err := r.disk.readDirect(r.file, r.block[:(want+mem.PageSize-1)&^(mem.PageSize-1)], start)
 	if int64(n) < want {
 		return err
 	}

@@ -47,9 +47,7 @@ func (w *localWriter) Write(p []byte) (int, error) {
 			p = p[n:]
 			continue
 		}
-		if w.block == nil {
-			w.block = mem.GetBlock()[:0]
-		}
+		w.makeRoom(len(p))
 		n := min(len(p), cap(w.block)-len(w.block))
 		w.block, p = append(w.block, p[:n]...), p[n:]
 		if len(w.block) == cap(w.block) {
@@ -57,6 +55,31 @@ func (w *localWriter) Write(p []byte) (int, error) {
 		}
 	}
 	return total, nil
+}
+
+// smallBlocks hold a header, or the small tensors between two large ones. Faulting in a
+// whole block for those would keep the disk waiting.
+var smallBlocks = mem.Pool{New: func() any { return (*[minDirect]byte)(mem.Aligned(minDirect)) }}
+
+// makeRoom takes a whole block only once the gathered bytes would outgrow a small one.
+func (w *localWriter) makeRoom(more int) {
+	switch small := w.block; {
+	case small == nil && more < minDirect:
+		w.block = smallBlocks.Get().(*[minDirect]byte)[:0]
+	case small == nil:
+		w.block = mem.GetBlock()[:0]
+	case cap(small) == minDirect && len(small)+more >= minDirect:
+		w.block = append(mem.GetBlock()[:0], small...)
+		putGathered(small)
+	}
+}
+
+func putGathered(block []byte) {
+	if cap(block) == minDirect {
+		smallBlocks.Put((*[minDirect]byte)(block[:minDirect]))
+	} else {
+		mem.PutBlock(block)
+	}
 }
 
 // start chooses how to write, once the file has proved large. Writes are issued
@@ -82,7 +105,7 @@ func (w *localWriter) submit(p []byte, done func()) {
 	w.offset += int64(len(p))
 	w.writes.Go(func() error {
 		defer done()
-		_, err := w.file.WriteAt(p, offset)
+		_, err := writeDirect(w.file, p, offset)
 		if errors.Is(err, syscall.EINVAL) && w.direct {
 			// The filesystem took the flag, but wants another alignment.
 			setDirect(w.file, false)
@@ -109,7 +132,7 @@ func (w *localWriter) writeInPlace(p []byte) {
 func (w *localWriter) flushBlock() {
 	if block := w.block; block != nil {
 		w.block = nil
-		w.submit(block, func() { mem.PutBlock(block) })
+		w.submit(block, func() { putGathered(block) })
 	}
 }
 
@@ -117,7 +140,7 @@ func (w *localWriter) flushBlock() {
 func (w *localWriter) finish(err error) error {
 	var tail []byte
 	if block := w.block; block != nil {
-		defer mem.PutBlock(block)
+		defer putGathered(block)
 		tail = block
 		if whole := len(block) &^ (mem.PageSize - 1); err == nil && whole >= minDirect {
 			w.submit(block[:whole], func() {})
