@@ -2,12 +2,14 @@
 
 import json
 import os
+import signal
 import types
 
 import numpy as np
 
 import ckpt
 
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # it ends when nobody listens
 spec = types.SimpleNamespace(**json.loads(os.environ["CKPT_SOAK_SPEC"]))
 
 
