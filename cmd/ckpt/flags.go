@@ -79,7 +79,7 @@ func addKeepFlags(flags *pflag.FlagSet, policy *checkpoint.Policy) {
 	add("keep-best", "best", "keep the best `K` by --best-by")
 	add("best-by", "best_by", "the metric for --keep-best, as `NAME:min|max`")
 	add("keep-unscored", "unscored", "keep the newest `K` that lack the --best-by metric, for 'ckpt annotate' to add")
-	add("keep-every", "every", "keep those whose step is a multiple of `STEPS`")
+	add("keep-every", "every", "keep one for every so many `STEPS`")
 	add("keep-within", "within", "keep those no older than `DURATION`, such as 90m, 12h or 7d")
 }
 
