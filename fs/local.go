@@ -26,6 +26,7 @@ type LocalFS struct {
 	refusal error
 	// isBatch leaves the syncs to SyncTogether.
 	isBatch bool
+	entries *newEntries
 
 	// Tests replace these, to see the order of syncs and to answer as NFS does.
 	sync       func(*os.File) error
@@ -54,7 +55,7 @@ func Local(root string) *LocalFS {
 		refusal = fmt.Errorf("%s is a URL and not a local folder; open it with fsurl.Open, or start a path that resembles one with ./: %w", path, ErrInvalid)
 	}
 	return &LocalFS{
-		root: path, refusal: refusal,
+		root: path, refusal: refusal, entries: new(newEntries),
 		sync: (*os.File).Sync, syncAll: syncFilesystem,
 		openFile: os.OpenFile, readAt: (*os.File).ReadAt, readDirect: readDirect, stat: os.Stat, readDir: os.ReadDir,
 	}
@@ -83,6 +84,8 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 	if err != nil {
 		return l.explainAbsence(err)
 	}
+	entry := l.entries.add(filepath.Dir(path))
+	defer l.entries.forget(entry)
 	w := &localWriter{ctx: ctx, file: file, sizeHint: sizeHint}
 	err = write(w)
 	if w.started {
@@ -97,7 +100,7 @@ func (l *LocalFS) Create(ctx context.Context, name string, sizeHint int64, write
 		_ = os.Remove(path) // the first error is the one that explains
 		return err
 	}
-	return l.syncDir(filepath.Dir(path))
+	return l.entries.makeDurable(entry, l.syncDir)
 }
 
 // Open implements [FS]. A named pipe, socket or device fails at once, with an error

@@ -25,7 +25,7 @@ func (l *LocalFS) SyncTogether(write func(batch *LocalFS) error) error {
 		return write(l)
 	}
 	batch := *l
-	batch.isBatch = true
+	batch.isBatch, batch.entries = true, new(newEntries) // its skipped syncs cover nothing
 	if err := write(&batch); err != nil {
 		return err
 	}
