@@ -15,8 +15,10 @@ type EventKind string
 const (
 	// EventSave ends a save: it is durable, in the store or the cache, or it has failed.
 	EventSave EventKind = "save"
-	// EventMemory ends a save to memory: it is in this host's, or it has failed. One that is skipped is no event.
+	// EventMemory ends a save to memory: it is in this host's, or it has failed.
 	EventMemory EventKind = "memory"
+	// EventSkip is a save to memory that was skipped.
+	EventSkip EventKind = "skip"
 	// EventUpload ends one try at taking a save from the cache to the store.
 	EventUpload EventKind = "upload"
 	// EventLoad ends a load. One that finds no checkpoint is no event.

@@ -66,7 +66,7 @@ type Loop struct {
 	isComplete bool // whether the run has reached its total
 	unsaved    bool // whether the state is newer than latest, or than the store's
 	latest     *Pending
-	// hasMemorySave means that one was tried, which has shown whether there is room.
+	// hasMemorySave means that one has been tried.
 	hasMemorySave bool
 	lastSave      time.Time
 	signals       chan os.Signal
@@ -264,16 +264,16 @@ func (l *Loop) afterIteration(isStep bool) error {
 	return nil
 }
 
-// saveToMemory fails only the first time. The other ranks would not hear of a later failure, which costs no durable save.
+// saveToMemory fails only until both slots have been filled, which shows that all hosts have room. The other ranks would not hear of a later failure, which costs no durable save.
 func (l *Loop) saveToMemory(isLast bool) error {
 	if l.options.MemoryEvery == 0 {
 		return nil
 	}
-	isFirst, began := !l.hasMemorySave, time.Now()
+	began := time.Now()
 	l.hasMemorySave = true
 	_, err := l.saver.SaveToMemory(l.ctx, SaveRequest{Status: l.Status, Parts: l.parts, Last: isLast})
 	l.record.Save(l.Status.Step, began, false)
-	if isFirst {
+	if l.saver.Memory().Saved < 2 {
 		return err
 	}
 	return nil

@@ -28,7 +28,7 @@ func (s *Saver) SaveToMemory(ctx context.Context, request SaveRequest) (hasBegun
 	began := cmp.Or(request.Began, time.Now())
 	release, err := s.takeTurn(ctx)
 	if err != nil {
-		s.memory.Skip()
+		s.SkipSaveToMemory()
 		return false, err
 	}
 	defer release()
@@ -36,7 +36,7 @@ func (s *Saver) SaveToMemory(ctx context.Context, request SaveRequest) (hasBegun
 		return false, err
 	}
 	return s.memory.Save(ctx, memory.Request{
-		Status: request.Status, Async: request.Async, IsLast: request.Last, Began: began,
+		Status: request.Status, Async: request.Async, IsLast: request.Last, Began: began, Skip: s.SkipSaveToMemory,
 		Capture: func() (memory.Captured, error) { return s.captureForMemory(ctx, request) },
 		Done: func(save format.Summary, err error) {
 			event := newEvent(EventMemory, began, s.store.describe(save), err)
@@ -62,7 +62,10 @@ func (s *Saver) captureForMemory(ctx context.Context, request SaveRequest) (memo
 }
 
 // SkipSaveToMemory takes the place of SaveToMemory on a rank that has no state to give it. All ranks must count alike.
-func (s *Saver) SkipSaveToMemory() { s.memory.Skip() }
+func (s *Saver) SkipSaveToMemory() {
+	s.memory.Skip()
+	s.store.emit(Event{Kind: EventSkip})
+}
 
 // A MemoryStatus tells of one rank's saves to memory.
 type MemoryStatus struct {

@@ -45,7 +45,7 @@ func NewCollector() *Collector {
 	}
 	for _, kind := range []checkpoint.EventKind{
 		checkpoint.EventSave, checkpoint.EventUpload, checkpoint.EventLoad, checkpoint.EventFallback,
-		checkpoint.EventRetry, checkpoint.EventPrune, checkpoint.EventRollback, checkpoint.EventUnhealthy, checkpoint.EventMemory,
+		checkpoint.EventRetry, checkpoint.EventPrune, checkpoint.EventRollback, checkpoint.EventUnhealthy, checkpoint.EventMemory, checkpoint.EventSkip,
 	} {
 		c.events.WithLabelValues(string(kind))
 		c.failures.WithLabelValues(string(kind))

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -235,6 +237,36 @@ def placements() -> None:
         pytest.raises(ckpt.UsageError, match="2 ranks"),
     ):
         saver.save({"half": saved["columns"]}, step=1)
+
+
+def saves_to_memory() -> None:
+    """Each rank is a host. With copies, rank 1's is wiped."""
+
+    def train_until(root, crash_at, copies):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(mlp())
+        state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+        torch.manual_seed(RANK)
+        options = {"memory_dir": f"{root}-host-{RANK}", "memory_copies": copies}
+        with contextlib.suppress(ZeroDivisionError), ckpt.Saver(root, **options) as saver:
+            steps = saver.steps(state, 9, every=4, memory_every=1, background=False)
+            for step in steps:
+                if step == crash_at:
+                    saver.wait()
+                    dist.barrier()
+                    raise ZeroDivisionError
+                train(state, 4)
+        return steps.resumed and (steps.resumed.step, steps.resumed.source), whole(state)
+
+    os.environ["CKPT_MEMORY_ADDRESS"] = "127.0.0.1"
+    want = train_until("unbroken", None, 0)[1]
+    for copies, source in ((0, "store"), (1, "peer" if RANK == 1 else "memory")):
+        train_until(f"copies-{copies}", 6, copies)
+        if copies and RANK == 1:
+            shutil.rmtree(f"copies-1-host-{RANK}")
+        resumed, got = train_until(f"copies-{copies}", None, copies)
+        assert resumed == (6, source)
+        assert_same(got, want)
 
 
 def sigterm() -> None:

@@ -17,7 +17,15 @@ def test_fsdp_saved_on_two_ranks_loads_on_one_and_three_and_warm_starts_a_change
 
 def test_ddp_optimizers_placements_and_sigterm(tmp_path: Path, processes: Processes) -> None:
     processes.run_file(
-        2, RANKS, "ddp", "placements", "sigterm", "optimizers", "hidden_state", "overlap_and_in_place"
+        2,
+        RANKS,
+        "ddp",
+        "placements",
+        "sigterm",
+        "optimizers",
+        "hidden_state",
+        "overlap_and_in_place",
+        "saves_to_memory",
     )
     processes.run_file(3, RANKS, "zero_from_other_ranks", "buckets")
     names = stored_names(tmp_path / "ddp", 1)

@@ -31,7 +31,8 @@ type Request struct {
 	Status        trainstatus.Status
 	Async, IsLast bool
 	Began         time.Time
-	// Capture is not called for a save that is skipped.
+	// Either Skip is called, which must call the Memory's, or Capture.
+	Skip    func()
 	Capture func() (Captured, error)
 	// Done hears how the write has gone, before Save or Settle returns.
 	Done func(format.Summary, error)
@@ -128,7 +129,7 @@ func (m *Memory) Save(ctx context.Context, request Request) (hasBegun bool, _ er
 	case m.needsLockstep():
 		m.last.interruptAfter(0, 0) // it has only its write
 	case m.Status().IsBusy:
-		m.Skip()
+		request.Skip()
 		return false, nil
 	}
 	record, keep, err := m.draft(request.Status)

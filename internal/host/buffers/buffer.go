@@ -26,9 +26,9 @@ type Buffer struct {
 	data     []byte
 	// reserved is the address range that holds data.
 	reserved []byte
-	// released is closed once the last save no longer reads data.
-	released <-chan struct{}
-	fill     atomic.Pointer[Fill]
+	// Each of holds is closed once a save no longer reads data.
+	holds []<-chan struct{}
+	fill  atomic.Pointer[Fill]
 	// gone is closed once the trainer has.
 	gone <-chan struct{}
 }

@@ -2,6 +2,7 @@ package buffers
 
 import (
 	"context"
+	"slices"
 	"sync"
 
 	"github.com/ckpt/ckpt/internal/host/wire"
@@ -12,14 +13,20 @@ import (
 // the call that began the save is waiting.
 func (b *Buffer) Hold() (release func()) {
 	released := make(chan struct{})
-	b.released = released
+	b.holds = append(slices.DeleteFunc(b.holds, wait.IsClosed), released)
 	return sync.OnceFunc(func() { close(released) })
 }
 
-// Lend hands the buffer, of at least that size, to the trainer once the last save has read it.
+// IsHeld reports whether Lend would wait.
+func (b *Buffer) IsHeld() bool {
+	b.holds = slices.DeleteFunc(b.holds, wait.IsClosed)
+	return len(b.holds) > 0
+}
+
+// Lend hands the buffer, of at least that size, to the trainer once the last saves have read it.
 func (b *Buffer) Lend(ctx context.Context, size int64) (wire.Lent, error) {
-	if b.released != nil {
-		if err := wait.For(ctx, b.released); err != nil {
+	for _, released := range b.holds {
+		if err := wait.For(ctx, released); err != nil {
 			return wire.Lent{}, err
 		}
 	}
@@ -31,7 +38,7 @@ func (b *Buffer) Lend(ctx context.Context, size int64) (wire.Lent, error) {
 
 // Reserve makes the buffer just large enough for a later save of that size, unless one is running.
 func (b *Buffer) Reserve(ctx context.Context, size int64) (wire.Lent, error) {
-	if b.released != nil && !wait.IsClosed(b.released) {
+	if b.IsHeld() {
 		return wire.Lent{}, nil
 	}
 	if err := b.shrink(max(size, 0)); err != nil {

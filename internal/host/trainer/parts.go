@@ -27,13 +27,18 @@ const (
 	maxIndentedSize = 1 << 20
 )
 
-// StateParts wraps the buffer without a copy.
-func (t *Trainer) StateParts(args *wire.Save, text []byte) ([]checkpoint.Part, error) {
+// StateParts wraps the buffer without a copy, unless mustDetach asks for one that frees the buffer for the next saves.
+func (t *Trainer) StateParts(args *wire.Save, text []byte, mustDetach bool) ([]checkpoint.Part, error) {
 	scope, err := t.Buffer.Scope(args.Blocks)
 	if err != nil {
 		return nil, err
 	}
-	tensors := sharedTensors{Scope: scope, buffer: t.Buffer, shared: args.Shared}
+	tensors := sharedTensors{Scope: scope, buffer: t.Buffer, args: args}
+	if mustDetach {
+		tensors.onNoRoom = func(err error) {
+			t.Logger.Warn("there is no room for a second copy of the state, so saves to memory are skipped until this checkpoint is written", "error", err)
+		}
+	}
 	if args.Filling {
 		tensors.fill = t.Buffer.Fill()
 	}
@@ -69,18 +74,39 @@ func (f failing) Restore(context.Context, *checkpoint.Source) (*checkpoint.Stage
 type sharedTensors struct {
 	*tensor.Scope
 	buffer *buffers.Buffer
-	shared string
+	args   *wire.Save
 	fill   *buffers.Fill // nil if the buffer is filled
+	// onNoRoom is set for a save that should read a copy of the buffer, and hears why it cannot.
+	onNoRoom func(error)
 }
 
-// Capture asks the scope for all that it holds, as if it were alone: the trainer has
-// dealt the replicated tensors among the ranks, so as to copy only its own.
 func (t sharedTensors) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
-	snapshot, err := t.Scope.Capture(ctx, checkpoint.CaptureRequest{Writer: req.Writer, WorldSize: 1})
+	if t.onNoRoom == nil {
+		return t.capture(ctx, req, t.buffer.Hold())
+	}
+	private, free, err := t.buffer.Detach(t.fill)
 	if err != nil {
+		t.onNoRoom(err)
+		return t.capture(ctx, req, t.buffer.Hold())
+	}
+	t.fill = private.Fill()
+	t.Scope, err = private.Scope(t.args.Blocks)
+	if err != nil {
+		free()
 		return nil, err
 	}
-	snapshot.Shared, snapshot.Release = t.shared, t.buffer.Hold()
+	return t.capture(ctx, req, free)
+}
+
+// capture asks the scope for all that it holds, as if it were alone: the trainer has
+// dealt the replicated tensors among the ranks, so as to copy only its own.
+func (t sharedTensors) capture(ctx context.Context, req checkpoint.CaptureRequest, release func()) (*checkpoint.Snapshot, error) {
+	snapshot, err := t.Scope.Capture(ctx, checkpoint.CaptureRequest{Writer: req.Writer, WorldSize: 1})
+	if err != nil {
+		release()
+		return nil, err
+	}
+	snapshot.Shared, snapshot.Release = t.args.Shared, release
 	if t.fill != nil {
 		snapshot.Ready = t.fill.WaitUntilDone
 		for i, file := range snapshot.Files {

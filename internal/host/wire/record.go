@@ -34,6 +34,7 @@ type Record struct {
 	Unhealthy    string              `json:"unhealthy,omitempty"`
 	Diverged     bool                `json:"diverged,omitempty"`
 	Health       health.Report       `json:"health"`
+	Source       string              `json:"source,omitempty"`
 	Skipped      []string            `json:"skipped,omitempty"`
 }
 
@@ -52,7 +53,7 @@ func NewRecord(info checkpoint.Info) Record {
 		Bytes: info.Bytes, StoredBytes: info.StoredBytes, WorldSize: info.WorldSize, Path: info.Path,
 		Ancestors: append([]int64{}, info.Ancestors...), Pinned: info.Pinned,
 		Abandoned: info.Abandoned, SaveSeconds: info.SaveTime.Seconds(), StallSeconds: info.Stall.Seconds(), Origin: originRecord(info.Origin),
-		Unhealthy: info.Health.String(), Diverged: info.Health.Is(health.Diverged), Health: info.Health,
+		Unhealthy: info.Health.String(), Diverged: info.Health.Is(health.Diverged), Health: info.Health, Source: info.Source,
 	}
 	maps.Copy(r.Labels, status.Labels)
 	for _, skipped := range info.Skipped {

@@ -12,7 +12,7 @@ import (
 )
 
 // version changes whenever the Python package has to change with the host.
-const version = 5
+const version = 6
 
 // requestTypes has every request, under its name on the wire.
 var requestTypes = map[string]func() any{
@@ -22,7 +22,7 @@ var requestTypes = map[string]func() any{
 
 	"borrow": newOf[Borrow], "reserve": newOf[Reserve],
 	"save": newOf[Save], "filled": newOf[Filled], "save_folder": newOf[SaveFolder], "fail_save": newOf[FailSave],
-	"wait": newOf[Wait], "deadline": newOf[Deadline], "lag": newOf[AskLag], "verdict": newOf[AskVerdict],
+	"wait": newOf[Wait], "deadline": newOf[Deadline], "lag": newOf[AskLag], "verdict": newOf[AskVerdict], "memory": newOf[AskMemory],
 	"load": newOf[Load], "rollback": newOf[Rollback], "watch": newOf[Watch],
 
 	// These follow a Phase.
@@ -40,18 +40,21 @@ func newOf[T any]() any { return new(T) }
 // OpenWriter makes the connection a root's writer, and gets Opened. A file that comes with the
 // request is a pipe for events.
 type OpenWriter struct {
-	Root         Path      `json:"root"`
-	Keep         KeepRules `json:"keep"`
-	Rank         int       `json:"rank"`
-	WorldSize    int       `json:"world_size"`
-	Launch       string    `json:"launch"`
-	Timeout      Seconds   `json:"timeout"`
-	Compress     bool      `json:"compress"`
-	Incremental  bool      `json:"incremental"`
-	MaxChain     int       `json:"max_chain"`
-	CacheDir     Path      `json:"cache_dir"`
-	CacheSize    int       `json:"cache_size"`
-	AllowForeign bool      `json:"allow_foreign"`
+	Root          Path      `json:"root"`
+	Keep          KeepRules `json:"keep"`
+	Rank          int       `json:"rank"`
+	WorldSize     int       `json:"world_size"`
+	Launch        string    `json:"launch"`
+	Timeout       Seconds   `json:"timeout"`
+	Compress      bool      `json:"compress"`
+	Incremental   bool      `json:"incremental"`
+	MaxChain      int       `json:"max_chain"`
+	CacheDir      Path      `json:"cache_dir"`
+	CacheSize     int       `json:"cache_size"`
+	AllowForeign  bool      `json:"allow_foreign"`
+	MemoryDir     Path      `json:"memory_dir"`
+	MemoryCopies  int       `json:"memory_copies"`
+	MemoryAddress string    `json:"memory_address"`
 	// Presence is the trainer's presence file, if it could make one.
 	Presence      Path   `json:"presence"`
 	MetricsListen string `json:"metrics_listen"`
@@ -100,6 +103,24 @@ type Save struct {
 	Filling bool `json:"filling"`
 	// Last marks the save at a stop, which goes before those that wait in the cache.
 	Last bool `json:"last"`
+	// To is empty for a durable save.
+	To string `json:"to"`
+}
+
+// Where else a Save can go.
+const (
+	ToMemory = "memory"
+	ToBoth   = "both"
+)
+
+// AskMemory gets a Memory, once it has done what its fields ask for.
+type AskMemory struct {
+	// Skip counts a save to memory that the trainer does not make.
+	Skip bool `json:"skip"`
+	// Free frees the saves to memory when the connection ends.
+	Free bool `json:"free"`
+	// Wait gives the last one some seconds to be written and copied.
+	Wait bool `json:"wait"`
 }
 
 // AskVerdict fails if the last save that is written has diverged. It gets a Verdict.

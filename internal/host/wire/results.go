@@ -35,8 +35,21 @@ type Saved struct {
 	Checkpoint *Record `json:"checkpoint,omitempty"`
 	// Uploading is set while only the cache has the checkpoint.
 	Uploading bool `json:"uploading,omitempty"`
+	// IsInMemory is false for a save to memory that was skipped.
+	IsInMemory bool `json:"in_memory,omitempty"`
 	// Earlier is what went wrong with the saves before that one.
 	Earlier *Failure `json:"earlier,omitempty"`
+}
+
+// Memory is a checkpoint.MemoryStatus. It is also busy while a save reads the buffer.
+type Memory struct {
+	Saved         int64 `json:"saved"`
+	Skipped       int64 `json:"skipped"`
+	Failed        int64 `json:"failed"`
+	Step          int64 `json:"step"`
+	IsBusy        bool  `json:"busy"`
+	HasDiverged   bool  `json:"diverged"`
+	NeedsLockstep bool  `json:"lockstep"`
 }
 
 // A Verdict is not final while a save is still being written.

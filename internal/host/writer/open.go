@@ -28,7 +28,7 @@ type Surroundings struct {
 
 // Open starts the job, and fences the root's earlier writers.
 func Open(ctx context.Context, t *trainer.Trainer, args *wire.OpenWriter, around Surroundings) (*Job, wire.Opened, error) {
-	j := &Job{trainer: t, worldSize: args.WorldSize, pretrained: args.Pretrained}
+	j := &Job{trainer: t, worldSize: args.WorldSize, hasMemory: len(args.MemoryDir) > 0, pretrained: args.Pretrained}
 	// The wait for other ranks is not worth finishing for a trainer that has gone.
 	opened, err := j.open(t.WhilePresent(ctx), args, around)
 	if err != nil {
@@ -78,6 +78,7 @@ func (j *Job) open(ctx context.Context, args *wire.OpenWriter, around Surroundin
 		Keep: keep, Compress: args.Compress, Incremental: args.Incremental, MaxChain: args.MaxChain,
 		Ranks:    checkpoint.Ranks{Rank: args.Rank, WorldSize: args.WorldSize, Launch: args.Launch, Timeout: args.Timeout.Duration()},
 		CacheDir: string(args.CacheDir), CacheSize: args.CacheSize, AllowForeign: args.AllowForeign,
+		MemoryDir: string(args.MemoryDir), MemoryCopies: args.MemoryCopies, MemoryAddress: args.MemoryAddress,
 		Logger: store.Logger, Progress: store.Progress, Events: monitor.observe,
 	}
 	if around.Supervisor != nil {

@@ -70,6 +70,8 @@ func (r *record) observe(event checkpoint.Event) {
 	switch {
 	case event.Kind == checkpoint.EventSave:
 		r.recorder.Saved(event.Step, event.Duration, event.Stall, event.Err == nil)
+	case event.Kind == checkpoint.EventMemory:
+		r.recorder.Saved(event.Step, event.Duration, event.Stall, false)
 	case event.Kind == checkpoint.EventUnhealthy:
 		r.recorder.FoundUnhealthy(event.Err)
 	case event.Kind == checkpoint.EventRollback && event.Err == nil:

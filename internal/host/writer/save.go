@@ -15,14 +15,26 @@ import (
 // ranks stay in step.
 func (j *Job) saveState(ctx context.Context, args *wire.Save, values []byte) (wire.Saved, error) {
 	began := time.Now().Add(-max(0, args.Elapsed.Duration()))
-	parts, err := j.trainer.StateParts(args, values)
+	switch args.To {
+	case wire.ToMemory:
+		return j.saveToMemory(ctx, args, values, began)
+	case wire.ToBoth:
+		// Only the first saves to memory can fail a loop, and those it makes apart. The durable one bears the stall.
+		_, _ = j.saveToMemory(ctx, args, values, time.Now())
+	}
+	parts, err := j.stateParts(args, values, j.hasMemory && args.Background && !args.Last)
 	if err != nil {
 		return wire.Saved{}, j.failSave(ctx, err, false)
 	}
+	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: parts, Async: args.Background, Last: args.Last, Began: began})
+}
+
+func (j *Job) stateParts(args *wire.Save, values []byte, mustDetach bool) ([]checkpoint.Part, error) {
+	parts, err := j.trainer.StateParts(args, values, mustDetach)
 	if len(j.pretrained) > 0 {
 		parts = append(parts, trainer.PretrainedPart(j.pretrained))
 	}
-	return j.save(ctx, checkpoint.SaveRequest{Status: args.Status, Parts: parts, Async: args.Background, Last: args.Last, Began: began})
+	return parts, err
 }
 
 func (j *Job) saveFolder(ctx context.Context, args *wire.SaveFolder) (wire.Saved, error) {

@@ -20,6 +20,7 @@ type Job struct {
 	store     checkpoint.Store
 	saver     *checkpoint.Saver
 	worldSize int
+	hasMemory bool
 	// pretrained is stored with every state.
 	pretrained map[string][]byte
 	closers    []func() error
@@ -31,7 +32,8 @@ type Job struct {
 	pending *checkpoint.Pending
 	saved   *wire.Record
 	// unheard are failures of saves that the Saver has reported, and the trainer is yet to get.
-	unheard error
+	unheard        error
+	lastMemorySave time.Time
 }
 
 // Serve implements host.Job.
@@ -55,6 +57,8 @@ func (j *Job) Serve(ctx context.Context, r *wire.Request) (any, error) {
 		return j.rollBack(ctx, args)
 	case *wire.AskVerdict:
 		return j.verdict(ctx, args.Wait)
+	case *wire.AskMemory:
+		return j.memory(ctx, args), nil
 	case *wire.AskLag:
 		return j.lag(), nil
 	}

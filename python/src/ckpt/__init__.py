@@ -26,7 +26,7 @@ from ._state.data.batches import Batches
 from ._state.replicated import Replicated
 from ._steps import Steps
 from ._store import Store
-from ._types import Checkpoint, Event, Exported, Keep, Lag, Loaded, Origin, Ranks, Restored
+from ._types import Checkpoint, Event, Exported, Keep, Lag, Loaded, MemorySaves, Origin, Ranks, Restored
 
 # Now, since a loader may start its workers before there is a Saver.
 _loader_workers.shield()
@@ -44,6 +44,7 @@ __all__ = [
     "Keep",
     "Lag",
     "Loaded",
+    "MemorySaves",
     "NoCheckpointError",
     "Origin",
     "Ranks",

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import SupportsFloat, SupportsIndex
 
-from ._engine import rehearsal
+from ._engine import memory_saves, rehearsal
 from ._engine.command import Command
 from ._engine.connection import encode_path
 from ._engine.launcher import find_ranks
+from ._engine.memory_saves import Destination
 from ._engine.opening import keep_rules, new_launch, open_writer
 from ._engine.position import Ending
 from ._engine.roots import absolute_cache
@@ -31,6 +32,7 @@ from ._types import (
     Keep,
     Lag,
     Loaded,
+    MemorySaves,
     Message,
     Number,
     Progress,
@@ -53,6 +55,9 @@ class Saver:
     A state is a dict, nested at will, of tensors, DTensors, NumPy arrays, JAX pytrees, objects
     with state_dict and load_state_dict, and plain values.
 
+    memory_dir is a folder in a tmpfs, such as /dev/shm/ckpt, for saves to memory. memory_copies other
+    hosts get a copy of each. Only with copies does anything listen.
+
     A new root that holds another program's checkpoints is refused, unless allow_foreign is set.
 
     pretrained lists a Transformers model and its tokenizer, whose configuration is then
@@ -70,6 +75,8 @@ class Saver:
         max_chain: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | None = None,
+        memory_dir: str | os.PathLike[str] | None = None,
+        memory_copies: int = 0,
         ranks: Ranks | None = None,
         timeout: float | None = None,
         allow_pickle: bool = False,
@@ -84,7 +91,13 @@ class Saver:
         check_positive(max_chain=max_chain, cache_size=cache_size, timeout=timeout)
         if not (events is None or callable(events)):
             raise UsageError(f"events must be a function, not {events!r}")
+        if not hasattr(memory_copies, "__index__") or operator.index(memory_copies) < 0:
+            raise UsageError(f"memory_copies must be a whole number from 0, not {memory_copies!r}")
+        if memory_copies and not memory_dir:
+            raise UsageError("memory_copies needs a memory_dir, such as /dev/shm/ckpt")
+        self._has_memory_dir = bool(memory_dir)
         if rehearsal.is_on():  # a real job may be using these, and every step is saved
+            memory_dir = None
             cache_dir, cache_size, metrics_listen, keep = None, None, None, keep or Keep(last=2)
         command = Command(binary)
         self.ranks = ranks or find_ranks(command, self.root)
@@ -99,6 +112,12 @@ class Saver:
             "cache_dir": cache_dir and encode_path(absolute_cache(cache_dir)),
             "cache_size": cache_size,
         }
+        if memory_dir:
+            options |= {
+                "memory_dir": encode_path(absolute_cache(memory_dir, "memory_dir")),
+                "memory_copies": operator.index(memory_copies),
+                "memory_address": memory_saves.own_address() if memory_copies else "",
+            }
         if allow_foreign:
             options["allow_foreign"] = True
         if self.ranks.rank == 0:
@@ -116,7 +135,7 @@ class Saver:
             events=events,
         )
         observe(self._session)
-        self._session.timeout = timeout
+        self._session.timeout, self._session.has_memory = timeout, bool(memory_dir)
         self._history = History()
         self._closed = False
         self.metrics_address = self._session.metrics_address
@@ -155,6 +174,41 @@ class Saver:
             Status(step, epoch, metrics, labels),
             background=background,
         ).result()
+
+    def save_to_memory(
+        self,
+        state: State,
+        *,
+        step: SupportsIndex,
+        epoch: SupportsIndex = 0,
+        labels: Mapping[str, str] | None = None,
+        background: bool = False,
+    ) -> bool:
+        """Saves to memory_dir, which outlasts this process but not its host. It makes no call to the store.
+
+        It returns True once the state is there, and the copies follow. With background it returns once
+        the state is copied, and it returns False, and saves nothing, where it would have to wait.
+        """
+        session = self._session
+        if not self._has_memory_dir:
+            raise UsageError("save_to_memory needs a Saver with a memory_dir, such as /dev/shm/ckpt")
+        if not session.has_memory:  # in a rehearsal
+            self.save(state, step=step, epoch=epoch, labels=labels)
+            return True
+        status, peers = memory_saves.ask(session.host, wait=not background), session.peers()
+        if peers.total([status.is_busy])[0] if peers else status.may_skip_alone:
+            memory_saves.ask(session.host, skip=True)
+            return False
+        return session.save(
+            lambda: encode_for(session, state, self._history),
+            Status(step, epoch, None, labels),
+            background=background,
+            to=Destination.MEMORY,
+        ).is_in_memory
+
+    def memory_saves(self) -> MemorySaves:
+        """Counts this rank's saves to memory."""
+        return memory_saves.ask(self._session.host).counts
 
     def load(
         self,
@@ -206,6 +260,7 @@ class Saver:
         *,
         every: int | None = None,
         every_seconds: float | None = None,
+        memory_every: int | None = None,
         background: bool = True,
         overlap: bool = False,
         in_place: bool = False,
@@ -221,6 +276,9 @@ class Saver:
         dead store or rank; the default follows the launcher. Up to max_failed_saves periodic
         saves in a row may fail, each with a warning.
 
+        memory_every also saves to memory_dir every so many steps, and a restart goes on from there.
+        In the background, such a save is skipped where it would have to wait.
+
         With overlap, weights and optimizer state are copied during the next forward and backward
         passes, and the optimizer's step waits for that. in_place is as for load.
 
@@ -232,9 +290,12 @@ class Saver:
             raise UsageError(f"on_diverged must be a function that takes the attempt, not {on_diverged!r}")
         if not hasattr(total, "__index__") or operator.index(total) < 0:
             raise UsageError(f"total must be a whole number from 0, not {total!r}")
+        if memory_every is not None and not self._has_memory_dir:
+            raise UsageError("memory_every needs a Saver with a memory_dir, such as /dev/shm/ckpt")
         options = ScheduleOptions(
             every=every,
             every_seconds=every_seconds,
+            memory_every=memory_every,
             background=background,
             overlap=overlap,
             grace=grace,
@@ -247,8 +308,11 @@ class Saver:
     def wait(self) -> Checkpoint | None:
         """Waits until every save is in the store, and raises the failures not yet seen.
 
-        Returns the checkpoint of the last save, if that succeeded.
+        Returns the checkpoint of the last save, if that succeeded. It also gives the last save to memory
+        some seconds to be copied.
         """
+        if self._session.has_memory:
+            memory_saves.ask(self._session.host, wait=True)
         return self._session.wait().result()
 
     def lag(self) -> Lag | None:
@@ -256,14 +320,19 @@ class Saver:
         return self._session.lag()
 
     def close(self) -> None:
-        """Like wait, and then frees the shared memory. It may be called again."""
+        """Like wait, and then frees the shared memory. It may be called again.
+
+        It frees the saves to memory too, unless an exception is under way and the store lacks their step.
+        """
         if self._closed or self._session.host.is_inherited:
             return
         if self.ranks.world_size > 1 and isinstance(sys.exc_info()[1], Exception) and not self._session.grace:
             # The failure may be the loss of another node, and the job cannot restart while this rank waits.
             self._session.give_up_after(_PATIENCE_AFTER_FAILURE)
         try:
-            self.wait()
+            self._session.wait().result()
+            if self._session.has_memory and sys.exc_info()[1] is None:
+                memory_saves.ask(self._session.host, free=True)
         except Error:
             self._release()
             raise

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from . import _peers
+from ._engine import memory_saves
+from ._engine.memory_saves import Destination, MemoryStatus
 from ._engine.position import Ending
 from ._engine.session import Outcome, Session
 from ._engine.stop_signals import StopSignals, launchers_grace, report_stop
@@ -19,6 +21,7 @@ from ._types import check_positive
 DEFAULT_MAX_FAILED_SAVES = 3
 _MEETING_INTERVAL = 0.25  # seconds
 _NOTICE_DELAY = 3  # seconds; JAX looks for a signal once a second
+_SLOTS = 2  # in memory, for each share
 _VERDICT_INTERVAL = 0.02  # seconds between two questions to the host, while a save is being written
 
 # Starts the save of the current step, in the background or not. It may be called twice.
@@ -31,6 +34,7 @@ class ScheduleOptions:
 
     every: int | None = None
     every_seconds: float | None = None
+    memory_every: int | None = None
     background: bool = True
     overlap: bool = False
     grace: float | None
@@ -38,6 +42,7 @@ class ScheduleOptions:
 
     def __post_init__(self) -> None:
         check_positive(every=self.every, every_seconds=self.every_seconds, grace=self.grace)
+        check_positive(memory_every=self.memory_every)
         if operator.index(self.max_failed_saves) < 0:
             raise UsageError("max_failed_saves must not be negative")
         if self.overlap and not self.background:
@@ -47,6 +52,7 @@ class ScheduleOptions:
 class Decision(enum.Enum):
     GO_ON = enum.auto()
     SAVE = enum.auto()
+    SAVE_TO_MEMORY = enum.auto()
     STOP = enum.auto()
 
 
@@ -58,24 +64,33 @@ class Schedule:
     ) -> None:
         """objects returns what is being trained and what works on it, for overlap."""
         self.signals = StopSignals(self._start_grace)
-        # The loop hands it to each save.
+        # The loop hands these two to each save.
+        self.destination = Destination.STORE
         self.overlap = Overlap(objects, is_rehearsal=bool(session.observer)) if options.overlap else None
         self._session, self._options = session, options
         self._meetings = _Meetings(session.ranks.world_size, options, session.patience)
+        self._memory_every = options.memory_every if session.has_memory else None
+        self._memory: MemoryStatus | None = None  # as of the last step that was due
         self._grace_ends = math.inf
         self._is_storing_last = False
         self._asks_jax_until: float | None = None
         self._reset(0)
 
-    def start_from(self, step: int) -> None:
-        """Takes the step that was loaded, or 0 on a first run."""
+    def start_from(self, step: int, *, is_stored: bool = True) -> None:
+        """Takes the step that was loaded, or 0 on a first run. One from memory is not stored."""
         self._reset(step)
+        if not is_stored:
+            self._stored_step, self.owes_save = None, True
         self._session.begin(step)
         if self.overlap:
             self.overlap.start()
 
     def _reset(self, step: int) -> None:
-        self._tried_step = self._stored_step = step
+        self._tried_step = self._memory_step = step
+        self._stored_step: int | None = step
+        # Whether the loop has gone on from memory, and has not saved since.
+        self.owes_save = False
+        self._goes_to_memory_too = self._must_save_apart = False
         self._started_step: int | None = None  # of a save that has not been waited for
         self._tried_at = time.monotonic()
         self._failures = 0
@@ -106,18 +121,62 @@ class Schedule:
         self._heed_earlier_stop()
         every, seconds = self._options.every, self._options.every_seconds
         every = 1 if self._session.observer else every
-        is_planned = wants_save or (every is not None and step // every > self._tried_step // every)
+        is_planned = wants_save or self.owes_save or _passes(self._tried_step, step, every)
+        is_memory_due = self._is_memory_due(step)
+        if is_memory_due:
+            self._memory = memory_saves.ask(self._session.host, wait=not self._options.background)
+            self._memory_step = step
         is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
         is_overdue |= self._knows_of_divergence()  # a save is where the ranks act on it
         if self.overlap:
             self.overlap.after_step()
             is_overdue |= self.overlap.has_spoiled_last_save
-        stop, is_overdue = self._meetings.agree(step, self.signals.is_received, is_overdue, is_planned)
+        memory = self._memory if is_memory_due else None
+        is_overdue |= bool(memory and memory.has_diverged)
+        is_busy = bool(memory and (memory.is_busy if self._meetings.has_group else memory.may_skip_alone))
+        must_meet = is_planned or (is_memory_due and self._meetings.has_group)
+        # A durable save would keep a failure for lack of room to itself, or may have to wait for the store.
+        must_save_apart = not self._has_shown_room() or self._unjudged_step is not None
+        stop, is_overdue, is_busy, self._must_save_apart = self._meetings.agree(
+            step, self.signals.is_received, is_overdue, [is_busy, must_save_apart], must_meet
+        )
         if stop:
             self.signals.note()  # the signal may have gone to another rank
             self._session.is_stopping = True
             return Decision.STOP
-        return Decision.SAVE if step > self._tried_step and (is_planned or is_overdue) else Decision.GO_ON
+        if is_busy:
+            memory_saves.ask(self._session.host, skip=True)
+        self._goes_to_memory_too = is_memory_due and not is_busy
+        if step > self._tried_step and (is_planned or is_overdue):
+            return Decision.SAVE
+        return Decision.SAVE_TO_MEMORY if self._goes_to_memory_too else Decision.GO_ON
+
+    def _is_memory_due(self, step: int) -> bool:
+        """The first step is saved too, which shows whether there is room."""
+        if self._memory_every is None or step <= self._memory_step:
+            return False
+        return self._memory is None or _passes(self._memory_step, step, self._memory_every)
+
+    def _has_shown_room(self) -> bool:
+        return self._memory is not None and self._memory.counts.saved >= _SLOTS
+
+    def save_to_memory(self, save: Save) -> None:
+        """It fails only until both slots have been filled. Later, a failure costs no durable save."""
+        self._goes_to_memory_too = False
+        try:
+            self._save_to(Destination.MEMORY, save, background=self._options.background)
+        except Error as error:
+            is_final = isinstance(error, UsageError | FencedError) or not self._session.usable
+            if is_final or not self._has_shown_room():
+                raise
+            log.debug("a save to memory has failed: %s", error)  # the host warns of the first in a row
+
+    def _save_to(self, destination: Destination, save: Save, *, background: bool) -> Outcome:
+        self.destination = destination
+        try:
+            return save(background)
+        finally:
+            self.destination = Destination.STORE
 
     def _heed_earlier_stop(self) -> None:
         """Until the loop begins, jax.distributed takes a SIGTERM, and only notes it a little later."""
@@ -149,9 +208,13 @@ class Schedule:
 
     def save_and_go_on(self, step: int, save: Save) -> None:
         """Makes a periodic save. Up to max_failed_saves in a row may fail, each with a warning."""
+        if self._goes_to_memory_too and self._must_save_apart:
+            self.save_to_memory(save)
+        destination = Destination.BOTH if self._goes_to_memory_too else Destination.STORE
+        self._goes_to_memory_too = self.owes_save = False
         self._judge(wait=True)
         try:
-            failure = save(self._options.background).earlier
+            failure = self._save_to(destination, save, background=self._options.background).earlier
             self._started_step = self._unjudged_step = step
         except Error as error:
             if isinstance(error, UsageError) or not self._session.usable:
@@ -168,6 +231,13 @@ class Schedule:
 
     def finish(self, step: int, save: Save) -> None:
         """Like save_last, but a save of this step that was already made or started counts."""
+        if (
+            self._session.is_stopping
+            and self._memory_every
+            and step not in (self._started_step, self._stored_step)
+        ):
+            with contextlib.suppress(Error):  # the store may still take it
+                self._save_to(Destination.MEMORY, save, background=False)
         if step == self._started_step:
             self._store_last(step, None, save)
         elif step != self._stored_step:
@@ -214,6 +284,11 @@ class Schedule:
             raise outcome.failure
 
 
+def _passes(last_step: int, step: int, every: int | None) -> bool:
+    """Reports whether a multiple of every has been reached since last_step."""
+    return every is not None and step // every > last_step // every
+
+
 class _Meetings:
     """Lets the ranks agree on what signals and clocks ask for, through their framework's group.
 
@@ -223,8 +298,8 @@ class _Meetings:
 
     def __init__(self, world_size: int, options: ScheduleOptions, grace: Callable[[], float | None]) -> None:
         self._grace = grace
-        self._alone, self._has_group = world_size == 1, _peers.world_size() == world_size
-        if not self._alone and not self._has_group:
+        self._alone, self.has_group = world_size == 1, _peers.world_size() == world_size
+        if not self._alone and not self.has_group:
             if options.every_seconds is not None:
                 raise UsageError("on several ranks, every_seconds needs torch.distributed or jax.distributed")
             log.warning(
@@ -236,19 +311,21 @@ class _Meetings:
     def start_from(self, step: int, stride: int = 1) -> None:
         self._last_step, self._last_time, self._stride = step, time.monotonic(), stride
 
-    def agree(self, step: int, stop: bool, is_overdue: bool, must_meet: bool) -> tuple[bool, bool]:
-        """Returns whether to stop, and whether a save is overdue."""
+    def agree(
+        self, step: int, stop: bool, is_overdue: bool, others: list[bool], must_meet: bool
+    ) -> list[bool]:
+        """Returns whether to stop, whether a save is overdue, and whether any rank has each of the others."""
         if self._alone:
-            return stop, is_overdue
-        if not self._has_group:
-            return stop and must_meet, False
+            return [stop, is_overdue, *others]
+        if not self.has_group:
+            return [stop and must_meet, False, *others]
         steps = step - self._last_step
         if 0 < steps < self._stride and not must_meet:
-            return False, False
+            return [False, False, *others]
 
         # Grow with care: the first steps may not be typical.
         elapsed = max(time.monotonic() - self._last_time, 1e-9)
         stride = max(1, min(4 * self._stride, int(steps * self._interval / elapsed)))
-        any_stop, any_overdue, shortest = _peers.largest([stop, is_overdue, -stride], self._grace)
+        shortest, *votes = _peers.largest([-stride, stop, is_overdue, *others], self._grace)
         self.start_from(step, -shortest)
-        return bool(any_stop), bool(any_overdue)
+        return [bool(vote) for vote in votes]

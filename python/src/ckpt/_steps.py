@@ -78,7 +78,7 @@ class Steps:
         # A metric describes one step. Carried over, it could make a worse one the best.
         self.metrics: dict[str, SupportsFloat] = {}
         self.labels = dict(self.resumed.labels) if self.resumed else {}
-        self._schedule.start_from(self.step)
+        self._schedule.start_from(self.step, is_stored=not resumed or resumed.number > 0)
 
     def _follow_rollback(self) -> bool:
         """Reports whether the Saver has rolled back since the last look."""
@@ -171,7 +171,7 @@ class Steps:
             return
         self._try_state(is_trained=False)
         # A step to go back to, with all that the script has set since the load.
-        if self._on_diverged and not self._heal_attempts:
+        if self._schedule.owes_save or (self._on_diverged and not self._heal_attempts):
             self._schedule.save_and_go_on(self.step, self._save)
         survey = Survey(self._state)
         optimizers = list(optimizers_of(survey).values())
@@ -225,6 +225,8 @@ class Steps:
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(self.step, self._save)
             self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint
+        elif decision is Decision.SAVE_TO_MEMORY:
+            self._schedule.save_to_memory(self._save)
 
     def _save(self, background: bool) -> Outcome:
         self._stale.check()
@@ -233,6 +235,7 @@ class Steps:
             Status(self.step, self.epoch, self.metrics, self.labels),
             background=background,
             overlap=self._schedule.overlap,
+            to=self._schedule.destination,
         )
 
 

@@ -81,7 +81,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint. Its number is its place in commit order, not its step."""
+    """A committed checkpoint. Its number is its place in commit order, not its step.
+
+    A save that was loaded from memory has the number 0, and no path.
+    """
 
     number: int
     uuid: str
@@ -106,6 +109,8 @@ class Checkpoint:
     save_seconds: float = field(default=0.0, kw_only=True)
     stall_seconds: float = field(default=0.0, kw_only=True)
     origin: Origin | None = field(default=None, kw_only=True)
+    # Where a load has read this rank's share: memory, peer, cache or store.
+    source: str | None = field(default=None, kw_only=True, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +168,7 @@ class Keep:
 class Event:
     """Something that has happened. Fields that do not apply to its kind are zero."""
 
-    kind: str  # save, unhealthy, upload, load, fallback, retry, prune or rollback
+    kind: str  # save, memory, skip, unhealthy, upload, load, fallback, retry, prune or rollback
     number: int
     step: int
     seconds: float
@@ -183,6 +188,16 @@ class Lag:
     last_step: int
     since: datetime  # when the oldest was made
     error: str | None  # why the last upload failed
+
+
+@dataclass(frozen=True)
+class MemorySaves:
+    """Counts one rank's saves to memory."""
+
+    saved: int
+    skipped: int
+    failed: int
+    last_step: int | None  # that was saved
 
 
 def to_lag(record: Message | None) -> Lag | None:
@@ -212,6 +227,7 @@ def checkpoint_fields(record: Mapping[str, Any]) -> dict[str, Any]:
         "abandoned": record.get("abandoned", False),
         "save_seconds": record.get("save_seconds", 0.0),
         "stall_seconds": record.get("stall_seconds", 0.0),
+        "source": record.get("source"),
         "origin": Origin(origin["root"], origin["number"]) if origin else None,
     }
 

@@ -18,6 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckpt.lightning
 from ckpt._arrays.memory import Memory
+from ckpt._engine import memory_saves
 from ckpt._state import overlap
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -158,6 +159,19 @@ def test_finished_run_can_be_made_longer(root: Path, loader: str) -> None:
         got = fit(checkpoint, loader, max_steps=steps)
     assert_same(got, fit(None, loader, max_steps=15))
     assert [(c.step, c.epoch) for c in ckpt.Reader(root).list()] == [(6, 1), (8, 1), (12, 2), (15, 2)]
+
+
+def test_resumes_exactly_from_memory(root: Path, tmp_path: Path, monkeypatch) -> None:
+    ask = memory_saves.ask  # no save is skipped, however busy the machine
+    monkeypatch.setattr(memory_saves, "ask", lambda host, **options: ask(host, **options | {"wait": True}))
+    checkpoint = ckpt.lightning.Checkpoint(root, every=100, memory_every=1, memory_dir=tmp_path / "memory")
+    for step in (4, 6, 11):
+        with pytest.raises(ZeroDivisionError):
+            fit(checkpoint, crash_at=step)
+    got = fit(checkpoint)
+    assert got.first_step == 11
+    assert_same(got, fit(None))
+    assert rig.stored_steps(root) == [5, 7, 12, 18]
 
 
 def test_an_overlapped_copy_runs_beside_the_closure(root, monkeypatch):

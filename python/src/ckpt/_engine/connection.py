@@ -19,7 +19,7 @@ from .._types import Message, Progress
 from . import interrupts
 from .late_copy import LateCopy
 
-_PROTOCOL_VERSION = 5
+_PROTOCOL_VERSION = 6
 _FRAME_HEADER = struct.Struct("<II")  # the lengths of the JSON text and of the body
 _SLACK = 16 << 20  # bytes of shared memory that are not worth giving back
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)

@@ -14,10 +14,10 @@ def absolute_root(root: str | os.PathLike[str]) -> str:
     return name if "://" in name else os.path.abspath(name)
 
 
-def absolute_cache(folder: str | os.PathLike[str]) -> str:
+def absolute_cache(folder: str | os.PathLike[str], option: str = "cache_dir") -> str:
     name = os.fspath(folder)
     if "://" in name:
-        raise UsageError("cache_dir is a folder on local disk, not a URL")
+        raise UsageError(f"{option} is a local folder, not a URL")
     _check_no_tilde(name)
     return os.path.abspath(name)
 

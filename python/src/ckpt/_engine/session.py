@@ -1,6 +1,7 @@
 """An open root: all that a Saver, a Reader, a Store, a loop or a plug-in asks of the host."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import time
@@ -27,6 +28,7 @@ from .connection import Connection, check, encode_path
 from .findings import Finding, drifted
 from .late_copy import LateCopy
 from .load import Stage, load
+from .memory_saves import Destination
 from .position import Ending, Position
 from .status import Status
 
@@ -57,6 +59,8 @@ class Outcome:
     checkpoint: Checkpoint | None
     failure: Error | None
     earlier: Error | None
+    # Whether a save to memory has begun, and was not skipped.
+    is_in_memory: bool = False
 
     def result(self) -> Checkpoint | None:
         """Returns the checkpoint, or raises all failures as one."""
@@ -104,6 +108,7 @@ class Session:
         self.metrics_address: str | None = None
         self.last_rollback: Rollback | None = None
         self.position = Position()
+        self.has_memory = False
         self.grace: float | None = None
         self.timeout: float | None = None
         # Whether the last checkpoint that was loaded is known to hold only finite values.
@@ -145,18 +150,22 @@ class Session:
         *,
         background: bool,
         overlap: Overlapping | None = None,
+        to: Destination = Destination.STORE,
     ) -> Outcome:
         """Raises this save's failure. If this rank cannot encode its state, the others are told."""
         host, began = self.host, time.monotonic() - self._take_wait()
         background = background and not self.observer
         report = functools.partial(host.tell, "filled")
         with host.turn():
-            with self._failing_on_all_ranks():
+            with self._failing_on_all_ranks(to):
                 encoded = encode()  # first, since it may be collective
+                if to is Destination.MEMORY:  # a metric may be on a device, and no keep rule would see it
+                    status = dataclasses.replace(status, metrics=None)
                 args: Message = {
                     "status": status.message(),
                     "background": background,
                     "last": self.is_stopping,
+                    "to": to.value,
                 }
                 args |= {"blocks": encoded.blocks.message(), "shared": encoded.shared}
                 args["findings"] = [*drifted(encoded.drifts), *encoded.findings]
@@ -230,11 +239,14 @@ class Session:
             self._fail_save(error, hurry=True)
 
     @contextlib.contextmanager
-    def _failing_on_all_ranks(self) -> Iterator[None]:
+    def _failing_on_all_ranks(self, to: Destination = Destination.STORE) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            self._fail_save(error, hurry=not isinstance(error, Exception))
+            if to is not Destination.STORE and self.host.usable:
+                self.host.call("memory", skip=True)
+            if to is not Destination.MEMORY:
+                self._fail_save(error, hurry=not isinstance(error, Exception))
             raise
 
     def _fail_save(self, error: BaseException, *, hurry: bool) -> None:
@@ -336,4 +348,4 @@ def _started(saved: Message) -> Outcome:
     if earlier:
         message = f"{earlier['message']} (an earlier save; this one has started)"
         earlier = from_failure(earlier | {"message": message})
-    return Outcome(to_checkpoint(saved.get("checkpoint")), None, earlier)
+    return Outcome(to_checkpoint(saved.get("checkpoint")), None, earlier, saved.get("in_memory", False))

@@ -38,8 +38,8 @@ class Checkpoint(pl.callbacks.Checkpoint):
 
     It saves in the background, every so many steps or seconds, and by default after each
     epoch. It also saves at the end, on SIGTERM, which then raises Stopped, and after each
-    validation if keep has a rule for the best. overlap, grace and max_failed_saves are as for
-    Saver.steps.
+    validation if keep has a rule for the best. memory_every, overlap, grace and max_failed_saves are
+    as for Saver.steps.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class Checkpoint(pl.callbacks.Checkpoint):
         *,
         every: int | None = None,
         every_seconds: float | None = None,
+        memory_every: int | None = None,
         overlap: bool = False,
         grace: float | None = None,
         max_failed_saves: int = DEFAULT_MAX_FAILED_SAVES,
@@ -57,10 +58,13 @@ class Checkpoint(pl.callbacks.Checkpoint):
         self._when = ScheduleOptions(
             every=every,
             every_seconds=every_seconds,
+            memory_every=memory_every,
             overlap=overlap,
             grace=grace,
             max_failed_saves=max_failed_saves,
         )
+        if memory_every is not None and not options.get("memory_dir"):
+            raise UsageError("memory_every needs a memory_dir, such as /dev/shm/ckpt")
         if "ranks" in options:
             raise UsageError("the ranks are the Trainer's; leave out ranks=")
         self.root = absolute_root(root)

@@ -136,7 +136,9 @@ class Fit:
         if self._resumed and self._resumed.step != self._trainer.global_step:
             raise Error(f"Lightning {lightning.__version__} has not resumed from step {self._resumed.step}")
         self._untried_until = self._trainer.global_step
-        self._schedule.start_from(self._trainer.global_step)
+        self._schedule.start_from(
+            self._trainer.global_step, is_stored=not self._resumed or self._resumed.number > 0
+        )
         self._exemptions = find_exemptions(self._survey_model(), is_resumed=self._resumed is not None)
         self._loop.start()
         # Lightning's own handler stops the ranks at different steps, and saves nothing.
@@ -179,6 +181,8 @@ class Fit:
             raise self._schedule.stopped(step)
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(step, self._save)
+        elif decision is Decision.SAVE_TO_MEMORY:
+            self._schedule.save_to_memory(self._save)
         elif self._untried_until >= 0:
             self._try_state()
         if step > self._untried_until:
@@ -213,7 +217,11 @@ class Fit:
         with weights_of_majority(self._session, trainer.strategy.model) as drifts:
             overlap = None if drifts else self._schedule.overlap  # the weights are put back after this
             return self._session.save(
-                lambda: self._encode(drifts), status, background=background, overlap=overlap
+                lambda: self._encode(drifts),
+                status,
+                background=background,
+                overlap=overlap,
+                to=self._schedule.destination,
             )
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -53,6 +53,8 @@ def train(
     _sharding.check(trainer)
     if "ranks" in options:
         raise UsageError("the ranks are the Trainer's; leave out ranks=")
+    if options.keys() & {"memory_every", "memory_dir", "memory_copies"}:
+        raise UsageError("the Trainer writes its checkpoints as folders, which cannot be saved to memory")
     when = ScheduleOptions(grace=grace, max_failed_saves=max_failed_saves)
     keep = _keep_the_best(keep or (Keep(last=2) if rehearsal.is_on() else Keep()), args)
     ranks = Ranks.from_torch() if args.world_size > 1 else Ranks()
