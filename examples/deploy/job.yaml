@@ -3,7 +3,8 @@
 # AWS_REGION.
 #
 # When one pod is evicted, all ranks save and both pods exit with 75. When one dies, the other
-# fails at its next step. Either way the Job replaces both, and they resume.
+# fails at its next step. Either way the Job replaces both, and they resume:
+# from memory if one of them lands on a node that the job had before, and else from S3.
 apiVersion: v1
 kind: Service
 metadata:
@@ -58,6 +59,8 @@ spec:
             - /app/fashion.py
             - --root=s3://my-bucket/runs/exp1
             - --cache-dir=/cache
+            - --memory-dir=/memory/ckpt
+            - --memory-copies=1
             - --steps=100000
           envFrom:
             - secretRef:
@@ -65,7 +68,7 @@ spec:
           resources:
             requests:
               cpu: "16"
-              memory: 64Gi # with room for a copy of each rank's state
+              memory: 64Gi # with room for six times the pod's state: four slots, and two copies for saves under way
             limits:
               nvidia.com/gpu: 8
           volumeMounts:
@@ -73,11 +76,19 @@ spec:
               mountPath: /cache
             - name: shm
               mountPath: /dev/shm
+            - name: memory
+              mountPath: /memory
       volumes:
         # On the node's disk, and deleted with the pod. A volume that outlasts the pod also
         # keeps a save that was made while S3 was down.
         - name: cache
           emptyDir: {}
+        # The node's own tmpfs, so that saves to memory outlast the pod. An emptyDir would not.
+        # Where policy forbids a hostPath, remove this volume and the two --memory flags.
+        - name: memory
+          hostPath:
+            path: /dev/shm
+            type: Directory
         # For NCCL and the workers of data loaders.
         - name: shm
           emptyDir:

@@ -40,7 +40,7 @@ func (j *job) startPods(flags ...string) (pods [2]*pod) {
 	const enter = `for own in /dev/shm /tmp/ckpt-writers-0; do mkdir -pm 700 $own; mount -t tmpfs -o mode=700 none $own; done; exec "$@"`
 	for i, n := range j.nodes {
 		fillIn := strings.NewReplacer("$(JOB_COMPLETION_INDEX)", strconv.Itoa(i), "=gpu", "=2", "train-0.train", j.nodes[0].address,
-			"=/cache", "="+j.caches[i], "s3://my-bucket/runs/exp1", strings.Replace(j.root, j.s3[1], j.s3[i], 1))
+			"=/cache", "="+j.caches[i], "=/memory", "=/dev/shm", "s3://my-bucket/runs/exp1", strings.Replace(j.root, j.s3[1], j.s3[i], 1))
 		args := []string{"unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-ec", enter, "sh"}
 		for _, arg := range slices.Concat(j.command, flags) {
 			args = append(args, fillIn.Replace(arg))

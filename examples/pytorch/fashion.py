@@ -53,6 +53,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--root", default="runs/fashion", help="path or URL")
     parser.add_argument("--cache-dir", help="a local folder that takes each save before the root does")
+    parser.add_argument("--memory-dir", help="a folder in a tmpfs, which takes a save of every step")
+    parser.add_argument("--memory-copies", type=int, default=0, help="how many other hosts get those too")
     parser.add_argument("--ddp", action="store_true", help="under torchrun, use DDP in place of FSDP2")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--examples", type=int, default=60_000, help="how many to train on")
@@ -86,8 +88,15 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
-    with ckpt.Saver(args.root, keep=ckpt.Keep(last=3), cache_dir=args.cache_dir) as saver:
-        steps = saver.steps(state, total=args.steps, every=args.save_every)
+    with ckpt.Saver(
+        args.root,
+        keep=ckpt.Keep(last=3),
+        cache_dir=args.cache_dir,
+        memory_dir=args.memory_dir,
+        memory_copies=args.memory_copies,
+    ) as saver:
+        memory_every = 1 if args.memory_dir else None
+        steps = saver.steps(state, total=args.steps, every=args.save_every, memory_every=memory_every)
         for _ in steps:
             images, labels = (tensor.to(device) for tensor in next(data))
             loss = nn.functional.cross_entropy(model(images / 255), labels)
