@@ -268,6 +268,16 @@ def saves_to_memory() -> None:
         assert resumed == (6, source)
         assert_same(got, want)
 
+    # Rank 0 stages a step that rank 1 cannot, and the store is empty: that must leave no trace.
+    train_until("damaged", 3, 1)
+    dist.barrier()
+    for file in Path(f"damaged-host-{RANK}").glob("*/*/*.slot.1.*/[0-9a-f]*"):
+        if file.read_bytes().startswith(b"{"):
+            file.write_bytes(file.read_bytes().swapcase())
+    resumed, got = train_until("damaged", None, 1)
+    assert resumed is None
+    assert_same(got, want)
+
 
 def sigterm() -> None:
     with pytest.raises(ckpt.Stopped) as stopped, ckpt.Saver("sigterm") as saver:

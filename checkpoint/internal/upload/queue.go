@@ -170,6 +170,7 @@ func (u *uploader) pick(agreed plan, overtake context.CancelCauseFunc) (picked *
 }
 
 func (u *uploader) recordCommit(summary format.Summary) {
+	u.writer.NoteCommit(summary.Number) // it may have been learned after an unknown outcome
 	u.update(func() {
 		u.giveUp(u.errReplaced(), func(up *upload) bool { return up.number() < summary.Number })
 		if len(u.queue) > 0 && u.queue[0].number() == summary.Number {

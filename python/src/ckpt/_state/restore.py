@@ -224,6 +224,8 @@ class Restore:
             found = session.load(self.stage, number)
             if found is None and self._in_place.has_overwritten:
                 raise Error("the checkpoint was removed while it was being read")
+        if found is None:  # this rank may have staged a save that another could not
+            self._generators, self.changes, self.keys_left_out, self._plan = None, {}, [], Plan()
         return found
 
     def roll_back(self, session: Session, number: Number) -> Checkpoint:

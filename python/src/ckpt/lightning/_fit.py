@@ -77,6 +77,8 @@ class Fit:
         if self._resumed:
             self._state.resume(loaded)
             self._loop.resume(loaded["loops"]["fit_loop"], self._position)
+        else:  # this rank may have staged a save that another could not
+            self._position = None
 
     def _stage(self, candidate: Candidate) -> Staged:
         first = candidate.values(0)
