@@ -41,16 +41,16 @@ def steps_with_dcp(args: argparse.Namespace, state: dict[str, torch.Tensor]) -> 
 
     step, saving = max(complete(), default=0), None
     if step:
-        dcp.load(state, checkpoint_id=args.folder / str(step))  # type: ignore[attr-defined]
+        dcp.load(state, checkpoint_id=args.folder / str(step))
     while True:
         yield step
         step += 1
         if step % args.every == 0:
-            if saving:
+            if isinstance(saving, concurrent.futures.Future):
                 saving.result()
             for old in complete()[:-1]:
                 shutil.rmtree(args.folder / str(old))
-            saving = dcp.async_save(state, checkpoint_id=args.folder / str(step))  # type: ignore[attr-defined,assignment]
+            saving = dcp.async_save(state, checkpoint_id=args.folder / str(step))
 
 
 def train(args: argparse.Namespace) -> None:

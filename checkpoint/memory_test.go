@@ -370,6 +370,24 @@ func TestTheRootJudgesTheMemory(t *testing.T) {
 	}
 }
 
+func TestARemovalAlsoGivesUpWhatWasSavedWhileItsCheckpointWasBeingWritten(t *testing.T) {
+	c := newCluster(t, 0)
+	var g gate
+	c.store, g = holdAt(c.store, func(call fstest.Call) bool { return call.Op == "Create" && call.Name == "ckpt-00000002/manifest.json" })
+	j := c.start("a")
+	j.store(1)
+	request := j.ranks[0].request(2)
+	request.Async = true
+	_, err := j.ranks[0].Save(t.Context(), request)
+	require.NoError(t, err)
+	j.remember(3)
+	close(g.opened)
+	j.close()
+	_, err = checkpoint.Store{FS: c.store}.Remove(t.Context(), []int64{2}, checkpoint.RemoveOptions{})
+	require.NoError(t, err)
+	c.start("a").resume(1, "store")
+}
+
 func TestASaveThatWouldWaitIsSkippedAndCounted(t *testing.T) {
 	c := newCluster(t, 0)
 	var g gate

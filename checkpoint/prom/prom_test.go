@@ -41,10 +41,12 @@ ckpt_bytes_total{event="save"} 10
 # TYPE ckpt_failures_total counter
 ckpt_failures_total{event="fallback"} 0
 ckpt_failures_total{event="load"} 0
+ckpt_failures_total{event="memory"} 0
 ckpt_failures_total{event="prune"} 0
 ckpt_failures_total{event="retry"} 0
 ckpt_failures_total{event="rollback"} 0
 ckpt_failures_total{event="save"} 1
+ckpt_failures_total{event="skip"} 0
 ckpt_failures_total{event="unhealthy"} 0
 ckpt_failures_total{event="upload"} 0
 `), "ckpt_last_step", "ckpt_bytes_total", "ckpt_failures_total"))

@@ -74,6 +74,7 @@ class Schedule:
         self._grace_ends = math.inf
         self._is_storing_last = False
         self._asks_jax_until: float | None = None
+        self._stored_step: int | None
         self._reset(0)
 
     def start_from(self, step: int, *, is_stored: bool = True) -> None:
@@ -87,7 +88,7 @@ class Schedule:
 
     def _reset(self, step: int) -> None:
         self._tried_step = self._memory_step = step
-        self._stored_step: int | None = step
+        self._stored_step = step
         # Whether the loop has gone on from memory, and has not saved since.
         self.owes_save = False
         self._goes_to_memory_too = self._must_save_apart = False

@@ -54,7 +54,7 @@ def own_address() -> str:
         family, kind, _, _, destination = socket.getaddrinfo(leader, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(destination)  # it only looks up the route, and sends nothing
-            address = probe.getsockname()[0]
+            address = str(probe.getsockname()[0])
         # On Debian the leader's own name is a loopback address, which the other hosts could not use.
         is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE", "")
         if not ipaddress.ip_address(address).is_loopback or is_one_host or leader in ("localhost", address):
