@@ -106,8 +106,7 @@ type File struct {
 	// and must give the same bytes until Release. Large page-aligned slices reach
 	// a local disk without being copied.
 	Write func(ctx context.Context, w io.Writer) error
-	// Stable lists memory that Write passes on, and that stays unchanged from then until
-	// Release. S3 and Azure are sent it without a copy, and so in larger requests.
+	// Stable lists memory that stays unchanged from its Write until Release, so that an upload need not copy it.
 	Stable [][]byte
 	// Scan, if set, returns what looks at the contents for values that are not finite.
 	// Without it, only a safetensors file with the right SizeHint is looked at.
