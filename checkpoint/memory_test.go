@@ -388,6 +388,28 @@ func TestARemovalAlsoGivesUpWhatWasSavedWhileItsCheckpointWasBeingWritten(t *tes
 	c.start("a").resume(1, "store")
 }
 
+func TestRanksThatTakeDifferentSavesKeepTheirCommonOne(t *testing.T) {
+	c := newCluster(t, 1)
+	j := c.start("a", "b")
+	j.remember(1)
+	saveOnOneRank := func(rank int, step int64) {
+		j.ranks[1-rank].SkipSaveToMemory()
+		hasBegun, err := j.ranks[rank].SaveToMemory(t.Context(), j.ranks[rank].request(step))
+		require.NoError(t, err)
+		require.True(t, hasBegun)
+	}
+	for step := int64(2); step < 6; step += 2 {
+		saveOnOneRank(0, step)
+		saveOnOneRank(1, step+1)
+		for step == 2 && (j.ranks[0].Memory().IsBusy || j.ranks[1].Memory().IsBusy) {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	j.close()
+	c.wipe("a")
+	c.start("a", "b").resume(1, "peer", "memory")
+}
+
 func TestASaveThatWouldWaitIsSkippedAndCounted(t *testing.T) {
 	c := newCluster(t, 0)
 	var g gate

@@ -64,6 +64,8 @@ type simJob struct {
 	// hosts has one for each rank, or is nil if the job does not save to memory.
 	hosts   []int
 	network *simNetwork
+	// skipper, if set, is a rank that skips its saves to memory.
+	skipper *checkpoint.Saver
 	loaded  []checkpoint.Info
 }
 

@@ -99,7 +99,7 @@ func (j *simJob) maySaveToMemory() {
 
 // saveToMemory has every rank make count saves at its own pace.
 func (j *simJob) saveToMemory(count int, async bool) (last int64) {
-	if j.hosts == nil {
+	if j == nil || j.hosts == nil {
 		return 0
 	}
 	first := int64(1000*j.index) + j.saves + 1
@@ -111,6 +111,10 @@ func (j *simJob) saveToMemory(count int, async bool) (last int64) {
 			state.value = 10*step + int64(rank)
 			state.pause("save to memory")
 			j.oracle.beginSave(j.index, step, j.worldSize, state.isPoisoned)
+			if j.savers[rank] == j.skipper {
+				j.skipper.SkipSaveToMemory()
+				continue
+			}
 			request := checkpoint.SaveRequest{Status: trainstatus.Status{Step: step}, Parts: []checkpoint.Part{state.part()}, Async: async, Last: j.isStopping}
 			hasBegun, err := j.savers[rank].SaveToMemory(j.processes[rank].ctx, request)
 			j.logf("job %d rank %d saves step %d to memory: %v %v", j.index, rank, step, hasBegun, err)
@@ -201,6 +205,13 @@ func (h *simRun) loseAtMostOneStep() {
 			h.oracle.count(event)
 		}
 	}
+	// A fenced job saves on, while its successor dies before it has saved.
+	if h.oneIn(2) {
+		h.startJob().kill()
+		j.saveToMemory(1, false)
+		time.Sleep(time.Second + time.Microsecond)
+		h.startJob().kill()
+	}
 	j.kill()
 }
 
@@ -214,7 +225,11 @@ func (j *simJob) trainUntilKilled() (confirmed int64) {
 	}
 	for range j.script.IntN(6) {
 		j.slowDown()
+		if j.oneIn(4) && !j.savers[0].Memory().NeedsLockstep {
+			j.skipper = j.savers[j.script.IntN(j.worldSize)]
+		}
 		step := j.saveToMemory(1, async)
+		j.skipper = nil
 		time.Sleep(time.Microsecond + j.upTo(2*time.Second))
 		if !slices.ContainsFunc(j.savers, func(saver *checkpoint.Saver) bool { return isBusy(saver) || saver.Memory().Step != step }) {
 			confirmed = step

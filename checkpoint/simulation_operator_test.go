@@ -76,7 +76,8 @@ func (h *simRun) removeNewest(ctx context.Context, store checkpoint.Store, liste
 	if err == nil {
 		end(done)
 	}
-	if err == nil && !newest.Abandoned && !slices.ContainsFunc(h.listSound(), func(info checkpoint.Info) bool { return info.Number > newest.Number }) {
+	withDamaged, _ := checkpoint.Store{FS: h.store}.List(h.t.Context())
+	if err == nil && !newest.Abandoned && !slices.ContainsFunc(withDamaged, func(info checkpoint.Info) bool { return info.Number > newest.Number }) {
 		h.oracle.giveUpMemory(h.jobs)
 	}
 	left := h.listSound()

@@ -11,10 +11,14 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
-// ErrNoRoom means that the folder's file system is too small for the slots.
+// ErrNoRoom means that the folder's file system, or the job's memory limit, is too small for the slots.
 var ErrNoRoom = errors.New("too little room for saves to memory")
+
+const tmpfsType = 0x01021994
 
 const adviceOnRoom = "give it more (Docker: --shm-size; Kubernetes: an emptyDir with medium Memory), or free what killed jobs have left with `ckpt free-memory`"
 
@@ -39,11 +43,18 @@ func (f *Folder) Reserve(rank int, size int64) error {
 	if err := unix.Statfs(f.path, &stat); err != nil {
 		return err
 	}
-	room := int64(stat.Bavail)*int64(stat.Bsize) + max(used, measure(f.path)) //nolint:unconvert // its type depends on the system
 	shares, needed := f.sumNeeds()
-	if stat.Blocks > 0 && 2*needed > room { // a tmpfs without a limit has no blocks
+	var lack error
+	if isInMemory := uint32(stat.Type) == tmpfsType; isInMemory { //nolint:unconvert // its type depends on the system
+		lack = mem.CheckRoom(2*needed - measure(f.path))
+	}
+	room := int64(stat.Bavail)*int64(stat.Bsize) + max(used, measure(f.path)) //nolint:unconvert // likewise
+	if stat.Blocks > 0 && 2*needed > room {                                   // a tmpfs without a limit has no blocks
+		lack = fmt.Errorf("%s has %d MiB", f.options.Dir, room>>20)
+	}
+	if lack != nil {
 		_ = os.Remove(mine)
-		return fmt.Errorf("%w: %s has %d MiB, and two slots for each of %d share(s) take %d MiB; %s", ErrNoRoom, f.options.Dir, room>>20, shares, (2*needed-1)>>20+1, adviceOnRoom)
+		return fmt.Errorf("%w: two slots for each of %d share(s) take %d MiB, and %w; %s", ErrNoRoom, shares, (2*needed-1)>>20+1, lack, adviceOnRoom)
 	}
 	f.pairOf(rank).hasRoom = true
 	return nil

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ckpt/ckpt/internal/host/wire"
+	"github.com/ckpt/ckpt/internal/mem"
 )
 
 const (
@@ -61,7 +62,7 @@ func (b *Buffer) Grow(size int64) (FreshPages, error) {
 		return FreshPages{}, nil
 	}
 	size = inHugePages(size)
-	if err := checkRoom(size - int64(old)); err != nil {
+	if err := mem.CheckRoom(size - int64(old)); err != nil {
 		return FreshPages{}, fmt.Errorf("a copy of the state takes %d bytes: %w", size, err)
 	}
 	if err := b.remap(int(size)); err != nil {

@@ -11,7 +11,7 @@ import (
 // Detach returns a private copy of the buffer, for a save that would hold the buffer for many steps. The copy is
 // made in the background once fill, which may be nil, is done. Its own Fill says when that is. It lasts until free is called.
 func (b *Buffer) Detach(fill *Fill) (_ *Buffer, free func(), _ error) {
-	if err := checkRoom(b.Size()); err != nil {
+	if err := mem.CheckRoom(b.Size()); err != nil {
 		return nil, nil, err
 	}
 	data, err := mem.Map(len(b.data))

@@ -1,7 +1,6 @@
 package buffers
 
 import (
-	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -30,17 +29,4 @@ func allocatePage(page []byte) {
 // freePages is only a hint: the range stays valid either way.
 func freePages(file *os.File, offset, size int64) {
 	_ = unix.Fallocate(int(file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, size)
-}
-
-// checkRoom fails where taking so much more memory would get the trainer killed.
-func checkRoom(more int64) error {
-	var info unix.Sysinfo_t
-	if unix.Sysinfo(&info) != nil {
-		return nil
-	}
-	unit := int64(info.Unit)
-	if total := int64(info.Totalram+info.Totalswap) * unit; more > total {
-		return fmt.Errorf("the machine has %d", total)
-	}
-	return checkCgroups(os.DirFS("/"), more-int64(info.Freeswap)*unit)
 }

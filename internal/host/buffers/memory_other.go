@@ -15,5 +15,3 @@ func createMemoryFile() (*os.File, error) {
 func allocatePage(page []byte) { clear(page) }
 
 func freePages(*os.File, int64, int64) {}
-
-func checkRoom(int64) error { return nil }

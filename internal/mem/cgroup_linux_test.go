@@ -1,12 +1,10 @@
-package buffers
+package mem
 
 import (
-	"context"
 	"testing"
 	"testing/fstest"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 )
 
 func TestCgroupsLimitGrowth(t *testing.T) {
@@ -31,18 +29,4 @@ func TestCgroupsLimitGrowth(t *testing.T) {
 		require.ErrorContains(t, checkCgroups(root, 401), "limit is 1000 bytes", name)
 	}
 	require.NoError(t, checkCgroups(fstest.MapFS{}, 1<<40))
-}
-
-func TestReserveGivesBackMemory(t *testing.T) {
-	b, err := New()
-	require.NoError(t, err)
-	defer b.Close()
-	for _, size := range []int64{8 * hugePageSize, 2 * hugePageSize, 0, 3 * hugePageSize} {
-		lent, err := b.Reserve(context.Background(), size)
-		require.NoError(t, err)
-		require.Equal(t, size, lent.Size)
-		var stat unix.Stat_t
-		require.NoError(t, unix.Fstat(int(b.File().Fd()), &stat))
-		require.Equal(t, size, stat.Blocks*512)
-	}
 }

@@ -1,13 +1,29 @@
-package buffers
+package mem
 
 import (
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
+
+// CheckRoom fails where taking so much more memory would get the job killed.
+func CheckRoom(more int64) error {
+	var info unix.Sysinfo_t
+	if unix.Sysinfo(&info) != nil {
+		return nil
+	}
+	unit := int64(info.Unit)
+	if total := int64(info.Totalram+info.Totalswap) * unit; more > total {
+		return fmt.Errorf("the machine has %d", total)
+	}
+	return checkCgroups(os.DirFS("/"), more-int64(info.Freeswap)*unit)
+}
 
 // A hierarchy says where one version of cgroups keeps a memory limit, and what counts toward it.
 type hierarchy struct {
