@@ -1,7 +1,9 @@
 """Loops over pytrees: they resume exactly, are refused if their state is stale, and heal."""
 
 import dataclasses
+import enum
 import gc
+import math
 import weakref
 
 import flax.struct
@@ -47,6 +49,29 @@ def test_train_state_with_copies_of_itself(root):
 
     state = assert_resumes_exactly(root, train)
     assert state["best"].tx is ADAM and state["past"][0].sharding.is_equivalent_to(sharded("x"), 2)
+
+
+class Phase(enum.Enum):
+    WARM_UP = 1
+    MAIN = 2
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [(Phase.WARM_UP, Phase.MAIN), (None, Phase.MAIN), ((), ("a", (1, Phase.MAIN))), (math.inf, 0.5)],
+)
+def test_a_static_field_that_training_has_changed_comes_back(root, first, later):
+    @flax.struct.dataclass
+    class Staged:
+        weight: jax.Array
+        phase: object = flax.struct.field(pytree_node=False)
+
+    for _ in range(2):
+        state = {"staged": Staged(jnp.zeros(2), first)}
+        with ckpt.Saver(root) as saver:
+            for _ in saver.steps(state, 1):
+                state["staged"] = Staged(state["staged"].weight + 1, later)
+        assert state["staged"].phase == later
 
 
 def test_a_pytree_that_a_load_cannot_make_is_refused(root):

@@ -1,6 +1,5 @@
 """What the kinds of pytrees, modules and variables share."""
 
-import math
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from ..._arrays.view import Array, Unsupported
 from .. import containers, values
 from ..object_kind import Filling, ObjectKind, Replacement, Saving, Surveying, Writer
 from ..values import Node, Value, child_path
+from . import statics
 
 # Names the class of a stored node. A load cannot make one without another to copy.
 CLASS = "pytree"
@@ -30,7 +30,8 @@ class NodeKind(ObjectKind):
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
         items = self.items(value)
         containers.KIND.survey(walk, items, path)
-        walk.facts("static").update((child_path(path, name), v) for name, v in _statics(value, items).items())
+        for name, node in statics.nodes_of(value, items).items():
+            walk.facts("static")[child_path(path, name)] = node
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         nodes = {key: walk.encode(v, child_path(path, key), writer) for key, v in self.items(value).items()}
@@ -41,8 +42,8 @@ class NodeKind(ObjectKind):
             raise Unsupported(f"a {type(value).__qualname__} here, and not in the checkpoint")
         items, stored = self.items(value), values.children_of(node) or {}
         new_items = containers.fill_matching(walk, items, stored, path)
-        statics = _changed_statics(walk, value, items, path)
-        return lambda: _with_statics(self.put(value, new_items()), statics)
+        changed = statics.changed(walk, value, items, path)
+        return lambda: statics.put(self.put(value, new_items()), changed)
 
     def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:
         items = self.items(like)
@@ -50,31 +51,8 @@ class NodeKind(ObjectKind):
         made = {key: walk.make(child, child_path(path, key), items[key]) for key, child in stored.items()}
         if walk.is_provisional():
             return like
-        statics = _changed_statics(walk, like, items, path)
-        return _with_statics(self.put(self.copy(like), items | made), statics)
-
-
-def _statics(value: Value, items: dict[Value, Value]) -> dict[str, Value]:
-    """Returns the plain attributes that are not among the items, such as a dropout layer's mode."""
-    return {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if name not in items
-        and not name.startswith("_")
-        and (type(item) in values.AS_THEY_ARE or (type(item) is float and math.isfinite(item)))
-    }
-
-
-def _changed_statics(walk: Filling, value: Value, items: dict[Value, Value], path: str) -> dict[str, Value]:
-    live, stored = walk.live_changes.get("static", {}), walk.stored_changes.get("static", {})
-    paths = {name: child_path(path, name) for name in (_statics(value, items) if live or stored else ())}
-    return {name: stored.get(at, live.get(at)) for name, at in paths.items() if at in stored or at in live}
-
-
-def _with_statics(value: Value, statics: dict[str, Value]) -> Value:
-    for name, item in statics.items():
-        object.__setattr__(value, name, item)
-    return value
+        changed = statics.changed(walk, like, items, path)
+        return statics.put(self.put(self.copy(like), items | made), changed)
 
 
 def example_for(walk: Filling, node: Node, path: str) -> Value:
