@@ -10,6 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ckpt
 from ckpt._arrays.memory import Memory
+from ckpt._engine import late_copy
+from ckpt._state.stillness import Stance
 
 WIDTH = 160  # the weights are large enough to be copied late
 
@@ -147,6 +149,46 @@ def test_a_rare_writer_fails_one_save(root, slow, write, when, caplog):
     steps = train(root, slow, state, lambda step: step == when and write(state["model"][0].weight))
     assert steps == [step for step in range(1, 8) if step != when]
     assert "model.0.weight changed before the optimizer's step" in caplog.text
+
+
+def test_a_writer_that_undoes_its_write_has_its_tensor_copied_at_once(root, slow):
+    state = make_state()
+    weight = state["model"][0].weight
+
+    def adversarial_pass(_):
+        before = weight.data.clone()
+        one_element(weight)
+        state["model"](torch.randn(4, WIDTH)).sum().backward()
+        weight.data.copy_(before)
+
+    assert len(train(root, slow, state, adversarial_pass, total=4)) == 4
+    assert slow.copies == 3 * 3
+
+
+def test_a_strided_tensor_is_sampled_too():
+    weight = torch.randn(8, 8, 3, 3).to(memory_format=torch.channels_last)
+    stance = Stance(weight, weight)
+    stance.take_sample()
+    assert not stance.differs_from(weight.contiguous())
+    uncounted(weight)
+    assert stance.differs_from(weight.contiguous())
+
+
+def test_a_save_commits_while_the_trainer_hangs(root, slow, monkeypatch):
+    monkeypatch.setattr(late_copy, "_LEAST_PATIENCE", 0.05)
+    barrier = threading.Lock()
+    barrier.acquire()
+
+    def evaluator():
+        wait_until(lambda: 3 in stored_steps(root))
+        barrier.release()
+
+    def hang(step):
+        if step == 3:
+            threading.Thread(target=evaluator).start()
+            assert barrier.acquire(timeout=60)
+
+    assert len(train(root, slow, make_state(), hang, total=4)) == 4
 
 
 def test_a_spoiled_save_is_made_up_for_at_the_next_step(root, slow):

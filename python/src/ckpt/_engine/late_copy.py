@@ -10,6 +10,9 @@ from .._arrays.memory import Memory
 from .._errors import Error, to_failure
 
 _POLL_INTERVAL = 0.005  # seconds
+# A call that outlasts a write of all the blocks at this speed, and this much more, is not such a write.
+_SLOWEST_WRITE = 100e6  # bytes a second
+_LEAST_PATIENCE = 2  # seconds
 
 # Raises if those blocks may have changed since the step's end. With True, it also looks at their copies.
 Check = Callable[[Sequence[int], bool], None]
@@ -73,9 +76,16 @@ class LateCopy:
             self._blocks.copy_out(self._memory, indexes=[i for i in batch if views[i].layout is not None])
 
     def _outlast_trainers_call(self) -> None:
-        """PyTorch counts a write only once it has ended, so one that is under way would go unseen."""
+        """PyTorch counts a write only once it has ended, so one that is under way would go unseen.
+
+        The wait has a limit, since the trainer may hang, or be at a barrier with one who awaits this save.
+        """
         place = self._trainers_place()
-        while not self._trainer_waits.wait(_POLL_INTERVAL):
+        size = sum(self._blocks.views[i].form.size for i in self._indexes)
+        # Polls are counted, so that time does not pass while the process is suspended.
+        for _ in range(int((_LEAST_PATIENCE + size / _SLOWEST_WRITE) / _POLL_INTERVAL)):
+            if self._trainer_waits.wait(_POLL_INTERVAL):
+                return
             if not self._trainer.is_alive() or self._trainers_place() != place:
                 return
 

@@ -47,13 +47,15 @@ class Overlap:
 
     def start(self) -> None:
         """Call it before the first step, and after a rollback."""
-        self._watched, self._unwatched = [], dict(self._optimizers)
+        self._end_watch()
+        self._unwatched = dict(self._optimizers)
         if "torch" in sys.modules:
             _install_hook()
         _running.add(self)
 
     def close(self) -> None:
         _running.discard(self)
+        self._end_watch()
         if self._copy:
             self._copy.wait()
 
@@ -71,6 +73,14 @@ class Overlap:
         elif self._is_rehearsal:
             self._watched = list(self._still_stances())
         Stance.take_checksums(self._watched)
+        for stance in self._watched:
+            stance.begin_watch()
+
+    def _end_watch(self) -> list[Stance]:
+        watched, self._watched = self._watched, []
+        for stance in watched:
+            stance.end_watch()
+        return watched
 
     def _without_known_writers(self, optimizers: Iterable[Value]) -> Iterator[tuple[Value, Array]]:
         objects = [*self._objects(), *self._optimizers.values()]
@@ -93,9 +103,9 @@ class Overlap:
         """Runs when an optimizer is about to write."""
         if self._copy:
             self._copy.wait(is_trainer=True)
-        watched, self._watched = self._watched, []
+        watched = self._end_watch()
         moved = [stance for stance in watched if stance.has_moved()]
-        unseen = [s for s in watched if not s.has_moved() and s.differs_from(s.values)]
+        unseen = [stance for stance in watched if stance.has_changed_unseen()]
         if unseen and not self._is_first_watch:
             raise UsageError(
                 f"a parameter of shape {list(unseen[0].parameter.shape)}, or its optimizer state, changes "
