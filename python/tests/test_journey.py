@@ -32,7 +32,11 @@ class User:
         subprocess.run([*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, package], check=True)
         subprocess.run([*pip, "install", *offline, "--target", site, *folder.glob("*.whl")], check=True)
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("CKPT_")}
-        self._env |= {"PYTHONPATH": str(site), "PATH": f"{site}/bin:/usr/bin:/bin"}
+        self._env |= {
+            "PYTHONPATH": str(site),
+            "PATH": f"{site}/bin:/usr/bin:/bin",
+            "CKPT_MEMORY_ADDRESS": "127.0.0.1",
+        }
 
     def start(self, *command, **env):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

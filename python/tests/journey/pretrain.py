@@ -36,7 +36,6 @@ with ckpt.Saver(
     pretrained=[model],
     memory_dir=f"{memory}/{rank}",
     memory_copies=1,
-    memory_address="127.0.0.1",
 ) as saver:
     steps = saver.steps(state, total, every=10, memory_every=1, overlap=True, in_place=True)
     print("from", steps.step, steps.resumed and steps.resumed.source, flush=True)

@@ -38,7 +38,7 @@ if spec.Overlap:
     state["weights"].grad = torch.from_numpy(weights_at(0) - weights_at(1))
     optimizer = state["optimizer"] = torch.optim.SGD([state["weights"]], lr=1)
 
-memory = {"memory_dir": spec.MemoryDir, "memory_copies": spec.MemoryCopies, "memory_address": "127.0.0.1"}
+os.environ["CKPT_MEMORY_ADDRESS"] = "127.0.0.1"
 saver = ckpt.Saver(
     spec.Root,
     keep=ckpt.Keep(last=spec.KeepLast),
@@ -48,7 +48,8 @@ saver = ckpt.Saver(
     max_chain=3,
     cache_dir=spec.CacheDir or None,
     events=note,
-    **(memory if spec.MemoryDir else {}),
+    memory_dir=spec.MemoryDir or None,
+    memory_copies=spec.MemoryCopies,
 )
 steps = saver.steps(
     state,
