@@ -56,3 +56,39 @@ def test_golden_state_loads(tmp_path):
     assert state["optimizer"].state[weight]["momentum_buffer"].tolist() == [[1, 1]]
     assert state["array"].tolist() == [3, 3]
     assert repr(state["plain"]) == repr(PLAIN)
+
+
+def new_trainer():
+    """Its step 3 is within an epoch and an accumulation, after a layer was unfrozen. No sum is rounded."""
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False))
+    for weight in model.parameters():
+        torch.nn.init.ones_(weight)
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=2**-4, momentum=0.5)
+    data = ckpt.Batches(torch.utils.data.DataLoader(torch.arange(1.0, 6).view(5, 1)))
+    return {"model": model, "optimizer": optimizer, "data": data}
+
+
+def train(root, total):
+    state = new_trainer()
+    with ckpt.Saver(root) as saver:
+        steps = saver.steps(state, total)
+        first = steps.step
+        for step in steps:
+            state["model"](next(state["data"])).sum().backward()
+            if step % 2:
+                state["optimizer"].step()
+                state["optimizer"].zero_grad()
+            if step == 1:
+                state["model"][0].requires_grad_(True)
+    return first, [weight.item() for weight in state["model"].parameters()]
+
+
+def test_golden_training_goes_on(tmp_path):
+    archive = ARCHIVE.with_name("training.zip")
+    if not archive.exists():
+        train(tmp_path / "new", 3)
+        shutil.make_archive(archive.with_suffix(""), "zip", tmp_path / "new")
+        raise AssertionError(f"{archive} was missing, and has been written")
+    shutil.unpack_archive(archive, tmp_path / "golden")
+    assert train(tmp_path / "golden", 6) == (3, train(tmp_path / "unbroken", 6)[1])
