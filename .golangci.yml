@@ -132,17 +132,6 @@ linters:
             - "!${config-path}/gpu/cuda/**"
           deny:
             - {pkg: github.com/ebitengine/purego, desc: it would make the ckpt binary dynamic}
-        pebble:
-          files:
-            - "!${config-path}/ps/disk/**"
-          deny:
-            - {pkg: github.com/cockroachdb, desc: only ps/disk uses Pebble}
-        disk:
-          files:
-            - "!${config-path}/{cmd,examples}/**"
-            - "!$test"
-          deny:
-            - {pkg: github.com/ckpt/ckpt/ps/disk, desc: linking Pebble is the program's choice}
         light-core:
           files:
             - "${config-path}/{fs,ps}/*.go"

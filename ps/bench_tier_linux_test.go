@@ -113,15 +113,14 @@ func BenchmarkDisk(b *testing.B) {
 // reportColdReads pulls uniform keys, and reads random pages of the same files on as many threads.
 func reportColdReads(b *testing.B, table *ps.SparseTable, dir string, rows int) {
 	const batches, threads = 4, 16
-	names, err := filepath.Glob(filepath.Join(dir, "*", "*.sst"))
+	names, err := filepath.Glob(filepath.Join(dir, "*", "rows"))
 	require.NoError(b, err)
 	var files []*os.File
 	for _, name := range names {
 		file, err := os.Open(name)
-		if err == nil { // or else a compaction has replaced it
-			defer file.Close()
-			files = append(files, file)
-		}
+		require.NoError(b, err)
+		defer file.Close()
+		files = append(files, file)
 	}
 	dropPages := func() {
 		for _, file := range files {

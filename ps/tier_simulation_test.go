@@ -126,11 +126,11 @@ func (c *fakeCold) Get(positions []uint64, fn func(int, []byte) error) error {
 	return err
 }
 
-func (c *fakeCold) Scan(first, _ uint64, fn func([]byte) error) error {
-	shard, err := c.current()[first>>58], c.disk.reads.next()
+func (c *fakeCold) Scan(number int, fn func(uint64, []byte) error) error {
+	shard, err := c.current()[number], c.disk.reads.next()
 	for _, position := range slices.Sorted(maps.Keys(shard)) {
 		if err == nil {
-			err = fn(shard[position])
+			err = fn(position, shard[position])
 		}
 	}
 	return err

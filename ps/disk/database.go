@@ -1,124 +1,143 @@
 package disk
 
 import (
-	"encoding/binary"
-	"errors"
-	"math"
 	"os"
+	"slices"
+	"sync"
 	"sync/atomic"
-
-	"github.com/cockroachdb/pebble/v2"
-	"github.com/cockroachdb/pebble/v2/bloom"
-	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/ckpt/ckpt/ps/internal/tiered"
 )
 
-const (
-	fileBytes  = 16 << 20
-	blockBytes = 8 << 10
-)
-
-// A database implements tiered.Cold. It is written only by ingesting whole files, so that a
-// failure reaches the caller, where a memtable's would come later and block all writes.
+// A database implements tiered.Cold. Each write adds a run to the shards that it touches, and
+// runs are merged in the background. All but the records themselves is in memory.
 type database struct {
-	reader
-	db      *pebble.DB
-	options *pebble.Options
-	files   *scratchFS
-	dir     *os.File
+	dir          *os.File
+	space        space
+	setGeometry  sync.Once // by the first value
+	filterBudget int64
+	lastRun      atomic.Uint32
+	isClosed     atomic.Bool
 
-	runs atomic.Int64
+	mu           sync.Mutex
+	current      *version
+	snapshots    int
+	isCompacting bool
+	compacted    sync.Cond
 }
 
-func openDatabase(folder Folder, dir *os.File, disk vfs.FS, cacheBytes int64) (*database, error) {
-	d := &database{dir: dir, files: &scratchFS{FS: vfs.NewMem(), disk: disk}}
-	d.options = &pebble.Options{
-		FS:                  d.files,
-		FormatMajorVersion:  pebble.FormatNewest,
-		CacheSize:           max(cacheBytes, 1<<20),
-		DisableWAL:          true,
-		DisableTableStats:   true,
-		MemTableSize:        64 << 10,
-		MaxManifestFileSize: 1 << 20,
-		Logger:              quietLogger{pebble.DefaultLogger},
-		// A read of damaged data is to fail, and not to end the process.
-		EventListener: &pebble.EventListener{DataCorruption: func(pebble.DataCorruptionInfo) {}},
-	}
-	d.options.Experimental.ReadSamplingMultiplier = -1
-	for level := range d.options.Levels {
-		d.options.TargetFileSizes[level] = fileBytes
-		d.options.Levels[level] = pebble.LevelOptions{BlockSize: blockBytes, FilterPolicy: bloom.FilterPolicy(10)}
-	}
-	d.options.ApplyCompressionSettings(func() pebble.DBCompressionSettings { return pebble.DBCompressionNone })
-	d.options.EnsureDefaults()
-	var err error
-	d.db, err = pebble.Open(dir.Name(), d.options)
-	d.reader = reader{folder, d.db}
-	return d, err
+func newDatabase(folder Folder, dir *os.File, rows file, cacheBytes int64) *database {
+	d := &database{dir: dir, space: space{file: rows, folder: folder}, filterBudget: max(cacheBytes, 1<<20), current: new(version)}
+	d.current.users.Store(1)
+	d.compacted.L = &d.mu
+	return d
 }
 
-type quietLogger struct{ pebble.Logger }
-
-func (quietLogger) Infof(string, ...any)  {}
-func (quietLogger) Errorf(string, ...any) {}
-
-func (d *database) Snapshot() tiered.Reader { return reader{d.folder, d.db.NewSnapshot()} }
-
-func (d *database) Close() {
-	d.reader.Close()
-	removeSubfolder(d.dir)
+// borrow returns the current version, which the caller closes.
+func (d *database) borrow() *version {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.current.users.Add(1)
+	return d.current
 }
 
-// A reader implements tiered.Reader.
-type reader struct {
-	folder Folder
-	source pebble.Reader
+func (d *database) Get(positions []uint64, fn func(i int, value []byte) error) error {
+	v := d.borrow()
+	defer v.Close()
+	return v.Get(positions, fn)
 }
 
-func keyAt(buffer []byte, position uint64) []byte {
-	return binary.BigEndian.AppendUint64(buffer[:0], position)
+func (d *database) Scan(shard int, fn func(position uint64, value []byte) error) error {
+	v := d.borrow()
+	defer v.Close()
+	return v.Scan(shard, fn)
 }
 
-// iterate returns the error of visit as it is, and describes the disk's.
-func (r reader) iterate(options *pebble.IterOptions, visit func(*pebble.Iterator) error) error {
-	it, err := r.source.NewIter(options)
-	if err != nil {
-		return r.folder.describe(err)
-	}
-	err = visit(it)
-	return errors.Join(err, r.folder.describe(it.Close()))
+type snapshot struct {
+	*version
+	of *database
 }
 
-func (r reader) Get(positions []uint64, fn func(i int, value []byte) error) error {
-	// Most lookups of a growing table are for keys that it lacks, so the last level's filters pay too.
-	return r.iterate(&pebble.IterOptions{UseL6Filters: true}, func(it *pebble.Iterator) (err error) {
-		var key []byte
-		// The next seek would forget an error.
-		for i := 0; i < len(positions) && err == nil && it.Error() == nil; i++ {
-			key = keyAt(key, positions[i])
-			found := it.SeekPrefixGE(key)
-			if found {
-				err = fn(i, it.Value())
-			}
+func (d *database) Snapshot() tiered.Reader {
+	d.mu.Lock()
+	d.snapshots++
+	d.mu.Unlock()
+	return snapshot{d.borrow(), d}
+}
+
+func (s snapshot) Close() {
+	s.version.Close()
+	s.of.mu.Lock()
+	defer s.of.mu.Unlock()
+	s.of.snapshots--
+	s.of.startCompacting()
+}
+
+func (d *database) Write(fill func(tiered.Put) error) error {
+	d.awaitCompactions()
+	var written []*run
+	var w *runWriter
+	finish := func() error {
+		r, err := w.finish()
+		w = nil
+		if err == nil {
+			written = append(written, r)
 		}
 		return err
-	})
-}
-
-func (r reader) Scan(first, last uint64, fn func(value []byte) error) error {
-	bounds := &pebble.IterOptions{LowerBound: keyAt(nil, first)}
-	if last < math.MaxUint64 {
-		bounds.UpperBound = keyAt(nil, last+1)
 	}
-	return r.iterate(bounds, func(it *pebble.Iterator) error {
-		for it.First(); it.Valid(); it.Next() {
-			if err := fn(it.Value()); err != nil {
+	err := fill(func(position uint64, value []byte) error {
+		if w != nil && tiered.ShardAt(position) != tiered.ShardAt(w.last) {
+			if err := finish(); err != nil {
 				return err
 			}
 		}
-		return nil
+		if w == nil {
+			d.setGeometry.Do(func() { d.space.geometry = geometryOf(len(value)) })
+			w = newRunWriter(&d.space, d.lastRun.Add(1))
+		}
+		return w.add(position, value)
 	})
+	if w != nil && err != nil {
+		w.abandon()
+	} else if w != nil {
+		err = finish()
+	}
+	if err == nil {
+		d.install(written, nil)
+	}
+	for _, r := range written {
+		r.release()
+	}
+	return err
 }
 
-func (r reader) Close() { _ = r.source.Close() }
+// install adds each run to its shard, in the place of those that it has merged or else as the newest.
+func (d *database) install(runs, merged []*run) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	old, shards := d.current, d.current.shards
+	for _, r := range runs {
+		shard := &shards[tiered.ShardAt(r.last)]
+		at := len(*shard)
+		if len(merged) > 0 {
+			at = slices.Index(*shard, merged[0])
+		}
+		*shard = slices.Replace(slices.Clone(*shard), at, at+len(merged), r)
+	}
+	d.current = newVersion(shards)
+	old.Close()
+	d.current.trimFilters(d.filterBudget)
+	d.compacted.Broadcast()
+	d.startCompacting()
+}
+
+func (d *database) Close() {
+	d.isClosed.Store(true)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for d.isCompacting {
+		d.compacted.Wait()
+	}
+	d.space.file.Close()
+	removeSubfolder(d.dir)
+}

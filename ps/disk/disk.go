@@ -1,8 +1,9 @@
-// Package disk lets a sparse table keep its cold rows in a local folder, in Pebble:
+// Package disk lets a sparse table keep its cold rows in a local folder:
 //
 //	config := ps.SparseConfig{Dim: 16, Memory: 512 << 20, Disk: disk.Folder("/scratch/rows")}
 //
-// Only programs that import this package link Pebble.
+// Rows have one size and a hash for a key, and need not outlive the process. So the store is far
+// simpler than a general one: sorted runs in one file, with their indexes in memory.
 package disk
 
 import (
@@ -12,7 +13,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/cockroachdb/pebble/v2/vfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/ckpt/ckpt/internal/rowstore"
@@ -26,20 +26,21 @@ type Folder string
 
 // Open implements ps.Disk.
 func (f Folder) Open(cacheBytes int64) (tiered.Cold, error) {
-	return f.open(vfs.Default, cacheBytes)
+	return f.open(cacheBytes, func(rows file) file { return rows })
 }
 
-func (f Folder) open(disk vfs.FS, cacheBytes int64) (tiered.Cold, error) {
+func (f Folder) open(cacheBytes int64, wrap func(file) file) (tiered.Cold, error) {
 	dir, err := f.claimSubfolder()
 	if err != nil {
 		return nil, f.describe(err)
 	}
-	db, err := openDatabase(f, dir, disk, cacheBytes)
+	rows, err := os.Create(filepath.Join(dir.Name(), "rows"))
 	if err != nil {
 		removeSubfolder(dir)
 		return nil, f.describe(err)
 	}
-	return db, nil
+	adviseRandom(rows)
+	return newDatabase(f, dir, wrap(rows), cacheBytes), nil
 }
 
 const subfolderPrefix = ".ckpt-rows-"

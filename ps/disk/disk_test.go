@@ -10,8 +10,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cockroachdb/pebble/v2/vfs"
-	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
@@ -24,23 +22,38 @@ import (
 // A faultyFolder fails all its reads, or all its writes, once a number of them have passed.
 type faultyFolder struct {
 	Folder
-	failure error
-	kind    errorfs.OpReadWrite
-	isArmed atomic.Bool
-	left    atomic.Int64
+	failure     error
+	failsWrites bool
+	isArmed     atomic.Bool
+	left        atomic.Int64
 }
 
 func (f *faultyFolder) Open(cacheBytes int64) (tiered.Cold, error) {
-	return f.open(errorfs.Wrap(vfs.Default, errorfs.InjectorFunc(func(op errorfs.Op) error {
-		if !f.isArmed.Load() || op.Kind.ReadOrWrite() != f.kind || op.Kind == errorfs.OpRemove {
-			return nil
-		}
-		left := f.left.Add(-1)
-		if left < 0 {
-			return f.failure
-		}
-		return nil
-	})), cacheBytes)
+	return f.open(cacheBytes, func(rows file) file { return faultyFile{rows, f} })
+}
+
+func (f *faultyFolder) fails(isWrite bool) bool {
+	return f.isArmed.Load() && isWrite == f.failsWrites && f.left.Add(-1) < 0
+}
+
+type faultyFile struct {
+	file
+	folder *faultyFolder
+}
+
+func (f faultyFile) ReadAt(b []byte, offset int64) (int, error) {
+	if f.folder.fails(false) {
+		return 0, f.folder.failure
+	}
+	return f.file.ReadAt(b, offset)
+}
+
+func (f faultyFile) WriteAt(b []byte, offset int64) (int, error) {
+	if f.folder.fails(true) {
+		n, _ := f.file.WriteAt(b[:len(b)/2], offset)
+		return n, f.folder.failure
+	}
+	return f.file.WriteAt(b, offset)
 }
 
 func newTable(t *testing.T, config ps.SparseConfig) *ps.SparseTable {
@@ -66,9 +79,9 @@ func push(table *ps.SparseTable, keys []uint64) error {
 
 func TestAFailedCallChangesNoRow(t *testing.T) {
 	for name, folder := range map[string]*faultyFolder{
-		"full disk":   {failure: syscall.ENOSPC, kind: errorfs.OpIsWrite},
-		"write error": {failure: syscall.EIO, kind: errorfs.OpIsWrite},
-		"read error":  {failure: syscall.EIO, kind: errorfs.OpIsRead},
+		"full disk":   {failure: syscall.ENOSPC, failsWrites: true},
+		"write error": {failure: syscall.EIO, failsWrites: true},
+		"read error":  {failure: syscall.EIO},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -122,7 +135,7 @@ func TestAFailedCallChangesNoRow(t *testing.T) {
 }
 
 func TestAFailureThatCannotBeReturnedStopsTheTable(t *testing.T) {
-	folder := &faultyFolder{Folder: Folder(t.TempDir()), failure: syscall.ENOSPC, kind: errorfs.OpIsWrite}
+	folder := &faultyFolder{Folder: Folder(t.TempDir()), failure: syscall.ENOSPC, failsWrites: true}
 	table := newTable(t, ps.SparseConfig{Memory: 1 << 10, Disk: folder})
 	keys := []uint64{1, 2, 3, 4, 5, 6, 7, 8, 9, 10}
 	require.NoError(t, push(table, keys))
@@ -145,13 +158,15 @@ func TestDamagedFilesFailASave(t *testing.T) {
 	flushed, err := table.Capture(t.Context(), checkpoint.CaptureRequest{})
 	require.NoError(t, err)
 	flushed.Release()
-	files, err := filepath.Glob(filepath.Join(dir, "*", "*.sst"))
+	files, err := filepath.Glob(filepath.Join(dir, "*", "rows"))
 	require.NoError(t, err)
 	require.NotEmpty(t, files)
 	for _, name := range files {
 		data, err := os.ReadFile(name)
 		require.NoError(t, err)
-		data[len(data)/2] ^= 1
+		for at := 100; at < len(data); at += maxExtentBytes {
+			data[at] ^= 1
+		}
 		require.NoError(t, os.WriteFile(name, data, 0o600))
 	}
 	saver, err := checkpoint.Open(t.Context(), memfs.NewDisk(), checkpoint.Options{})

@@ -2,7 +2,7 @@ package tiered
 
 import "sync/atomic"
 
-// Cold is a map on disk from positions to values. It is safe for concurrent use.
+// Cold is a map on disk from positions to values of one size. It is safe for concurrent use.
 type Cold interface {
 	Reader
 	// Write stores all that fill puts, in rising order of position, or else nothing.
@@ -18,8 +18,8 @@ type Put func(position uint64, value []byte) error
 type Reader interface {
 	// Get calls fn for those of the rising positions that have a value.
 	Get(positions []uint64, fn func(i int, value []byte) error) error
-	// Scan calls fn for each value from first to last, inclusive, in order.
-	Scan(first, last uint64, fn func(value []byte) error) error
+	// Scan calls fn for each value whose position is in a shard, in order.
+	Scan(shard int, fn func(position uint64, value []byte) error) error
 	// Close of a Cold deletes its files.
 	Close()
 }
@@ -43,7 +43,7 @@ func (c *sharedCold) release() {
 // noRows stands in for a Cold until there is something to write.
 type noRows struct{ Cold }
 
-func (noRows) Get([]uint64, func(int, []byte) error) error   { return nil }
-func (noRows) Scan(uint64, uint64, func([]byte) error) error { return nil }
-func (noRows) Snapshot() Reader                              { return noRows{} }
-func (noRows) Close()                                        {}
+func (noRows) Get([]uint64, func(int, []byte) error) error { return nil }
+func (noRows) Scan(int, func(uint64, []byte) error) error  { return nil }
+func (noRows) Snapshot() Reader                            { return noRows{} }
+func (noRows) Close()                                      {}

@@ -2,6 +2,7 @@ package tiered
 
 import (
 	"cmp"
+	"math/bits"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
@@ -22,8 +23,36 @@ type placed struct {
 	i        int
 }
 
+// sortByPosition first deals the items into about as many buckets. Positions are hashes, so few share one.
 func sortByPosition(items []placed) {
-	slices.SortFunc(items, func(a, b placed) int { return cmp.Compare(a.position, b.position) })
+	byPosition := func(a, b placed) int { return cmp.Compare(a.position, b.position) }
+	if len(items) < 2 {
+		return
+	}
+	least, most := items[0].position, items[0].position
+	for _, item := range items {
+		least, most = min(least, item.position), max(most, item.position)
+	}
+	shift := max(0, bits.Len64(most-least)-bits.Len(uint(len(items))))
+	ends := make([]int32, (most-least)>>shift+2)
+	for _, item := range items {
+		ends[(item.position-least)>>shift+1]++
+	}
+	for bucket := 1; bucket < len(ends); bucket++ {
+		ends[bucket] += ends[bucket-1]
+	}
+	for _, item := range slices.Clone(items) {
+		end := &ends[(item.position-least)>>shift]
+		items[*end] = item
+		*end++
+	}
+	start := int32(0)
+	for _, end := range ends[:len(ends)-1] {
+		if end-start > 1 {
+			slices.SortFunc(items[start:end], byPosition)
+		}
+		start = end
+	}
 }
 
 func (s *Store) nth(records []float32, i int) rowstore.Record {

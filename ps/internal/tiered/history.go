@@ -69,7 +69,7 @@ func (t *tracker) covers(stamp uint32) bool { return t.isRunning() && stamp >= t
 func (t *tracker) stop() { *t = tracker{maxListed: t.maxListed} }
 
 func (t *tracker) addChange(position uint64) {
-	changes := &t.shards[shardAt(position)]
+	changes := &t.shards[ShardAt(position)]
 	changes.changed++
 	if changes.changed <= int64(t.maxListed) {
 		changes.positions = append(changes.positions, position)
@@ -98,7 +98,7 @@ func (h *history) recount(st *state, position uint64) {
 		h.sinceExport.addChange(position)
 	}
 	if st.servedAt >= h.servedSince {
-		h.served[shardAt(position)]++
+		h.served[ShardAt(position)]++
 	}
 }
 

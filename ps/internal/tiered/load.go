@@ -50,7 +50,7 @@ func (l *Loader) Flush() error {
 	l.run = run[:0]
 	var added [rowstore.Shards]int64
 	for record := range slices.Chunk(rowstore.Record(run), s.hotStride()) {
-		added[shardAt(s.position(record.Key()))]++
+		added[ShardAt(s.position(record.Key()))]++
 	}
 	for shard, count := range added {
 		s.rows[shard].Add(count)

@@ -67,12 +67,13 @@ func (l layout) position(key uint64) uint64 { return rowrule.Mix(key) * uint64(l
 
 const shardSpan = math.MaxUint64/rowstore.Shards + 1
 
-func shardAt(position uint64) int { return int(position / shardSpan) }
+// ShardAt returns the shard that a position lies in.
+func ShardAt(position uint64) int { return int(position / shardSpan) }
 
 // scanShard decodes each record of a shard into the same memory.
 func (l layout) scanShard(from Reader, shard int, fn func(rowstore.Record) error) error {
-	record, first := make(rowstore.Record, l.hotStride()), uint64(shard)*shardSpan
-	return from.Scan(first, first+(shardSpan-1), func(value []byte) error {
+	record := make(rowstore.Record, l.hotStride())
+	return from.Scan(shard, func(_ uint64, value []byte) error {
 		if err := l.decode(record, value); err != nil {
 			return err
 		}

@@ -41,7 +41,7 @@ func New(width, servers int, budget int64, open Opener) *Store {
 	s := &Store{layout: layout{width, servers}, open: open, budget: budget, cold: &sharedCold{Cold: noRows{}}}
 	// Shards take turns to be evicted from, so each one's index is sized for twice the mean.
 	const indexBytes = 28
-	// The disk's cache counts twice, since the collector frees what it evicts only later.
+	// The disk's filters count twice, since the collector frees those it replaces only later.
 	s.capacity = (budget - 2*s.cacheBytes()) / int64(4*s.hotStride()+indexBytes)
 	s.evictAt.Store(s.capacity)
 	s.hot, s.history = rowstore.New(width+stateWidth, servers), newHistory(budget)
@@ -100,7 +100,7 @@ func (s *Store) Upsert(keys []uint64, fn func(i int, row []float32, created bool
 		st := stateOf(row)
 		created := st.has(isAbsent)
 		if created {
-			s.rows[shardAt(s.position(keys[i]))].Add(1)
+			s.rows[ShardAt(s.position(keys[i]))].Add(1)
 		}
 		st.flags = st.flags&^isAbsent | isDirty | isChanged | isTrained
 		fn(i, row[:s.width], created)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/ckpt/ckpt/internal/mem"
 	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
@@ -25,7 +26,7 @@ func (s *Store) freeze() (*view, error) {
 		return nil, err
 	}
 	s.cold.views.Add(1)
-	v := &view{layout: s.layout, cold: s.cold, snapshot: s.cold.Snapshot(), shows: func(rowstore.Record) bool { return true }}
+	v := &view{layout: s.layout, cold: s.cold, snapshot: s.cold.Snapshot()}
 	for shard := range v.counts {
 		v.counts[shard] = s.rows[shard].Load()
 		v.total += v.counts[shard]
@@ -80,23 +81,31 @@ func (v *view) Close() {
 	v.cold.release()
 }
 
-// Read fails rather than give other records than were counted, as when files have vanished.
+// Read fails rather than give other records than were counted.
 func (v *view) Read(shard int, buffer []float32, fn func(records []float32) error) error {
 	if buffer == nil {
 		buffer = v.Buffer()
 	}
 	buffer = buffer[:0]
 	var count int64
-	err := v.each(shard, func(record rowstore.Record) error {
-		buffer = append(buffer, record[:v.stride()]...)
+	stride := v.stride()
+	add := func(_ uint64, record []byte) error {
+		buffer = buffer[:len(buffer)+stride]
+		copy(mem.Bytes(buffer[len(buffer)-stride:]), record)
 		count++
-		if cap(buffer)-len(buffer) >= v.stride() {
+		if cap(buffer)-len(buffer) >= stride {
 			return nil
 		}
 		full := buffer
 		buffer = buffer[:0]
 		return fn(full)
-	})
+	}
+	var err error
+	if v.shows == nil { // no stamp matters, so nothing needs decoding
+		err = v.snapshot.Scan(shard, add)
+	} else {
+		err = v.each(shard, func(record rowstore.Record) error { return add(0, mem.Bytes(record)) })
+	}
 	if err != nil {
 		return err
 	}
@@ -106,7 +115,7 @@ func (v *view) Read(shard int, buffer []float32, fn func(records []float32) erro
 	return fn(buffer)
 }
 
-// each visits a shard's records in order, with their stamps.
+// each visits the records of a shard that shows accepts, in order, with their stamps.
 func (v *view) each(shard int, fn func(rowstore.Record) error) error {
 	ifShown := func(record rowstore.Record) error {
 		if !v.shows(record) {

@@ -1,0 +1,101 @@
+package disk
+
+import (
+	"errors"
+	"slices"
+)
+
+const (
+	// A lookup or a scan may have to look into every run of a shard, so writers wait while one has more than maxRuns.
+	maxRuns = 16
+	// While a snapshot is open, merging would take its cores and free no room. It waits for a shard with crowdedRuns.
+	crowdedRuns = 12
+	// Merging fewer than minMerge runs would rewrite rows too often.
+	minMerge = 3
+)
+
+// overdue returns the newest runs of a shard, from the oldest that is no larger than all after it.
+// Merging those keeps the runs few, and what they hold out of date about as small as what is current.
+func overdue(runs []*run) []*run {
+	from, newer := len(runs), 0
+	for i, r := range slices.Backward(runs) {
+		if r.records <= newer {
+			from = i
+		}
+		newer += r.records
+	}
+	if len(runs) >= crowdedRuns {
+		from = min(from, len(runs)-minMerge)
+	}
+	if len(runs)-from < minMerge {
+		return nil
+	}
+	return runs[from:]
+}
+
+// nextMerge picks among the shards the one with the most runs. The caller holds mu.
+func (d *database) nextMerge() (chosen []*run) {
+	most := 0
+	if d.snapshots > 0 {
+		most = crowdedRuns - 1
+	}
+	for _, runs := range d.current.shards {
+		if due := overdue(runs); due != nil && len(runs) > most {
+			chosen, most = due, len(runs)
+		}
+	}
+	return chosen
+}
+
+// startCompacting needs mu.
+func (d *database) startCompacting() {
+	if !d.isCompacting && !d.isClosed.Load() && d.nextMerge() != nil {
+		d.isCompacting = true
+		go d.compact()
+	}
+}
+
+// compact stops at a failure, which has changed nothing. The next write has it try again, and
+// whoever needs the same pages or the same room gets the error.
+func (d *database) compact() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var err error
+	for runs := d.nextMerge(); runs != nil && err == nil; runs = d.nextMerge() {
+		d.mu.Unlock() // the runs stay, since only this takes any away
+		err = d.mergeIntoOne(runs)
+		d.mu.Lock()
+	}
+	d.isCompacting = false
+	d.compacted.Broadcast()
+}
+
+var errClosed = errors.New("the rows are closed")
+
+func (d *database) mergeIntoOne(runs []*run) error {
+	w := newRunWriter(&d.space, d.lastRun.Add(1))
+	err := merge(runs, func(position uint64, value []byte) error {
+		if d.isClosed.Load() {
+			return errClosed
+		}
+		return w.add(position, value)
+	})
+	if err != nil {
+		w.abandon()
+		return err
+	}
+	merged, err := w.finish()
+	if err == nil {
+		d.install([]*run{merged}, runs)
+		merged.release()
+	}
+	return err
+}
+
+func (d *database) awaitCompactions() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for d.isCompacting && slices.ContainsFunc(d.current.shards[:], func(runs []*run) bool { return len(runs) > maxRuns }) {
+		d.compacted.Wait()
+	}
+}
