@@ -48,7 +48,7 @@ type Cache struct {
 	next     *queuedPass // left the queue, but has not begun
 	pass     *pass       // nil between passes
 	watch    tableWatch
-	prefetch *prefetch
+	prefetch *nextRows
 }
 
 // New returns a cache of table, whose weight and embedding must both use

@@ -12,8 +12,9 @@ import (
 	"github.com/ckpt/ckpt/internal/mem"
 )
 
-// chunkBytes is how much of a shard's rows moves to or from the table at a time.
-const chunkBytes = 4 << 20
+// chunkBytes is how much of a shard's rows moves to or from the table at a time. So little
+// stays in the processor's cache on its way.
+const chunkBytes = 1 << 20
 
 // A pass is an open working set.
 type pass struct {

@@ -74,7 +74,7 @@ func TestFailedFetchKeepsThePassQueued(t *testing.T) {
 	job.Train(touch(1))
 }
 
-// Rows this wide make a pass of 2,500 keys go back in three calls.
+// Rows this wide make a pass of 625 keys go back in three calls.
 func wideTable(t *testing.T) *ps.SparseTable {
 	table, err := ps.NewSparseTable(ps.SparseConfig{Dim: 1024}, ps.Place{})
 	require.NoError(t, err)
@@ -82,7 +82,7 @@ func wideTable(t *testing.T) *ps.SparseTable {
 }
 
 func TestFailedWriteBackCountsEachUpdateOnce(t *testing.T) {
-	b := cachetest.One(make([]uint64, 2500), slices.Repeat([]float32{1, 0, 0.25, 0}, 2500)...)
+	b := cachetest.One(make([]uint64, 625), slices.Repeat([]float32{1, 0, 0.25, 0}, 625)...)
 	for i := range b.Keys[0] {
 		b.Keys[0][i] = uint64(1 + i)
 	}

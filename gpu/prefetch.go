@@ -31,9 +31,9 @@ func (w *tableWatch) restart(ctx context.Context) (isUndisturbed bool) {
 	return isUndisturbed
 }
 
-// A prefetch is the rows of the next pass, gathered while the open one trains. Those that
+// nextRows are the rows of the next pass, gathered while the open one trains. Those that
 // both share are filled in by EndPass.
-type prefetch struct {
+type nextRows struct {
 	of     *queuedPass
 	cancel context.CancelFunc
 	work   errgroup.Group
@@ -51,7 +51,7 @@ func (c *Cache) startPrefetch() {
 		return
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	p := &prefetch{of: next, cancel: cancel, planned: make(chan struct{})}
+	p := &nextRows{of: next, cancel: cancel, planned: make(chan struct{})}
 	var open [][]uint64
 	for _, s := range c.pass.shards {
 		open = append(open, s.keys)
@@ -84,7 +84,7 @@ func countKeys(shards [][]uint64) (count int) {
 	return count
 }
 
-func (p *prefetch) readAhead(ctx context.Context, table Table, open [][]uint64, width int) error {
+func (p *nextRows) readAhead(ctx context.Context, table Table, open [][]uint64, width int) error {
 	var unshared [][]int32
 	for shard, keys := range p.of.shards {
 		carriedTo, others := matchKeys(open[shard], keys)
@@ -138,7 +138,7 @@ func readSome(ctx context.Context, read func(context.Context, []uint64, []float3
 }
 
 // carry takes the rows s.keys[start:end] of the ending pass, as eachChange gives them.
-func (p *prefetch) carry(ending *pass, s *shard, start, end int, changed []int, trained []float32) {
+func (p *nextRows) carry(ending *pass, s *shard, start, end int, changed []int, trained []float32) {
 	<-p.planned
 	if p.rows == nil {
 		return

@@ -3,8 +3,10 @@ package gpu
 import (
 	"math/bits"
 	"slices"
+	"unsafe"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/prefetch"
 )
 
 // blockKeys is how many lookups wait for memory together.
@@ -77,14 +79,10 @@ func (s keySet) eachSlot(keys []uint64, fn func(i, slot int)) {
 	}
 }
 
-// prefetch returns what it read and is not inlined, so that the loads are kept.
-//
-//go:noinline
-func (s keySet) prefetch(keys []uint64) (sum uint64) {
+func (s keySet) prefetch(keys []uint64) {
 	for _, key := range keys {
-		sum += s[s.home(key)]
+		prefetch.Line(unsafe.Pointer(&s[s.home(key)]))
 	}
-	return sum
 }
 
 func (s keySet) doubled() keySet {

@@ -1,8 +1,11 @@
 package gpu
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
 )
 
 // EndPass writes the changed rows back to the table and closes the pass. Where
@@ -32,31 +35,48 @@ func (c *Cache) EndPass(ctx context.Context) error {
 	return wrapError("free ended pass", c.replacePass(nil))
 }
 
-// writeBackShard returns a shard's changed rows. The shard then forgets those that
-// the table has acknowledged, so that they are never added twice.
-func (c *Cache) writeBackShard(ctx context.Context, s *shard, written *atomic.Uint64) error {
-	p, done := c.pass, 0
-	defer func() { s.first, s.keys, s.fetched = s.first+done, s.keys[done:], s.fetched[done*p.width:] }()
+// changedRows are those among one chunk of a shard, which ends before its key number end.
+type changedRows struct {
+	end              int
+	keys             []uint64
+	fetched, trained []float32
+}
 
-	var keys []uint64
-	var fetched []float32
-	return p.eachChange(ctx, s, func(end int, changed []int, trained []float32) error {
-		keys, fetched = keys[:0], fetched[:0]
+// writeBackShard returns a shard's changed rows, gathering each chunk while the one before
+// travels. The shard then forgets those that the table has acknowledged, so that they are never
+// added twice.
+func (c *Cache) writeBackShard(ctx context.Context, s *shard, written *atomic.Uint64) error {
+	p, gathered, done := c.pass, 0, 0
+	var sending errgroup.Group
+	next, last := new(changedRows), new(changedRows)
+	err := p.eachChange(ctx, s, func(end int, changed []int, trained []float32) error {
+		chunk := next
+		*chunk = changedRows{end, chunk.keys[:0], chunk.fetched[:0], append(chunk.trained[:0], trained...)}
 		for _, i := range changed {
-			keys, fetched = append(keys, s.keys[i]), append(fetched, p.row(s.fetched, i)...)
+			chunk.keys, chunk.fetched = append(chunk.keys, s.keys[i]), append(chunk.fetched, p.row(s.fetched, i)...)
 		}
-		if len(keys) > 0 {
-			if err := c.writeBackRows(ctx, keys, fetched, trained); err != nil {
-				return err
+		if c.prefetch != nil { // it is dropped if the write-back fails
+			c.prefetch.carry(p, s, gathered, end, changed, trained)
+		}
+		if err := sending.Wait(); err != nil {
+			return err
+		}
+		gathered, next, last = end, last, chunk
+		sending.Go(func() error {
+			if len(chunk.keys) > 0 {
+				if err := c.writeBackRows(ctx, chunk.keys, chunk.fetched, chunk.trained); err != nil {
+					return err
+				}
 			}
-		}
-		written.Add(uint64(len(keys)))
-		if c.prefetch != nil {
-			c.prefetch.carry(p, s, done, end, changed, trained)
-		}
-		done = end
+			written.Add(uint64(len(chunk.keys)))
+			done = chunk.end
+			return nil
+		})
 		return nil
 	})
+	err = cmp.Or(sending.Wait(), err)
+	s.first, s.keys, s.fetched = s.first+done, s.keys[done:], s.fetched[done*p.width:]
+	return err
 }
 
 // writeBackRows writes rows back. When an earlier attempt may have arrived without its

@@ -59,10 +59,11 @@ func (f *Format) CheckRows(what string, keys []uint64, rows []float32) error {
 	if err := CheckWidth(what, keys, rows, f.RowWidth); err != nil {
 		return err
 	}
+	allFinite := IsFinite(Largest(rows))
 	for i, key := range keys {
 		row := rows[i*f.RowWidth:][:f.RowWidth]
-		for j, x := range row {
-			if !IsFinite(x) && (j < f.WeightState || math.IsNaN(float64(x))) {
+		for j := 0; j < len(row) && !allFinite; j++ {
+			if x := row[j]; !IsFinite(x) && (j < f.WeightState || math.IsNaN(float64(x))) {
 				return fmt.Errorf("%s: %s of key %d is %v, not finite", what, f.Columns()[j], key, x)
 			}
 		}

@@ -1,10 +1,10 @@
 package rowstore
 
 import (
-	"runtime"
 	"unsafe"
 
 	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/prefetch"
 	"github.com/ckpt/ckpt/internal/rowrule"
 )
 
@@ -81,28 +81,21 @@ func (s *shard) serve(group []request, write bool, fn func(*shard, []request)) {
 	}
 }
 
-// warm sets the guesses and brings their records into the cache. Its first and
-// last loops have no branch that depends on a load, so their misses overlap.
+// warm sets the guesses, and starts their records on the way into the cache.
 func (s *shard) warm(group []request) {
 	if s.records.len == 0 {
 		return
 	}
-	var loaded entry
 	for _, r := range group {
-		loaded |= *s.index.at(s.index.home(r.tag))
+		prefetch.Line(unsafe.Pointer(s.index.at(s.index.home(r.tag))))
 	}
+	bytes := uintptr(min(s.records.stride, 32) * 4)
 	for i, r := range group {
 		if _, e := s.index.probe(s.index.home(r.tag), r.tag); e != 0 {
 			group[i].guess = s.records.address(e.id())
+			prefetch.Span(unsafe.Pointer(group[i].guess), bytes)
 		}
 	}
-	last := min(s.records.stride-1, 32) * 4
-	for _, r := range group {
-		if p := unsafe.Pointer(r.guess); p != nil {
-			loaded |= entry(*(*byte)(p) | *(*byte)(unsafe.Add(p, last/2)) | *(*byte)(unsafe.Add(p, last)))
-		}
-	}
-	runtime.KeepAlive(loaded)
 }
 
 func (s *shard) guessed(r request) Record { return unsafe.Slice(r.guess, s.records.stride) }

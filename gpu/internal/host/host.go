@@ -1,9 +1,8 @@
 // Package host is the back end that keeps a pass in main memory.
 //
 // A pass is far larger than the processor's caches, so most time goes to waiting
-// for memory. Go has no prefetch instruction, but a loop of independent loads has
-// the same effect, because its misses overlap. So each step works on a block of
-// keys, after such a loop has fetched what the block needs.
+// for memory. So each step works on a block of keys, and first prefetches what the
+// whole block needs.
 package host
 
 import (
@@ -11,9 +10,11 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
 	"github.com/ckpt/ckpt/internal/mem"
+	"github.com/ckpt/ckpt/internal/prefetch"
 )
 
 const (
@@ -27,6 +28,9 @@ type Engine struct {
 	config      engine.Config
 	memoryLimit int64
 	mergers     []merger // one for each thread
+	// spare is the memory of the last pass. Using it again spares the next a fault for every page.
+	spare    []byte
+	isClosed bool
 }
 
 // New returns an engine. A memory limit of 0 is none.
@@ -38,7 +42,28 @@ func New(config engine.Config, threads int, memoryLimit int64) *Engine {
 func (e *Engine) Shards() int { return 1 }
 
 // Close implements engine.Engine.
-func (e *Engine) Close() error { return nil }
+func (e *Engine) Close() error {
+	e.keepSpare(nil)
+	e.isClosed = true
+	return nil
+}
+
+func (e *Engine) keepSpare(memory []byte) {
+	if e.spare != nil {
+		mem.Unmap(e.spare)
+	}
+	e.spare = memory
+}
+
+// memoryFor returns at least need bytes, with arbitrary contents.
+func (e *Engine) memoryFor(need int) ([]byte, error) {
+	if memory := e.spare; need <= len(memory) && len(memory) <= need+need/4 {
+		e.spare = nil
+		return memory, nil
+	}
+	e.keepSpare(nil)
+	return mem.Map(need + need/8) // passes vary a little, and what is never touched costs nothing
+}
 
 // A row's record starts with these words, so that one miss fetches them all.
 const (
@@ -70,16 +95,18 @@ func (e *Engine) NewPass(shards [][]uint64) (engine.Pass, error) {
 		return nil, engine.TooLarge(fmt.Sprintf("a pass of %d keys", len(keys)), "the host", int64(need), e.memoryLimit)
 	}
 	var err error
-	p.memory, err = mem.Map(need)
+	p.memory, err = e.memoryFor(need)
 	if err != nil {
 		return nil, fmt.Errorf("%w for a pass of %d keys: %w", engine.ErrTooLarge, len(keys), err)
 	}
 	p.words, _ = engine.Carve[uint32](p.memory, len(keys)*p.recordWords)
 	floats, rest := engine.Carve[float32](p.memory, len(p.words))
 	buckets, _ := engine.Carve[uint32](rest, engine.Buckets(len(keys)))
+	clear(buckets)
 	p.floats, p.index = floats, buildIndex(buckets, keys)
 	for row, key := range keys {
-		p.words[row*p.recordWords+keyLow], p.words[row*p.recordWords+keyHigh] = uint32(key), uint32(key>>32)
+		header := p.words[row*p.recordWords:][:headerWords]
+		header[keyLow], header[keyHigh], header[placeWord] = uint32(key), uint32(key>>32), 0
 	}
 	return p, nil
 }
@@ -95,18 +122,14 @@ func (p *pass) row(row uint32) []float32 {
 	return p.floats[int(row)*p.recordWords+headerWords:][:p.width]
 }
 
-// prefetch reads both ends of each record, which often lie in different cache
-// lines. It returns what it read and is not inlined, so that the loads are kept.
-//
-//go:noinline
-func (p *pass) prefetch(rows []uint32) (sum uint32) {
+// prefetch starts the rows' records on their way into the cache.
+func (p *pass) prefetch(rows []uint32) {
+	bytes := uintptr(4 * min(p.recordWords, 32))
 	for _, row := range rows {
 		if row != noRow {
-			start := int(row) * p.recordWords
-			sum += p.words[start] + p.words[start+p.recordWords-1]
+			prefetch.Span(unsafe.Pointer(&p.words[int(row)*p.recordWords]), bytes)
 		}
 	}
-	return sum
 }
 
 func (p *pass) Write(_, first int, rows []float32) error {
@@ -124,7 +147,10 @@ func (p *pass) Read(_, first int, rows []float32) error {
 }
 
 func (p *pass) Free() error {
-	mem.Unmap(p.memory)
+	p.keepSpare(p.memory)
+	if p.isClosed {
+		p.keepSpare(nil)
+	}
 	*p = pass{}
 	return nil
 }

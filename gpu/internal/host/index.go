@@ -4,8 +4,10 @@ import (
 	"math"
 	"math/bits"
 	"slices"
+	"unsafe"
 
 	"github.com/ckpt/ckpt/gpu/internal/engine"
+	"github.com/ckpt/ckpt/internal/prefetch"
 )
 
 // noRow is the row of padding, and of a key that is not in the pass.
@@ -40,19 +42,14 @@ func buildIndex(buckets []uint32, keys []uint64) index {
 	return x
 }
 
-// start begins a probe for each key and prefetches its bucket, as pass.prefetch does.
-//
-//go:noinline
-func (x index) start(probes []probe, keys []uint64) (sum uint32) {
+// start begins a probe for each key, and prefetches its bucket.
+func (x index) start(probes []probe, keys []uint64) {
 	probes = probes[:len(keys)]
 	for i, key := range keys {
 		hash := engine.Hash(key)
 		probes[i] = probe{at: uint32(hash >> 32 * uint64(len(x.buckets)) >> 32), hash: uint32(hash)}
+		prefetch.Line(unsafe.Pointer(&x.buckets[probes[i].at]))
 	}
-	for _, p := range probes {
-		sum += x.buckets[p.at]
-	}
-	return sum
 }
 
 func (x index) advance(p *probe) {
