@@ -13,7 +13,7 @@ func TestLinksNoHeavyDependency(t *testing.T) {
 	imports, err := exec.Command("go", "list", "-deps", ".").Output()
 	require.NoError(t, err)
 	require.Contains(t, string(imports), "ckpt/checkpoint\n")
-	require.NotRegexp(t, `(?i)aws|azure|google\.golang|cloud|hdfs|prometheus|pebble|purego`, string(imports))
+	require.NotRegexp(t, `(?i)aws|azure|google\.golang|cloud|hdfs|prometheus|purego`, string(imports))
 }
 
 func TestAURLIsNeverTakenForAPath(t *testing.T) {

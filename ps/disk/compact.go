@@ -73,7 +73,11 @@ func (d *database) compact() {
 var errClosed = errors.New("the rows are closed")
 
 func (d *database) mergeIntoOne(runs []*run) error {
-	w := newRunWriter(&d.space, d.lastRun.Add(1))
+	records := 0
+	for _, r := range runs {
+		records += r.records
+	}
+	w := newRunWriter(&d.space, d.lastRun.Add(1), records)
 	err := merge(runs, func(position uint64, value []byte) error {
 		if d.isClosed.Load() {
 			return errClosed

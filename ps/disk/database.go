@@ -93,7 +93,7 @@ func (d *database) Write(fill func(tiered.Put) error) error {
 		}
 		if w == nil {
 			d.setGeometry.Do(func() { d.space.geometry = geometryOf(len(value)) })
-			w = newRunWriter(&d.space, d.lastRun.Add(1))
+			w = newRunWriter(&d.space, d.lastRun.Add(1), 0)
 		}
 		return w.add(position, value)
 	})

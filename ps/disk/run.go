@@ -110,8 +110,11 @@ type runWriter struct {
 }
 
 // newRunWriter returns a writer whose run has one user. It must be finished or abandoned.
-func newRunWriter(s *space, id uint32) *runWriter {
+// records is a guess at how many it will get.
+func newRunWriter(s *space, id uint32, records int) *runWriter {
 	w := &runWriter{run: &run{space: s, id: id}, buffer: s.borrowBuffer(), inPage: s.pageRecords}
+	pages := records/s.pageRecords + 1
+	w.firsts, w.words = make([]uint64, 0, pages), make([]uint64, 0, pages*s.filterWords())
 	w.users.Store(1)
 	return w
 }
@@ -156,9 +159,16 @@ func (w *runWriter) finish() (*run, error) {
 		return nil, err
 	}
 	w.buffers.Put(w.buffer)
-	w.firsts = slices.Clone(w.firsts) // without the room that growing left
-	w.filter.Store(new(slices.Clone(w.words)))
+	w.firsts = withoutRoom(w.firsts)
+	w.filter.Store(new(withoutRoom(w.words)))
 	return w.run, nil
+}
+
+func withoutRoom(words []uint64) []uint64 {
+	if cap(words) > len(words)+len(words)/8 {
+		return slices.Clone(words)
+	}
+	return words
 }
 
 func (w *runWriter) abandon() {

@@ -1,6 +1,7 @@
 package disk
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/ckpt/ckpt/internal/rowstore"
@@ -36,8 +37,14 @@ func (v *version) Close() {
 	}
 }
 
+var pageReaders = sync.Pool{New: func() any { return new(pageReader) }}
+
 func (v *version) Get(positions []uint64, fn func(i int, value []byte) error) error {
-	var reader pageReader
+	reader := pageReaders.Get().(*pageReader)
+	defer func() {
+		reader.run = nil
+		pageReaders.Put(reader)
+	}()
 	for i, position := range positions {
 		runs := v.shards[tiered.ShardAt(position)]
 		var value []byte

@@ -1,6 +1,8 @@
 package tiered
 
 import (
+	"slices"
+
 	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
@@ -106,10 +108,13 @@ func (s *Store) openCold() error {
 
 // writeRun sorts records of distinct keys, and writes them.
 func (s *Store) writeRun(count int, record func(i int) rowstore.Record) error {
-	order := make([]placed, count)
-	for i := range order {
-		order[i] = placed{s.position(record(i).Key()), i}
+	scratch := sortScratches.Get().(*sortScratch)
+	defer sortScratches.Put(scratch)
+	order := slices.Grow(scratch.items[:0], count)
+	for i := range count {
+		order = append(order, placed{s.position(record(i).Key()), i})
 	}
+	scratch.items = order
 	sortByPosition(order)
 	return s.cold.Write(func(put Put) error {
 		for _, next := range order {

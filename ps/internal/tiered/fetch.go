@@ -1,9 +1,7 @@
 package tiered
 
 import (
-	"cmp"
-	"math/bits"
-	"slices"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -14,46 +12,8 @@ const (
 	// batchKeys is how many rows the store's own work brings in at a time.
 	batchKeys = 8192
 	// An SSD needs many reads at once, and each reader costs as much as a few reads.
-	maxReaders, minReaderKeys = 16, 32
+	maxReaders, readerKeys = 16, 16
 )
-
-// A placed is item i of some list, with its position on disk.
-type placed struct {
-	position uint64
-	i        int
-}
-
-// sortByPosition first deals the items into about as many buckets. Positions are hashes, so few share one.
-func sortByPosition(items []placed) {
-	byPosition := func(a, b placed) int { return cmp.Compare(a.position, b.position) }
-	if len(items) < 2 {
-		return
-	}
-	least, most := items[0].position, items[0].position
-	for _, item := range items {
-		least, most = min(least, item.position), max(most, item.position)
-	}
-	shift := max(0, bits.Len64(most-least)-bits.Len(uint(len(items))))
-	ends := make([]int32, (most-least)>>shift+2)
-	for _, item := range items {
-		ends[(item.position-least)>>shift+1]++
-	}
-	for bucket := 1; bucket < len(ends); bucket++ {
-		ends[bucket] += ends[bucket-1]
-	}
-	for _, item := range slices.Clone(items) {
-		end := &ends[(item.position-least)>>shift]
-		items[*end] = item
-		*end++
-	}
-	start := int32(0)
-	for _, end := range ends[:len(ends)-1] {
-		if end-start > 1 {
-			slices.SortFunc(items[start:end], byPosition)
-		}
-		start = end
-	}
-}
 
 func (s *Store) nth(records []float32, i int) rowstore.Record {
 	return records[i*s.hotStride():][:s.hotStride()]
@@ -84,15 +44,20 @@ func (s *Store) fetch(keys []uint64, missed []placed) ([]float32, error) {
 		s.nth(records, j).SetKey(keys[m.i])
 		stateOf(s.nth(records, j)).flags = isAbsent
 	}
+	// Readers take a few keys at a time, so that a slow read holds up no long share.
+	var taken atomic.Int64
+	take := func() int { return int(taken.Add(readerKeys)) - readerKeys }
 	var readers errgroup.Group
-	each := max(minReaderKeys, len(missed)/maxReaders+1)
-	for first := 0; first < len(missed); first += each {
-		readers.Go(func() error {
-			return s.cold.Get(positions[first:min(first+each, len(missed))], func(j int, value []byte) error {
-				record := s.nth(records, first+j)
-				stateOf(record).flags = 0
-				return s.decode(record, value)
-			})
+	for range min(maxReaders, (len(missed)+readerKeys-1)/readerKeys) {
+		readers.Go(func() (err error) {
+			for first := take(); first < len(missed) && err == nil; first = take() {
+				err = s.cold.Get(positions[first:min(first+readerKeys, len(missed))], func(j int, value []byte) error {
+					record := s.nth(records, first+j)
+					stateOf(record).flags = 0
+					return s.decode(record, value)
+				})
+			}
+			return err
 		})
 	}
 	return records, readers.Wait()
