@@ -53,15 +53,9 @@ func (l rowLoader) loadTiered(ctx context.Context, store *tiered.Store) error {
 	const budgetPerStream = 256 << 20
 	streams := min(max(int(store.Budget()/budgetPerStream), 2), usualStreams())
 	return l.eachSegmentRange(ctx, streams, func(ctx context.Context, chain []*tableformat.Layer, from, to int) error {
-		loader, err := store.NewLoader(l.place.Server)
-		if err != nil {
-			return err
-		}
-		err = tableformat.StreamSegments(ctx, chain, from, to, func(records []float32) error { return loader.Add(l.convert(chain[0], records)) })
-		if err != nil {
-			return err
-		}
-		return loader.Flush()
+		return store.Load(l.place.Server, func(add func([]float32) error) error {
+			return tableformat.StreamSegments(ctx, chain, from, to, func(records []float32) error { return add(l.convert(chain[0], records)) })
+		})
 	})
 }
 

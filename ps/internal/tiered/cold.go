@@ -5,7 +5,7 @@ import "sync/atomic"
 // Cold is a map on disk from positions to values of one size. It is safe for concurrent use.
 type Cold interface {
 	Reader
-	// Write stores all that fill puts, in rising order of position, or else nothing.
+	// Write stores all that fill puts, in rising order of position, or else nothing. fill may itself write.
 	Write(fill func(put Put) error) error
 	// Snapshot returns the values as they are now. It is closed before the Cold is.
 	Snapshot() Reader

@@ -2,6 +2,7 @@ package tiered
 
 import (
 	"slices"
+	"sync"
 
 	"github.com/ckpt/ckpt/internal/rowstore"
 )
@@ -57,25 +58,25 @@ func (s *Store) evict(wanted int64) error {
 
 // flush writes every changed row to disk. They stay hot.
 func (s *Store) flush() error {
-	const minRunRecords = 1 << 15
-	var dirty []rowstore.Record
-	for shard := range rowstore.Shards {
+	openCold := sync.OnceValue(s.openCold)
+	return eachShard(func(shard int) error {
+		var dirty []rowstore.Record
 		s.hot.EachInShard(shard, func(record rowstore.Record) {
 			if stateOf(record).has(isDirty) {
 				dirty = append(dirty, record)
 			}
 		})
-		if len(dirty) >= minRunRecords {
-			if err := s.writeBack(dirty); err != nil {
-				return err
-			}
-			dirty = dirty[:0]
+		if len(dirty) == 0 {
+			return nil
 		}
-	}
-	return s.writeBack(dirty)
+		if err := openCold(); err != nil {
+			return err
+		}
+		return s.writeBack(dirty)
+	})
 }
 
-// writeBack takes hot records, and makes them clean.
+// writeBack takes hot records, and makes them clean. Calls for different shards may overlap once the disk is open.
 func (s *Store) writeBack(dirty []rowstore.Record) error {
 	if len(dirty) == 0 {
 		return nil

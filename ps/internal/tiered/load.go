@@ -7,53 +7,69 @@ import (
 	"github.com/ckpt/ckpt/internal/rowstore"
 )
 
-// A Loader fills a store that is not in use yet, straight to disk. Several may work at once,
-// and no key may come twice.
-type Loader struct {
+// Load fills a store that is not in use yet, straight to disk, with the records that read adds as a
+// view gives them. It passes over those of other servers. Several calls may work at once, and no
+// key may come twice.
+func (s *Store) Load(server int, read func(add func(records []float32) error) error) error {
+	s.access.Lock()
+	err := s.openCold()
+	s.access.Unlock()
+	if err != nil {
+		return err
+	}
+	l := &loader{store: s, server: server, record: make(rowstore.Record, s.hotStride())}
+	err = s.cold.Write(func(put Put) error {
+		return read(func(records []float32) error { return l.add(records, put) })
+	})
+	if err != nil {
+		return err
+	}
+	for shard, count := range l.added {
+		s.rows[shard].Add(count)
+	}
+	return l.writeUnsorted()
+}
+
+// A loader puts records on the disk as they come while their positions rise, as they do when a table
+// with a disk has saved them. It sorts the others in batches.
+type loader struct {
 	store  *Store
 	server int
-	run    []float32
+	added  [rowstore.Shards]int64
+
+	record   rowstore.Record // with an empty state
+	last     uint64          // the highest position so far
+	unsorted []float32
 }
 
-// NewLoader returns a loader that passes over the records of other servers.
-func (s *Store) NewLoader(server int) (*Loader, error) {
-	s.access.Lock()
-	defer s.access.Unlock()
-	return &Loader{store: s, server: server}, s.openCold()
-}
-
-// Add takes records as a view gives them.
-func (l *Loader) Add(records []float32) error {
+func (l *loader) add(records []float32, put Put) error {
 	s := l.store
-	runFloats := int(min(max(s.budget/128, 1<<20), 64<<20) / 4)
-	if l.run == nil {
-		l.run = make([]float32, 0, min(runFloats+s.hotStride(), 1<<20))
-	}
-	var noState [stateWidth]float32
+	batchFloats := int(min(max(s.budget/128, 1<<20), 64<<20) / 4)
 	for record := range slices.Chunk(rowstore.Record(records), s.stride()) {
 		if server, _ := rowstore.Locate(rowrule.Mix(record.Key()), s.servers); server != l.server {
 			continue
 		}
-		l.run = append(append(l.run, record...), noState[:]...)
-		if len(l.run) >= runFloats {
-			if err := l.Flush(); err != nil {
-				return err
-			}
+		position := s.position(record.Key())
+		l.added[ShardAt(position)]++
+		copy(l.record, record)
+		var err error
+		if position > l.last {
+			l.last, err = position, put(position, s.encode(l.record))
+		} else {
+			l.unsorted = append(l.unsorted, l.record...)
+		}
+		if err == nil && len(l.unsorted) >= batchFloats {
+			err = l.writeUnsorted()
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// Flush writes what has been added. It is called last.
-func (l *Loader) Flush() error {
-	s, run := l.store, l.run
-	l.run = run[:0]
-	var added [rowstore.Shards]int64
-	for record := range slices.Chunk(rowstore.Record(run), s.hotStride()) {
-		added[ShardAt(s.position(record.Key()))]++
-	}
-	for shard, count := range added {
-		s.rows[shard].Add(count)
-	}
-	return s.writeRun(len(run)/s.hotStride(), func(i int) rowstore.Record { return s.nth(run, i) })
+func (l *loader) writeUnsorted() error {
+	s, batch := l.store, l.unsorted
+	l.unsorted = batch[:0]
+	return s.writeRun(len(batch)/s.hotStride(), func(i int) rowstore.Record { return s.nth(batch, i) })
 }
