@@ -77,11 +77,12 @@ func (d *database) Write(fill func(tiered.Put) error) error {
 	d.awaitCompactions()
 	var written []*run
 	var w *runWriter
+	expected := 0 // shards are about equally large
 	finish := func() error {
 		r, err := w.finish()
 		w = nil
 		if err == nil {
-			written = append(written, r)
+			written, expected = append(written, r), r.records+r.records/32
 		}
 		return err
 	}
@@ -93,7 +94,7 @@ func (d *database) Write(fill func(tiered.Put) error) error {
 		}
 		if w == nil {
 			d.setGeometry.Do(func() { d.space.geometry = geometryOf(len(value)) })
-			w = newRunWriter(&d.space, d.lastRun.Add(1), 0)
+			w = newRunWriter(&d.space, d.lastRun.Add(1), expected)
 		}
 		return w.add(position, value)
 	})
