@@ -375,3 +375,45 @@ def test_an_abstract_start(root):
         return state
 
     assert_resumes_exactly(root, train, stops=(1, 2))
+
+
+class Counting(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jnp.zeros(2))
+        self.seen, self.settings, self._count, self.heat = [], {"noise": 1.0}, 0, np.float32(1)
+
+
+def test_plain_attributes_of_nnx_come_back(root):
+    def train(root, total):
+        model = Counting()
+        with ckpt.Saver(root) as saver:
+            for step in saver.steps({"model": model}, total):
+                model.w[...] += 1
+                model.seen.append(step)
+                model.settings["noise"] /= 2
+                model._count, model.heat = model._count + 1, model.heat / 2
+                model.late = getattr(model, "late", 0) + 1
+        return repr((model.seen, model.settings, model._count, model.heat, model.late))
+
+    train(root, 2)
+    train(root, 3)
+    assert train(root, 5) == train(root.parent / "unbroken", 5)
+
+
+def test_an_optimizer_that_training_has_replaced_is_refused_until_it_is_set(root):
+    def new_state(rate):
+        return {"train": TrainState.create(apply_fn=None, params={"w": jnp.zeros(2)}, tx=optax.adam(rate))}
+
+    def train(first_rate, total):
+        state = new_state(first_rate)
+        with ckpt.Saver(root) as saver:
+            for step in saver.steps(state, total):
+                params = {"w": jnp.full(2, step + 1.0)}
+                state["train"] = state["train"].replace(params=params, tx=optax.adam(0.1))
+
+    train(1.0, 2)
+    assert load(root, new_state(1.0))["train"].params["w"][0] == 2
+    with pytest.raises(ckpt.IncompatibleError, match="train.tx is another function"):
+        train(1.0, 3)
+    train(0.1, 3)
+    train(0.5, 4)  # now it is the script's own choice

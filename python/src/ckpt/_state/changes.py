@@ -42,6 +42,13 @@ def compare(start: Facts, now: Facts, *, going_back: bool) -> Changes:
             changes[aspect] = {
                 path: values[path] for path in after if before.get(path, after[path]) != after[path]
             }
+            if aspect == "static" and not going_back:  # also those that an old pytree has gained
+                old = start.get("keys", {})
+                changes[aspect] |= {
+                    path: after[path]
+                    for path in after.keys() - before.keys()
+                    if path.rpartition(".")[0] in old
+                }
         else:
             counts_new = going_back or aspect in ("parameter", "buffer")
             paths = before | after if counts_new else before

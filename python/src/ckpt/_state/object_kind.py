@@ -88,6 +88,7 @@ class Filling(Protocol):
     bend: Bend
     document: Node
     plan: Plan
+    is_for_trainer: bool  # and not for a Reader
     ranks: Ranks
     saved_world_size: int
     survey: Surveyed

@@ -53,7 +53,7 @@ class Planner:
         self.stored_changes: Changes = document.get("changed", {})
         self.live_changes = live_changes or {}
         self.extras_read: list[str] = []
-        self._candidate, self._is_for_trainer = candidate, is_for_trainer
+        self._candidate, self.is_for_trainer = candidate, is_for_trainer
         self._objects: dict[str, str] = document.get("objects", {})
         self._reformed = self.stored_changes.get("form", {}) | self.live_changes.get("form", {})
         self._object_path: str | None = None  # of the one that is being filled
@@ -69,7 +69,7 @@ class Planner:
         for key in state:
             if key not in stored and key not in dropped:
                 advice = "; to add it, load the other keys with saver.load, and save them all once"
-                self.plan.note_missing(str(key), advice if self._is_for_trainer else "")
+                self.plan.note_missing(str(key), advice if self.is_for_trainer else "")
         new_items = containers.fill_items(self, dict(state), stored, "")
 
         def change() -> None:
@@ -234,7 +234,7 @@ class Planner:
                 return like
             tag = tag_of(node)
             if tag and (
-                made := filling.make_pytree(self, node, path, like, is_for_trainer=self._is_for_trainer)
+                made := filling.make_pytree(self, node, path, like, is_for_trainer=self.is_for_trainer)
             ):
                 return made()
             if tag and (library := kind_of_tag(tag)):
@@ -274,7 +274,7 @@ class Planner:
         if kind and not kind.is_container:
             self.fill(like, node, path)
             return True
-        if self._is_for_trainer and path != self._object_path:
+        if self.is_for_trainer and path != self._object_path:
             raise Unsupported(
                 f"a {self._objects[path]} in the checkpoint, and a load cannot make one; "
                 "make it before the load, also if training needs it only later"
@@ -282,7 +282,7 @@ class Planner:
         return False
 
     def _make_other(self, tag: str, node: Node, path: str, like: Value, parameter: Array) -> Value:
-        if tag == "$record" and not self._is_for_trainer and _is_optax_missing(node):
+        if tag == "$record" and not self.is_for_trainer and _is_optax_missing(node):
             return self.make_anew({"$dict": node[tag]}, path)
         if kind := registry.kind_of_tag(tag):
             return kind.make(self, node, path, like, parameter)
@@ -297,7 +297,7 @@ class Planner:
             return value
         if tag in ("$code", "$elsewhere", "$lazy"):
             here = references.name_of_code(like) if tag == "$code" else type(like).__qualname__
-            if self._is_for_trainer and tag != "$lazy" and here != node[tag]:
+            if self.is_for_trainer and tag != "$lazy" and here != node[tag]:
                 raise Unsupported(f"{node[tag]} in the checkpoint, and not here; set it before the load")
             return like
         return values.decode_scalar(node)

@@ -2,6 +2,9 @@
 
 import contextlib
 import enum
+import hashlib
+import inspect
+import weakref
 
 from ..._arrays.view import Unsupported
 from .. import values
@@ -9,22 +12,39 @@ from ..classes import find_class, name_of
 from ..object_kind import Filling
 from ..values import Node, Value, child_path
 
+_CODE = "$code"
+_DEEPEST = 16
+# A function keeps its first description, whatever becomes of its variables.
+_descriptions: "weakref.WeakKeyDictionary[Value, str]" = weakref.WeakKeyDictionary()
+
 
 def nodes_of(value: Value, items: dict[Value, Value]) -> dict[str, Node]:
-    """Takes the plain ones: numbers and the like, members of enums, and tuples of those."""
+    """Takes plain values, members of enums and functions, also in tuples, lists and dicts."""
     nodes = {}
     for name, item in getattr(value, "__dict__", {}).items():
-        if name not in items and not name.startswith("_"):
+        if name not in items and not name.startswith(("_pytree__", "__")):
             with contextlib.suppress(Unsupported):
-                nodes[name] = _encode(item)
+                nodes[name] = (
+                    {_CODE: _describe(item, _DEEPEST)} if _is_code(item) else _encode(item, _DEEPEST)
+                )
     return nodes
 
 
 def changed(walk: Filling, value: Value, items: dict[Value, Value], path: str) -> dict[str, Value]:
-    """Returns those that the load is to set."""
+    """Returns those that the load is to set. It cannot make a function."""
     nodes = walk.live_changes.get("static", {}) | walk.stored_changes.get("static", {})
-    paths = {name: child_path(path, name) for name in (nodes_of(value, items) if nodes else ())}
-    return {name: _decode(nodes[at], getattr(value, name)) for name, at in paths.items() if at in nodes}
+    own = {at.rpartition(".")[2]: node for at, node in nodes.items() if at.rpartition(".")[0] == path}
+    live = nodes_of(value, items) if own else {}
+    wanted = {name: node for name, node in own.items() if name not in items and node != live.get(name)}
+    for name in [name for name, node in wanted.items() if values.tag_of(node) == _CODE]:
+        del wanted[name]
+        if name in live and walk.is_for_trainer:
+            walk.plan.misfit(
+                child_path(path, name),
+                "is another function here than in the checkpoint, since training replaces it; set it before "
+                "the load, or keep what changes in the state, as optax.inject_hyperparams does",
+            )
+    return {name: _decode(node, getattr(value, name, None)) for name, node in wanted.items()}
 
 
 def put(value: Value, statics: dict[str, Value]) -> Value:
@@ -33,19 +53,38 @@ def put(value: Value, statics: dict[str, Value]) -> Value:
     return value
 
 
-def _encode(item: Value) -> Node:
+def _is_code(item: Value) -> bool:
+    """Optax's transformations are tuples of functions."""
+    return inspect.isfunction(item) or (isinstance(item, tuple) and any(map(inspect.isfunction, item)))
+
+
+def _describe(item: Value, depth: int) -> str:
+    """Is the same in every process for a function that was made in the same way."""
+    if isinstance(item, tuple) and depth:
+        return ",".join(_describe(part, depth - 1) for part in item)
+    if not (inspect.isfunction(item) and depth):
+        return repr(item) if type(item) in values.SCALARS else ""
+    if item not in _descriptions:
+        parts = [item.__qualname__]
+        for cell in item.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                parts.append(_describe(cell.cell_contents, depth - 1))
+        _descriptions[item] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+    return _descriptions[item]
+
+
+def _encode(item: Value, depth: int) -> Node:
     if isinstance(item, enum.Enum):
-        return {"$enum": _encode(item.value), "class": name_of(type(item))}
-    if type(item) is tuple:
-        return list(map(_encode, item))
-    if type(item) not in values.SCALARS:
-        raise values.unsupported(item)
-    return values.encode_scalar(item)
+        return {"$enum": _encode(item.value, depth), "class": name_of(type(item))}
+    children = values.items_of(item)
+    if children is None or not depth:
+        return values.encode_scalar(item)
+    return values.encode_container(item, {key: _encode(child, depth - 1) for key, child in children})
 
 
 def _decode(node: Node, like: Value) -> Value:
-    if type(node) is list:
-        return tuple(_decode(child, None) for child in node)
+    if (children := values.children_of(node)) is not None:
+        return values.decode_container(node, {key: _decode(child, None) for key, child in children.items()})
     if values.tag_of(node) != "$enum":
         return values.decode_scalar(node)
     cls = type(like)
