@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from . import _peers
-from ._engine import memory_saves
-from ._engine.memory_saves import Destination, MemoryStatus
+from ._engine.memory_schedule import MemorySchedule, Save, Vote, passes
 from ._engine.position import Ending
-from ._engine.session import Outcome, Session
+from ._engine.session import Session
 from ._engine.stop_signals import StopSignals, launchers_grace, report_stop
 from ._errors import DivergedError, Error, FencedError, Stopped, UsageError, log
 from ._state.overlap import Overlap
@@ -21,11 +20,7 @@ from ._types import check_positive
 DEFAULT_MAX_FAILED_SAVES = 3
 _MEETING_INTERVAL = 0.25  # seconds
 _NOTICE_DELAY = 3  # seconds; JAX looks for a signal once a second
-_SLOTS = 2  # in memory, for each share
 _VERDICT_INTERVAL = 0.02  # seconds between two questions to the host, while a save is being written
-
-# Starts the save of the current step, in the background or not. It may be called twice.
-Save = Callable[[bool], Outcome]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +59,11 @@ class Schedule:
     ) -> None:
         """objects returns what is being trained and what works on it, for overlap."""
         self.signals = StopSignals(self._start_grace)
-        # The loop hands these two to each save.
-        self.destination = Destination.STORE
+        self.memory = MemorySchedule(session, options.memory_every, background=options.background)
+        # The loop hands it to each save.
         self.overlap = Overlap(objects, is_rehearsal=bool(session.observer)) if options.overlap else None
         self._session, self._options = session, options
         self._meetings = _Meetings(session.ranks.world_size, options, session.patience)
-        self._memory_every = options.memory_every if session.has_memory else None
-        self._memory: MemoryStatus | None = None  # as of the last step that was due
         self._grace_ends = math.inf
         self._is_storing_last = False
         self._asks_jax_until: float | None = None
@@ -87,11 +80,9 @@ class Schedule:
             self.overlap.start()
 
     def _reset(self, step: int) -> None:
-        self._tried_step = self._memory_step = step
-        self._stored_step = step
+        self._tried_step = self._stored_step = step
         # Whether the loop has gone on from memory, and has not saved since.
         self.owes_save = False
-        self._goes_to_memory_too = self._must_save_apart = False
         self._started_step: int | None = None  # of a save that has not been waited for
         self._tried_at = time.monotonic()
         self._failures = 0
@@ -100,6 +91,7 @@ class Schedule:
         self._unjudged_step: int | None = None
         self._asked_at, self._has_diverged = 0.0, False
         self._meetings.start_from(step)
+        self.memory.start_from(step)
 
     def _start_grace(self, number: int) -> None:
         """It runs in a signal handler, and so also bounds a call that is waiting already."""
@@ -120,64 +112,31 @@ class Schedule:
         """Call it between steps. wants_save is the loop's own reason to save, the same on all ranks."""
         self._session.position.reach(step)
         self._heed_earlier_stop()
-        every, seconds = self._options.every, self._options.every_seconds
-        every = 1 if self._session.observer else every
-        is_planned = wants_save or self.owes_save or _passes(self._tried_step, step, every)
-        is_memory_due = self._is_memory_due(step)
-        if is_memory_due:
-            self._memory = memory_saves.ask(self._session.host, wait=not self._options.background)
-            self._memory_step = step
-        is_overdue = seconds is not None and time.monotonic() - self._tried_at >= seconds
-        is_overdue |= self._knows_of_divergence()  # a save is where the ranks act on it
+        every = 1 if self._session.observer else self._options.every
+        is_planned = wants_save or self.owes_save or passes(self._tried_step, step, every)
+        can_vote = self._meetings.has_group
+        vote = self.memory.look(step, can_vote=can_vote, is_store_busy=self._unjudged_step is not None)
         if self.overlap:
             self.overlap.after_step()
-            is_overdue |= self.overlap.has_spoiled_last_save
-        memory = self._memory if is_memory_due else None
-        is_overdue |= bool(memory and memory.has_diverged)
-        is_busy = bool(memory and (memory.is_busy if self._meetings.has_group else memory.may_skip_alone))
-        must_meet = is_planned or (is_memory_due and self._meetings.has_group)
-        # A durable save would keep a failure for lack of room to itself, or may have to wait for the store.
-        must_save_apart = not self._has_shown_room() or self._unjudged_step is not None
-        stop, is_overdue, is_busy, self._must_save_apart = self._meetings.agree(
-            step, self.signals.is_received, is_overdue, [is_busy, must_save_apart], must_meet
+        must_meet = is_planned or (self.memory.is_due and can_vote)
+        stop, is_overdue, *agreed = self._meetings.agree(
+            step, self.signals.is_received, self._is_overdue(), list(vote), must_meet
         )
         if stop:
             self.signals.note()  # the signal may have gone to another rank
             self._session.is_stopping = True
             return Decision.STOP
-        if is_busy:
-            memory_saves.ask(self._session.host, skip=True)
-        self._goes_to_memory_too = is_memory_due and not is_busy
+        self.memory.settle(Vote(*agreed))
         if step > self._tried_step and (is_planned or is_overdue):
             return Decision.SAVE
-        return Decision.SAVE_TO_MEMORY if self._goes_to_memory_too else Decision.GO_ON
+        return Decision.SAVE_TO_MEMORY if self.memory.is_due else Decision.GO_ON
 
-    def _is_memory_due(self, step: int) -> bool:
-        """The first step is saved too, which shows whether there is room."""
-        if self._memory_every is None or step <= self._memory_step:
-            return False
-        return self._memory is None or _passes(self._memory_step, step, self._memory_every)
-
-    def _has_shown_room(self) -> bool:
-        return self._memory is not None and self._memory.counts.saved >= _SLOTS
-
-    def save_to_memory(self, save: Save) -> None:
-        """It fails only until both slots have been filled. Later, a failure costs no durable save."""
-        self._goes_to_memory_too = False
-        try:
-            self._save_to(Destination.MEMORY, save, background=self._options.background)
-        except Error as error:
-            is_final = isinstance(error, UsageError | FencedError) or not self._session.usable
-            if is_final or not self._has_shown_room():
-                raise
-            log.debug("a save to memory has failed: %s", error)  # the host warns of the first in a row
-
-    def _save_to(self, destination: Destination, save: Save, *, background: bool) -> Outcome:
-        self.destination = destination
-        try:
-            return save(background)
-        finally:
-            self.destination = Destination.STORE
+    def _is_overdue(self) -> bool:
+        """Reports whether this rank has its own reason to save. Ranks act on a divergence at a save."""
+        seconds = self._options.every_seconds
+        is_time = seconds is not None and time.monotonic() - self._tried_at >= seconds
+        is_spoiled = self.overlap is not None and self.overlap.has_spoiled_last_save
+        return self._knows_of_divergence() or self.memory.has_diverged or is_time or is_spoiled
 
     def _heed_earlier_stop(self) -> None:
         """Until the loop begins, jax.distributed takes a SIGTERM, and only notes it a little later."""
@@ -209,13 +168,11 @@ class Schedule:
 
     def save_and_go_on(self, step: int, save: Save) -> None:
         """Makes a periodic save. Up to max_failed_saves in a row may fail, each with a warning."""
-        if self._goes_to_memory_too and self._must_save_apart:
-            self.save_to_memory(save)
-        destination = Destination.BOTH if self._goes_to_memory_too else Destination.STORE
-        self._goes_to_memory_too = self.owes_save = False
+        self.memory.save_apart_if_needed(save)
+        self.owes_save = False
         self._judge(wait=True)
         try:
-            failure = self._save_to(destination, save, background=self._options.background).earlier
+            failure = self.memory.save_durably(save).earlier
             self._started_step = self._unjudged_step = step
         except Error as error:
             if isinstance(error, UsageError) or not self._session.usable:
@@ -232,13 +189,8 @@ class Schedule:
 
     def finish(self, step: int, save: Save) -> None:
         """Like save_last, but a save of this step that was already made or started counts."""
-        if (
-            self._session.is_stopping
-            and self._memory_every
-            and step not in (self._started_step, self._stored_step)
-        ):
-            with contextlib.suppress(Error):  # the store may still take it
-                self._save_to(Destination.MEMORY, save, background=False)
+        if self._session.is_stopping and step not in (self._started_step, self._stored_step):
+            self.memory.save_last(save)
         if step == self._started_step:
             self._store_last(step, None, save)
         elif step != self._stored_step:
@@ -283,11 +235,6 @@ class Schedule:
             log.warning("an earlier save failed: %s", failure)
         if outcome.failure:
             raise outcome.failure
-
-
-def _passes(last_step: int, step: int, every: int | None) -> bool:
-    """Reports whether a multiple of every has been reached since last_step."""
-    return every is not None and step // every > last_step // every
 
 
 class _Meetings:

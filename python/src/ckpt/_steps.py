@@ -226,7 +226,7 @@ class Steps:
             self._schedule.save_and_go_on(self.step, self._save)
             self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint
         elif decision is Decision.SAVE_TO_MEMORY:
-            self._schedule.save_to_memory(self._save)
+            self._schedule.memory.save(self._save)
 
     def _save(self, background: bool) -> Outcome:
         self._stale.check()
@@ -235,7 +235,7 @@ class Steps:
             Status(self.step, self.epoch, self.metrics, self.labels),
             background=background,
             overlap=self._schedule.overlap,
-            to=self._schedule.destination,
+            to=self._schedule.memory.destination,
         )
 
 

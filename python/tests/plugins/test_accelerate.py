@@ -252,6 +252,20 @@ def test_resumes_exactly(tmp_path, loader, loop):
         gc.collect()  # which ends them
 
 
+def test_resumes_exactly_from_memory(tmp_path):
+    def in_memory(run, _, crash_at):
+        data = ckpt.Batches(run.loader)
+        with ckpt.Saver(tmp_path / f"crashes-{bool(crash_at or has_crashed)}", memory_dir=tmp_path) as saver:
+            for step in saver.steps(run.state | {"data": data}, 24, memory_every=1, background=False):
+                if step == crash_at:
+                    has_crashed.append(step)
+                    raise Crash
+                run.train(step, next(data))
+
+    has_crashed = []
+    resumes_exactly(tmp_path, in_memory, "shuffled", crashes=(3, 10, 11))
+
+
 def test_the_scaler_resumes(tmp_path):
     resumes_exactly(tmp_path, with_batches, scales=True, crashes=(3, 14, 20))
 

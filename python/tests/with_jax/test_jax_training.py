@@ -1,5 +1,6 @@
 """Loops over pytrees: they resume exactly, are refused if their state is stale, and heal."""
 
+import contextlib
 import dataclasses
 import enum
 import gc
@@ -72,6 +73,24 @@ def test_a_static_field_that_training_has_changed_comes_back(root, first, later)
             for _ in saver.steps(state, 1):
                 state["staged"] = Staged(state["staged"].weight + 1, later)
         assert state["staged"].phase == later
+
+
+def test_a_crash_goes_on_from_memory(tmp_path):
+    def train(name, crash_at=None):
+        state = {"train": new_train()}
+        with (
+            contextlib.suppress(ZeroDivisionError),
+            ckpt.Saver(tmp_path / name, memory_dir=tmp_path) as saver,
+        ):
+            steps = saver.steps(state, 6, memory_every=1, background=False)
+            for step in steps:
+                if step == crash_at:
+                    raise ZeroDivisionError
+                state["train"] = descend(state["train"])
+        return steps.resumed and (steps.resumed.step, steps.resumed.source), bits(jax.tree.leaves(state))
+
+    train("broken", crash_at=4)
+    assert train("broken") == ((4, "memory"), train("unbroken")[1])
 
 
 def test_a_pytree_that_a_load_cannot_make_is_refused(root):

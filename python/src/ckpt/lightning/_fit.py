@@ -184,7 +184,7 @@ class Fit:
         if decision is Decision.SAVE:
             self._schedule.save_and_go_on(step, self._save)
         elif decision is Decision.SAVE_TO_MEMORY:
-            self._schedule.save_to_memory(self._save)
+            self._schedule.memory.save(self._save)
         elif self._untried_until >= 0:
             self._try_state()
         if step > self._untried_until:
@@ -223,7 +223,7 @@ class Fit:
                 status,
                 background=background,
                 overlap=overlap,
-                to=self._schedule.destination,
+                to=self._schedule.memory.destination,
             )
 
     def _capture(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,10 +8,11 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .._engine.findings import drifted
+from .._engine.memory_schedule import Save
 from .._engine.session import Session
 from .._engine.status import Status
 from .._errors import Error, UsageError
-from .._schedule import Decision, Save, Schedule, ScheduleOptions
+from .._schedule import Decision, Schedule, ScheduleOptions
 from .._state.trainers.drift import weights_of_majority
 from .._state.trainers.wrappers import Wrappers
 from .._state.values import Value

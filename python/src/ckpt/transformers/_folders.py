@@ -7,11 +7,11 @@ from pathlib import Path
 from transformers import TrainingArguments
 
 from .._engine.findings import Finding
+from .._engine.memory_schedule import Save
 from .._engine.scratch import Scratch
 from .._engine.session import Outcome, Session
 from .._engine.status import Status
 from .._errors import Error
-from .._schedule import Save
 from ._ranks import on_every_rank
 from ._resume import STATE_FILE, new_scratch
 
