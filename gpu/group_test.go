@@ -182,6 +182,32 @@ func TestLockStepRepeatsWhatFailedOnOneWorker(t *testing.T) {
 	cachetest.SameBits(t, want.End(), group.End())
 }
 
+func TestLockStepDropsAPassFromAllQueuesOrNone(t *testing.T) {
+	for small := range 2 { // one worker has no room while the other cannot reach the table
+		listeners, _ := cachetest.Listen(t, 3)
+		table := cachetest.NewTable(t)
+		var jobs []*cachetest.Job
+		for worker, m := range cachetest.Connect(t, listeners, mesh.Options{}) {
+			access, options := gpu.Local(table), gpu.Options{Slots: narrow.Slots, Exchange: m}
+			switch worker {
+			case small:
+				options.Backend = gpu.Host{MemoryLimit: 1000}
+			case 1 - small:
+				access = &unreachableTable{Table: access}
+			}
+			jobs = append(jobs, cachetest.Attach(t, table, access, options))
+		}
+		errs := cachetest.GroupOf(t, jobs).Try(func(_ int, job *cachetest.Job) error {
+			return errors.Join(job.QueuePass(t.Context(), keysUpTo(300).Keys...), job.BeginPass(t.Context()))
+		})
+		for worker, job := range jobs {
+			require.Zero(t, job.Queued(), "worker %d", worker)
+		}
+		requireAll(t, errs, gpu.ErrTooLarge, "needs")
+		require.ErrorIs(t, errs[1-small], errUnreachable)
+	}
+}
+
 func TestLockStepRefusesWorkersThatDiffer(t *testing.T) {
 	other := narrow
 	other.Settings = map[string]float32{"learning_rate": 1}

@@ -130,11 +130,18 @@ func (g *Group) round(ctx context.Context, call Call, own error) ([][]byte, erro
 	if own != nil || err != nil {
 		g.plan.isKnown = false
 	}
-	if own != nil && g.broken == nil {
-		return nil, own
+	switch {
+	case own == nil || g.broken != nil:
+		return bodies, err
+	case isTooLarge(err) && !isTooLarge(own):
+		return nil, errors.Join(own, err)
 	}
-	return bodies, err
+	return nil, own
 }
+
+// isTooLarge finds the failure that all workers must report, whatever else has failed, since it
+// takes a pass out of the queue.
+func isTooLarge(err error) bool { return errors.Is(err, engine.ErrTooLarge) }
 
 func (g *Group) open(messages [][]byte, sent header) (bodies [][]byte, failure error) {
 	for worker, message := range messages {
@@ -152,7 +159,7 @@ func (g *Group) open(messages [][]byte, sent header) (bodies [][]byte, failure e
 			g.broken = fmt.Errorf("worker %d is %d pushes into the pass and worker %d is %d; all must load the same checkpoint", worker, got.pushes, g.Worker, sent.pushes)
 		case int(got.failure) > len(failureKinds):
 			return nil, g.malformed(worker)
-		case got.failure != 0 && failure == nil:
+		case got.failure != 0 && (failure == nil || isTooLarge(failureKinds[got.failure-1]) && !isTooLarge(failure)):
 			failure = workerError{worker, failureKinds[got.failure-1], string(body)}
 		}
 		if g.broken != nil {
