@@ -3,6 +3,9 @@ package disk
 import (
 	"errors"
 	"slices"
+
+	"github.com/ckpt/ckpt/internal/rowstore"
+	"github.com/ckpt/ckpt/ps/internal/tiered"
 )
 
 const (
@@ -33,14 +36,17 @@ func overdue(runs []*run) []*run {
 	return runs[from:]
 }
 
-// nextMerge picks among the shards the one with the most runs. The caller holds mu.
-func (d *database) nextMerge() (chosen []*run) {
+// A shardSet says of each shard whether it is a member.
+type shardSet [rowstore.Shards]bool
+
+// nextMerge picks the shard with the most runs, apart from those that have failed. The caller holds mu.
+func (d *database) nextMerge(failed shardSet) (chosen []*run) {
 	most := 0
 	if d.snapshots > 0 {
 		most = crowdedRuns - 1
 	}
-	for _, runs := range d.current.shards {
-		if due := overdue(runs); due != nil && len(runs) > most {
+	for shard, runs := range d.current.shards {
+		if due := overdue(runs); due != nil && len(runs) > most && !failed[shard] {
 			chosen, most = due, len(runs)
 		}
 	}
@@ -49,21 +55,21 @@ func (d *database) nextMerge() (chosen []*run) {
 
 // startCompacting needs mu.
 func (d *database) startCompacting() {
-	if !d.isCompacting && !d.isClosed.Load() && d.nextMerge() != nil {
+	if !d.isCompacting && !d.isClosed.Load() && d.nextMerge(shardSet{}) != nil {
 		d.isCompacting = true
 		go d.compact()
 	}
 }
 
-// compact stops at a failure, which has changed nothing. The next write has it try again, and
-// whoever needs the same pages or the same room gets the error.
+// compact passes over a shard whose merge fails, which has changed nothing. The next write has it
+// try again, and whoever needs the same pages or the same room gets the error.
 func (d *database) compact() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	var err error
-	for runs := d.nextMerge(); runs != nil && err == nil; runs = d.nextMerge() {
+	var failed shardSet
+	for runs := d.nextMerge(failed); runs != nil && !d.isClosed.Load(); runs = d.nextMerge(failed) {
 		d.mu.Unlock() // the runs stay, since only this takes any away
-		err = d.mergeIntoOne(runs)
+		failed[tiered.ShardAt(runs[0].last)] = d.mergeIntoOne(runs) != nil
 		d.mu.Lock()
 	}
 	d.isCompacting = false

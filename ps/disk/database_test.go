@@ -121,3 +121,17 @@ func TestRewritingRowsDoesNotGrowTheFile(t *testing.T) {
 	}
 	require.Equal(t, early, d.space.end)
 }
+
+func TestADamagedShardDoesNotKeepOthersFromMerging(t *testing.T) {
+	d := openDatabase(t)
+	const first, last = 1, math.MaxUint64
+	require.NoError(t, model{first: 1}.writeTo(d, 120, nil))
+	_, err := d.space.file.WriteAt([]byte{2}, positionBytes)
+	require.NoError(t, err)
+	for range 2 * maxRuns {
+		require.NoError(t, model{first + 1: 1, last: 1}.writeTo(d, 120, nil))
+		d.settle()
+	}
+	require.Less(t, len(d.current.shards[tiered.ShardAt(last)]), minMerge)
+	require.ErrorContains(t, d.Get([]uint64{first}, nil), "checksum mismatch")
+}
