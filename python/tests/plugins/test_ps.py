@@ -173,6 +173,28 @@ def test_gradients_that_wait_for_a_scaler(server: Server) -> None:
             torch.distributed.destroy_process_group()
 
 
+def test_a_scaler_hides_no_wrong_push(server: Server) -> None:
+    with ckpt.ps.Client(server.start("async")) as client:
+        table, key, head = client.sparse("rows"), torch.tensor([1]), torch.nn.Linear(2, 1)
+        embedding, scaler = ckpt.ps.Embedding(table, with_weight=True), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(head.parameters(), 0.1)
+        rows = embedding(key)
+        cut = rows.detach().requires_grad_()
+        scaler.scale(head(cut[:, 1:]).sum() + cut[0, 0]).backward()
+        assert cut.grad is not None
+        with pytest.raises(ckpt.UsageError, match="whether its gradients are scaled"):
+            rows.backward(cut.grad, retain_graph=True)
+        assert not table.pull(key).any()
+        gradient = cut.grad / scaler.get_scale()
+        scaler.step(optimizer)
+        scaler.update()
+        rows.backward(gradient)
+        assert table.pull(key)[0, :3].tolist() == [1, 0, -1]
+
+        with pytest.raises(ckpt.ps.RefusedError, match="NaN"):
+            scaler.scale(embedding(key, clicks=torch.nan).sum()).backward()
+
+
 def test_bad_input_changes_nothing(server: Server) -> None:
     with ckpt.ps.Client(server.start("async")) as client:
         table, key = client.sparse("rows"), torch.tensor([1])

@@ -55,6 +55,21 @@ def find_scaled_step(is_recomputed: bool) -> tuple[Step, float] | None:
     return None
 
 
+def latest_scaled_backward() -> int:
+    """Returns the newest backward pass that awaits a scaler's update. Their numbers rise."""
+    return max((n for step in list(_steps.values()) for n in step.backward_passes), default=NO_BACKWARD)
+
+
+def check_is_not_scaled(latest_at_lookup: int) -> None:
+    """Refuses a backward pass that may carry on from a scaled one, as across a detach."""
+    if latest_scaled_backward() > latest_at_lookup:
+        raise UsageError(
+            "a GradScaler's backward pass ran between an Embedding's lookup and its own backward pass, "
+            "so there is no telling whether its gradients are scaled: join the two passes, or run "
+            "this one with unscaled gradients after scaler.update()"
+        )
+
+
 def check_nothing_is_held(link: Link) -> None:
     for step in list(_steps.values()):
         if any(table.link is link for table, _, _ in step.pushes):
