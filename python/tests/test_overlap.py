@@ -275,3 +275,20 @@ def test_a_save_commits_while_the_step_goes_on_and_not_if_it_dies_in_the_copy(ro
 def test_overlap_needs_the_background(root):
     with ckpt.Saver(root) as saver, pytest.raises(ckpt.UsageError, match="background"):
         saver.steps({}, 1, overlap=True, background=False)
+
+
+def test_overlap_needs_no_pytorch(root, processes):
+    process = processes.start("""
+import sys
+import numpy as np
+import ckpt
+
+state = {"weights": np.zeros(1 << 16)}
+with ckpt.Saver(ROOT) as saver:
+    for _ in saver.steps(state, 3, every=1, overlap=True):
+        state["weights"] += 1
+print("torch" in sys.modules)
+""")
+    assert read_line(process) == "False"
+    state = {"weights": torch.zeros(1 << 16, dtype=torch.float64)}
+    assert ckpt.Reader(root).load(state).step == 3 and state["weights"].eq(3).all()

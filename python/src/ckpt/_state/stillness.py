@@ -73,6 +73,8 @@ class Stance:
 
     @staticmethod
     def take_checksums(stances: Sequence["Stance"]) -> None:
+        if not stances:  # the trainer may not use PyTorch
+            return
         for stance, checksum in zip(stances, KIND.checksums([s.values for s in stances]), strict=True):
             stance._checksum = checksum
 
