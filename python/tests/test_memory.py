@@ -206,3 +206,9 @@ def test_hosts_that_are_killed_wiped_damaged_and_cut_off(tmp_path):
     program = [sys.executable, Path(__file__).with_name("host_kills.py"), tmp_path, kills]
     done = subprocess.run(program, capture_output=True, text=True, check=False)
     assert done.stdout.endswith(f"{kills} kills left every bit exact\n"), done.stdout + done.stderr
+
+
+def test_a_memory_dir_alone_saves_every_step(root, memory):
+    with ckpt.Saver(root, memory_dir=memory) as saver:
+        for step in saver.steps({"x": 0}, 4, background=False):
+            assert saver.memory_saves().saved == step

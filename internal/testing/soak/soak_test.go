@@ -134,8 +134,12 @@ func (r *run) liveAndDie() {
 		}
 	}
 	withAgents := r.rng.IntN(2) == 0
+	pause(saveTime)
 	for _, rank := range r.rng.Perm(len(ranks)) {
-		pause(saveTime)
+		// These ranks are not in lock step. One that trained on would leave an agent that waits a minute for the dead.
+		if withAgents || !r.isPython {
+			pause(saveTime)
+		}
 		ranks[rank].kill(withAgents)
 	}
 }

@@ -276,7 +276,7 @@ class Saver:
         dead store or rank; the default follows the launcher. Up to max_failed_saves periodic
         saves in a row may fail, each with a warning.
 
-        memory_every also saves to memory_dir every so many steps, and a restart goes on from there.
+        It also saves to a memory_dir, at each step or every memory_every, and a restart goes on from there.
         In the background, such a save is skipped where it would have to wait.
 
         With overlap, weights and optimizer state are copied during the next forward and backward

@@ -35,7 +35,7 @@ class MemorySchedule:
         # The loop hands it to each save.
         self.destination = Destination.STORE
         self._session, self._background = session, background
-        self._every = every if session.has_memory else None
+        self._every = (every or 1) if session.has_memory else None
         self._status: MemoryStatus | None = None  # as of the last step that was due
         self.start_from(0)
 

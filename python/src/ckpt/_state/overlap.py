@@ -115,8 +115,10 @@ class Overlap:
         for stance in moved + unseen:
             self._still.pop(id(stance.parameter), None)
         if self._is_first_watch and (moved or unseen):
+            shapes = sorted({tuple(stance.parameter.shape) for stance in moved + unseen})
             log.warning(
-                "%d tensor(s) change before the optimizer's step, so they do not overlap", len(moved + unseen)
+                "parameters of the shapes %s change before the optimizer's step, so they do not overlap",
+                shapes,
             )
 
     def copy_out(self, blocks: Blocks, memory: Memory, report: Callable[..., None]) -> LateCopy | None:
