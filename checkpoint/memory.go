@@ -84,7 +84,7 @@ type MemoryStatus struct {
 // Memory tells how the saves to memory have gone. It never waits.
 func (s *Saver) Memory() MemoryStatus { return MemoryStatus(s.memory.Status()) }
 
-// FreeMemoryAtClose makes Close free the saves to memory even if the store lacks their steps.
+// FreeMemoryAtClose makes Close free the saves to memory even if the store lacks their steps, if this Saver has made any.
 func (s *Saver) FreeMemoryAtClose() { s.freesMemory.Store(true) }
 
 // A Leftover is what a job that has died has left in memory for one root.

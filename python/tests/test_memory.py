@@ -73,6 +73,41 @@ def test_a_run_that_is_over_in_memory_is_still_stored(root, memory, no_skips):
     assert stored_steps(root) == [5, 7]
 
 
+def test_a_loop_that_has_finished_leaves_nothing_newer_in_memory(root, memory, no_skips):
+    with contextlib.suppress(ZeroDivisionError), ckpt.Saver(root, memory_dir=memory) as saver:
+        list(saver.steps({"w": np.zeros(3)}, 3, memory_every=1))
+        raise ZeroDivisionError
+    assert slots(memory) == []
+
+
+def test_a_saver_that_only_loads_leaves_a_killed_jobs_steps(root, memory, no_skips):
+    run(root, memory, crash_at=7)
+    with ckpt.Saver(root, memory_dir=memory) as saver:
+        assert saver.load({"model": mlp()}).step == 7
+    assert run(root, memory)[0] == (7, "memory")
+
+
+def test_a_close_at_exit_after_a_crash_leaves_the_saves_to_memory(root, memory):
+    script = f"""
+import atexit, ckpt
+saver = ckpt.Saver({str(root)!r}, memory_dir={str(memory)!r})
+atexit.register(saver.close)
+saver.save_to_memory({{"count": 1}}, step=1)
+1 / 0
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False, timeout=120).returncode == 1
+    assert len(slots(memory)) == 1
+
+
+def test_a_state_that_does_not_fit_is_told_of_the_save_to_memory(root, memory, no_skips):
+    run(root, memory, crash_at=2)
+    with (
+        pytest.raises(ckpt.IncompatibleError, match="free-memory"),
+        ckpt.Saver(root, memory_dir=memory) as saver,
+    ):
+        saver.load({"model": torch.nn.Linear(1, 1)})
+
+
 def test_a_copy_that_the_trainer_has_spoiled_is_no_save(root, memory, no_skips, monkeypatch):
     monkeypatch.setattr(overlap, "_SMALLEST", 16)
     is_spoiled, write = threading.Event(), Memory.write

@@ -46,6 +46,9 @@ func (m *Memory) Load(ctx context.Context, op *collective.Operation, unstored []
 		if err == nil {
 			loaded.Source = shares.source()
 			m.update(func() { m.keep = c.ID })
+		} else if !errors.Is(err, format.ErrCorrupt) {
+			// No listing of the root shows this save.
+			err = fmt.Errorf("load step %d from memory (`ckpt free-memory %s` gives it up): %w", c.ID.Step, m.options.Dir, err)
 		}
 		return err
 	})

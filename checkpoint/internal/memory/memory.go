@@ -234,12 +234,13 @@ func (m *Memory) serve(ctx context.Context, request peer.Request) (io.ReadCloser
 // Close waits so long for the copies of the last save, and then for the other ranks to have sent theirs.
 const closeCopyTime, closeRoundTime = peer.Patience, 500 * time.Millisecond
 
-// Close frees this host's slots if the store has a save that is as new, or if mustFree is set. Otherwise it leaves them for a restart.
+// Close frees this host's slots if the store has a save that is as new, or if mustFree is set and this writer has saved to memory.
+// Otherwise it leaves them for a restart: a writer that has only looked must not cost a killed job its steps.
 func (m *Memory) Close(mustFree bool) {
 	if m == nil {
 		return
 	}
-	mustFree = (mustFree || m.writer.Committed() >= m.supersededBy) && m.background.Err() == nil
+	mustFree = (mustFree && m.last != nil || m.writer.Committed() >= m.supersededBy) && m.background.Err() == nil
 	if mustFree {
 		m.last.interruptAfter(0, 0)
 	} else {

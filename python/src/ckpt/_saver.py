@@ -331,7 +331,8 @@ class Saver:
             self._session.give_up_after(_PATIENCE_AFTER_FAILURE)
         try:
             self._session.wait().result()
-            if self._session.has_memory and sys.exc_info()[1] is None:
+            # In an atexit handler, only last_value tells of the exception that has ended the program.
+            if self._session.has_memory and sys.exc_info()[1] is None and not hasattr(sys, "last_value"):
                 memory_saves.ask(self._session.host, free=True)
         except Error:
             self._release()

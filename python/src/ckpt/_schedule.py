@@ -219,6 +219,7 @@ class Schedule:
             log.warning("trying the last save again: %s", error)
             self._save_and_wait(second_try)
         self._stored_step = self._tried_step = step
+        self.memory.start_from(step)  # a later save of it to memory would pass for newer
         self._started_step, self._is_storing_last = None, False
         self._unjudged_step = step
         self._judge(wait=True)
