@@ -12,7 +12,7 @@ import (
 // Capture implements checkpoint.Snapshotter. It copies nothing: the first change
 // before the snapshot is released does. The snapshot is never a delta, and
 // pushes held in Sync mode are not part of it.
-func (t *DenseTable) Capture(context.Context, checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+func (t *DenseTable) Capture(_ context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	state := t.state
@@ -20,6 +20,7 @@ func (t *DenseTable) Capture(context.Context, checkpoint.CaptureRequest) (*check
 	if err != nil {
 		return nil, err
 	}
+	snapshot.Shards = t.place.asShard(req.Rank)
 	state.snapshots.Add(1)
 	snapshot.Release = func() { state.snapshots.Add(-1) }
 	return snapshot, nil

@@ -45,7 +45,25 @@ func newRoot(t *testing.T) *root {
 }
 
 func partsOf[T checkpoint.Snapshotter](states ...T) []checkpoint.Part {
-	return series(len(states), func(i int) checkpoint.Part { return checkpoint.Part{Name: fmt.Sprint(i), State: states[i]} })
+	return series(len(states), func(i int) checkpoint.Part {
+		state := checkpoint.Snapshotter(states[i])
+		switch state.(type) {
+		case *ps.SparseTable, *ps.DenseTable:
+			state = loneShare{state}
+		}
+		return checkpoint.Part{Name: fmt.Sprint(i), State: state}
+	})
+}
+
+// A loneShare can be saved without the other shares of its table.
+type loneShare struct{ checkpoint.Snapshotter }
+
+func (s loneShare) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	snapshot, err := s.Snapshotter.Capture(ctx, req)
+	if err == nil {
+		snapshot.Shards = nil
+	}
+	return snapshot, err
 }
 
 func (r *root) save(t require.TestingT, parts []checkpoint.Part) *checkpoint.Source {
@@ -343,6 +361,41 @@ func withMeta(t *testing.T, src *checkpoint.Source, field string, value any) *ch
 	share.Meta, err = json.Marshal(meta)
 	require.NoError(t, err)
 	return &checkpoint.Source{Shares: []*checkpoint.Share{&share}}
+}
+
+func TestASaveNeedsEachPlaceOnce(t *testing.T) {
+	for kind, stateAt := range map[string]func(ps.Place) (checkpoint.Snapshotter, error){
+		"dense":  func(p ps.Place) (checkpoint.Snapshotter, error) { return ps.NewDenseTable(ps.DenseConfig{Size: 4}, p) },
+		"sparse": func(p ps.Place) (checkpoint.Snapshotter, error) { return ps.NewSparseTable(ps.SparseConfig{}, p) },
+		"export": func(p ps.Place) (checkpoint.Snapshotter, error) {
+			table, err := ps.NewSparseTable(ps.SparseConfig{}, p)
+			require.NoError(t, err)
+			return table.Export(ps.BaseExport)
+		},
+	} {
+		for name, places := range map[string][]ps.Place{
+			"whole on both ranks": {{}, {}},
+			"a share is missing":  {{Servers: 2}},
+			"two counts":          {{Servers: 2}, {Server: 1, Servers: 3}},
+		} {
+			disk := memfs.NewDisk()
+			var ranks sync.WaitGroup
+			for rank, place := range places {
+				state, err := stateAt(place)
+				require.NoError(t, err)
+				ranks.Go(func() {
+					options := checkpoint.Options{Ranks: checkpoint.Ranks{Rank: rank, WorldSize: len(places), Launch: "1"}}
+					saver, err := checkpoint.Open(ctx, disk, options)
+					if !assert.NoError(t, err) {
+						return
+					}
+					_, err = saver.SaveCheckpoint(ctx, trainstatus.Status{}, checkpoint.Part{Name: "table", State: state})
+					assert.ErrorContains(t, errors.Join(err, saver.Close()), "ps.Place", "%s: %s", kind, name)
+				})
+			}
+			ranks.Wait()
+		}
+	}
 }
 
 func TestRestoreRefusesWhatDoesNotFit(t *testing.T) {

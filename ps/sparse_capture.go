@@ -51,6 +51,7 @@ func (t *SparseTable) Capture(ctx context.Context, req checkpoint.CaptureRequest
 		release()
 		return nil, err
 	}
+	snapshot.Shards = t.place.asShard(req.Rank)
 	snapshot.Files, snapshot.Release = append(snapshot.Files, waiting.Files...), release
 	return snapshot, nil
 }

@@ -131,6 +131,7 @@ func (e *Export) Capture(_ context.Context, req checkpoint.CaptureRequest) (*che
 	if err != nil {
 		return nil, err
 	}
+	snapshot.Shards = e.table.place.asShard(req.Rank)
 	e.saving++
 	snapshot.Release = func() {
 		e.mu.Lock()
