@@ -129,7 +129,7 @@ func ReadConfig(path string) (Config, error) {
 	if err := decoder.Decode(&config); errors.Is(err, io.EOF) {
 		return Config{}, fmt.Errorf("%s is empty", path)
 	} else if err != nil {
-		return Config{}, fmt.Errorf("%s: %w", path, err)
+		return Config{}, fmt.Errorf("%s: %w", path, inFileTerms(err))
 	}
 	var rest any
 	if err := decoder.Decode(&rest); rest != nil || err != nil && !errors.Is(err, io.EOF) {

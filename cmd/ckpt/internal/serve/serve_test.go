@@ -192,8 +192,8 @@ func TestBadFiles(t *testing.T) {
 	files, _ := certificate(t)
 	for want, text := range map[string]string{
 		"is empty":                     "",
-		"field lisen not found":        table + "lisen: x",
-		"field dims not found":         "sparse: {t: {dims: 3}}",
+		`unknown key "lisen"`:          table + "lisen: x",
+		`unknown key "dims"`:           "sparse: {t: {dims: 3}}",
 		"more than one document":       table + "---\ntrainers: 2",
 		`table "w"`:                    "dense: {w: {size: 4, optimizer: magic}}\nlisten: 127.0.0.1:0",
 		"max_message_size is":          table + "max_message_size: lots",
