@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"google.golang.org/grpc/codes"
 	grpcmem "google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
 
@@ -107,6 +108,10 @@ func (m *Mesh) receive(l *link) error {
 	var message partial
 	for {
 		if err := l.stream.RecvMsg(&message); err != nil {
+			// The side that was called sees any broken connection as a canceled context.
+			if status.Code(err) == codes.Canceled {
+				return errors.New("has lost its connection")
+			}
 			return fmt.Errorf("has lost its connection: %s", status.Convert(err).Message())
 		}
 		switch message.kind {
