@@ -209,6 +209,10 @@ def test_the_command_frees_what_a_killed_trainer_has_left(processes, memory):
 
 
 @pytest.mark.long
+def with_dev_shm(size):
+    return ["unshare", "-m", "sh", "-ec", f'mount -t tmpfs -o size={size} none /dev/shm; exec "$@"', "sh"]
+
+
 def test_a_small_dev_shm_is_an_error_at_the_first_step(processes):
     script = """
         import numpy as np
@@ -219,9 +223,32 @@ def test_a_small_dev_shm_is_an_error_at_the_first_step(processes):
         except ckpt.Error as error:
             print(step, error)
     """
-    as_in_docker = ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs -o size=64m none /dev/shm; exec "$@"', "sh"]
-    line = read_line(processes.start(script, below=as_in_docker))
-    assert line.startswith("0 too little room") and "has 63 MiB" in line and "--shm-size" in line
+    line = read_line(processes.start(script, below=with_dev_shm("64m")))  # as in Docker
+    assert line.startswith("0 too little room") and "has 64 MiB" in line and "--shm-size" in line
+
+
+def test_a_full_dev_shm_neither_stays_full_nor_keeps_a_restart_from_its_step(processes):
+    script = """
+        import contextlib, shutil
+        import numpy as np
+        def save(step, size):
+            with contextlib.suppress(ckpt.Error):
+                saver.save_to_memory({"w": np.zeros(size, "u1")}, step=step)
+            print(shutil.disk_usage("/dev/shm").free >> 20, end=" ")
+        def fill(size):
+            with contextlib.suppress(OSError), open("/dev/shm/other", "ab") as file:
+                file.write(bytes(size))
+        with contextlib.suppress(ZeroDivisionError), ckpt.Saver(ROOT, memory_dir="/dev/shm/ckpt") as saver:
+            save(1, 2 << 20)
+            save(2, 5 << 20)  # one such would fit, and not two
+            fill(5 << 20)
+            save(3, 2 << 20)
+            raise ZeroDivisionError
+        fill(8 << 20)
+        with ckpt.Saver(ROOT, memory_dir="/dev/shm/ckpt") as saver:
+            print(saver.load({"w": np.zeros(2 << 20, "u1")}).step)
+    """
+    assert read_line(processes.start(script, below=with_dev_shm("8704k"))) == "6 6 1 1"
 
 
 def test_mistakes_are_refused(root, memory):

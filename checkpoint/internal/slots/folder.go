@@ -2,7 +2,7 @@
 //
 //	DIR/ckpt-UID/               private to the user
 //	  NAME.IDENTITY/            one root, by the hash of its name and by its identity
-//	    OPENED.host             a random word, which tells this host from the others
+//	    OPENED.host/WORD        a random word, which tells this host from the others
 //	    OPENED.needs.RANK.SIZE  the room that a share takes
 //	    OPENED.slot.RANK.0|1/   the two slots of a share
 //
@@ -10,6 +10,7 @@
 package slots
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 
 	"github.com/google/uuid"
 
@@ -54,6 +56,8 @@ type Folder struct {
 // A pair is the two slots of one share.
 type pair struct {
 	isFilling, hasRoom bool
+	// reserved is the size that hasRoom is for.
+	reserved int64
 	// holds has the zero ID for an empty slot.
 	holds  [2]ID
 	newest ID
@@ -95,18 +99,22 @@ func (f *Folder) ownName(parts ...any) string {
 	return name
 }
 
+// nameHost writes no bytes, so that a restart can read a folder that is full.
 func (f *Folder) nameHost() (string, error) {
 	word := uuid.NewString()
 	name, draft := filepath.Join(f.path, f.ownName("host")), filepath.Join(f.path, f.ownName("host", word))
-	defer os.Remove(draft)
-	if err := os.WriteFile(draft, []byte(word), 0o600); err != nil {
+	defer os.RemoveAll(draft)
+	if err := os.MkdirAll(filepath.Join(draft, word), 0o700); err != nil {
 		return "", f.explainNoRoom(err)
 	}
-	if err := os.Link(draft, name); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := os.Rename(draft, name); err != nil && !errors.Is(err, fs.ErrExist) {
 		return "", err
 	}
-	first, err := os.ReadFile(name)
-	return string(first), err
+	first, err := os.ReadDir(name)
+	if len(first) == 0 {
+		return "", cmp.Or(err, fmt.Errorf("%s is being removed", name))
+	}
+	return first[0].Name(), nil
 }
 
 // Slot returns the slot that List has named.
@@ -125,7 +133,7 @@ func (f *Folder) List(ctx context.Context) (held []Held, _ error) {
 		return nil, err
 	}
 	for _, entry := range entries {
-		if !entry.IsDir {
+		if !entry.IsDir || !strings.Contains(entry.Name, ".slot.") {
 			continue
 		}
 		record, err := f.Slot(entry.Name).readRecord(ctx)
@@ -153,6 +161,9 @@ func (f *Folder) Fill(ctx context.Context, record *Record, keep ID, write func(S
 	}
 	if err == nil {
 		err = slot.fill(ctx, record, write)
+	}
+	if errors.Is(err, syscall.ENOSPC) {
+		_ = f.Remove(ctx, slot.Name) // others need the tmpfs too, such as the workers of a data loader
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()

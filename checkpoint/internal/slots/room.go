@@ -22,12 +22,16 @@ const tmpfsType = 0x01021994
 
 const adviceOnRoom = "give it more (Docker: --shm-size; Kubernetes: an emptyDir with medium Memory), or free what killed jobs have left with `ckpt free-memory`"
 
-// Reserve checks, once for each share, that two slots fit for it and for every share that has
+// uncheckedGrowth spares a check at every save to a share that grows by a few bytes.
+const uncheckedGrowth = 1 << 20
+
+// Reserve checks, for a share that is new or has grown, that two slots fit for it and for every share that has
 // asked before on this host. So the last to ask speaks for all, before any has filled its second.
 func (f *Folder) Reserve(rank int, size int64) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.pairOf(rank).hasRoom {
+	p := f.pairOf(rank)
+	if p.hasRoom && size <= p.reserved+uncheckedGrowth {
 		return nil
 	}
 	if _, err := MakePrivate(f.options.Dir); err != nil {
@@ -56,19 +60,25 @@ func (f *Folder) Reserve(rank int, size int64) error {
 		_ = os.Remove(mine)
 		return fmt.Errorf("%w: two slots for each of %d share(s) take %d MiB, and %w; %s", ErrNoRoom, shares, (2*needed-1)>>20+1, lack, adviceOnRoom)
 	}
-	f.pairOf(rank).hasRoom = true
+	p.hasRoom, p.reserved = true, size
 	return nil
 }
 
 func (f *Folder) sumNeeds() (shares int, total int64) {
 	entries, _ := os.ReadDir(f.path) // or a write finds out
+	largest := map[string]int64{} // by rank
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), f.ownName("needs")) {
-			size, _ := strconv.ParseInt(filepath.Ext(entry.Name())[1:], 10, 64)
-			shares, total = shares+1, total+size
+		need, isNeed := strings.CutPrefix(entry.Name(), f.ownName("needs")+".")
+		if isNeed {
+			rank, digits, _ := strings.Cut(need, ".")
+			size, _ := strconv.ParseInt(digits, 10, 64)
+			largest[rank] = max(largest[rank], size)
 		}
 	}
-	return shares, total
+	for _, size := range largest {
+		total += size
+	}
+	return len(largest), total
 }
 
 func (f *Folder) explainNoRoom(err error) error {
