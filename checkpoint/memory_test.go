@@ -278,6 +278,7 @@ func TestAHalfOverwrittenStateIsNoFirstRun(t *testing.T) {
 	damaging := checkpoint.Part{Name: "model", State: afterRestore{r.scope, func() { c.flip(c.slots("a", "0")) }}}
 	_, err := r.LoadCheckpoint(t.Context(), damaging)
 	require.ErrorIs(t, err, checkpoint.ErrCorrupt)
+	require.Empty(t, c.slots("a", "0"), "or every restart would fail alike")
 }
 
 type afterRestore struct {

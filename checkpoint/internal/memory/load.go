@@ -127,6 +127,8 @@ func (m *Memory) listHost(ctx context.Context, mustVerify bool) (sound []slots.H
 		// A damaged share still shows that training had diverged.
 		if err == nil || held.Receipt.Health.Is(health.Diverged) {
 			sound = append(sound, held)
+		} else if held.ID.Opened < m.writer.Owner.Opened {
+			_ = m.folder.Remove(ctx, held.Slot) // or it may fail the next restart's load in place too
 		}
 	}
 	return sound, nil

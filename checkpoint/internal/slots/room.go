@@ -66,7 +66,7 @@ func (f *Folder) Reserve(rank int, size int64) error {
 
 func (f *Folder) sumNeeds() (shares int, total int64) {
 	entries, _ := os.ReadDir(f.path) // or a write finds out
-	largest := map[string]int64{} // by rank
+	largest := map[string]int64{}    // by rank
 	for _, entry := range entries {
 		need, isNeed := strings.CutPrefix(entry.Name(), f.ownName("needs")+".")
 		if isNeed {
