@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"testing"
 
@@ -33,6 +34,26 @@ func forgetHealth(t *testing.T, fsys fs.FS, number int64) {
 	require.NoError(t, errors.Join(fsys.Remove(t.Context(), name), fs.WriteFile(t.Context(), fsys, name, data)))
 }
 
+// overflowed stores 7 as infinity. A table now refuses a push that would overflow, and an earlier release's did not.
+type overflowed struct{ *ps.SparseTable }
+
+func (o overflowed) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
+	snapshot, err := o.SparseTable.Capture(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	bytesOf := func(value float32) []byte { return tensor.Of([]float32{value}, 1).Bytes() }
+	for i, file := range snapshot.Files {
+		snapshot.Files[i].Write = func(ctx context.Context, w io.Writer) error {
+			var rows bytes.Buffer
+			err := file.Write(ctx, &rows)
+			_, writeErr := w.Write(bytes.ReplaceAll(rows.Bytes(), bytesOf(7), bytesOf(float32(math.Inf(1)))))
+			return errors.Join(err, writeErr)
+		}
+	}
+	return snapshot, nil
+}
+
 func TestVerifyFindsInOldCheckpointsWhatASaveFinds(t *testing.T) {
 	ctx, store := t.Context(), checkpoint.Store{FS: memfs.NewDisk()}
 	saver, err := checkpoint.Open(ctx, store.FS, checkpoint.Options{Deltas: true, Compress: true})
@@ -47,10 +68,10 @@ func TestVerifyFindsInOldCheckpointsWhatASaveFinds(t *testing.T) {
 	// The second push overflows, and the third save changes no row.
 	for step := int64(1); step <= 3; step++ {
 		if step < 3 {
-			require.NoError(t, sparse.Push(0, []uint64{math.MaxUint64}, []float32{math.MaxFloat32}))
+			require.NoError(t, sparse.Push(0, []uint64{math.MaxUint64}, []float32{3.5}))
 		}
 		info, err := saver.SaveCheckpoint(ctx, trainstatus.Status{Step: step},
-			checkpoint.Part{Name: "model", State: scope}, checkpoint.Part{Name: "sparse", State: sparse}, checkpoint.Part{Name: "dense", State: dense})
+			checkpoint.Part{Name: "model", State: scope}, checkpoint.Part{Name: "sparse", State: overflowed{sparse}}, checkpoint.Part{Name: "dense", State: dense})
 		require.NoError(t, err)
 		forgetHealth(t, store.FS, info.Number)
 		saved, weights[0] = append(saved, info.Health), float32(math.NaN())
