@@ -113,13 +113,15 @@ func TestTheFilesBudgetsHoldAndTheirRefusalsShow(t *testing.T) {
 		require.NoError(t, err)
 		return table
 	}
-	copiesOnDisk := func() int {
-		files, err := filepath.Glob(filepath.Join(dir, "rows", "*", "*.sst"))
+	copiesOnDisk := func() (count int) {
+		files, err := filepath.Glob(filepath.Join(dir, "rows", "*", "rows"))
 		require.NoError(t, err)
-		for i, file := range files {
-			files[i] = filepath.Dir(file)
+		for _, file := range files {
+			if info, err := os.Stat(file); err == nil && info.Size() > 0 {
+				count++
+			}
 		}
-		return len(slices.Compact(files))
+		return count
 	}
 
 	address, c := start("serve")
