@@ -79,6 +79,7 @@ def gpu(monkeypatch: pytest.MonkeyPatch) -> StandIn:
         return Stream(device)
 
     calls = {"cudart": lambda: gpu, "Stream": new_stream, "stream": gpu.stream}
+    calls |= {"is_current_stream_capturing": lambda: False}
     calls |= {"current_stream": lambda _: "current", "set_device": lambda d: setattr(gpu.thread, "device", d)}
     for name, value in calls.items():
         monkeypatch.setattr(torch.cuda, name, value)

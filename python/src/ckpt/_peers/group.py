@@ -36,4 +36,4 @@ def wait_for(arrives: Callable[[], bool], patience: Patience) -> None:
         if (seconds := patience()) is None:
             since = time.monotonic()
         elif time.monotonic() - since > seconds:
-            raise Error(f"another rank has not come to the same call within {seconds:g} s")
+            raise Error(f"another rank has not come within the timeout or the grace period, {seconds:g} s")
