@@ -9,7 +9,7 @@ from .._arrays.view import View
 from .connection import Connection
 
 # The host fills the other slots while the trainer empties one.
-SLOTS, SLOT_SIZE = 4, 20 << 20
+SLOTS, SLOT_SIZE = 4, 16 << 20
 _PAGE = 4096
 
 

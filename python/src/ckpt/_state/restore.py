@@ -46,6 +46,7 @@ class Restore:
     bend: Bend = field(default_factory=Bend)
     in_place: bool = False
 
+    @collector.paused()
     def __post_init__(self) -> None:
         if not isinstance(self.state, dict):
             raise UsageError(f"a state is a dict, not a {type(self.state).__qualname__}")
