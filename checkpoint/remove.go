@@ -42,7 +42,7 @@ func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOption
 	doomed, err := s.selectForRemoval(p.infos, numbers)
 	if err == nil && slices.Contains(numbers, newest) {
 		err = protectSuccessor(p.infos, numbers, func(n int64) error { return p.ledger.Marks.CheckNotDoomed(ctx, n) })
-		err = errors.Join(err, upload.CheckNoneWaiting(ctx, p.ledger))
+		err = errors.Join(err, p.protectCachedSaves(ctx, p.ledger))
 	}
 	switch {
 	case err != nil:
@@ -138,7 +138,7 @@ func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, e
 	root, owner := saver.writer.Ledger, saver.writer.Owner
 	return s.removeNumbers(ctx, numbers, func(p *pruner) error {
 		// A writer with a cache may have opened between the first check and the fence.
-		if err := upload.CheckNoneWaiting(ctx, root); err != nil {
+		if err := p.protectCachedSaves(ctx, root); err != nil {
 			return err
 		}
 		if err := protectSuccessor(p.infos, numbers, func(n int64) error { return root.Marks.Hold(ctx, n, owner.Opened) }); err != nil {
@@ -149,6 +149,14 @@ func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, e
 		}
 		return upload.ForgetOvertaken(ctx, root, owner)
 	})
+}
+
+// protectCachedSaves lets a newest checkpoint go if its manifest is unreadable, as that has already ruined what builds on it.
+func (p *pruner) protectCachedSaves(ctx context.Context, root ledger.Ledger) error {
+	if newestOf(p.infos).UUID == "" {
+		return nil
+	}
+	return upload.CheckNoneWaiting(ctx, root)
 }
 
 // protectSuccessor runs protect on the checkpoint that will be the newest, which a running prune may have planned to delete.

@@ -190,10 +190,21 @@ func TestRemovedCheckpointWithADamagedManifestDoesNotComeBack(t *testing.T) {
 			options := checkpoint.Options{CacheDir: t.TempDir()}
 			dieUnawareOfCommit(t, fsys, options, ranks)
 			rewrite(t, fsys, "ckpt-00000002/manifest.json", flip)
-			removeAfterLosingTheCache(t, fsys, 2)
+			require.NoError(t, remove(t, fsys, 2))
 			startRanks(t, options, slices.Repeat([]fs.FS{fsys}, ranks)...).mustLoad(t, 1, 0)
 		})
 	}
+}
+
+func TestRemovingADamagedNewestCostsNoCachedSave(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 0)
+		dieInAnOutage(t, fsys, options, 1)
+		rewrite(t, fsys, "ckpt-00000002/manifest.json", flip)
+		require.NoError(t, remove(t, fsys, 2))
+		startRanks(t, options, fsys).mustLoad(t, 3, 0)
+	})
 }
 
 func TestRemovedCheckpointThatARecoveryRenumberedDoesNotComeBack(t *testing.T) {
