@@ -26,7 +26,7 @@ type LoopOptions struct {
 	// Every saves when so much time has passed since the last save.
 	Every time.Duration
 	// MemoryEvery saves to memory whenever the completed steps are a multiple of it, and also after the first step and on
-	// SIGTERM. Training waits while the state is copied into its slot. It needs Options.MemoryDir.
+	// SIGTERM. Training waits while the state is copied into its slot. It needs Options.MemoryDir, and then defaults to 1.
 	MemoryEvery int64
 	// Async makes the saves of EverySteps and Every asynchronous.
 	Async bool
@@ -86,6 +86,9 @@ func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) 
 	}
 	if options.MemoryEvery > 0 && s.memory == nil {
 		return nil, errNoMemory
+	}
+	if s.memory != nil {
+		options.MemoryEvery = cmp.Or(options.MemoryEvery, 1)
 	}
 	options.Grace = cmp.Or(options.Grace, 25*time.Second)
 	info, err := s.LoadCheckpoint(ctx, parts...)

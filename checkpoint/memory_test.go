@@ -499,7 +499,7 @@ func trainInMemory(c *cluster, total int64, body func(*checkpoint.Loop, *cluster
 	j := c.start("a")
 	defer j.close()
 	r := j.ranks[0]
-	loop, err := r.Resume(c.t.Context(), checkpoint.LoopOptions{EverySteps: 10, MemoryEvery: 1, Async: true}, r.part())
+	loop, err := r.Resume(c.t.Context(), checkpoint.LoopOptions{EverySteps: 10, Async: true}, r.part())
 	require.NoError(c.t, err)
 	for step := range loop.Steps(total) {
 		r.request(step + 1)

@@ -88,9 +88,6 @@ func (s spec) train(ctx context.Context) error {
 		return err
 	}
 	options := checkpoint.LoopOptions{EverySteps: int64(s.Every), Async: s.Async, MaxFailedSaves: math.MaxInt}
-	if s.MemoryDir != "" {
-		options.MemoryEvery = 1
-	}
 	loop, err := saver.Resume(ctx, options, checkpoint.Part{Name: "model", State: &scope})
 	if err != nil {
 		return err

@@ -55,7 +55,6 @@ steps = saver.steps(
     state,
     2**31,
     every=spec.Every,
-    memory_every=1 if spec.MemoryDir else None,
     background=spec.Async or spec.Overlap,
     overlap=spec.Overlap,
     in_place=spec.InPlace,
