@@ -158,8 +158,6 @@ def test_gradients_that_wait_for_a_scaler(server: Server) -> None:
         scaler.scale(embedding(key).sum()).backward()
         with pytest.raises(ckpt.UsageError, match=r"call scaler.update\(\)"):
             client.save(None, step=1)
-        embedding(key + 1).sum().backward()
-        assert table.pull(key + 1)[0, 0] == 1, "a backward pass that is not scaled does not wait"
         client.load(None)
         assert step() == [1, 2**16], "a load drops them"
 
@@ -182,8 +180,9 @@ def test_a_scaler_hides_no_wrong_push(server: Server) -> None:
         cut = rows.detach().requires_grad_()
         scaler.scale(head(cut[:, 1:]).sum() + cut[0, 0]).backward()
         assert cut.grad is not None
-        with pytest.raises(ckpt.UsageError, match="whether its gradients are scaled"):
-            rows.backward(cut.grad, retain_graph=True)
+        for looked_up in (rows, embedding(key)):  # GradCache looks the keys up again
+            with pytest.raises(ckpt.UsageError, match="whether its gradients are scaled"):
+                looked_up.backward(cut.grad, retain_graph=True)
         assert not table.pull(key).any()
         gradient = cut.grad / scaler.get_scale()
         scaler.step(optimizer)

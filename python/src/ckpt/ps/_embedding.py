@@ -71,7 +71,6 @@ class _PullAndPush(torch.autograd.Function):
     def forward(ctx: Any, counts: torch.Tensor, keys: torch.Tensor, module: Embedding) -> torch.Tensor:  # noqa: ANN401
         ctx.module = module
         ctx.is_recomputed = _scaling.current_backward() != _scaling.NO_BACKWARD
-        ctx.latest_scaled = _scaling.latest_scaled_backward()
         ctx.save_for_backward(keys, counts)
         return _pull(module, keys)
 
@@ -81,7 +80,7 @@ class _PullAndPush(torch.autograd.Function):
         counts, gradient = counts.detach(), gradient.detach()
         scaled = _scaling.find_scaled_step(ctx.is_recomputed)
         if scaled is None:
-            _scaling.check_is_not_scaled(ctx.latest_scaled)
+            _scaling.check_is_not_scaled()
         # A click that is not finite is bad input for the table to refuse, and no overflow.
         if scaled is None or not counts.isfinite().all():
             ctx.module.table.push(keys, _rows(ctx.module, counts, gradient))

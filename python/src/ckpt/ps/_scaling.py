@@ -55,18 +55,13 @@ def find_scaled_step(is_recomputed: bool) -> tuple[Step, float] | None:
     return None
 
 
-def latest_scaled_backward() -> int:
-    """Returns the newest backward pass that awaits a scaler's update. Their numbers rise."""
-    return max((n for step in list(_steps.values()) for n in step.backward_passes), default=NO_BACKWARD)
-
-
-def check_is_not_scaled(latest_at_lookup: int) -> None:
-    """Refuses a backward pass that may carry on from a scaled one, as across a detach."""
-    if latest_scaled_backward() > latest_at_lookup:
+def check_is_not_scaled() -> None:
+    """Refuses a backward pass that may carry on from a scaled one, as across a detach or in GradCache."""
+    if any(step.backward_passes for step in list(_steps.values())):
         raise UsageError(
-            "a GradScaler's backward pass ran between an Embedding's lookup and its own backward pass, "
-            "so there is no telling whether its gradients are scaled: join the two passes, or run "
-            "this one with unscaled gradients after scaler.update()"
+            "a second backward pass has reached an Embedding after a GradScaler's, so there is no "
+            "telling whether its gradients are scaled: join the two passes, or run this one with "
+            "unscaled gradients after scaler.update()"
         )
 
 
