@@ -436,3 +436,38 @@ def test_an_optimizer_that_training_has_replaced_is_refused_until_it_is_set(root
         train(1.0, 3)
     train(0.1, 3)
     train(0.5, 4)  # now it is the script's own choice
+
+
+def test_the_metadata_that_training_gives_a_variable_comes_back(root):
+    for _ in range(2):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        with ckpt.Saver(root) as saver:
+            for _ in saver.steps({"model": model}, 1):
+                model.kernel.set_metadata(tag="frozen")
+        assert model.kernel.tag == "frozen"
+
+
+class Frozen(nnx.Variable):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("path", "change"),
+    [
+        ("model.kernel.type", lambda model: setattr(model, "kernel", Frozen(model.kernel[...]))),
+        ("model.param_dtype", lambda model: setattr(model, "param_dtype", jnp.bfloat16)),
+    ],
+)
+def test_a_class_that_training_has_replaced_is_refused_until_it_is_set(root, path, change):
+    def train(is_set_first):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        if is_set_first:
+            change(model)
+        with ckpt.Saver(root) as saver:
+            for _ in saver.steps({"model": model}, 1):
+                change(model)
+
+    train(is_set_first=False)
+    with pytest.raises(ckpt.IncompatibleError, match=f"{path} is another function or class"):
+        train(is_set_first=False)
+    train(is_set_first=True)

@@ -43,7 +43,7 @@ def compare(start: Facts, now: Facts, *, going_back: bool) -> Changes:
                 path: values[path] for path in after if before.get(path, after[path]) != after[path]
             }
             if aspect == "static" and not going_back:  # also those that an old pytree has gained
-                old = start.get("keys", {})
+                old = start.get("keys", {}).keys() | {path.rpartition(".")[0] for path in before}
                 changes[aspect] |= {
                     path: after[path]
                     for path in after.keys() - before.keys()

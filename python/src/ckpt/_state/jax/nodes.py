@@ -30,8 +30,7 @@ class NodeKind(ObjectKind):
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
         items = self.items(value)
         containers.KIND.survey(walk, items, path)
-        for name, node in statics.nodes_of(value, items).items():
-            walk.facts("static")[child_path(path, name)] = node
+        statics.survey(walk, statics.attributes_of(value, items), path)
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         nodes = {key: walk.encode(v, child_path(path, key), writer) for key, v in self.items(value).items()}
@@ -42,7 +41,7 @@ class NodeKind(ObjectKind):
             raise Unsupported(f"a {type(value).__qualname__} here, and not in the checkpoint")
         items, stored = self.items(value), values.children_of(node) or {}
         new_items = containers.fill_matching(walk, items, stored, path)
-        changed = statics.changed(walk, value, items, path)
+        changed = statics.changed(walk, statics.attributes_of(value, items), items, path)
         return lambda: statics.put(self.put(value, new_items()), changed)
 
     def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:
@@ -51,7 +50,7 @@ class NodeKind(ObjectKind):
         made = {key: walk.make(child, child_path(path, key), items[key]) for key, child in stored.items()}
         if walk.is_provisional():
             return like
-        changed = statics.changed(walk, like, items, path)
+        changed = statics.changed(walk, statics.attributes_of(like, items), items, path)
         return statics.put(self.put(self.copy(like), items | made), changed)
 
 

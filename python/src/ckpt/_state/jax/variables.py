@@ -6,6 +6,7 @@ from ..._arrays.lookup import derives_from
 from ..._arrays.view import Array
 from ..object_kind import Filling, Replacement, Saving, Surveying, Writer
 from ..values import Node, Value, tag_of
+from . import statics
 from .nodes import CLASS, NodeKind
 
 
@@ -36,6 +37,7 @@ class VariableKind(NodeKind):
 
     def survey(self, walk: Surveying, value: Value, path: str) -> None:
         walk.visit(self.items(value)[""], path)
+        statics.survey(walk, _attributes_of(value), path)
 
     def encode(self, walk: Saving, value: Value, path: str, writer: Writer) -> Node:
         node = walk.encode(self.items(value)[""], path, writer)
@@ -43,15 +45,30 @@ class VariableKind(NodeKind):
 
     def fill(self, walk: Filling, value: Value, node: Node, path: str) -> Replacement | None:
         new = walk.fill(self.items(value)[""], _bare(node, value), path)
-        return new and (lambda: self.put(value, {"": new()}))
+        metadata = statics.changed(walk, _attributes_of(value), {}, path)
+        return lambda: _set_metadata(self.put(value, {"": new()}) if new else value, metadata)
 
     def make(self, walk: Filling, node: Node, path: str, like: Value, parameter: Array) -> Value:
         new = walk.make(_bare(node, like), path, self.items(like)[""])
-        return like if walk.is_provisional() else self.put(self.copy(like), {"": new})
+        if walk.is_provisional():
+            return like
+        metadata = statics.changed(walk, _attributes_of(like), {}, path)
+        return _set_metadata(self.put(self.copy(like), {"": new}), metadata)
 
 
 def _is_reference(cls: type) -> bool:
     return derives_from(cls, "jax", "Ref")
+
+
+def _attributes_of(variable: Value) -> dict[str, Value]:
+    """NNX's filters go by these, so they decide what is trained."""
+    return {} if _is_reference(type(variable)) else {**variable.get_metadata(), "type": type(variable)}
+
+
+def _set_metadata(variable: Value, metadata: dict[str, Value]) -> Value:
+    for name, item in metadata.items():
+        variable.set_metadata(name, item)
+    return variable
 
 
 def _bare(node: Node, variable: Value) -> Node:
