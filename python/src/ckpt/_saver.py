@@ -247,6 +247,9 @@ class Saver:
         The checkpoints after it are abandoned. In a loop over steps, the current step does not
         count, and the next is the checkpoint's. Changes to the state after this call stay, such
         as a lower learning rate, so train no more in that step.
+
+        It first waits for the background saves and their uploads. If state is not the dict that steps
+        holds, the loop loads its own at the end of that step.
         """
         if number is None:
             raise UsageError("a rollback needs a number or a selector")
@@ -323,6 +326,8 @@ class Saver:
         """Like wait, and then frees the shared memory. It may be called again.
 
         It frees the saves to memory too, unless an exception is under way and the store lacks their step.
+
+        A program that exits without closing still waits for its saves, and prints their failures.
         """
         if self._closed or self._session.host.is_inherited:
             return

@@ -1,4 +1,8 @@
-"""An optimizer's state_dict goes by the positions of its parameters. It is stored by their names."""
+"""An optimizer's state_dict goes by the positions of its parameters. It is stored by their names.
+
+Release 0.2 and torch.save stored it by position, so such a state cannot gain, lose or reorder
+parameters.
+"""
 
 import functools
 import itertools

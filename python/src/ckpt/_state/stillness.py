@@ -1,4 +1,9 @@
-"""Tells whether a tensor has changed since a step's end."""
+"""Tells whether a tensor has changed since a step's end.
+
+Without a checksum it misses a write through .data or a custom kernel that changes no sampled element.
+With one it misses a write that is undone between two looks, and under FSDP2 no backward pass gives a
+look. That is why overlap is not the default.
+"""
 
 import sys
 from collections.abc import Sequence

@@ -3,6 +3,9 @@
 A scaler has no hooks, and knows only optimizers. So three of its methods are wrapped: scale tells
 which backward passes are scaled, _unscale_grads_ learns of an overflow in a table's gradients, and
 update pushes or drops them. A scaler whose backward passes reach no table works as before.
+
+An overflow in a table's gradients alone also skips the step and lowers the scale. Other ranks learn of
+it one step later, and all skip that step.
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""Brings the newest checkpoint, and the best, from the store to where a Trainer reads them."""
+"""Brings the newest checkpoint, and the best, from the store to where a Trainer reads them.
+
+The copy of the newest is deleted after the first step.
+"""
 
 import functools
 import json

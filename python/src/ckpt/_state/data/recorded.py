@@ -1,4 +1,8 @@
-"""What stands in for a sampler or a stream without state, so that torchdata can resume in its order."""
+"""What stands in for a sampler or a stream without state, so that torchdata can resume in its order.
+
+In a run that release 0.2 began, the source keeps the trainer's generators, so an order that it draws in
+mid-epoch is not restored.
+"""
 
 import collections
 import itertools
