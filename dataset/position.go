@@ -49,6 +49,8 @@ func (f *Feed) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*che
 //
 // With a Cache, load both together, or else make both anew: BeginPass refuses a cache that
 // still holds passes from before the load. A checkpoint in mid-pass has to hold the cache.
+//
+// BeginPass also refuses to resume within files that have changed.
 func (f *Feed) Restore(ctx context.Context, src *checkpoint.Source) (*checkpoint.Staged, error) {
 	var saved savedPosition
 	staged, err := checkpoint.JSON(&saved).Restore(ctx, src)

@@ -43,6 +43,8 @@ type snapshotMeta struct {
 // rows trained so far, and does not touch the table, so a checkpoint never
 // changes the course of training. Save the table in the same checkpoint, with
 // no EndPass between the two captures. Queued passes are not saved.
+//
+// With deltas on, later checkpoints of the same pass hold only the trained rows.
 func (c *Cache) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -20,6 +20,12 @@ var (
 
 // An Exchange carries messages among the caches of a group, and serves one cache. Package
 // gpu/mesh has one over gRPC.
+//
+// BeginPass sends each distinct key to its owner, a pull brings rows back, and a push sends
+// each key's sums, at 8 bytes a value. The limits on values are those of the joined batch, and
+// each worker's gradients are multiplied by its own batch size. In a group, Prefetch only
+// brings rows from the servers' disks. Workers that differ in slots, settings or calls fail
+// for good.
 type Exchange interface {
 	// Place returns this worker's number, and how many there are.
 	Place() (worker, workers int)

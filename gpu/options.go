@@ -36,6 +36,8 @@ type Options struct {
 	// Prefetch reads the next queued pass's rows while this one trains, and carries over
 	// those that both share. That takes main memory for one more pass, and changes no
 	// result: if anyone else changes the table meanwhile, the rows are fetched afresh.
+	//
+	// If the next pass is over twice as large, it only brings rows from the servers' disks.
 	Prefetch bool
 
 	// Exchange joins this cache to those of the job's other workers, which then train one model in

@@ -14,6 +14,9 @@ import (
 // After an error the pass stays open, with every unwritten row, and only
 // EndPass and checkpoints are allowed on it until EndPass succeeds. In a
 // group it succeeds on all workers, once all have written back, or on none.
+//
+// A repeat skips the rows that were acknowledged, and those that hold their trained values. So
+// an update counts twice only if its reply was lost and another cache then changed the row.
 func (c *Cache) EndPass(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -40,6 +40,10 @@ type FollowerOptions struct {
 // It reads only what has changed, and switches all tables to a new version at once. After a
 // rollback, a gap or a full checkpoint it loads a second copy, and answers from the first
 // meanwhile. If it cannot follow, it goes on answering from the version that it has.
+//
+// It also loads a second copy for a delta of over 1,048,576 changes or, with a disk, one that
+// deletes rows or exceeds an eighth of the budget. It tries a damaged version again each
+// minute, and goes back to an older one only after a rollback.
 type Follower struct {
 	store   checkpoint.Store
 	options FollowerOptions

@@ -16,6 +16,9 @@ import (
 //
 // It is safe for concurrent use. A snapshot holds each call wholly or not at
 // all. A call that returns an error has changed nothing.
+//
+// Past its first 4 MiB it lives outside the Go heap. Memory that Shrink or a finished snapshot
+// frees is reused for new rows; Clear and a load return it to the system.
 type SparseTable struct {
 	config SparseConfig
 	format *rowrule.Format

@@ -75,6 +75,9 @@ func (t *SparseTable) Shrink() (deleted int64) {
 }
 
 // TryShrink is Shrink that returns a disk's error.
+//
+// With AdmitAfter, in the middle of a Sync step, it returns ErrFull if more of the step's keys
+// would be left waiting than fit.
 func (t *SparseTable) TryShrink() (deleted int64, err error) {
 	err = t.change(func() (err error) {
 		if t.waiting != nil {

@@ -18,6 +18,10 @@ type captureID struct{ id, writer string }
 // and copies nothing: until the snapshot is released, a row is copied when it
 // first changes. A table with a disk first writes its changed rows there instead.
 // Pushes held in Sync mode are not part of it.
+//
+// An open snapshot takes 4 more bytes a row, and its copies do not count toward the budget. It
+// is no delta after a load, Clear, a failed save or a save through another Saver, nor when
+// deletions far outnumber rows or, with a disk, pass one for each 512 bytes of budget.
 func (t *SparseTable) Capture(ctx context.Context, req checkpoint.CaptureRequest) (*checkpoint.Snapshot, error) {
 	meta := tableformat.SparseMeta{ID: uuid.NewString()}
 	var view rowstore.Frozen

@@ -28,6 +28,9 @@ func (t *SparseTable) pushGeo(keys []uint64, differences []float32) error {
 
 // PullGeo returns the rows that anyone has pushed to since this trainer last
 // called it, Dim values each, in ascending order of key.
+//
+// A row starts at zero. A push marks it for every trainer, the sender included. Marks are
+// saved, and a load with another number of Trainers marks every row.
 func (t *SparseTable) PullGeo(trainer int) (keys []uint64, values []float32, err error) {
 	if !t.format.Geo {
 		return nil, nil, fmt.Errorf("pull geo: the table is in %s mode", t.config.Mode)

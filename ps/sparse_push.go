@@ -14,6 +14,9 @@ type heldPush struct {
 // Push trains each key's row on its PushWidth gradients, creating the row if
 // need be. A repeated key is trained once for each time, in order. Only Sync
 // mode uses trainer.
+//
+// It refuses a push that could make a row overflow: a gradient above about 10¹⁵ (for AdaGrad,
+// once divided by its show), or a count or an addend above 10³⁰. Sync mode refuses at once.
 func (t *SparseTable) Push(trainer int, keys []uint64, gradients []float32) error {
 	if err := cmp.Or(t.format.CheckPush(keys, gradients), t.place.checkKeys(keys)); err != nil {
 		return err

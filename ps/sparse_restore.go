@@ -24,6 +24,8 @@ func (t *SparseTable) Restore(ctx context.Context, src *checkpoint.Source) (*che
 // InPlace returns the table as a part whose load needs no second copy: it frees the old rows
 // once every part has been checked, and then reads. From then until a load has succeeded,
 // every call of the table fails, so that half a table is neither trained nor saved.
+//
+// A server loads so when its tables exceed half the free memory of its machine or container.
 func (t *SparseTable) InPlace() checkpoint.Snapshotter { return inPlace{t} }
 
 type inPlace struct{ *SparseTable }

@@ -12,6 +12,8 @@ import (
 
 // Fetch copies whole rows, RowWidth floats each, creating those that are
 // missing. A cache trains them and returns them with WriteBack.
+//
+// It ignores AdmitAfter, as Set does, so the embedding cache refuses such a table.
 func (t *SparseTable) Fetch(keys []uint64, rows []float32) error {
 	width := t.format.RowWidth
 	if err := cmp.Or(rowrule.CheckWidth("fetch", keys, rows, width), t.place.checkKeys(keys)); err != nil {
@@ -66,6 +68,9 @@ func (t *SparseTable) Changes() uint64 { return t.changes.Load() }
 // still holds the fetched row, or none, it stores the trained row exactly.
 // Otherwise it adds the difference between the two, so that no one's training is
 // lost. It takes effect at once in Sync mode too, and must not be repeated.
+//
+// After adding, it clamps the weights again. Adam's powers multiply, and an embedding that
+// both sides created counts its starting values once.
 func (t *SparseTable) WriteBack(keys []uint64, fetched, trained []float32) error {
 	f := t.format
 	if f.Geo {

@@ -23,6 +23,10 @@ import (
 
 // Backend selects GPUs. Use it as the Backend of gpu.Options. With no driver or
 // no such device, gpu.New fails: nothing falls back to the host.
+//
+// The driver needs its PTX compiler. Batches in host slices go through pinned memory, and need
+// no peer access. If the driver fails in a batch, training stops, but EndPass and checkpoints
+// work for as long as the driver can copy.
 type Backend struct {
 	// Devices lists the CUDA ordinals that keys are sharded over. The default is
 	// device 0. A device listed twice holds two shards.

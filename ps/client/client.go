@@ -71,6 +71,8 @@ type Client struct {
 
 // Dial connects to servers, given as host:port in rank order, and waits for the
 // first to be up. It does not disturb a job that is running.
+//
+// The client knows the tables as they are now. After a migration, dial again.
 func Dial(ctx context.Context, servers []string, opts Options) (*Client, error) {
 	if len(servers) == 0 {
 		return nil, errors.New("no server addresses")

@@ -259,6 +259,8 @@ func (t *Sparse) Shrink(ctx context.Context) (deleted int64, err error) {
 // EndDay shrinks and ages the table once for a date, however many trainers call it and
 // however often; see [ps.SparseTable.EndDay]. It returns when that is done on all servers,
 // and no checkpoint holds it on only some. Only the call that did it gets ended and a count.
+//
+// Servers refuse a date over a year ahead, since a mistyped one would delete every row.
 func (t *Sparse) EndDay(ctx context.Context, date time.Time) (deleted int64, ended bool, err error) {
 	day, err := calendar.DayOf(date)
 	if err != nil {

@@ -22,6 +22,9 @@ import (
 // A Folder is scratch space, which any number of tables and processes may share. It is
 // created if need be. Nothing in it is synced, and nothing outlives the table: what a killed
 // process left is deleted by the next.
+//
+// Loads, shrinks and ageing write a second copy of the table, and an open snapshot holds on to
+// old rows. Freed room is reused, and the next second copy returns it to the disk.
 type Folder string
 
 // Open implements ps.Disk.
