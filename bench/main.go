@@ -2,6 +2,16 @@
 
 // Race times ckpt beside the disk's limits and the Python checkpoint libraries, in
 // turns on one disk, and writes a table and a chart. scripts/race.sh runs it.
+//
+// The raw limit is described in raw.go. The stall is how long an asynchronous save holds up
+// training; tuned ckpt's is that of a save after the first two, of tensors that belong to an
+// optimizer. From Python, each load allocates its staging copy, and each save comes three
+// seconds after a load. -python and -jax rewrite only their tables of ratios.
+//
+// The published machine gives free memory back to its host after two seconds. Touching a GiB
+// then takes about 4.5 s, against 0.9 s if it was just freed, so large allocations are
+// unsteady. Tensors of odd sizes below 32 MiB reach the disk through a copy, at 0.05 s for
+// each GiB. With many small tensors from Python, the agent takes a fifth of the time.
 package main
 
 import (

@@ -125,6 +125,8 @@ func timeBareTLS(b *testing.B, to, from []byte) time.Duration {
 }
 
 // BenchmarkMemory reports the medians of its rounds, in milliseconds. Run it with -benchtime 5x.
+//
+// Loads are in place, into warm pages. One from a peer uses several TLS streams.
 func BenchmarkMemory(b *testing.B) {
 	j, spare := newGibJob(b), mem.Aligned(1<<30)
 	defer j.kill()

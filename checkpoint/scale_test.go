@@ -139,6 +139,10 @@ func TestRequestsForEachRankDoNotGrowWithRanks(t *testing.T) {
 }
 
 // TestScale is a test because a benchmark cannot run in virtual time.
+//
+// A save ends when rank 0 has pruned, and the load is of a checkpoint that 16 ranks saved.
+// Requests include polling, and under S3's limits each deleted key counts as a write. Over
+// links, a message takes 0.5 ms each way, and 5 µs of rank 0's time.
 func TestScale(t *testing.T) {
 	if !*measureScale {
 		t.Skip("needs -scale")

@@ -77,6 +77,10 @@ func TestRemoteTableTrainsLikeALocalOne(t *testing.T) {
 // host back end and to a server on loopback. x-server compares pull plus push;
 // x-server-with-pass also charges the cache for queueing, fetching and writing
 // back each pass. Three different passes take turns, and the next is prefetched.
+//
+// On two cores prefetching has no idle time to hide in, and a pass takes about as much
+// processor time as on the server: 45% in pulls and pushes, 20% in preparing keys and reading
+// ahead, and 35% in writing back.
 func BenchmarkPullPush(b *testing.B) {
 	for _, examples := range []int{512, 4096} {
 		b.Run(fmt.Sprint("examples=", examples), func(b *testing.B) { benchmarkPullPush(b, examples) })

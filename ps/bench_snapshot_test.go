@@ -65,6 +65,8 @@ func (r *benchRoot) remove() {
 
 // BenchmarkSnapshot saves and loads a table durably, beside tensors of the same
 // size, and then saves a delta of 1% of the rows.
+//
+// A small delta's time is mostly the syncs of a commit. A load has to rebuild the index.
 func BenchmarkSnapshot(b *testing.B) {
 	eachSize(b, func(b *testing.B, rows int) {
 		table, scope := filledTable(b, rowsOfSixteen, rows), new(tensor.Scope)

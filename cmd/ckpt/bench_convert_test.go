@@ -74,6 +74,9 @@ func (c *cost) report(b *testing.B) {
 
 // BenchmarkImport imports a file of torch.save. Up to 4 GiB it does so beside torch.load
 // and a synced safetensors save, which hold the whole model.
+//
+// Tensors are float32, of 64 MiB. An import reads its file twice, first to check it, and at 2
+// GiB both reads come from the page cache.
 func BenchmarkImport(b *testing.B) {
 	file := torchModel(b)
 	var ours cost

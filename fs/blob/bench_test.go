@@ -108,6 +108,10 @@ func compareWithBare(b *testing.B, r root, size int, bare baseline) {
 	b.ReportMetric(load.Rate(size), "load-MB/s")
 }
 
+// BenchmarkS3Scope takes turns with the best of three parallel ways to use the bare client. In
+// a profile, for each GiB, a bare read takes 145 ms (175 ms on GCS) and the checksums 35 ms. A
+// staged load adds a second for fresh pages, and 65 ms for its copy. A save is bound by MinIO:
+// of 4.5 s or more, checksums and the scan take 0.05 s, and the SDK's signatures 0.7 s.
 func BenchmarkS3Scope(b *testing.B) {
 	r := newRoot(b)
 	compareWithBare(b, r, stateSize, r.bare(b))

@@ -164,6 +164,8 @@ func byStreams(work func(streams int) time.Duration) []time.Duration {
 
 // BenchmarkSave compares with the bare client's best number of streams, both as it
 // writes by default and with every block synced.
+//
+// A save makes almost no garbage, unless transfers are signed, or use a cipher other than AES.
 func BenchmarkSave(b *testing.B) {
 	bench := newBench(b, nil)
 	var unsynced, synced testenv.Race
