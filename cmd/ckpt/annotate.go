@@ -15,7 +15,12 @@ func (a *app) annotateCommand() *cobra.Command {
 		Long: `Add metrics and labels to checkpoint N, replacing those of the same names. It fences
 nobody, and --keep-best counts them. ` + selectorHelp + `
 
-Give the trainer --keep-unscored, so that checkpoints last until they are scored.`,
+Give the trainer --keep-unscored, so that checkpoints last until they are scored.
+
+Once this has succeeded, no prune deletes the checkpoint for lack of the score. The
+exit code is 3 if a prune came first, or has already deleted the checkpoint because of
+this very score. A checkpoint with a damaged annotation stays under --keep-best, since
+its score is unknown.`,
 		Example: "  ckpt annotate runs/exp1 42 --metric accuracy=0.91 --label judge=nightly",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

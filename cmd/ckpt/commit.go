@@ -25,7 +25,10 @@ func (a *app) commitCommand() *cobra.Command {
 rules, if any. Symbolic links are followed. It fences any other writer of ROOT.
 
 With --world-size, every rank runs this command on its own folder, and all the
-folders are committed as one checkpoint.`,
+folders are committed as one checkpoint.
+
+It fails, and names the file, on a broken or circular link, a device, a socket, or a
+file that changes while it is read.`,
 		Example: `  ckpt commit runs/exp1 out/ --step 1000 --metric loss=0.31 --keep-last 3
   ckpt commit s3://bucket/exp1 out/ --step 1000 --rank 2 --world-size 8 --launch job7.1000`,
 		Args: operands,

@@ -18,7 +18,14 @@ func (a *app) cpCommand() *cobra.Command {
 along with their bases, pins and annotations. Every byte is verified, and running it
 again goes on where it stopped. If it copies any, it fences any other writer of DST.
 
-To fork a run, copy one checkpoint to a new root. 'ckpt show' says where it came from.`,
+To fork a run, copy one checkpoint to a new root. 'ckpt show' says where it came from.
+
+It refuses to copy a checkpoint that is older than one which DST already has from SRC,
+since a restart would go back to the copy. If SRC has been rolled back, it warns, but
+does not roll DST back.
+
+For a checkpoint that DST has already, it adds new annotations and missing pins, and
+only checks that the files are there. 'ckpt verify DST' reads them.`,
 		Example: `  ckpt cp runs/exp1 s3://bucket/exp1
   ckpt cp hdfs://namenode:8020/exp1 runs/exp1 --number 42`,
 		Args: operands,

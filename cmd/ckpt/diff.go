@@ -21,7 +21,16 @@ given: the status, plain values, files, tensors and table rows. For tensors it g
 the largest absolute change, the relative change (the L2 norm of the change over that
 of A) and any new NaNs and infinities.
 
-The exit code is 0 whether or not they differ.`,
+The exit code is 0 whether or not they differ.
+
+For a sparse table, the figures cover weights and embeddings, not counters or
+optimizer state. The relative change is left out if A is all zeros. Tensors whose type
+changed are compared by value. Floats of 8 bits or fewer, except F8_E4M3 and F8_E5M2,
+are compared as bytes.
+
+A change of a plain value that the first rank does not share starts with rank-N/. If
+only one side is a Python state, its model.w is compared with the other side's tensor
+w in the part "model".`,
 		Example: "  ckpt diff runs/exp1 41 42\n  ckpt diff runs/base latest runs/tuned latest",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 4 {

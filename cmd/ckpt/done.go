@@ -19,7 +19,11 @@ func (a *app) doneCommand() *cobra.Command {
 		Use:   "done DIR",
 		Short: "Under 'ckpt run', commit a finished folder",
 		Long: `Tell the 'ckpt run' that started this process to commit a folder, and wait until
-it has. The folder may then be changed or deleted.`,
+it has. The folder may then be changed or deleted.
+
+It refuses a folder that holds the root or the scratch folder. It is also refused if
+the restored checkpoint is a state of Python's Saver; the folder CKPT_RESUME then does
+not exist.`,
 		Example: "  ckpt done out/ --step 1000 --metric loss=0.31",
 		Args:    operands,
 		RunE: func(_ *cobra.Command, args []string) error {

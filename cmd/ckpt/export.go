@@ -45,7 +45,33 @@ weights, in shards with an index, and its configuration and tokenizer files. Of 
 model with PEFT adapters, it gets the adapters.
 
 --average writes the mean of several checkpoints, summed in a wider type, and
---dtype another float type. Integers come from the newest checkpoint.`,
+--dtype another float type. Integers come from the newest checkpoint.
+
+A mean is rounded once, to the nearest, and its checkpoints must agree on each
+tensor's name, type and shape. The exit code is 3 if last=K finds fewer than K. A
+finite value that is too large for --dtype fails the export.
+
+A pattern may also fit a tensor's path in a Python state, and a --match that fits
+nothing is an error. FILE starts with rank-N/ if several ranks committed folders. To
+take a file that an index passes over, give --match 'files/NAME.safetensors/*'. A
+sparse table's keys are in hash order. The metadata holds each table's settings, and
+the format "pt" unless the checkpoint names another.
+
+--pretrained does not go with --part, --match, --exclude or --force. From a committed
+folder it copies the .json, .txt, .model, .jinja, .py, .tiktoken, .spm and .codes
+files, except trainer_state.json. Tied tensors are written under each of their names.
+With --average the configuration is the newest checkpoint's, and --dtype also sets the
+type in config.json. It warns if there is no config.json, and fails if a tensor is
+missing, was pickled, or differs between ranks.
+
+PEFT adapters come from a committed folder with no whole model, or from a state whose
+Saver got the PEFT model as pretrained=. Each adapter but "default" gets a subfolder.
+That Saver refuses adapters whose weights PEFT computes as it saves, such as P-tuning,
+and when it opens, PEFT may ask the Hub whether the vocabulary has grown.
+
+On an object store the folder cannot appear all at once, so the file that
+from_pretrained looks for is written last. After a SIGKILL, delete OUT and export
+again.`,
 		Example: `  ckpt export runs/exp1 model.safetensors --part model
   ckpt export runs/exp1 encoder.safetensors --number 42 --match 'encoder.*' --exclude '*.bias'
   ckpt export runs/exp1 best/ --number best=loss:min --pretrained --shard-size 2GB

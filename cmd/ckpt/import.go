@@ -38,7 +38,43 @@ Other tensors go into the part "model", those of a .pdopt file into "optimizer",
 and each table into a part of its own. Write PART=PATH to choose the part.
 
 Nothing in a pickle is executed. All input is checked before ROOT is touched; only
-then is any other writer of ROOT fenced.`,
+then is any other writer of ROOT fenced.
+
+Folders are read to any depth, without hidden files, and tensors in a subfolder get
+its path before their names. Beside separate LoDTensor files an unrecognized file is
+an error, since it may be a damaged variable.
+
+PyTorch: a folder's files of torch.save are passed over if it also holds weights in
+another format. pytorch_model*.bin or adapter_model.bin become "model", and each other
+file beside them goes under its own name. If a folder holds several checkpoints, name
+one. Safetensors and Paddle tensors in the same command join the state under the name
+of their part. Zip checksums are checked, and DCP's pieces must fill each tensor. The
+known objects are:
+
+  PyTorch   dense and sparse COO tensors, parameters, dtype, device, Size
+  NumPy     arrays, scalars and dtypes of numbers and booleans
+  Python    numbers, text, bytes, lists, tuples, sets, dicts, OrderedDict,
+            defaultdict, Counter, deque, range, PosixPath, timedelta
+  As dicts  argparse.Namespace, SimpleNamespace, Lightning's AttributeDict
+
+With --skip-unknown, any other object in a list becomes None, so that the rest keep
+their places.
+
+Safetensors: to take a file that an index passes over, name it. Metadata is kept, and
+a key on which files disagree becomes FILE/KEY.
+
+Paddle: pickle protocols 2 to 5 are read, but no big-endian, object or string arrays.
+Arrays in @@.N slices are joined, and column-major ones become row-major. A separate
+LoDTensor file gives its tensor its name. --names goes by the order of the records,
+which Paddle sorts by name. Of several __paddle_checkpoint__.N the newest complete one
+is taken, and each field of its status also becomes a label paddle.FIELD.
+
+Dumps: in a folder, the files must be named part-SERVER-SHARD or part-SERVER. The
+flags apply to every dump of the command, and a table loads only into one with the
+same dim and rules. If a key repeats, its last row wins. Import refuses weights and
+counters that are not finite, a last line with no line end, an unfinished gzip file, a
+gap in the shard numbers, and a dense shard with fewer lines than the next. CtrDymf
+dumps from mid-2022, which have extra columns, are not supported.`,
 		Example: `  ckpt import runs/exp1 last.ckpt
   ckpt import runs/exp1 model.safetensors.index.json
   ckpt import runs/exp1 net.pdparams net.pdopt --step 12000

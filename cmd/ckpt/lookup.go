@@ -21,7 +21,9 @@ func (a *app) lookupCommand() *cobra.Command {
 		Short: "Print rows of a stored sparse table",
 		Long: `Print whole rows of a sparse table in a checkpoint, merged over ranks and deltas,
 with no server running. A KEY is decimal, or hexadecimal after 0x. A key that the
-table lacks is shown as absent, and is not an error.`,
+table lacks is shown as absent, and is not an error.
+
+To find a key it reads the segment that would hold it, a 64th of one server's rows.`,
 		Example: `  ckpt lookup runs/ctr 1042 0x9e3779b97f4a7c15 --part users`,
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

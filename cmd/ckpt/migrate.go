@@ -23,7 +23,16 @@ func (a *app) migrateCommand() *cobra.Command {
 New tables start fresh, weights are kept where they still fit, and optimizer state is
 reset only where it must be. Stop the job first: this fences it.
 
-The old checkpoint stays until a prune, and 'ckpt rollback' to it undoes the migration.`,
+The old checkpoint stays until a prune, and 'ckpt rollback' to it undoes the migration.
+
+A server whose file lacks a stored table warns, and pins the last checkpoint that
+holds the table. --drop releases that pin. If the table is configured again, migrate
+brings it back from there, and a later migrate releases the pin once no rollback could
+need it.
+
+--from keeps the trainers' own state and the last ended day. To drop a Python
+trainer's state, drop both of its parts, such as trainer-00000.tensors and
+trainer-00000.values.`,
 		Example: `  ckpt migrate runs/ctr --config serve.yaml --dry-run
   ckpt migrate runs/ctr --config serve.yaml --drop old_items --reset users
   ckpt migrate runs/ctr2 --config serve.yaml --from runs/ctr`,

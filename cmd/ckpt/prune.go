@@ -18,7 +18,10 @@ func (a *app) pruneCommand() *cobra.Command {
 		Short: "Delete the checkpoints that no rule keeps",
 		Long: `Delete the checkpoints that no rule keeps, and what failed saves left behind.
 The newest, pinned ones and the bases of kept ones always stay. It verifies the
-newest and the best before it deletes any, and is safe beside a training job.`,
+newest and the best before it deletes any, and is safe beside a training job.
+
+For --keep-best, NaN and missing values rank last. A checkpoint whose manifest is
+unreadable stays, since nothing proves that the folder is ckpt's.`,
 		Example: `  ckpt prune runs/exp1 --keep-last 3 --dry-run
   ckpt prune runs/exp1 --keep-last 2 --keep-best 1 --best-by loss:min --keep-every 10000`,
 		Args: operands,

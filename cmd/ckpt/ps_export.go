@@ -13,8 +13,10 @@ func (a *app) psExportCommand() *cobra.Command {
 	var names []string
 	var delta bool
 	cmd := onJob(&cobra.Command{
-		Use:     "export",
-		Short:   "Commit what is worth serving to the job's root for exports",
+		Use:   "export",
+		Short: "Commit what is worth serving to the job's root for exports",
+		Long: `Commit a version for serving of all tables, or of each --table, to the job's root for
+exports. While trainers run, the servers may export different steps.`,
 		Example: "  ckpt ps export --servers 127.0.0.1:7070\n  ckpt ps export --servers 127.0.0.1:7070 --delta --table embeddings",
 	}, func(ctx context.Context, c *client.Client) error {
 		kind := ps.BaseExport

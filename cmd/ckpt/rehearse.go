@@ -23,7 +23,19 @@ and compare its state after every step. Its checkpoints go to a scratch folder, 
 its real root is not touched. Its output goes to stderr.
 
 The verdict is exact, differs or not-repeatable. The exit code is 0 for exact, and
-7 for the others.`,
+7 for the others.
+
+The trainer may use steps, a plug-in or a Store. In a loop of its own, and with DCP,
+each save counts as a step. The verdict is also differs if a restart loses a tensor,
+module, optimizer or scheduler that training changes, even before that affects the
+saved state.
+
+cache_dir, memory_dir and metrics_listen are ignored. Roots that the trainer only
+reads stay the real ones. Commands and Go programs that it starts can read a real
+root, but every write to one fails, and 'ckpt ps' cannot change a job.
+
+A process that has CKPT_REHEARSAL but was not started by a running rehearsal gets an
+error. On macOS it checks only that the rehearsal is running.`,
 		Example: `  ckpt rehearse -- python train.py
   ckpt rehearse --steps 50 -- torchrun --nproc-per-node 2 train.py`,
 		Args: func(cmd *cobra.Command, args []string) error {

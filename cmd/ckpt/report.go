@@ -53,7 +53,19 @@ func (a *app) reportCommand() *cobra.Command {
 		Short: "Show where a run's time went",
 		Long: `List the starts of the job that saves to ROOT, and add up the steps that it has redone,
 the time that it was down, and how long saves held it up. Goodput is the share of the
-time that went into steps which were kept.`,
+time that went into steps which were kept.
+
+After a failure it suggests an interval between saves: the square root of (2 x the
+stall of a save x the time between failures), and at least the time that a save takes.
+
+Rank 0 renews its start's record at saves, at most once a second, and at the end. A
+prune leaves the records, and 'ckpt cp' does not copy them.
+
+A Python trainer's last step is known even after SIGKILL. In case the machine is lost,
+its record is also renewed after a fiftieth of the time that it has run, and at least
+every two minutes. Steps are known only from saves in a Python loop of your own, under
+'ckpt done', and when a Go trainer is killed. The steps that a kill drops then count
+as downtime, so the goodput is still right.`,
 		Example: "  ckpt report runs/exp1\n  ckpt report s3://bucket/exp1 --svg timeline.svg",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -28,7 +28,20 @@ name in that path. ** crosses folders.
 
 With --world-size, every rank runs this command and reads only what it needs, and
 all get the same checkpoint. That form fences any other writer of ROOT, unless
-it is given --no-fence.`,
+it is given --no-fence.
+
+A folder that matches a GLOB brings all that is in it. A GLOB that matches nothing is
+an error, and so is --include with --world-size. --rank without --world-size reads
+every rank's files, so that all ranks fall back to the same checkpoint. A checkpoint
+that was saved from Go gets a subfolder for each part.
+
+The folder is built as .ckpt-restore-*, which a SIGKILL can leave behind, and then
+renamed. A mount point or the working directory cannot be replaced, so there the
+entries move in one by one, after all have verified.
+
+Every file is synced first. For 256 files or more on ext4, XFS or Btrfs, with Linux
+5.17 or later, that is one sync of the whole filesystem, which also waits for what
+other programs have written there.`,
 		Example: `  ckpt restore runs/exp1 resumed/
   ckpt restore s3://bucket/exp1 resumed/ --number 42 --rank 3
   ckpt restore runs/exp1 weights/ --number best=loss:min --include '*.safetensors'`,

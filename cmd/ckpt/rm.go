@@ -20,7 +20,9 @@ if one is pinned, or is the base of a checkpoint that stays.
 
 Removing the newest checkpoint fences the writer of ROOT, whose next save may build
 on it. That is refused while a writer's cache may hold newer saves. To resume from
-an older checkpoint, use 'ckpt rollback', which gives those up and can be undone.`,
+an older checkpoint, use 'ckpt rollback', which gives those up and can be undone.
+
+Removing the newest checkpoint also gives up the writer's saves to memory.`,
 		Example: "  ckpt rm runs/exp1 41 42 --dry-run",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -16,7 +16,10 @@ func (a *app) rollbackCommand() *cobra.Command {
 and copies no data. ` + selectorHelp + `
 
 The checkpoints after N are abandoned: nothing resumes from them, and the next prune
-deletes those that are not pinned. Until then, roll back to one of them to undo this.`,
+deletes those that are not pinned. Until then, roll back to one of them to undo this.
+
+A rollback uses up one number. If it fails or is killed, restarts resume either from N
+or from where they did before, cached saves included.`,
 		Example: "  ckpt rollback runs/exp1 42\n  ckpt rollback s3://bucket/exp1 step=18000 --dry-run",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

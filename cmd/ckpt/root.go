@@ -32,11 +32,14 @@ func (a *app) rootCommand() *cobra.Command {
 		Long: `ckpt keeps numbered, atomically committed, checksummed checkpoints under a ROOT:
 a local path, hdfs://host:port/path, or an s3://, gs:// or azblob:// URL.
 
-Wherever a command takes a checkpoint's number, it also takes latest, step=STEP
-and best=METRIC:min (or :max).
+Wherever a command takes a checkpoint's number, it also takes latest, healthy,
+step=STEP and best=METRIC:min (or :max).
 
 Exit codes: 0 done, 1 failed, 2 usage, 3 no checkpoint, 4 damage found,
-5 fenced by a newer writer, 6 a run is stale or stuck, 7 a rehearsal is not exact.`,
+5 fenced by a newer writer, 6 a run is stale or stuck, 7 a rehearsal is not exact,
+8 training has diverged.
+
+Control characters in names and labels are printed escaped.`,
 		Example: `  ckpt commit runs/exp1 out/ --step 1000 --keep-last 3
   ckpt ls runs/exp1
   ckpt restore runs/exp1 resumed/`,

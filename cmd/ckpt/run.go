@@ -41,7 +41,31 @@ With ROOT, first restore the newest checkpoint that verifies. CKPT_RESUME names 
 folder (empty on a first run) and CKPT_STEP its step. COMMAND saves by running
 'ckpt done DIR --step N', or with Python's Saver or Store. It is a failure if storage
 fails or a newer writer fences this one. Ranks come from the flags or else the
-launcher; 'ckpt role' shows them.`,
+launcher; 'ckpt role' shows them.
+
+Restarts: the pause has jitter, and is reset when a child commits. If torchrun wants
+to restart a loop that has saved and stopped, it is ended if this process has had the
+signal. Otherwise the job goes on, as it does when a node joins.
+
+Signals: shells, make, 'go run' and processes without a handler get the signal, and
+the search for the trainer goes on below them. torchrun and timeout do not get it,
+since they would signal the trainer's whole process group. The search waits up to a
+second for a process that blocks all signals, as one does while it starts another. A
+process that was spared a stop signal gets it once its parent has gone, and torchrun
+gets it if it starts new workers. SIGUSR1, SIGUSR2 and SIGQUIT wait for the next child
+if none is running. They skip a daemon that has left the process group and has no
+handler.
+
+Stopping: the exit code is 128+N if signal N ended COMMAND, and 137 if a process or a
+storage call is still stuck a second after the grace period. COMMAND gets the lesser
+of --grace and your own CKPT_GRACE, and keeps your TORCH_ELASTIC_SHUTDOWN_TIMEOUT. As
+a container's first process, this also stops the orphans of 'docker exec'.
+
+If this process is killed, a watchdog kills COMMAND's process group, every process
+with the same CKPT_ATTEMPT, and their descendants. If the watchdog is killed too, as
+by 'pkill -9 ckpt', only COMMAND dies. The next run removes the restored folder.
+
+COMMAND reads standard input only when that is not a terminal.`,
 		Example: `  ckpt run --grace 280s -- torchrun --nproc-per-node 8 train.py
   ckpt run runs/exp1 --keep-last 3 --max-restarts 5 -- python train.py
   srun ckpt run s3://bucket/exp1 --merge --grace 10m -- python train.py`,

@@ -62,7 +62,10 @@ func (a *app) showCommand() *cobra.Command {
 		Use:   "show ROOT [N]",
 		Short: "Describe a checkpoint: status, parts, files, plain values, tensors and tables",
 		Long: `Describe checkpoint N, or the newest. It reads only headers and one rank's plain
-values; 'ckpt verify' reads all. In a pattern, * is any text and ? is any character.`,
+values; 'ckpt verify' reads all. In a pattern, * is any text and ? is any character.
+
+A pattern may fit NAME or PART/NAME, and it is an error if nothing fits. Values are
+printed as JSON, and cut at 80 characters unless --json is given.`,
 		Example: "  ckpt show runs/exp1\n  ckpt show runs/exp1 --match '*.lr' --match 'data.*'\n  ckpt show runs/exp1 42 --json",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

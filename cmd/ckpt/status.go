@@ -48,7 +48,12 @@ func (a *app) statusCommand() *cobra.Command {
 long its recent saves took, and STALL the longest that one held up training.
 
 With --max-age it is an alert: the exit code is 6 if any run has no sound checkpoint
-that recent, or cannot be read.`,
+that recent, or cannot be read.
+
+SAVE is the median of the last five checkpoints. STALL covers the kept checkpoints and
+all saves since the last start. RESTARTS and GOODPUT are as in 'ckpt report'. PROBLEM
+names a folder that cannot be read, checkpoints that are known to be damaged, and
+missing files of the newest. The search does not look inside one root for others.`,
 		Example: "  ckpt status runs/ --metric loss\n  ckpt status s3://bucket/team --max-age 2h --json",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -31,7 +31,10 @@ func (a *app) verifyCommand() *cobra.Command {
 so that no keep rule counts it and no save builds on it. It also works on a read-only store.
 
 It also says which are unhealthy, and scans those that an earlier release has saved. The
-exit code is 8 if checkpoint N, or else the newest, has diverged.`,
+exit code is 8 if checkpoint N, or else the newest, has diverged.
+
+Selectors know of damage to the data only once this command, a writer or a prune has
+marked it. On a read-only store it warns that it cannot leave the mark.`,
 		Example: "  ckpt verify runs/exp1\n  ckpt verify hdfs://namenode:8020/exp1 42",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {

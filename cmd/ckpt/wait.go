@@ -20,7 +20,10 @@ func (a *app) waitCommand() *cobra.Command {
 		Use:   "wait ROOT",
 		Short: "Print the next checkpoint, once there is one",
 		Long: `Print the first checkpoint above --after, once there is one. Pass its number to the next
-call to see each checkpoint once. The exit code is 3 if the time runs out.`,
+call to see each checkpoint once. The exit code is 3 if the time runs out.
+
+It passes over abandoned checkpoints. If the store is out of reach when the time runs
+out, the exit code is 1.`,
 		Example: "  ckpt wait runs/exp1 --after 42 --timeout 1h\n  ckpt wait s3://bucket/exp1 --after latest --json",
 		Args:    operands,
 		RunE: func(cmd *cobra.Command, args []string) error {
