@@ -21,6 +21,13 @@ type Options struct {
 	// Ranks is for jobs of several processes.
 	Ranks Ranks
 	// AllowForeign lets Open make a new root of a folder that holds another program's checkpoints.
+	//
+	// Open looks for checkpoint-N, trainer_state.json, *.ckpt, *.distcp, _CHECKPOINT_METADATA,
+	// global_stepN, *.keras, *.weights.h5, *.data-N-of-N, *.pt, *.pth, *.safetensors and
+	// *.pdparams, and for a *.bin, *.tar, *.h5, *.pkl, *.npz or *.msgpack with a word such as
+	// "model" in its name. It lists at most 16 folders, three levels deep, and passes over other
+	// roots, "data", "datasets" and names that start with '.' or '_'. A refusal writes nothing,
+	// and a root that has been opened before is never refused.
 	AllowForeign bool
 
 	// Compress stores files losslessly compressed, so that only this package can
@@ -38,6 +45,18 @@ type Options struct {
 	// CacheDir, if set, is a local folder where each save becomes durable first,
 	// to be uploaded in the background. An upload that fails is tried again until it
 	// lands or a newer save takes its place. Open finishes uploads that a crash cut short.
+	//
+	// After a failed upload each save is a full one. With ranks, a save waits up to five seconds,
+	// plus the time that it took, to hear that all have cached theirs. It fails if one could not.
+	// If it hears nothing, it warns and returns nil.
+	//
+	// A load needs the store, except that a lone writer loads its own waiting saves from the
+	// cache. Ranks upload theirs first, or fail. Ranks with the same CacheDir fetch equal ranges
+	// once. One goes to the store itself if the copy is damaged, the disk is full, or it has
+	// waited a tenth of Ranks.Timeout for another. Store.Load and Store.LoadTogether share
+	// nothing. After a crash, the next Open frees what was fetched.
+	//
+	// If CacheDir is a file, Open, saves and loads fail, and nothing changes.
 	CacheDir string
 	// CacheSize is how many checkpoints the cache keeps, besides one being written.
 	// A save waits while so many are still uploading, unless the store is down or the job is stopping.
@@ -74,6 +93,9 @@ type Options struct {
 //
 // With several ranks, Open and every save and load are collective: all ranks make
 // the same calls in the same order. They meet in the store and need no other link.
+//
+// A wait that times out names the missing ranks. A waiting rank polls the store, slowing to
+// once a second, or less often above 2,500 ranks.
 type Ranks struct {
 	Rank, WorldSize int
 	// Launch is the same on all ranks, and must be new for every Open.

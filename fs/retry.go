@@ -68,6 +68,11 @@ const (
 // An attempt whose reply was lost may have taken effect, so Create and Rename can
 // fail with ErrExist or ErrNotExist because of their own work. A caller that must
 // know who won reads the file back.
+//
+// Pauses double from 50 ms to 5 s, and vary at random by half of that. The logger of a Saver
+// or Store hears of a call's first retry, and then of one every 15 seconds. A call returns as
+// soon as its context ends, except that a driver may spend up to 5 seconds on removing a file
+// that it was writing to a silent server.
 func Retry(fsys FS, opts RetryOptions) FS {
 	r := &retryFS{fsys, opts}
 	if dirs, ok := fsys.(DirFS); ok {

@@ -94,6 +94,14 @@ type Options struct {
 
 // Detect works out this process's role. A malformed, missing or contradictory
 // value is an error that names the variable.
+//
+// A rank without a world size, or the reverse, is an error, and so is a range in PET_NNODES.
+// Under torchrun the launch ID includes the world size and MASTER_PORT, so it changes when a
+// node joins.
+//
+// In Paddle's variables, letter case, spaces, quotes, brackets and a trailing comma make no
+// difference. Without a list of servers the process is a lone trainer, unless
+// PADDLE_TRAINERS_NUM is above 1.
 func Detect(opts Options) (Role, error) {
 	e := &env{getenv: opts.Getenv}
 	if e.getenv == nil {

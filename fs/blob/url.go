@@ -27,6 +27,17 @@ import (
 // The driver gets the URL without its path, which becomes the key prefix. Credentials
 // come from each SDK's usual chain. Open does not check that the bucket exists. ctx
 // covers only this call.
+//
+// On S3, an endpoint that is an IP address implies use_path_style. An unknown parameter, or
+// credentials in the URL, are an error. Temporary credentials are renewed even in the middle
+// of a file. A failed part of an upload is sent up to six times before its file starts over.
+//
+// On GCS, STORAGE_EMULATOR_HOST gets no credentials. With grpc or universe_domain, gcsblob
+// makes the client, and a silent server is not timed out.
+//
+// On Azure, the account may also come from the connection string. Blobs have the names that
+// files have on a disk. Roots that were written through azureblob, which stores % as __0x25__,
+// load too.
 func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	u, err := url.Parse(rawURL)
 	if err != nil {

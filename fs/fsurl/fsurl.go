@@ -38,6 +38,10 @@ const (
 // Remote stores are wrapped in [fs.Retry]. The URL parameter retry_timeout, or else
 // the variable CKPT_RETRY_TIMEOUT, says for how long, as in "30s"; "0" turns
 // retries off. No error repeats a URL's password or query. ctx covers only this call.
+//
+// A path is taken literally, and doubled slashes count as one. A root that resembles a URL but
+// is not a valid one, such as s3:/bucket, is refused; put ./ before a local path of that
+// shape. So is a URL with a folder or quotes in front of it, or a path after its query.
 func Open(ctx context.Context, root string) (fsys fs.FS, closeFS func() error, err error) {
 	u, err := parse(root)
 	if err != nil {

@@ -72,6 +72,18 @@ var _ fs.DirFS = (*FS)(nil)
 //
 // It fails unless an active NameNode answers, and refuses a folder that is
 // erasure-coded. ctx covers only this call.
+//
+// A ConfDir or HADOOP_CONF_DIR with no configuration in it is an error. In the files, <final>
+// is obeyed, XIncludes of local files are followed, and ${property}, ${env.NAME} and
+// ${env.NAME:-default} are expanded. Replication and block size default to the NameNode's, and
+// the umask to 022. The key provider's path is used only if the NameNode names no key server.
+//
+// krb5.conf is read as MIT Kerberos reads it: include and includedir are followed, and the
+// first of two settings wins. Without KRB5CCNAME, the ticket cache is default_ccache_name or
+// /tmp/krb5cc_UID. The keytab or cache is reread for each new connection. Refused credentials
+// are a permission error, and an unreachable KDC is transient. ctx does not interrupt an
+// exchange with the KDC, which times out after a few seconds. File contents follow
+// dfs.data.transfer.protection in both directions.
 func Open(ctx context.Context, rawURL string, opts Options) (*FS, error) {
 	root, user, err := parseURL(rawURL)
 	if err != nil {

@@ -24,6 +24,10 @@ import (
 )
 
 // A Config is the configuration file. docs/reference/settings.md describes each key.
+//
+// A 0 that has no meaning is refused, as is a fraction where a whole number belongs. Values
+// such as sync may be in any letter case, but keys may not. A bare name in best_by means the
+// lowest value, or with maximize the highest. Exports must not overlap Root.
 type Config struct {
 	Root    string                    `yaml:"root"`
 	Exports string                    `yaml:"exports"`
