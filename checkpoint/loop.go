@@ -33,6 +33,11 @@ type LoopOptions struct {
 	// Grace is how long after SIGTERM the Loop still waits for a store or a rank that makes no
 	// progress. It never costs a step that has finished, or a save that is moving bytes.
 	// The default is 25 seconds, which fits the 30 of Kubernetes and torchrun.
+	//
+	// With several ranks, each reads from the store every Grace/8, or Every/4 if that is shorter,
+	// to hear of a call for a save, and twice more after a step of two such intervals or more. So
+	// the Loop may train a few more steps after the signal. If steps then slow down sharply, the
+	// ranks agree again on an earlier step, which can double the time before the save.
 	Grace time.Duration
 	// MaxFailedSaves is how many periodic saves in a row may fail, each with a
 	// warning, before the Loop ends. ErrFenced and a failed last save always end it.

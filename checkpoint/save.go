@@ -49,6 +49,7 @@ type SaveRequest struct {
 	Async  bool
 	// Last marks the save that a job makes when it is told to stop. It does not wait for room in
 	// the cache, and takes the place of the waiting uploads that it does not build on.
+	// It also cuts short an upload under way, unless it builds on that one or the upload is nearly done.
 	Last bool
 	// Began is for a caller that has itself spent time on the save, such as in copying the
 	// state. The save's duration and stall count from then. The default is the time of the call.

@@ -49,6 +49,9 @@ type Shard struct {
 
 // Add makes t a persistable variable that has the same value on every rank. Just one
 // of them saves it.
+//
+// Whole tensors are dealt among the ranks by size, so a save fails unless all ranks have the
+// same ones.
 func (s *Scope) Add(name string, t *Tensor) error {
 	return s.add(&variable{name: name, dtype: t.dtype, shape: t.shape, value: t})
 }
@@ -56,6 +59,9 @@ func (s *Scope) Add(name string, t *Tensor) error {
 // AddShard makes t this rank's piece of a persistable variable. A load may cut the
 // whole into other pieces than the save did. A rank that has several pieces, such as one
 // for each of its devices, adds each under the same name. Get then returns the first.
+//
+// A save fails unless the pieces cover the whole, and overlap only as replicas with the same
+// bytes. A load reads the 1 MiB chunks that hold this rank's pieces.
 func (s *Scope) AddShard(name string, t *Tensor, shard Shard) error {
 	shard = Shard{slices.Clone(shard.Whole), slices.Clone(shard.Offset)}
 	if err := shard.check(t.dtype, t.shape); err != nil {
@@ -169,6 +175,9 @@ type Op struct {
 // Run runs the ops in order. A temporary that is not alive is made, as zeros, just
 // before its first use. It is freed right after its last use, or when an op fails,
 // unless keep names it.
+//
+// A kept temporary has its old values in the next Run. A failed op stops the run, and does not
+// undo earlier ops. A name that the Scope lacks is an error before any op runs.
 func (s *Scope) Run(program []Op, keep ...string) error {
 	lastUse := map[string]int{}
 	for i, op := range program {

@@ -13,6 +13,9 @@ import (
 
 // A Collector is a [prometheus.Collector] of the events that it observes. Its metrics
 // start with ckpt_, and all but the stall have the event's kind as the label "event".
+//
+// With ranks, the sizes are those of the whole checkpoint, except for a save to the cache.
+// Only rank 0 prunes.
 type Collector struct {
 	events, failures, bytes, storedBytes *prometheus.CounterVec
 	duration                             *prometheus.HistogramVec

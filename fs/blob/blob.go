@@ -8,6 +8,21 @@
 //
 // Names must be UTF-8 without control characters, because object stores refuse
 // or rewrite others.
+//
+// # Other drivers
+//
+// To plug in a store, implement gocloud.dev's driver.Bucket and register it with
+// blob.DefaultURLMux().RegisterBucket. The driver must:
+//
+//   - honour WriterOptions.IfNotExist atomically, failing with FailedPrecondition;
+//   - publish nothing when a writer's context is cancelled;
+//   - fail a listing if the bucket is missing;
+//   - report what is worth retrying as Internal, ResourceExhausted, DeadlineExceeded,
+//     a network error or fs.Transient;
+//   - keep credentials out of its errors.
+//
+// Such a driver does its own buffering, so the memory bounds of S3 do not hold for it. Each
+// key is deleted with a request of its own. Ranks poll it within S3's 5,500 reads a second.
 package blob
 
 import (
