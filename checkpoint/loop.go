@@ -56,7 +56,7 @@ type LoopOptions struct {
 // and end with ErrStopped. Once a save has found weights that are not finite, all end with ErrDiverged.
 type Loop struct {
 	// Status is saved with every checkpoint. The Loop advances Step, Epoch and
-	// Position; the rest is the trainer's to set.
+	// Position; the rest is the trainer's to set. Metrics go only into the next checkpoint.
 	Status trainstatus.Status
 	// Resumed is the checkpoint that was loaded. Its Source is empty on a fresh start.
 	Resumed Info
@@ -100,7 +100,16 @@ func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) 
 	if err != nil && !errors.Is(err, ErrNoCheckpoint) {
 		return nil, err
 	}
-	return &Loop{Status: info.Status.Clone(), Resumed: info, unsaved: err == nil && info.Number == 0, ctx: ctx, saver: s, options: options, parts: parts, lastSave: time.Now(), signals: make(chan os.Signal, 1)}, nil
+	l := &Loop{unsaved: err == nil && info.Number == 0, ctx: ctx, saver: s, options: options, parts: parts, signals: make(chan os.Signal, 1)}
+	l.goOnFrom(info)
+	return l, nil
+}
+
+func (l *Loop) goOnFrom(info Info) {
+	l.Status, l.Resumed, l.lastSave = info.Status.Clone(), info, time.Now()
+	if !l.unsaved {
+		clear(l.Status.Metrics)
+	}
 }
 
 // Err returns what ended the loop early, or nil if nothing has.
@@ -121,8 +130,8 @@ func (l *Loop) rollBackIfAsked() {
 	l.rollbackTo, l.healing.cause = nil, nil
 	info, err := l.saver.Rollback(l.ctx, number, l.parts...)
 	if err == nil {
-		l.Status, l.Resumed = info.Status.Clone(), info
-		l.latest, l.unsaved, l.lastSave = nil, false, time.Now()
+		l.latest, l.unsaved = nil, false
+		l.goOnFrom(info)
 		l.record.RollBack(l.Status.Step)
 	}
 	if cause != nil && err == nil {
@@ -261,7 +270,7 @@ func (l *Loop) afterIteration(isStep bool) error {
 		_ = l.saveToMemory(true) // the store may still take it
 		return cmp.Or(l.saveAndFlush(SaveRequest{Last: true}), ErrStopped)
 	case agreed.Save || isDue:
-		return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))
+		return l.saveAndGoOn(SaveRequest{Async: l.options.Async})
 	case err != nil && l.isTimeToSave():
 		// Without a meeting the ranks cannot agree on a step for it.
 		l.lastSave = time.Now()
@@ -303,6 +312,12 @@ func (l *Loop) isTimeToSave() bool {
 func (l *Loop) mayGoOnAfter(err error) bool {
 	isFinal := errors.Is(err, ErrFenced) || errors.Is(err, ErrDiverged) || errors.Is(err, errClosed) || errors.Is(err, meeting.ErrMissedStop) || errors.Is(err, grace.ErrOver)
 	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !isFinal
+}
+
+func (l *Loop) saveAndGoOn(request SaveRequest) error {
+	// Ties go to the newer, so a repeated score would cost the best checkpoint.
+	defer clear(l.Status.Metrics)
+	return l.countFailure(l.save(request))
 }
 
 // countFailure takes the result of a periodic save, and returns what ends the loop.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func (tr *trainer) mustResume(t *testing.T, options checkpoint.LoopOptions) *checkpoint.Loop {
@@ -58,6 +59,21 @@ func TestLoopSavesOnScheduleAndAtTheEnd(t *testing.T) {
 		require.NoError(t, loop.Err())
 		require.Equal(t, []int64{3, 6, 7}, loadableSteps(t, disk))
 	}
+}
+
+func TestAScoreCountsOnlyForItsOwnCheckpoint(t *testing.T) {
+	disk := memfs.NewDisk()
+	for _, total := range []int64{2, 6} { // the first run ends with the score
+		tr := mustOpen(t, disk, checkpoint.Options{Keep: checkpoint.Policy{Best: 2, BestBy: "loss"}})
+		loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: true})
+		for step := range loop.Steps(total) {
+			if tr.value = step + 1; tr.value == 2 || tr.value == 4 {
+				loop.Status.Metrics = trainstatus.Metrics{"loss": float64(tr.value)}
+			}
+		}
+		require.NoError(t, errors.Join(loop.Err(), tr.Close()))
+	}
+	require.Equal(t, []int64{2, 4, 6}, loadableSteps(t, disk))
 }
 
 func TestShortEpochsStillTriggerATimedSave(t *testing.T) {
