@@ -30,8 +30,8 @@ type Copied struct {
 // Every byte is verified on the way, and each checkpoint appears whole or not at
 // all. It records its Origin, and keeps its UUID, pin and annotations, and its number
 // unless the destination has gone past that. A copy that was cut short goes on from the
-// files it had finished. Like Open, copying fences the destination's writer. The Logger is
-// warned if it buries work of the destination's own.
+// files it had finished. Like Open, copying fences the destination's writer. If the destination
+// has trained on by itself, a call with no numbers is refused, and any other warns the Logger.
 //
 // Damaged checkpoints are passed over, and reported as ErrCorrupt at the end.
 func (s Store) CopyTo(ctx context.Context, destination fs.FS, numbers ...int64) ([]Copied, error) {
@@ -58,6 +58,10 @@ func (c *copier) copyListed(ctx context.Context, numbers []int64) ([]Copied, err
 	wanted, err := c.selectCheckpoints(ctx, numbers)
 	if err != nil {
 		return c.copied, err
+	}
+	if len(numbers) == 0 && c.wouldBuryOwnWork(wanted) {
+		return nil, fmt.Errorf("the copies would bury checkpoint %d of step %d in %s, which the source lacks; copy to another root, or name the one checkpoint that is to follow it",
+			c.head.Number, c.head.Status.Step, c.to.FS)
 	}
 	var damage []error
 	for _, info := range wanted {

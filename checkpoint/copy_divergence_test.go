@@ -9,7 +9,7 @@ import (
 	"github.com/ckpt/ckpt/fs"
 )
 
-func TestForkKnowsItsOriginAndWarnsWhenBuried(t *testing.T) {
+func TestForkKnowsItsOriginAndIsNotBuriedUnasked(t *testing.T) {
 	var log logbook
 	from, to := fs.Local(t.TempDir()), fs.Local(t.TempDir())
 	source := checkpoint.Store{FS: from, Logger: log.logger()}
@@ -27,13 +27,16 @@ func TestForkKnowsItsOriginAndWarnsWhenBuried(t *testing.T) {
 	mustCopy(2)
 	require.Empty(t, log.take(), "it has only followed its source")
 
-	own := mustOpen(t, to, checkpoint.Options{}).mustSave(t, 25)
+	job := mustOpen(t, to, checkpoint.Options{})
+	job.mustSave(t, 25)
+	_, err = source.CopyTo(t.Context(), to)
+	require.ErrorContains(t, err, "would bury checkpoint 3 of step 25")
+	own := job.mustSave(t, 26)
+
 	mustCopy(3)
-	warning := log.take()
-	require.Contains(t, warning, "GONE ITS OWN WAY")
-	require.Contains(t, warning, "ckpt rollback DST 3")
+	require.Contains(t, log.take(), "ckpt rollback DST 4")
 	mustRollBack(t, to, own.Number)
-	require.EqualValues(t, 25, loadStep(t, to))
+	require.EqualValues(t, 26, loadStep(t, to))
 }
 
 func TestCopyOfARolledBackRootResumesAlike(t *testing.T) {

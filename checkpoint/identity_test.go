@@ -282,8 +282,8 @@ func TestWriterFencedByACopyIsNotResumedFrom(t *testing.T) {
 		startRanks(t, checkpoint.Options{}, source).mustStore(t, 100)
 		_, err := checkpoint.Store{FS: source}.CopyTo(t.Context(), failWhen(fsys, errInjected, func(call fstest.Call) bool {
 			return call.Op == "Create" && strings.HasSuffix(call.Name, "manifest.json")
-		}))
-		require.Error(t, err)
+		}), 1)
+		require.ErrorIs(t, err, errInjected)
 		old.mustSave(t, 2)
 		require.ErrorIs(t, old.flush(t.Context()), checkpoint.ErrFenced)
 		old.kill()

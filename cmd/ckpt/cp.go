@@ -21,8 +21,8 @@ again goes on where it stopped. If it copies any, it fences any other writer of 
 To fork a run, copy one checkpoint to a new root. 'ckpt show' says where it came from.
 
 It refuses to copy a checkpoint that is older than one which DST already has from SRC,
-since a restart would go back to the copy. If SRC has been rolled back, it warns, but
-does not roll DST back.
+since a restart would go back to the copy. Without --number, it also refuses a DST that
+has trained on by itself. If SRC has been rolled back, it warns, but does not roll DST back.
 
 For a checkpoint that DST has already, it adds new annotations and missing pins, and
 only checks that the files are there. 'ckpt verify DST' reads them.`,

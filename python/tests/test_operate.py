@@ -156,17 +156,15 @@ def test_remove_deletes_all_or_none(reader: ckpt.Reader, root: Path) -> None:
     assert stored_steps(root) == [20]
 
 
-def test_a_fork_knows_its_origin_and_warns_of_buried_work(
-    reader: ckpt.Reader, root: Path, tmp_path: Path, caplog: pytest.LogCaptureFixture
-) -> None:
+def test_a_fork_knows_its_origin_and_is_not_buried(reader: ckpt.Reader, root: Path, tmp_path: Path) -> None:
     fork = tmp_path / "fork"
     ckpt.copy(root, fork, number=2)
     assert [c.origin for c in ckpt.Reader(fork).list()] == [ckpt.Origin(str(root), 2)]
     assert reader.list()[0].origin is None
     with ckpt.Saver(fork) as saver:
         saver.save({}, step=99)
-    ckpt.copy(root, fork)
-    assert "ckpt rollback" in caplog.text
+    with pytest.raises(ckpt.Error, match="would bury"):
+        ckpt.copy(root, fork)
 
 
 def test_status_lists_the_runs_below_a_path(reader: ckpt.Reader, root: Path, tmp_path: Path) -> None:
