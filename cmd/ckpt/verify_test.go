@@ -30,6 +30,7 @@ func forgetHealth(t *testing.T, fsys fs.FS, number int64) {
 	require.NoError(t, err)
 	_, rest, _ := bytes.Cut(data, []byte(","))
 	rest = bytes.Replace(rest, []byte(`"health"`), []byte(`"unknown"`), 1)
+	rest = bytes.Replace(rest, []byte(`"version": 3`), []byte(`"version": 1`), 1)
 	data = fmt.Appendf(nil, "{\n  \"checksum\": \"%x\",%s", xxh3.Hash128(rest).Bytes(), rest)
 	require.NoError(t, errors.Join(fsys.Remove(t.Context(), name), fs.WriteFile(t.Context(), fsys, name, data)))
 }

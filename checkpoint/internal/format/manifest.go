@@ -15,7 +15,7 @@ const (
 	// Version is the format that every release reads. It is written wherever it will do.
 	Version = 1
 	// NewestVersion is the newest format that this program reads.
-	NewestVersion = 2
+	NewestVersion = 3
 	// MaxWorldSize is the most ranks that can save one checkpoint.
 	MaxWorldSize = 1 << 20
 	// DirKind is the kind of a share that holds a folder.
@@ -94,7 +94,10 @@ func (s *Share) Objects() []*File {
 // neededVersion returns the oldest format that can say what m says. Programs that
 // read only older ones refuse it, where they would otherwise misread it.
 func (m *Manifest) neededVersion() int {
-	if m.RollbackTo != 0 || slices.ContainsFunc(m.Shares, func(s Share) bool { return s.Detail != nil }) {
+	switch {
+	case m.Health.Is(health.Diverged): // they would resume from it, and prune the way back
+		return 3
+	case m.RollbackTo != 0 || slices.ContainsFunc(m.Shares, func(s Share) bool { return s.Detail != nil }):
 		return 2
 	}
 	return Version

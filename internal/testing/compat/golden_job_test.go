@@ -74,7 +74,7 @@ func writeGoldenJob(t *testing.T, dir string) {
 }
 
 func TestGoldenJobGoesOn(t *testing.T) {
-	dir := openGolden2(t, "job", func(root fs.FS) { writeGoldenJob(t, root.String()) }).String()
+	dir := openArchive(t, "format2/job", func(root fs.FS) { writeGoldenJob(t, root.String()) }).String()
 	ctx, j := t.Context(), startGoldenJob(t, dir)
 	defer j.stop()
 

@@ -5,7 +5,9 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"math"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"sync"
 	"testing"
@@ -15,16 +17,17 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 	"github.com/ckpt/ckpt/tensor"
 	"github.com/ckpt/ckpt/trainstatus"
 )
 
-// The stores in testdata/format2 are never rewritten either. Each is kept as an archive,
-// since its lists are long and alike.
+// The stores in testdata/format2 and format3 are never rewritten either. Each is kept as an
+// archive, since its lists may be long and alike.
 
-// openGolden2 returns a copy of a golden store. With -record it first has write make a missing one.
-func openGolden2(t *testing.T, name string, write func(root fs.FS)) fs.FS {
-	archive := filepath.Join("testdata", "format2", name+".zip")
+// openArchive returns a copy of a golden store. With -record it first has write make a missing one.
+func openArchive(t *testing.T, name string, write func(root fs.FS)) fs.FS {
+	archive := filepath.Join("testdata", name+".zip")
 	if _, err := os.Stat(archive); *record && err != nil {
 		dir, zipped := t.TempDir(), new(bytes.Buffer)
 		write(fs.Local(dir))
@@ -40,7 +43,7 @@ func openGolden2(t *testing.T, name string, write func(root fs.FS)) fs.FS {
 }
 
 func TestGoldenRollbackAndAnnotationLoad(t *testing.T) {
-	store := checkpoint.Store{FS: openGolden2(t, "rollback", func(root fs.FS) {
+	store := checkpoint.Store{FS: openArchive(t, "format2/rollback", func(root fs.FS) {
 		require.NoError(t, writeGolden(t, root.String(), checkpoint.Options{}, newDenseModel(t, 0, 1)))
 		_, err := checkpoint.Store{FS: root}.Annotate(t.Context(), 1, trainstatus.Metrics{"accuracy": 0.5}, map[string]string{"judge": "é"})
 		require.NoError(t, err)
@@ -78,7 +81,7 @@ func saveHalves(t *testing.T, root fs.FS, rank int) error {
 }
 
 func TestGoldenDetailFilesLoad(t *testing.T) {
-	root := openGolden2(t, "details", func(root fs.FS) {
+	root := openArchive(t, "format2/details", func(root fs.FS) {
 		var ranks sync.WaitGroup
 		for rank := range 2 {
 			ranks.Go(func() { assert.NoError(t, saveHalves(t, root, rank)) })
@@ -95,4 +98,35 @@ func TestGoldenDetailFilesLoad(t *testing.T) {
 	for i := range goldenTensors {
 		require.Equal(t, []byte{uint8(i), uint8(i + 1)}, scope.Get(fmt.Sprint(i)).Bytes())
 	}
+}
+
+func TestGoldenDivergedCheckpointIsPassedOver(t *testing.T) {
+	weights, scope := []float32{1}, new(tensor.Scope)
+	require.NoError(t, scope.Add("weights", tensor.Of(weights, 1)))
+	part := checkpoint.Part{Name: "model", State: scope}
+	root := openArchive(t, "format3/diverged", func(root fs.FS) {
+		saver, err := checkpoint.Open(t.Context(), root, checkpoint.Options{})
+		require.NoError(t, err)
+		for step, weight := range []float64{7, math.NaN()} {
+			weights[0] = float32(weight)
+			_, err = saver.SaveCheckpoint(t.Context(), statusAt(int64(step+1)), part)
+			require.NoError(t, err)
+		}
+	})
+	info, err := checkpoint.Store{FS: root}.Load(t.Context(), checkpoint.Newest, part)
+	require.NoError(t, err)
+	require.Equal(t, []float32{7}, weights)
+	require.ErrorIs(t, errors.Join(info.Skipped...), checkpoint.ErrDiverged)
+
+	t.Run("earlier releases refuse it", func(t *testing.T) {
+		testenv.Need(t, "CKPT_TEST_LONG")
+		for _, commit := range []string{"d196374", "0860677"} {
+			old := filepath.Join(build(t, testenv.ExtractCommit(t, commit), "./cmd/ckpt"), "ckpt")
+			for _, args := range [][]string{{"prune", root.String(), "--keep-last", "1"}, {"restore", root.String(), t.TempDir()}} {
+				out, err := exec.Command(old, args...).CombinedOutput()
+				require.Error(t, err)
+				require.Contains(t, string(out), "has format 3")
+			}
+		}
+	})
 }
