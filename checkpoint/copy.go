@@ -59,9 +59,10 @@ func (c *copier) copyListed(ctx context.Context, numbers []int64) ([]Copied, err
 	if err != nil {
 		return c.copied, err
 	}
-	if len(numbers) == 0 && c.wouldBuryOwnWork(wanted) {
-		return nil, fmt.Errorf("the copies would bury checkpoint %d of step %d in %s, which the source lacks; copy to another root, or name the one checkpoint that is to follow it",
-			c.head.Number, c.head.Status.Step, c.to.FS)
+	if len(numbers) == 0 && len(c.copied) == 0 && slices.ContainsFunc(wanted, c.isMissing) {
+		if err := c.checkHasNoOwnWork(ctx); err != nil {
+			return nil, err
+		}
 	}
 	var damage []error
 	for _, info := range wanted {
@@ -90,17 +91,19 @@ type copier struct {
 	// placed is the number that each UUID has in the destination by now.
 	placed map[string]int64
 	copied []Copied
-	// source is the last listing of that, and head the destination's newest before any copy.
+	// source is the last listing of that, and head the destination's newest readable one before any copy.
 	source []Info
 	head   *Info
 	// missedNewest means that the last wanted checkpoint was pruned before it was copied.
 	missedNewest bool
 }
 
+func (c *copier) isMissing(info Info) bool { return c.placed[info.UUID] == 0 }
+
 func (c *copier) listDestination(ctx context.Context) error {
 	infos, err := c.to.List(ctx)
 	if c.head == nil {
-		c.head = new(newestOf(infos))
+		c.head = new(newestOf(slices.DeleteFunc(slices.Clone(infos), func(info Info) bool { return info.UUID == "" })))
 	}
 	c.existing, c.placed = map[string]Info{}, map[string]int64{}
 	for _, info := range infos {
@@ -193,8 +196,12 @@ func (c *copier) copyCheckpoint(ctx context.Context, info Info) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	if _, err := tier.GiveUp(ctx, Options{}.tierKinds(), root, owner); err != nil {
+	lost, err := tier.GiveUp(ctx, Options{}.tierKinds(), root, owner)
+	if err != nil {
 		return Info{}, err
+	}
+	for _, loss := range lost {
+		c.from.logger().Warn("the copy takes the place of saves that never reached the destination", "saves", loss)
 	}
 	m.Number, m.Origin = owner.Opened, format.Origin{Root: roots.FullName(c.from.FS), Number: info.Number}
 	if err := c.copyFiles(ctx, root, info, m); err != nil {

@@ -1,17 +1,30 @@
 package checkpoint
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"slices"
 
+	"github.com/ckpt/ckpt/checkpoint/internal/memory"
 	"github.com/ckpt/ckpt/checkpoint/internal/roots"
+	"github.com/ckpt/ckpt/checkpoint/internal/upload"
 )
 
-// wouldBuryOwnWork reports whether a first copy would follow a checkpoint that only the destination has.
-func (c *copier) wouldBuryOwnWork(wanted []Info) bool {
-	isOwnWork := c.head.UUID != "" && c.head.Origin.Root == "" && c.headInSource() == nil
-	addsAny := slices.ContainsFunc(wanted, func(info Info) bool { return c.placed[info.UUID] == 0 })
-	return isOwnWork && addsAny && len(c.copied) == 0
+// checkHasNoOwnWork refuses a destination that has trained on by itself, as the copies would bury that.
+func (c *copier) checkHasNoOwnWork(ctx context.Context) error {
+	refuse := func(work string) error {
+		return fmt.Errorf("the copies would bury %s in %s; copy to another root, or name the one checkpoint that a restart there is to resume from", work, c.to.FS)
+	}
+	if c.head.Number != 0 && c.head.Origin.Root == "" && c.headInSource() == nil {
+		return refuse(fmt.Sprintf("checkpoint %d of step %d, which the source lacks,", c.head.Number, c.head.Status.Step))
+	}
+	isInCache, cacheErr := upload.MayHoldNewerSaves(ctx, c.to.ledger())
+	isInMemory, memoryErr := memory.MayHoldSaves(ctx, c.to.ledger())
+	if isInCache || isInMemory {
+		return refuse("the saves that may be in the cache or memory of the last job")
+	}
+	return cmp.Or(cacheErr, memoryErr)
 }
 
 func (c *copier) headInSource() *Info {

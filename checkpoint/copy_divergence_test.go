@@ -7,6 +7,8 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
 )
 
 func TestForkKnowsItsOriginAndIsNotBuriedUnasked(t *testing.T) {
@@ -32,6 +34,10 @@ func TestForkKnowsItsOriginAndIsNotBuriedUnasked(t *testing.T) {
 	_, err = source.CopyTo(t.Context(), to)
 	require.ErrorContains(t, err, "would bury checkpoint 3 of step 25")
 	own := job.mustSave(t, 26)
+	job.mustSave(t, 27)
+	rewrite(t, to, "ckpt-00000005/manifest.json", flip)
+	_, err = source.CopyTo(t.Context(), to)
+	require.ErrorContains(t, err, "would bury checkpoint 4 of step 26")
 
 	mustCopy(3)
 	require.Contains(t, log.take(), "ckpt rollback DST 4")
@@ -56,4 +62,23 @@ func TestCopyOfARolledBackRootResumesAlike(t *testing.T) {
 	_, err = source.CopyTo(t.Context(), mirror)
 	require.NoError(t, err)
 	require.Contains(t, log.take(), "ckpt rollback DST 2")
+}
+
+func TestCopyBuriesNoSaveThatTheStoreLacks(t *testing.T) {
+	for name, options := range map[string]checkpoint.Options{"cache": {CacheDir: t.TempDir()}, "memory": {MemoryDir: testenv.MemoryDir(t)}} {
+		t.Run(name, func(t *testing.T) {
+			var log logbook
+			source, to := checkpoint.Store{FS: memfs.NewDisk(), Logger: log.logger()}, memfs.NewBucket()
+			mustOpen(t, source.FS, checkpoint.Options{}).mustSave(t, 10)
+			mustOpen(t, to, options) // which has not closed
+
+			_, err := source.CopyTo(t.Context(), to)
+			require.ErrorContains(t, err, "would bury the saves")
+			_, err = source.CopyTo(t.Context(), to, 1)
+			require.NoError(t, err)
+			if options.CacheDir != "" {
+				require.Contains(t, log.take(), "never reached the destination")
+			}
+		})
+	}
 }

@@ -23,7 +23,7 @@ func TestRehearsalChangesOnlyScratchRoots(t *testing.T) {
 		"unpin":     func(s checkpoint.Store) error { return s.Unpin(ctx, 2) },
 		"rm":        func(s checkpoint.Store) error { return remove(t, s.FS, 1) },
 		"rm newest": func(s checkpoint.Store) error { return remove(t, s.FS, 3) },
-		"cp":        func(s checkpoint.Store) error { return errorOf(source.CopyTo(ctx, s.FS)) },
+		"cp":        func(s checkpoint.Store) error { return errorOf(source.CopyTo(ctx, s.FS, 1)) },
 		"rollback":  func(s checkpoint.Store) error { return errorOf(s.Rollback(ctx, 1, checkpoint.RollbackOptions{})) },
 		"annotate": func(s checkpoint.Store) error {
 			return errorOf(s.Annotate(ctx, 1, trainstatus.Metrics{"loss": 0}, nil))

@@ -42,7 +42,7 @@ func (s Store) Remove(ctx context.Context, numbers []int64, options RemoveOption
 	doomed, err := s.selectForRemoval(p.infos, numbers)
 	if err == nil && slices.Contains(numbers, newest) {
 		err = protectSuccessor(p.infos, numbers, func(n int64) error { return p.ledger.Marks.CheckNotDoomed(ctx, n) })
-		err = errors.Join(err, p.protectCachedSaves(ctx, p.ledger))
+		err = errors.Join(err, protectCachedSaves(ctx, p.ledger, p.infos, numbers))
 	}
 	switch {
 	case err != nil:
@@ -138,7 +138,7 @@ func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, e
 	root, owner := saver.writer.Ledger, saver.writer.Owner
 	return s.removeNumbers(ctx, numbers, func(p *pruner) error {
 		// A writer with a cache may have opened between the first check and the fence.
-		if err := p.protectCachedSaves(ctx, root); err != nil {
+		if err := protectCachedSaves(ctx, root, p.infos, numbers); err != nil {
 			return err
 		}
 		if err := protectSuccessor(p.infos, numbers, func(n int64) error { return root.Marks.Hold(ctx, n, owner.Opened) }); err != nil {
@@ -151,12 +151,18 @@ func (s Store) removeWithNewest(ctx context.Context, numbers []int64) ([]Info, e
 	})
 }
 
-// protectCachedSaves lets a newest checkpoint go if its manifest is unreadable, as that has already ruined what builds on it.
-func (p *pruner) protectCachedSaves(ctx context.Context, root ledger.Ledger) error {
-	if newestOf(p.infos).UUID == "" {
+// protectCachedSaves refuses while a cache may hold newer saves. They may build on what is removed, and
+// nothing says whether the user wants them. An unreadable manifest has already ruined what builds on it.
+func protectCachedSaves(ctx context.Context, root ledger.Ledger, infos []Info, numbers []int64) error {
+	if !slices.ContainsFunc(infos, func(info Info) bool { return info.UUID != "" && slices.Contains(numbers, info.Number) }) {
 		return nil
 	}
-	return upload.CheckNoneWaiting(ctx, root)
+	mayHold, err := upload.MayHoldNewerSaves(ctx, root)
+	if mayHold {
+		return errors.New("the newest checkpoint stays, because a writer's cache may hold newer saves; " +
+			"to keep them, let a job with that cache finish its uploads and close; to give them up, run `ckpt rollback` first")
+	}
+	return err
 }
 
 // protectSuccessor runs protect on the checkpoint that will be the newest, which a running prune may have planned to delete.

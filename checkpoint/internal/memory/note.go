@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"math"
 	"path"
 	"slices"
 
@@ -69,6 +70,16 @@ func leaveNote(ctx context.Context, root ledger.Ledger, owner ledger.Owner, n no
 		_ = root.Tree.Remove(ctx, notePath(opened)) // it no longer counts
 	}
 	return nil
+}
+
+// MayHoldSaves reports whether the last writer may have left saves in memory. It writes nothing.
+func MayHoldSaves(ctx context.Context, root ledger.Ledger) (bool, error) {
+	all, err := listNotes(ctx, root, ledger.Owner{Opened: math.MaxInt64})
+	if err != nil {
+		return false, err
+	}
+	last, err := readLastNote(ctx, root, all)
+	return last.Writer != "", err
 }
 
 // GiveUp keeps every restart from the saves to memory of the writers before owner.

@@ -140,15 +140,11 @@ func (Kind) GiveUp(ctx context.Context, root ledger.Ledger, owner ledger.Owner) 
 	return recordVerdicts(ctx, root, restart.Judge(""))
 }
 
-// CheckNoneWaiting refuses to remove the newest checkpoint while a cache may hold newer saves that have
-// not been given up. They may build on it, and nothing says whether the user wants them. It writes nothing.
-func CheckNoneWaiting(ctx context.Context, root ledger.Ledger) error {
+// MayHoldNewerSaves reports whether a cache may hold saves that the store lacks, and that have not been given up.
+// It writes nothing.
+func MayHoldNewerSaves(ctx context.Context, root ledger.Ledger) (bool, error) {
 	restart, err := cache.ReadRestart(ctx, root, ledger.Owner{Opened: math.MaxInt64}, cache.Leftovers{}, nil)
-	if err == nil && slices.ContainsFunc(restart.Judge(""), func(v cache.Verdict) bool { return v.Loss != "" && !v.Note.Lost }) {
-		return errors.New("the newest checkpoint stays, because a writer's cache may hold newer saves; " +
-			"to keep them, let a job with that cache finish its uploads and close; to give them up, run `ckpt rollback` first")
-	}
-	return err
+	return err == nil && slices.ContainsFunc(restart.Judge(""), func(v cache.Verdict) bool { return v.Loss != "" && !v.Note.Lost }), err
 }
 
 // ForgetOvertaken removes the notes of the writers after whom another has committed. It comes before
