@@ -107,8 +107,8 @@ func (s *Saver) Resume(ctx context.Context, options LoopOptions, parts ...Part) 
 
 func (l *Loop) goOnFrom(info Info) {
 	l.Status, l.Resumed, l.lastSave = info.Status.Clone(), info, time.Now()
-	if !l.unsaved {
-		clear(l.Status.Metrics)
+	if !l.unsaved || l.Status.Metrics == nil {
+		l.Status.Metrics = trainstatus.Metrics{}
 	}
 }
 
@@ -270,7 +270,7 @@ func (l *Loop) afterIteration(isStep bool) error {
 		_ = l.saveToMemory(true) // the store may still take it
 		return cmp.Or(l.saveAndFlush(SaveRequest{Last: true}), ErrStopped)
 	case agreed.Save || isDue:
-		return l.saveAndGoOn(SaveRequest{Async: l.options.Async})
+		return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))
 	case err != nil && l.isTimeToSave():
 		// Without a meeting the ranks cannot agree on a step for it.
 		l.lastSave = time.Now()
@@ -314,12 +314,6 @@ func (l *Loop) mayGoOnAfter(err error) bool {
 	return l.options.MaxFailedSaves > 0 && l.ctx.Err() == nil && !isFinal
 }
 
-func (l *Loop) saveAndGoOn(request SaveRequest) error {
-	// Ties go to the newer, so a repeated score would cost the best checkpoint.
-	defer clear(l.Status.Metrics)
-	return l.countFailure(l.save(request))
-}
-
 // countFailure takes the result of a periodic save, and returns what ends the loop.
 func (l *Loop) countFailure(err error) error {
 	if err == nil {
@@ -336,6 +330,8 @@ func (l *Loop) countFailure(err error) error {
 
 func (l *Loop) save(request SaveRequest) (err error) {
 	request.Status, request.Parts, request.Began = l.Status, l.parts, time.Now()
+	// Ties go to the newer, so a repeated score would cost the best checkpoint.
+	defer clear(l.Status.Metrics)
 	if err := l.awaitVerdict(); err != nil {
 		return err
 	}

@@ -52,7 +52,7 @@ func (l *Loop) heal() error {
 	l.healing.attempts++
 	l.saver.store.logger().Warn("training has diverged, and goes back", "step", l.Status.Step, "attempt", l.healing.attempts)
 	l.options.OnDiverged(l.healing.attempts)
-	return l.saveAndGoOn(SaveRequest{})
+	return l.countFailure(l.save(SaveRequest{}))
 }
 
 // saveStart gives the run a step to go back to, with what the trainer has set since the load.
@@ -61,5 +61,5 @@ func (l *Loop) saveStart() error {
 	if l.latest != nil || l.options.OnDiverged == nil && (l.Resumed.Source == "" || l.Resumed.Number != 0) {
 		return nil
 	}
-	return l.saveAndGoOn(SaveRequest{Async: l.options.Async})
+	return l.countFailure(l.save(SaveRequest{Async: l.options.Async}))
 }

@@ -12,7 +12,6 @@ import (
 
 	"github.com/ckpt/ckpt/checkpoint"
 	"github.com/ckpt/ckpt/fs/memfs"
-	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func (tr *trainer) mustResume(t *testing.T, options checkpoint.LoopOptions) *checkpoint.Loop {
@@ -63,17 +62,19 @@ func TestLoopSavesOnScheduleAndAtTheEnd(t *testing.T) {
 
 func TestAScoreCountsOnlyForItsOwnCheckpoint(t *testing.T) {
 	disk := memfs.NewDisk()
-	for _, total := range []int64{2, 6} { // the first run ends with the score
-		tr := mustOpen(t, disk, checkpoint.Options{Keep: checkpoint.Policy{Best: 2, BestBy: "loss"}})
-		loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: true})
-		for step := range loop.Steps(total) {
-			if tr.value = step + 1; tr.value == 2 || tr.value == 4 {
-				loop.Status.Metrics = trainstatus.Metrics{"loss": float64(tr.value)}
+	for _, totals := range [][]int64{{3}, {5, 8, 12}} { // a restart, a second range and a periodic save each follow a score
+		tr := mustOpen(t, disk, checkpoint.Options{Keep: checkpoint.Policy{Best: 3, BestBy: "loss"}})
+		loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 2, Async: true})
+		for _, total := range totals {
+			for step := range loop.Steps(total) {
+				if tr.value = step + 1; tr.value == 3 || tr.value == 5 || tr.value == 10 {
+					loop.Status.Metrics["loss"] = float64(tr.value)
+				}
 			}
 		}
 		require.NoError(t, errors.Join(loop.Err(), tr.Close()))
 	}
-	require.Equal(t, []int64{2, 4, 6}, loadableSteps(t, disk))
+	require.Equal(t, []int64{3, 5, 10, 12}, loadableSteps(t, disk))
 }
 
 func TestShortEpochsStillTriggerATimedSave(t *testing.T) {

@@ -38,6 +38,9 @@ func (p Policy) Validate() error {
 	if (p.Best > 0) != (p.BestBy != "") {
 		return errors.New("keeping the best checkpoints takes both a count and a metric")
 	}
+	if metric, _, err := keep.ParseScore(p.BestBy); err == nil {
+		return fmt.Errorf("BestBy takes only the metric's name, %q, and Maximize the direction", metric)
+	}
 	if p.Unscored > 0 && p.Best == 0 {
 		return errors.New("keeping unscored checkpoints takes a rule for the best ones, which names the score")
 	}
