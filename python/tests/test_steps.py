@@ -43,6 +43,16 @@ def test_an_old_score_does_not_displace_the_best(root: Path) -> None:
     assert stored_steps(root) == [2, 5]
 
 
+@pytest.mark.parametrize(("offset", "warnings"), [(0, 1), (1, 0)])
+def test_a_score_from_before_the_saved_step_is_pointed_out(root, caplog, offset, warnings):
+    with ckpt.Saver(root, keep=ckpt.Keep(best=1, best_by="held_out:min")) as saver:
+        steps = saver.steps({}, 10, every=3)
+        for step in steps:
+            if (step + offset) % 3 == 0:
+                steps.metrics["held_out"] = 1 / (step + 1)
+    assert caplog.text.count("an earlier step's 'held_out'") == warnings
+
+
 def test_it_saves_by_the_clock(root: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     now = 0.0
     monkeypatch.setattr("ckpt._schedule.time", types.SimpleNamespace(monotonic=lambda: now))

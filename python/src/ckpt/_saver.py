@@ -96,6 +96,7 @@ class Saver:
         if memory_copies and not memory_dir:
             raise UsageError("memory_copies needs a memory_dir, such as /dev/shm/ckpt")
         self._has_memory_dir = bool(memory_dir)
+        self._keep = keep
         if rehearsal.is_on():  # a real job may be using these, and every step is saved
             memory_dir = None
             cache_dir, cache_size, metrics_listen, keep = None, None, None, keep or Keep(last=2)
@@ -305,7 +306,15 @@ class Saver:
             max_failed_saves=max_failed_saves,
         )
         return Steps(
-            self._session, self._history, state, total, options, generators, on_diverged, in_place=in_place
+            self._session,
+            self._history,
+            state,
+            total,
+            options,
+            generators,
+            on_diverged,
+            in_place=in_place,
+            best_by=self._keep.best_by if self._keep else None,
         )
 
     def wait(self) -> Checkpoint | None:

@@ -45,12 +45,15 @@ class Steps:
         on_diverged: Callable[[int], object] | None,
         *,
         in_place: bool,
+        best_by: str | None,
     ) -> None:
         _refuse_optimizer_copies(state, "", set())
         self._session, self._history, self._state, self._total = session, history, state, total
         self._schedule = Schedule(session, options, lambda: Survey(state).objects.values())
         self._generators, self._on_diverged, self._in_place = generators, on_diverged, in_place
         self._healed_step, self._heal_attempts = -1, 0
+        self._score_name = best_by.rpartition(":")[0].strip() if best_by else ""
+        self._earlier_score: SupportsFloat | None = None
         self._rollback_seen = session.last_rollback
         self._restore: Restore | None = None
         self._stale = StaleWatch({}, ())
@@ -183,6 +186,7 @@ class Steps:
         wants_save = self._on_diverged is not None and any(map(is_lazy, survey.arrays.values()))
         del survey  # it would keep alive all that the trainer replaces
         while self.step < self._total:
+            self._earlier_score = self.metrics.get(self._score_name)
             gradients.begin_step()
             try:
                 yield self.step
@@ -223,10 +227,21 @@ class Steps:
             self._schedule.finish(self.step, self._save)
             raise self._schedule.stopped(self.step)
         if decision is Decision.SAVE:
+            self._warn_of_an_old_score()
             self._schedule.save_and_go_on(self.step, self._save)
             self.metrics = {}  # ties go to the newer, so a repeated score would cost the best checkpoint
         elif decision is Decision.SAVE_TO_MEMORY:
             self._schedule.memory.save(self._save)
+
+    def _warn_of_an_old_score(self) -> None:
+        if self._earlier_score is not None and self.metrics.get(self._score_name) is self._earlier_score:
+            log.warning(
+                "the keep rule will rank step %d by an earlier step's %r, and so may delete the best "
+                "checkpoint; set it in the step that is saved, where (step + 1) %% every == 0",
+                self.step,
+                self._score_name,
+            )
+            self._score_name = ""
 
     def _save(self, background: bool) -> Outcome:
         self._stale.check()

@@ -16,7 +16,7 @@ _ADVICE: dict[Option, str] = {
     "strict": "strict=False fills only what both have",
     "rename": 'rename={"stored.path": "path.here"} follows what has moved',
     "cast": "cast=True converts float types",
-    "resize": "resize=True fills the block that both shapes share",
+    "resize": "resize=True fills the block that both shapes share, and transposes nothing",
 }
 
 
