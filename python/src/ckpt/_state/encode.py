@@ -126,6 +126,7 @@ def _encode_training(
         encoder.document["start_unknown"] = True
     buckets.encode(encoder)
     encoder.as_in_object(lambda: training.encode_gradients(encoder, history.loop))
+    encoder.as_in_object(lambda: training.encode_adalora(encoder))
 
 
 class _Encoder:

@@ -8,8 +8,9 @@ from .._arrays.dtensor import is_dtensor
 from .._arrays.lookup import derives_from
 from .._arrays.torch import is_lazy
 from .._arrays.view import Array
-from . import families, unreduced
+from . import adalora, families, unreduced
 from .bending.entries import Follower
+from .bending.options import Bend
 from .changes import FLAGS, Aspect, Changes
 from .composites import SPARSE
 from .families import optimizers_of
@@ -62,10 +63,24 @@ def encode_gradients(walk: Saving, loop: LoopWatch | None) -> None:
     unreduced.encode(walk)
 
 
+def encode_adalora(walk: Saving) -> None:
+    for path, tuner in adalora.tuners_among(_modules_of(walk.survey)).items():
+        walk.encode_extra(adalora.capture(tuner), f"adalora.{path}", Writer.EACH_RANK)
+
+
+def _fill_adalora(walk: Filling) -> None:
+    """A changed model begins its own pruning."""
+    for path, tuner in adalora.tuners_among(_modules_of(walk.survey)).items():
+        if walk.bend == Bend() and (node := walk.extra(f"adalora.{path}")):
+            captured = walk.make(node, f"adalora.{path}")
+            walk.plan.last.append(functools.partial(adalora.restore, tuner, captured))
+
+
 def fill(walk: Filling) -> None:
     parameters = parameters_of(walk.survey, walk.stored_changes.get("trainable", {}))
     _check_classes(walk)
     unreduced.fill(walk)
+    _fill_adalora(walk)
     walk.plan.last += flag_setters(walk.survey, _merged_flags(walk))
     cleared = set(walk.document.get("cleared_gradients", ()))
     for name, parameter in parameters.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from .. import adalora
 from ..values import Value
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -25,7 +26,7 @@ def parameters_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 class Settings:
-    """What is frozen, each module's mode, and the numbers of PyTorch's layers, such as a dropout's rate.
+    """What is frozen, each module's mode, layers' numbers such as a dropout's rate, and AdaLoRA's scores.
 
     Only changes since training began are stored, so a script that restarts with another
     choice of its own keeps that choice.
@@ -37,13 +38,21 @@ class Settings:
 
     def changes(self) -> dict[str, Value]:
         now = {path: getattr(owner, name) for path, owner, name in self._places()}
-        return {path: value for path, value in now.items() if value != self._at_start.get(path)}
+        changed = {path: value for path, value in now.items() if value != self._at_start.get(path)}
+        return changed | {path: adalora.capture(tuner) for path, tuner in self._tuners().items()}
 
     def restore(self, changes: dict[str, Value]) -> None:
         wanted = self._at_start | changes
         for path, owner, name in list(self._places()):
             if path in wanted and getattr(owner, name) != wanted[path]:
                 setattr(owner, name, wanted[path])
+        for path, tuner in self._tuners().items():
+            if path in changes:
+                adalora.restore(tuner, changes[path])
+
+    def _tuners(self) -> dict[str, Value]:
+        tuners = adalora.tuners_among(self._model.named_modules())
+        return {f"{plain_name(path)}.rankallocator": tuner for path, tuner in tuners.items()}
 
     def _places(self) -> Iterator[tuple[str, object, str]]:
         for path, parameter in parameters_by_name(self._model).items():
