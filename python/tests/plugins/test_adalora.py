@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 import ckpt
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.parametrize("crash_at", [6, 11])]
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.parametrize("crash_at", [8, 11])]
 
 
 def adapt(model, targets):
