@@ -192,6 +192,7 @@ def test_a_scaler_hides_no_wrong_push(server: Server) -> None:
 
         with pytest.raises(ckpt.ps.RefusedError, match="NaN"):
             scaler.scale(embedding(key, clicks=torch.nan).sum()).backward()
+        scaler.update(1.0)  # or its pass stays open for the next test
 
 
 def test_bad_input_changes_nothing(server: Server) -> None:
