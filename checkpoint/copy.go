@@ -136,7 +136,7 @@ func (c *copier) selectCheckpoints(ctx context.Context, numbers []int64) ([]Info
 	// would pass for its newest.
 	passedShared := false
 	for _, info := range slices.Backward(infos) {
-		shared := c.placed[info.UUID] != 0
+		shared := !c.isMissing(info)
 		passedShared = passedShared || shared && !info.Abandoned
 		if len(numbers) == 0 && !info.Abandoned && (shared || !passedShared) {
 			wanted[info.Number] = true

@@ -67,7 +67,8 @@ func TestAScoreCountsOnlyForItsOwnCheckpoint(t *testing.T) {
 		loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 2, Async: true})
 		for _, total := range totals {
 			for step := range loop.Steps(total) {
-				if tr.value = step + 1; tr.value == 3 || tr.value == 5 || tr.value == 10 {
+				tr.value = step + 1
+				if tr.value == 3 || tr.value == 5 || tr.value == 10 {
 					loop.Status.Metrics["loss"] = float64(tr.value)
 				}
 			}

@@ -139,3 +139,8 @@ func TestPinHoldsOrSaysThatItLost(t *testing.T) {
 		interruptAtEveryCall("prune", prune, pin)
 	})
 }
+
+func TestBestByRefusesTheCommandsSpelling(t *testing.T) {
+	require.ErrorContains(t, checkpoint.Policy{Best: 1, BestBy: "loss:min"}.Validate(), `only the metric's name, "loss"`)
+	require.NoError(t, checkpoint.Policy{Best: 1, BestBy: "val:loss"}.Validate())
+}
