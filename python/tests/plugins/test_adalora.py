@@ -38,6 +38,30 @@ def test_steps(root, crash_at):
     torch.testing.assert_close(train(root / "broken"), train(root / "whole"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("targets", [["0"], ["0", "1"]])
+def test_a_lenient_load_keeps_the_scores_of_the_same_adapters(root, crash_at, targets):
+    def build(targets):
+        model = adapt(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 4)), targets)
+        return model, torch.optim.Adam(model.parameters(), lr=0.05)
+
+    def pruning_of(model):
+        return model.base_model.rankallocator.exp_avg_ipt, model.peft_config["default"].rank_pattern
+
+    trained, optimizer = build(["0"])
+    with ckpt.Saver(root) as saver:
+        for step in saver.steps({"model": trained, "optimizer": optimizer}, crash_at):
+            trained.base_model.model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            trained.base_model.update_and_allocate(step)
+            optimizer.zero_grad()
+    model, optimizer = build(targets)
+    ckpt.Reader(root).load({"model": model, "optimizer": optimizer}, strict=False)
+    if targets == ["0"]:
+        torch.testing.assert_close(pruning_of(model), pruning_of(trained), rtol=0, atol=0)
+    else:
+        assert pruning_of(model) == ({}, None)
+
+
 def test_trainer(root, crash_at):
     class Allocate(TrainerCallback):
         def on_optimizer_step(self, args, state, control, model, **_):

@@ -17,15 +17,24 @@ def tuners_among(modules: Iterable[tuple[str, Value]]) -> dict[str, Value]:
 
 def capture(tuner: Value) -> dict[str, Value]:
     scores = {name: dict(getattr(tuner.rankallocator, name)) for name in _SCORES}
-    return scores | {"rank_pattern": _config_of(tuner).rank_pattern}
+    return scores | {"rank_pattern": _config_of(tuner).rank_pattern, "shapes": _adapter_shapes(tuner)}
 
 
 def restore(tuner: Value, captured: dict[str, Value]) -> None:
+    """A model with other adapters begins its own pruning, since they all share one budget."""
+    if captured["shapes"] != _adapter_shapes(tuner):
+        return
     devices = {name: parameter.device for name, parameter in tuner.model.named_parameters()}
     for name in _SCORES:
         scores = {key: score.to(devices.get(key)) for key, score in captured[name].items()}
         setattr(tuner.rankallocator, name, scores)
     _config_of(tuner).rank_pattern = captured["rank_pattern"]
+
+
+def _adapter_shapes(tuner: Value) -> dict[str, list[int]]:
+    marks = ("lora_", tuner.trainable_adapter_name)
+    parameters = tuner.model.named_parameters()
+    return {name: list(p.shape) for name, p in parameters if all(mark in name for mark in marks)}
 
 
 def _config_of(tuner: Value) -> Value:

@@ -10,7 +10,6 @@ from .._arrays.torch import is_lazy
 from .._arrays.view import Array
 from . import adalora, families, unreduced
 from .bending.entries import Follower
-from .bending.options import Bend
 from .changes import FLAGS, Aspect, Changes
 from .composites import SPARSE
 from .families import optimizers_of
@@ -69,9 +68,9 @@ def encode_adalora(walk: Saving) -> None:
 
 
 def _fill_adalora(walk: Filling) -> None:
-    """A changed model begins its own pruning."""
+    """The scores go by the stored names, so they do not follow a rename."""
     for path, tuner in adalora.tuners_among(_modules_of(walk.survey)).items():
-        if walk.bend == Bend() and (node := walk.extra(f"adalora.{path}")):
+        if not walk.bend.rename and (node := walk.extra(f"adalora.{path}")):
             captured = walk.make(node, f"adalora.{path}")
             walk.plan.last.append(functools.partial(adalora.restore, tuner, captured))
 
