@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"maps"
 	"math"
 	"os"
 	"os/signal"
@@ -71,6 +72,8 @@ type Loop struct {
 	isComplete bool // whether the run has reached its total
 	unsaved    bool // whether the state is newer than latest, or than the store's
 	latest     *Pending
+	// triedMetrics are those of the last save, until the state moves on. A second try needs them.
+	triedMetrics trainstatus.Metrics
 	// hasMemorySave means that one has been tried.
 	hasMemorySave bool
 	lastSave      time.Time
@@ -130,7 +133,7 @@ func (l *Loop) rollBackIfAsked() {
 	l.rollbackTo, l.healing.cause = nil, nil
 	info, err := l.saver.Rollback(l.ctx, number, l.parts...)
 	if err == nil {
-		l.latest, l.unsaved = nil, false
+		l.latest, l.unsaved, l.triedMetrics = nil, false, nil
 		l.goOnFrom(info)
 		l.record.RollBack(l.Status.Step)
 	}
@@ -195,7 +198,7 @@ func (l *Loop) iterate(counter *int64, total int64, isStep bool, advance func(),
 		}
 		*counter++
 		advance()
-		l.unsaved = true
+		l.unsaved, l.triedMetrics = true, nil
 		l.record.Reach(l.Status.Step)
 		l.err = l.healOrKeep(l.afterIteration(isStep))
 	}
@@ -332,6 +335,7 @@ func (l *Loop) save(request SaveRequest) (err error) {
 	request.Status, request.Parts, request.Began = l.Status, l.parts, time.Now()
 	// Ties go to the newer, so a repeated score would cost the best checkpoint.
 	defer clear(l.Status.Metrics)
+	l.triedMetrics = maps.Clone(l.Status.Metrics)
 	if err := l.awaitVerdict(); err != nil {
 		return err
 	}
@@ -356,6 +360,9 @@ func (l *Loop) finish() (err error) {
 	case err != nil:
 		return err
 	case mustSave:
+		if len(l.Status.Metrics) == 0 && len(l.triedMetrics) > 0 {
+			l.Status.Metrics = l.triedMetrics
+		}
 		return l.saveAndFlush(SaveRequest{})
 	}
 	return cmp.Or(l.waitForLatest(), l.awaitVerdict())

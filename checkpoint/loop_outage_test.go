@@ -61,9 +61,13 @@ func TestLoopRepeatsALastPeriodicSaveThatFailed(t *testing.T) {
 			loop := tr.mustResume(t, checkpoint.LoopOptions{EverySteps: 1, Async: async, MaxFailedSaves: 1})
 			for step := range loop.Steps(2) {
 				tr.value = step + 1
+				loop.Status.Metrics["loss"] = float64(tr.value)
 			}
 			require.NoError(t, loop.Err())
 			require.Equal(t, []int64{1, 2}, loadableSteps(t, bucket))
+			last, err := load(t.Context(), bucket, checkpoint.Newest)
+			require.NoError(t, err)
+			require.EqualValues(t, 2, last.Status.Metrics["loss"], "the second try has lost the score")
 		})
 	}
 }
