@@ -498,6 +498,8 @@ func (h *simRun) strike(j *simJob) {
 		p := h.newProcess(fmt.Sprint("verifier", h.script.Int32()))
 		verifier := checkpoint.Store{FS: h.connect(p, h.store)}
 		h.spawn(func() { _, _ = verifier.Verify(p.ctx, checkpoint.Newest) })
+	case (roll == 17 || roll == 18) && h.oracle.hasWorkToLose():
+		h.copyAnotherRunOver()
 	}
 }
 
@@ -554,7 +556,7 @@ func TestSimulatedJobs(t *testing.T) {
 	})
 	t.Log(seen)
 	if count >= 200 {
-		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced, rolledBack, undidRollback, lostItsNewest, fellBackFromPoison} {
+		for _, event := range []string{resumed, resumedFromCache, toldOfLoss, savedWhileFenced, rolledBack, undidRollback, lostItsNewest, fellBackFromPoison, storedPoison, refusedCopy} {
 			require.Positive(t, seen[event], "no schedule in which a job %s", event)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/fs/memfs"
 )
 
 // operate may have an operator roll back, undo that, or remove the newest checkpoint,
@@ -88,6 +89,18 @@ func (h *simRun) removeNewest(ctx context.Context, store checkpoint.Store, liste
 		h.oracle.beginOpen(h.jobs, "")
 	}
 	h.oracle.beginRemoval(newest.Status.Step, h.listSound()) // a prune may have run meanwhile
+}
+
+// copyAnotherRunOver must be refused, and so fence no job and cost no save.
+func (h *simRun) copyAnotherRunOver() {
+	other := memfs.NewBucket()
+	tr := mustOpen(h.t, other, checkpoint.Options{})
+	tr.mustSave(h.t, 1)
+	assert.NoError(h.t, tr.Close())
+	p := h.newProcess(fmt.Sprint("copier", h.script.Int32()))
+	_, err := checkpoint.Store{FS: other}.CopyTo(p.ctx, h.connect(p, h.store))
+	h.logf("an operator copies another run over this one: %v", err)
+	h.oracle.checkCopyRefused(err)
 }
 
 // rollBack has all ranks of a running job go back to one of the stored checkpoints.

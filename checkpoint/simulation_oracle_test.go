@@ -1,7 +1,9 @@
 package checkpoint_test
 
 import (
+	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -27,6 +29,8 @@ import (
 //     a poisoned state, unless a rollback has asked for it.
 //  6. All that holds for saves to memory too, except that none counts as acknowledged. No load takes
 //     one from before the removal of the newest checkpoint, and all ranks load the same step.
+//  7. A copy of another run never buries an acknowledged save.
+//  8. A checkpoint has format 3, which older releases refuse, if and only if it is poisoned.
 type oracle struct {
 	t    *testing.T
 	log  *scheduler
@@ -83,6 +87,8 @@ const (
 	undidRollback      = "had a rollback undone"
 	fellBackFromPoison = "fell back past a poisoned save"
 	lostItsNewest      = "had its newest checkpoint removed"
+	storedPoison       = "left a poisoned checkpoint"
+	refusedCopy        = "was not buried by a copy"
 )
 
 func newOracle(t *testing.T, log *scheduler, seen tally) *oracle {
@@ -305,6 +311,24 @@ func (o *oracle) promise() (p promise) {
 	return p
 }
 
+// hasWorkToLose reports whether a restart is sure to recover a save.
+func (o *oracle) hasWorkToLose() bool {
+	defer o.lock()()
+	for _, save := range o.saves {
+		isKept := save.job >= o.firstInRoot && save.standing == live && !save.isPoisoned
+		if isKept && save.acknowledged && (save.stored || !save.stranded) {
+			return !o.isDamaged
+		}
+	}
+	return false
+}
+
+func (o *oracle) checkCopyRefused(err error) {
+	defer o.lock()()
+	o.check(err != nil, "a copy of another run has buried acknowledged saves")
+	o.seen[refusedCopy]++
+}
+
 // checkLoad reports whether all ranks got an answer that a job can go on from.
 func (o *oracle) checkLoad(job int, p promise, infos []checkpoint.Info, errs []error) (canTrain bool) {
 	defer o.lock()()
@@ -364,8 +388,20 @@ func (o *oracle) checkStore(store fs.FS) {
 		}
 		o.check(!save.forbidden && save.job >= o.firstInRoot, "the store holds step %d, of a fenced job", info.Status.Step)
 		if save.stored && !o.isDamaged {
+			o.checkFormat(store, info.Number, save.isPoisoned)
 			damage, err := checkpoint.Store{FS: store}.Verify(o.t.Context(), info.Number)
 			o.check(err == nil && len(damage) == 0, "checkpoint %d does not load: %v %v", info.Number, damage, err)
 		}
+	}
+}
+
+func (o *oracle) checkFormat(store fs.FS, number int64, isPoisoned bool) {
+	data, err := fs.ReadFile(o.t.Context(), store, fmt.Sprintf("ckpt-%08d/manifest.json", number))
+	require.NoError(o.t, err)
+	var manifest struct{ Version int }
+	require.NoError(o.t, json.Unmarshal(data, &manifest))
+	o.check((manifest.Version == 3) == isPoisoned, "checkpoint %d has format %d; poisoned: %v", number, manifest.Version, isPoisoned)
+	if isPoisoned {
+		o.seen[storedPoison]++
 	}
 }
