@@ -65,6 +65,13 @@ func (s Store) waitForCheckpoints(ctx context.Context, options WatchOptions) ([]
 	for {
 		isLastLook := time.Since(began) >= timeout
 		infos, err := s.listAbove(ctx, options.After)
+		if isLastLook && len(infos) == 0 && err == nil {
+			// All that the look had listed may have been pruned in favour of something newer.
+			var hasNewer bool
+			if hasNewer, err = s.ledger().Slots.HasAbove(ctx, options.After); hasNewer {
+				continue
+			}
+		}
 		if len(infos) > 0 || isLastLook || err != nil && (!fs.IsTransient(err) || ctx.Err() != nil) {
 			return infos, err
 		}

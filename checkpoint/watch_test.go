@@ -9,7 +9,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/checkpoint/internal/format"
 	"github.com/ckpt/ckpt/fs"
+	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
 )
 
@@ -87,4 +89,23 @@ func TestWatchMissesNothingThatIsCommittedDuringAListing(t *testing.T) {
 	steps, err := watchSteps(t.Context(), &lateListing{Disk: disk}, checkpoint.WatchOptions{Timeout: time.Millisecond})
 	require.NoError(t, err)
 	require.Equal(t, []int64{1, 2, 3}, steps)
+}
+
+func TestWatchDoesNotTakeAPruneForATimeout(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		tr := mustOpen(t, fsys, keepLast(1))
+		newest := tr.mustSave(t, 1)
+		// The first look and the last each find their checkpoint replaced.
+		slow := fstest.Intercept(fsys, func(_ context.Context, call fstest.Call) error {
+			if newest.Number < 3 && call.Op == "Open" && call.Name == format.ManifestPath(newest.Number) {
+				time.Sleep(time.Second)
+				newest = tr.mustSave(t, newest.Number+1)
+				require.NoError(t, tr.Flush(t.Context()))
+			}
+			return nil
+		})
+		steps, err := watchSteps(t.Context(), slow, checkpoint.WatchOptions{Timeout: time.Second})
+		require.NoError(t, err)
+		require.Equal(t, []int64{3}, steps)
+	})
 }

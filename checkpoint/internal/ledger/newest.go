@@ -29,6 +29,21 @@ func (s Slots) findHighest(ctx context.Context, skip []int64, isWanted func(Slot
 	if err != nil {
 		return Slot{}, err
 	}
+	return s.findHighestAbove(ctx, 0, numbers, skip, isWanted)
+}
+
+// HasAbove reports whether a checkpoint above n is not abandoned. No prune can hide one from it.
+func (s Slots) HasAbove(ctx context.Context, n int64) (bool, error) {
+	numbers, err := s.listAbove(ctx, n)
+	if err != nil {
+		return false, err
+	}
+	newest, err := s.findHighestAbove(ctx, n, numbers, nil, Slot.IsCheckpoint)
+	return newest.Number != 0, err
+}
+
+// findHighestAbove starts from numbers, a listing of what is above floor.
+func (s Slots) findHighestAbove(ctx context.Context, floor int64, numbers, skip []int64, isWanted func(Slot) bool) (Slot, error) {
 	var lastNumbers []int64
 	for lastPick := int64(-1); ; {
 		var pick Slot
@@ -48,7 +63,7 @@ func (s Slots) findHighest(ctx context.Context, skip []int64, isWanted func(Slot
 			return pick, err
 		}
 		lastPick, lastNumbers = pick.Number, numbers
-		above, err := s.listAbove(ctx, pick.Number)
+		above, err := s.listAbove(ctx, max(floor, pick.Number))
 		if err != nil {
 			return Slot{}, err
 		}
