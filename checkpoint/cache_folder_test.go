@@ -139,3 +139,22 @@ func TestFullCacheFreesOnlyWhatAStoreHas(t *testing.T) {
 		})
 	}
 }
+
+func TestFullCacheCostsNoSaveOfAnUnfinishedRecovery(t *testing.T) {
+	bucket := memfs.NewBucket()
+	options := checkpoint.Options{CacheDir: t.TempDir()}
+	strand(t, bucket, options, []int64{1}, []int64{2, 3})
+	hasSecond := func(call fstest.Call) bool { return writesData(call) && loadStep(t, bucket) == 2 }
+	_, err := openTrainer(t.Context(), failWhen(bucket, errInjected, hasSecond), options)
+	require.ErrorIs(t, err, errInjected)
+
+	var neighbour checkpoint.Options
+	neighbour.SetTiers(upload.Kind{Dir: options.CacheDir, Size: 2, Disk: func(dir string) fs.DirFS {
+		return failWhen(fs.Local(dir), syscall.ENOSPC, func(call fstest.Call) bool { return call.Op == "Create" }).(fs.DirFS)
+	}})
+	_, err = openTrainer(t.Context(), respell(memfs.NewBucket(), "s3://neighbour"), neighbour)
+	require.ErrorIs(t, err, syscall.ENOSPC)
+
+	mustOpen(t, bucket, options)
+	require.Equal(t, []int64{1, 2, 3}, loadableSteps(t, bucket))
+}

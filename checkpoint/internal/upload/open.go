@@ -101,6 +101,7 @@ func (u *uploader) leaveNote(ctx context.Context) error {
 func (u *uploader) recoverSaves(ctx context.Context, plan cache.Recovery, entries []cache.Entry) (recovered string, err error) {
 	numbers := map[string]int64{}
 	maps.Copy(numbers, plan.Numbers)
+	var committed []cache.Entry
 	for _, e := range entries {
 		if !slices.Contains(plan.UUIDs, e.Receipt.UUID) {
 			continue
@@ -113,9 +114,10 @@ func (u *uploader) recoverSaves(ctx context.Context, plan cache.Recovery, entrie
 		u.writer.Advance()
 		op := u.writer.BeginCall()
 		err = u.writer.AgreeAndClaim(ctx, op, commit.Intent{Number: receipt.Number, Step: receipt.Status.Step}, err)
+		var summary format.Summary
 		if err == nil {
 			e.MarkRenumbered(ctx, receipt.Number)
-			_, err = u.commitFromCache(ctx, op, e, receipt, func() error {
+			summary, err = u.commitFromCache(ctx, op, receipt, func() error {
 				return new(transfer).copy(ctx, e.Folder(), u.writer.Ledger, receipt)
 			})
 		}
@@ -126,7 +128,14 @@ func (u *uploader) recoverSaves(ctx context.Context, plan cache.Recovery, entrie
 		if err != nil {
 			return "", fmt.Errorf("upload the cached checkpoint of step %d: %w", receipt.Status.Step, err)
 		}
+		u.job.Retention.AfterCommit(ctx, summary)
 		numbers[receipt.UUID], recovered = receipt.Number, receipt.UUID
+		committed = append(committed, e)
+	}
+	// The mark lets a full disk free an entry. Until now a restart would have needed
+	// that entry's old number, to tell which saves come after it.
+	for _, e := range slices.Backward(committed) {
+		u.cache.MarkUploaded(ctx, e)
 	}
 	return recovered, nil
 }

@@ -47,7 +47,7 @@ func (u *uploader) tryUpload(ctx context.Context) (picked *upload, summary forma
 	if picked == nil {
 		return nil, format.Summary{}, nil
 	}
-	summary, err = u.commitFromCache(ctx, op, picked.entry, picked.entry.Receipt, func() error {
+	summary, err = u.commitFromCache(ctx, op, picked.entry.Receipt, func() error {
 		err := picked.copy(copying, picked.entry.Folder(), u.writer.Ledger, picked.entry.Receipt)
 		if err == nil {
 			err = u.writer.RecheckBases(copying, picked.save, picked.save.IsLast || u.job.Clock.IsStopping())
@@ -57,6 +57,10 @@ func (u *uploader) tryUpload(ctx context.Context) (picked *upload, summary forma
 		}
 		return err
 	})
+	if err == nil {
+		u.cache.MarkUploaded(ctx, picked.entry)
+		u.job.Retention.AfterCommit(ctx, summary)
+	}
 	return picked, summary, err
 }
 
@@ -73,16 +77,12 @@ func (u *uploader) claimForUpload(ctx context.Context, next *upload) error {
 }
 
 // commitFromCache commits a cached save under the number in receipt, which is claimed. write copies its files there.
-func (u *uploader) commitFromCache(ctx context.Context, op *collective.Operation, entry cache.Entry, receipt *format.Manifest, write func() error) (format.Summary, error) {
+func (u *uploader) commitFromCache(ctx context.Context, op *collective.Operation, receipt *format.Manifest, write func() error) (format.Summary, error) {
 	began := time.Now()
 	summary, err := u.writer.PublishReceipts(ctx, op, receipt, write(), u.writer.Ledger.Objects.CheckAncestors)
 	summary.Number, summary.Status.Step = receipt.Number, receipt.Status.Step // also after a failure
 	if !errors.Is(err, format.ErrOvertaken) {
 		u.job.OnUpload(began, summary, err)
-	}
-	if err == nil {
-		u.cache.MarkUploaded(ctx, entry)
-		u.job.Retention.AfterCommit(ctx, summary)
 	}
 	// The files of a failed try stay for the next. If there is no room, those of
 	// earlier saves that were given up can go.
