@@ -89,6 +89,9 @@ func (s Store) openSlot(ctx context.Context, slot ledger.Slot, held tier.Offers)
 	if slot.Manifest == nil {
 		return nil, slot.Unreadable
 	}
+	if err := s.ledger().Slots.Reveal(ctx, slot.Manifest.AncestorNumbers()); err != nil {
+		return nil, err
+	}
 	return s.openManifest(ctx, slot.Manifest, held, nil)
 }
 

@@ -65,6 +65,31 @@ func TestCachedMissIsNotTakenForDamage(t *testing.T) {
 	}
 }
 
+func TestCachedMissEndsNoChain(t *testing.T) {
+	for _, options := range []checkpoint.Options{
+		{Deltas: true}, {Incremental: true}, {Deltas: true, CacheDir: t.TempDir()}, {Incremental: true, CacheDir: t.TempDir()},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			server := memfs.NewDisk()
+			rank, reader := mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now)
+			options.Keep.Last = 2 // so that a save reads its base back
+			j := startRanks(t, options, server, rank)
+			lookTooEarly(t, rank, 1)
+			lookTooEarly(t, reader, 1)
+			j.mustStore(t, 1)
+			j.mustStore(t, 2)
+
+			damage, err := checkpoint.Store{FS: reader}.Verify(t.Context(), 2)
+			require.NoError(t, err)
+			require.Empty(t, damage)
+			infos, err := checkpoint.Store{FS: server}.List(t.Context())
+			require.NoError(t, err)
+			require.NoError(t, infos[0].Problem)
+			require.Equal(t, []int64{1}, infos[1].Ancestors)
+		})
+	}
+}
+
 func TestCachedMissHidesNoCheckpointFromAWatcher(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		server := memfs.NewDisk()

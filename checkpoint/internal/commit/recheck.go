@@ -38,6 +38,9 @@ func (w *Writer) RecheckBases(ctx context.Context, save *Save, isInHurry bool) e
 	if w.Recheck.WholeAt == 0 || len(receipt.Ancestors) == 0 {
 		return nil
 	}
+	if err := w.Ledger.Slots.Reveal(ctx, receipt.AncestorNumbers()); err != nil {
+		return err
+	}
 	b := borrowings{writer: w, save: save, reader: chunk.NewReader(nil, nil), manifests: map[string]*format.Manifest{}, numbers: map[string]int64{}}
 	err := b.list(ctx)
 	var holder string

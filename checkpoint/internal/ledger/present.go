@@ -95,6 +95,9 @@ func (o Objects) CheckOwn(ctx context.Context, receipts []*format.Manifest) erro
 		if marks.IsDamaged(receipt.Number) {
 			return format.Corruptf("%s failed an earlier check", format.CheckpointDir(receipt.Number))
 		}
+		if err := o.slots.Reveal(ctx, []int64{receipt.Number}); err != nil {
+			return err
+		}
 		needed.sizes[format.ManifestPath(receipt.Number)] = format.AnySize
 		for _, file := range receipt.Objects() {
 			needed.sizes[objectName(receipt.Number, file.Path)] = file.Size

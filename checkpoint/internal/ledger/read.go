@@ -118,6 +118,25 @@ func (s Slots) ReadExpected(ctx context.Context, n int64) (Slot, error) {
 	return s.Read(ctx, n)
 }
 
+// Reveal makes NFS forget the lookups of these checkpoints that failed on this host before their
+// commits. It comes before a read of their files, which would take such a failure for damage.
+func (s Slots) Reveal(ctx context.Context, numbers []int64) error {
+	if !s.tree.HasRename() {
+		return nil
+	}
+	for _, n := range numbers {
+		exists, err := fs.Exists(ctx, s.tree.FS, format.CheckpointDir(n))
+		if err != nil {
+			return err
+		}
+		if !exists {
+			_, err := s.listFolders(ctx)
+			return err
+		}
+	}
+	return nil
+}
+
 // ReadCheckpoint is ReadExpected, but returns ErrNoCheckpoint unless n is committed.
 func (s Slots) ReadCheckpoint(ctx context.Context, n int64) (Slot, error) {
 	slot, err := s.ReadExpected(ctx, n)
