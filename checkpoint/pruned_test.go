@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"errors"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -67,4 +68,32 @@ func TestCopyGoesOnToWhatReplacedTheNewest(t *testing.T) {
 			require.GreaterOrEqual(t, loadStep(t, destination), int64(2), "numbers %v", numbers)
 		})
 	}
+}
+
+func TestNoTwoSavesHideAllCheckpointsFromALoad(t *testing.T) {
+	inMemory(t, func(t *testing.T, newFS func() fs.FS) {
+		// loadBesideSaves has a writer replace the only checkpoint at two of the load's calls.
+		loadBesideSaves := func(first, gap int64) {
+			fsys := newFS()
+			mustOpen(t, fsys, checkpoint.Options{}).mustSave(t, 1)
+			mustOpen(t, fsys, checkpoint.Options{}) // leaves a sealed number on top
+			tr := mustOpen(t, fsys, keepLast(1))
+			var saving sync.Mutex // a load reads several files at once
+			save := func() {
+				saving.Lock()
+				defer saving.Unlock()
+				tr.mustSave(t, tr.value+1)
+			}
+			var toFirst, toSecond atomic.Int64
+			toFirst.Store(first)
+			toSecond.Store(first + gap)
+			_, err := load(t.Context(), withCountdown(withCountdown(fsys, &toFirst, save), &toSecond, save), checkpoint.Newest)
+			require.NoError(t, err, "saves at calls %d and %d", first, first+gap)
+		}
+		for first := int64(1); first <= 20; first++ {
+			for gap := int64(1); gap <= 20; gap++ {
+				loadBesideSaves(first, gap)
+			}
+		}
+	})
 }

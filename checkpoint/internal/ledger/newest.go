@@ -56,18 +56,20 @@ func (s Slots) findHighestAbove(ctx context.Context, floor int64, numbers, skip 
 			passedOver = passedOver || !slot.isCommitted()
 			return pick.Number == 0
 		})
-		// What was passed over may have been pruned in favour of something newer,
-		// so believe the result only once it repeats.
-		isRepeated := pick.Number == lastPick && slices.Equal(numbers, lastNumbers)
-		if err != nil || isRepeated || pick.Number != 0 && !passedOver {
+		if err != nil || pick.Number != 0 && !passedOver {
 			return pick, err
 		}
-		lastPick, lastNumbers = pick.Number, numbers
+		// What was passed over may have been pruned in favour of something newer. So believe
+		// the result only once it repeats, with no new number from before the first walk until after the second.
 		above, err := s.listAbove(ctx, max(floor, pick.Number))
 		if err != nil {
 			return Slot{}, err
 		}
-		numbers = union(numbers, above)
+		latest := union(numbers, above)
+		if pick.Number == lastPick && slices.Equal(latest, lastNumbers) {
+			return pick, nil
+		}
+		lastPick, lastNumbers, numbers = pick.Number, numbers, latest
 	}
 }
 
