@@ -146,7 +146,7 @@ func (s *Saver) flush(ctx context.Context) (err error) {
 // are still only in the cache are left for the next Open, and so are saves to memory
 // that are newer than the store's.
 func (s *Saver) Close() error {
-	ctx := context.Background()
+	ctx := context.WithoutCancel(s.background)
 	release, err := s.takeTurn(ctx)
 	if err != nil {
 		return err
