@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/ckpt/ckpt/checkpoint"
+	"github.com/ckpt/ckpt/checkpoint/internal/collective"
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
@@ -208,4 +209,20 @@ func TestFoldersOfASharedRootAreWritableByItsGroup(t *testing.T) {
 		require.NoError(t, err)
 		require.EqualValues(t, 0o775, info.Mode().Perm(), dir)
 	}
+}
+
+func TestRankWithoutItsLinkIsHeardAtOnceOnNFS(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := memfs.NewDisk()
+		j := startRanks(t, checkpoint.Options{}, mounts.CachedMisses(server, time.Now), mounts.CachedMisses(server, time.Now))
+		cutLink := func(int, int, string) error {
+			time.Sleep(time.Second) // so that rank 0 looks in the store first
+			return errInjected
+		}
+		network, hub := newSimNetwork(2, func(int) context.Context { return t.Context() }, cutLink), new(collective.Hub)
+		for rank, tr := range j {
+			tr.UseLinks(network.ends[rank], hub)
+		}
+		require.Less(t, timeTaken(func() { j.mustStore(t, 1, 2) }), 10*time.Second)
+	})
 }

@@ -33,12 +33,23 @@ func (s Store) MayExist(ctx context.Context, name string) (bool, error) {
 	if !s.Tree.HasRename() {
 		return true, nil
 	}
-	dirs, _, err := fs.ListNames(ctx, s.Tree.FS, path.Dir(name))
-	return slices.Contains(dirs, path.Base(name)), err
+	names, err := s.List(ctx, path.Dir(name))
+	return slices.Contains(names, path.Base(name)), err
 }
 
-// List implements [Transport].
+// List implements [Transport]. The folder may be yet to appear, so a mount's empty listing is not believed at once.
 func (s Store) List(ctx context.Context, folder string) ([]string, error) {
+	names, err := s.listOnce(ctx, folder)
+	if len(names) > 0 || err != nil || !s.Tree.HasRename() || folder == "." {
+		return names, err
+	}
+	if mayExist, err := s.MayExist(ctx, folder); !mayExist {
+		return nil, err
+	}
+	return s.listOnce(ctx, folder)
+}
+
+func (s Store) listOnce(ctx context.Context, folder string) ([]string, error) {
 	dirs, files, err := fs.ListNames(ctx, s.Tree.FS, folder)
 	return append(dirs, files...), err
 }
