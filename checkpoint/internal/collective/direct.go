@@ -141,7 +141,7 @@ func (d *direct) Remove(ctx context.Context, folder string) error {
 func (d *direct) await(ctx context.Context, a awaited, pause time.Duration) error {
 	_, err := d.ask(ctx, hubRequest{Verb: "await", awaited: a, Limit: min(max(pause, shortestAwait), longestAwait)})
 	wait.Yield(ctx, a.Name)
-	if err != nil {
+	if err != nil || ctx.Err() != nil {
 		return wait.Sleep(ctx, pause)
 	}
 	return nil
