@@ -72,6 +72,21 @@ func TestCacheIsFoundUnderAnotherSpellingOfTheRoot(t *testing.T) {
 	}
 }
 
+func TestRecoveredSaveHidesNoCacheFromAnotherSpelling(t *testing.T) {
+	inBubbles(t, func(t *testing.T, fsys fs.FS) {
+		options := checkpoint.Options{CacheDir: t.TempDir()}
+		// The second writer recovers the first's last saves, under numbers below their own.
+		for _, steps := range [][]int64{{1, 2, 3, 4, 5, 6, 7, 8}, {9}} {
+			view, unplugged := pluggable(fsys)
+			j := startRanks(t, options, view)
+			unplugged.Store(true)
+			j.mustSave(t, steps...)
+			j.kill()
+		}
+		startRanks(t, options, respell(fsys, "hdfs://alias")).mustLoad(t, 9, 0)
+	})
+}
+
 func TestLinkToARootSharesItsCacheFolder(t *testing.T) {
 	dir, options := t.TempDir(), checkpoint.Options{CacheDir: t.TempDir()}
 	strand(t, fs.Local(filepath.Join(dir, "root")), options, nil, []int64{1})

@@ -60,12 +60,13 @@ func (c *Cache) tidyOtherRoot(ctx context.Context, other fs.FS) {
 // isAheadOf reports whether l has seen a number that the root had not reached when it was opened
 // under the number opened. Then l comes from a copy of the root that has gone its own way.
 func (l Leftovers) isAheadOf(opened int64) bool {
+	var lastWriter int64
 	for _, writer := range l.writers {
-		if writer.Opened >= opened {
-			return true
-		}
+		lastWriter = max(lastWriter, writer.Opened)
 	}
-	return slices.ContainsFunc(l.Entries, func(e Entry) bool {
-		return e.FollowsNumber >= opened || (e.uploaded || e.claimed) && e.Receipt.Number >= opened
+	return lastWriter >= opened || slices.ContainsFunc(l.Entries, func(e Entry) bool {
+		// An earlier writer's save may have been recovered under a lower number than its own.
+		wasClaimed := e.claimed || e.uploaded && e.Opened >= lastWriter
+		return e.FollowsNumber >= opened || wasClaimed && e.Receipt.Number >= opened
 	})
 }
