@@ -13,6 +13,8 @@ import (
 	"github.com/ckpt/ckpt/fs"
 	"github.com/ckpt/ckpt/fs/fstest"
 	"github.com/ckpt/ckpt/fs/memfs"
+	"github.com/ckpt/ckpt/internal/testing/testenv"
+	"github.com/ckpt/ckpt/trainstatus"
 )
 
 func TestSavesQueuedOnADamagedBaseAreNotAllLost(t *testing.T) {
@@ -137,4 +139,28 @@ func TestRestartIsToldOfASaveThatCouldNeverBeUploaded(t *testing.T) {
 		j.kill()
 		startRanks(t, options, fsys, fsys).mustLoad(t, 1, 1)
 	})
+}
+
+func TestLoadFromMemoryTellsOfANewerSaveThatTheCacheLost(t *testing.T) {
+	for inMemory, lost := range map[int64]int{2: 1, 4: 0} {
+		bucket := memfs.NewBucket()
+		tr := startAlone(t, bucket, checkpoint.Options{CacheDir: t.TempDir(), MemoryDir: testenv.MemoryDir(t), Incremental: true, Keep: checkpoint.Policy{Last: 1}})
+		tr.mustSave(t, 1)
+		require.NoError(t, tr.Flush(t.Context()))
+		rewrite(t, bucket, "ckpt-00000001/counter/sub/frozen", flip)
+		for tr.value = 2; tr.value <= 4; tr.value++ {
+			switch tr.value {
+			case inMemory:
+				_, err := tr.SaveToMemory(t.Context(), checkpoint.SaveRequest{Status: trainstatus.Status{Step: inMemory}, Parts: []checkpoint.Part{tr.part()}})
+				require.NoError(t, err)
+			case 3:
+				tr.mustSave(t, 3)
+				require.ErrorIs(t, tr.Flush(t.Context()), checkpoint.ErrCorrupt)
+			}
+		}
+		info, err := tr.LoadCheckpoint(t.Context(), tr.part())
+		require.NoError(t, err)
+		require.Equal(t, inMemory, info.Status.Step)
+		require.Len(t, info.Skipped, lost)
+	}
 }

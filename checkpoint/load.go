@@ -50,24 +50,26 @@ func (s *Saver) LoadNumber(ctx context.Context, number int64, parts ...Part) (_ 
 		s.history.StartFrom(info.verdict())
 		s.memory.ForgetDivergence()
 	}
-	if err == nil && info.Number == 0 {
-		info.Skipped = s.inherited // a save that a cache has lost may be newer than the memory's
-	} else if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
-		info.Skipped = append(s.lostSavesAbove(info.Number), info.Skipped...)
+	if number == Newest && (err == nil || errors.Is(err, ErrNoCheckpoint)) {
+		info.Skipped = append(s.lostSavesAfter(info), info.Skipped...)
 	}
 	return info, err
 }
 
-// lostSavesAbove describes the acknowledged saves that a load of checkpoint n passed
-// because they never reached the store.
-func (s *Saver) lostSavesAbove(n int64) (lost []error) {
+// lostSavesAfter describes the acknowledged saves that a load passed because they never reached the store.
+func (s *Saver) lostSavesAfter(loaded Info) (lost []error) {
+	isFromMemory := loaded.Number == 0 && loaded.Source != ""
 	for _, t := range s.tiers {
-		if err := t.Lag().ErrAbove(n); err != nil {
+		lag := t.Lag()
+		if isFromMemory && lag.LastStep <= loaded.Status.Step {
+			continue
+		}
+		if err := lag.ErrAbove(loaded.Number); err != nil {
 			s.store.logger().Warn("skipping a save that is lost", "error", err)
 			lost = append(lost, err)
 		}
 	}
-	if n < s.first {
+	if loaded.Number < s.first {
 		lost = append(lost, s.inherited...)
 	}
 	return lost
